@@ -89,7 +89,7 @@ class SizeRatioAnchors(Part):
         levels = []
         for sides, stride, (rows, columns) in zip(self.cell_sides(), self.strides, grid_sizes, strict=True):
             steps = (height // rows, width // columns) if self.infer_strides else (stride, stride)
-            levels.append(_tile(sides, steps, self.offset, (rows, columns)))
+            levels.append(tile(sides, steps, self.offset, (rows, columns)))
         return levels
 
     def _sides(
@@ -131,7 +131,7 @@ class ShapeAnchors(Part):
 
     def levels(self, image_size: Size, grid_sizes: Sequence[Size]) -> list[LevelEdges]:
         return [
-            _tile(np.array(shapes), (stride, stride), self.offset, grid_size)
+            tile(np.array(shapes), (stride, stride), self.offset, grid_size)
             for shapes, stride, grid_size in zip(self.shapes, self.strides, grid_sizes, strict=True)
         ]
 
@@ -217,7 +217,7 @@ def _by_level(name: str, values: PerLevel, strides: Sequence[int]) -> tuple[tupl
     return lists
 
 
-def _tile(
+def tile(
     sides: NDArray[np.float64], stride: tuple[float, float], offset: float, grid_size: Size
 ) -> LevelEdges:
     half = (sides / 2).astype(np.float32)

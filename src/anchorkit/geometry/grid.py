@@ -49,6 +49,11 @@ class Anchors(NamedTuple):
     strides: Tensor  # (..., 2) float32 pixels between columns and between rows
     levels: Tensor  # (...) int64
 
+    @classmethod
+    def plain(cls, boxes: Tensor) -> "Anchors":
+        """Wrap (..., 4) xyxy boxes that lie on no grid: their strides are 1 and their level is 0."""
+        return cls(boxes, torch.ones_like(boxes[..., :2]), torch.zeros_like(boxes[..., 0], dtype=torch.int64))
+
 
 @dataclass(frozen=True, eq=False)
 class Level:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from anchorkit.geometry.grid import GridTables
 from anchorkit.kernels.dispatch import operator
-from anchorkit.kernels.reference import losses, matching, selection
+from anchorkit.kernels.reference import dynamic, losses, matching, selection, windows
 from anchorkit.kernels.types import Maps, Targets
 
 
@@ -52,6 +52,27 @@ def _cells(grid: GridTables, targets: Targets, *settings: Any) -> Tensor:
     )
 
 
+def _windows(grid: GridTables, targets: Targets, *_: Any) -> Tensor:
+    return _empty(targets.boxes, torch.int32, targets.boxes.shape[0], grid.layout.shape[0], 4)
+
+
+def _marked(grid: GridTables, targets: Targets, _: Tensor) -> Tensor:
+    return _empty(targets.boxes, torch.bool, targets.batch_size, grid.num_anchors)
+
+
+def _decoded(_: Maps, wanted: Tensor, *__: Any) -> Tensor:
+    return _empty(wanted, torch.float32, *wanted.shape, 4)
+
+
+def _matched_with_quality(logits: Maps, *_: Any) -> tuple[Tensor, Tensor]:
+    quality = _per_anchor(logits)
+    return torch.empty_like(quality, dtype=torch.int32), quality
+
+
+def _two_per_image(maps: Maps, *_: Any) -> tuple[Tensor, Tensor]:
+    return _per_image(maps), _per_image(maps)
+
+
 def _per_image(maps: Maps, *_: Any) -> Tensor:
     return _empty(maps[0], torch.float32, maps[0].shape[0])
 
@@ -85,9 +106,18 @@ best_boxes = operator(matching.best_boxes, _best_boxes)
 nearest_anchors = operator(matching.nearest_anchors, _nearest)
 pair_cells = operator(matching.pair_cells, _cells)
 
+centre_windows = operator(windows.centre_windows, _windows)
+mark_windows = operator(windows.mark_windows, _marked)
+match_smallest = operator(windows.match_smallest, _matched)
+decode_distances = operator(dynamic.decode_distances, _decoded)
+match_aligned = operator(dynamic.match_aligned, _matched_with_quality)
+match_simota = operator(dynamic.match_simota, _matched_with_quality)
+
 focal_loss = operator(losses.focal_loss, _per_image, gradients=1)
 softmax_loss = operator(losses.softmax_loss, _per_image, gradients=1)
 box_loss = operator(losses.box_loss, _per_image, gradients=1)
+quality_loss = operator(losses.quality_loss, _per_image, gradients=1)
+distance_loss = operator(losses.distance_loss, _two_per_image, gradients=2)
 background_loss = operator(losses.background_loss, _per_anchor)
 gather_rows = operator(losses.gather_rows, _rows, gradients=2)
 

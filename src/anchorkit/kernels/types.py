@@ -15,6 +15,11 @@ OBJECT, CROWD, OUTSIDE, INVALID = 0, 1, 2, 3
 # Past this, a box's float32 area and squared distances lose their meaning.
 MAX_COORDINATE = 1e9
 
+# The peers' own constants, which decide their ties.
+ROUNDING_AREA = 1e8  # torchvision's FCOS ranks boxes by this less their area, in float32
+ALIGNMENT_EPSILON = 1e-9  # under a box's best alignment, in Ultralytics' quality
+COST_IOU_EPSILON, OUTSIDER_COST = 1e-8, 1e6  # in SimOTA's cost
+
 # One head output, as one or more (B, cells, anchors a cell, K) views of any strides, in float32, float16 or
 # bfloat16. Flattening the two middle axes and joining the views would give (B, A, K).
 Maps = list[Tensor]

@@ -7,8 +7,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from anchorkit.geometry.coders import DeltaCoder
-from anchorkit.geometry.grid import GridTables
+from anchorkit.geometry.grid import Anchors, GridTables
 from anchorkit.geometry.iou import LOSS_EPSILON, IoUKind, overlap
+from anchorkit.geometry.points import DistanceCoder
 from anchorkit.kernels.reference.dense import anchor_boxes, flatten
 from anchorkit.kernels.types import IGNORED, Maps, Targets
 
@@ -68,6 +69,53 @@ def box_loss(
     else:
         loss = 1 - overlap(coder.decode(predicted, anchors), boxes, cast(IoUKind, kind), LOSS_EPSILON)
     return loss.new_zeros(len(matched)).index_add(0, images, loss)
+
+
+def quality_loss(logits: Maps, matched: Tensor, quality: Tensor, targets: Targets) -> Tensor:
+    """Return (B,): BCE, summed over the classes of the anchors that are not ignored.
+
+    A positive's target is its `quality`, (B, A) contiguous float32, for its box's class. All others are 0.
+    Ignored anchors add nothing even where their logits are NaN.
+    """
+    counted = (matched != IGNORED)[..., None]
+    scores = flatten(logits).masked_fill(~counted, 0)
+    is_target = functional.one_hot(_classes(matched, targets), scores.shape[-1] + 1)[..., 1:].bool()
+    wanted = torch.where(is_target, quality[..., None], 0)
+    loss = functional.binary_cross_entropy_with_logits(scores, wanted, reduction="none")
+    return (loss * counted).sum(dim=(1, 2))
+
+
+def distance_loss(
+    deltas: Maps,
+    matched: Tensor,
+    weights: Tensor | None,
+    grid: GridTables,
+    targets: Targets,
+    kind: str,
+    height: int,
+    width: int,
+) -> tuple[Tensor, Tensor]:
+    """Return two (B,) sums over positives, under a `DistanceCoder` whose maps have 4 · bins columns.
+
+    The first is of 1 − IoU, of the given `kind`, for the decoded box, whose sides may be negative. The second
+    is of the coder's `distance_loss`, for an input of `height` × `width` pixels.
+
+    Args:
+        weights: (B, A) contiguous float32, on each positive's two terms. None weighs them all by 1.
+    """
+    images, positives = (matched >= 0).nonzero(as_tuple=True)
+    predicted, anchors = flatten(deltas)[images, positives], anchor_boxes(grid)[positives]
+    coder = DistanceCoder(predicted.shape[1] // 4)
+    # Near the origin, float32 still resolves the IoU of a tiny box at the far side of the image.
+    origin = (0.5 * (anchors[:, :2] + anchors[:, 2:])).repeat(1, 2)
+    boxes = targets.boxes[targets.offsets[images] + matched[images, positives]] - origin
+    local = Anchors.plain(anchors - origin)
+
+    misses = 1 - overlap(coder.decode(predicted, local), boxes, cast(IoUKind, kind), LOSS_EPSILON)
+    errors = coder.distance_loss(predicted, boxes, local, (height, width))
+    weight = 1 if weights is None else weights[images, positives]
+    sums = predicted.new_zeros(len(matched))
+    return sums.index_add(0, images, misses * weight), sums.index_add(0, images, errors * weight)
 
 
 def gather_rows(maps: Maps, images: Tensor, anchors: Tensor, column: int) -> tuple[Tensor, Tensor]:
