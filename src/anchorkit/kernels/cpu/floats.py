@@ -1,4 +1,4 @@
-"""Arithmetic that vectorises: half types as bits, and polynomials for exp and log1p.
+"""Arithmetic that vectorises: half types as bits, and polynomials for exp, log and atan.
 
 Numba has no half types, and calls the C library for each exp, which is ten times slower than this.
 """
@@ -23,10 +23,12 @@ def _fit(function: Callable[[Array], Array], degree: int, low: float, high: floa
     return tuple(series.coef[::-1].astype(float32))
 
 
-# Both are within 2e-7 of the function, relatively.
+# All are within 2e-7 of the function, relatively.
 _EXP2 = _fit(np.exp2, 5, -0.5, 0.5)
 _LOG1P_OVER_X = _fit(lambda x: np.log1p(x) / x, 8, 0, 1)
-_LOG2_E = float32(math.log2(math.e))
+_ATAN_OVER_X = _fit(lambda square: np.arctan(square**0.5) / square**0.5, 8, 0, 1)
+_LOG2_E, _LN_2, _RIGHT_ANGLE = float32(math.log2(math.e)), float32(math.log(2)), float32(math.pi / 2)
+_EXP_LIMIT = float32(87)
 
 
 @inline
@@ -55,6 +57,33 @@ def log1p(x: Any) -> Any:
     c = _LOG1P_OVER_X
     high = (((c[0] * x + c[1]) * x + c[2]) * x + c[3]) * x + c[4]
     return ((((high * x + c[5]) * x + c[6]) * x + c[7]) * x + c[8]) * x
+
+
+@loose_inline
+def log(x: Any) -> Any:
+    """ln x for a finite float32 of 1 or more."""
+    bits = bits_of(x)
+    return float32(int32(bits >> 23) - 127) * _LN_2 + log1p(from_bits((bits & 0x7FFFFF) | (127 << 23)) - ONE)
+
+
+@inline
+def sigmoid(x: Any) -> Any:
+    """σ(x) for a float32, or 0 for NaN."""
+    live = x > -_EXP_LIMIT
+    return (ONE if live else ZERO) / (ONE + exp((-x if x < _EXP_LIMIT else -_EXP_LIMIT) if live else ZERO))
+
+
+@inline
+def aspect_angle(width: Any, height: Any) -> Any:
+    """atan(width / height), or 0 for a point."""
+    across, down = abs(width), abs(height)
+    shorter, longer = (down, across) if across > down else (across, down)
+    ratio = shorter / longer if longer > 0 else ZERO
+    c, x = _ATAN_OVER_X, ratio * ratio
+    high = (((c[0] * x + c[1]) * x + c[2]) * x + c[3]) * x + c[4]
+    angle = ((((high * x + c[5]) * x + c[6]) * x + c[7]) * x + c[8]) * ratio
+    angle = _RIGHT_ANGLE - angle if across > down else angle
+    return -angle if (width < 0) != (height < 0) else angle
 
 
 def load(values: Array, index: int) -> Any:

@@ -181,9 +181,11 @@ def _span(
             signs[first : first + _CHUNK],
         )
         prefetch_span(logits, 2 * _CHUNK, len(chunk))
-        # A constant γ lets the compiler drop the power from the usual case.
+        # A constant γ lets the compiler drop the power from the usual cases.
         if len(upstream) == 0 and gamma == 2:
             total += _sum_losses(logits, chunk, positive, negative, float32(2))
+        elif len(upstream) == 0 and gamma == 0:
+            total += _sum_losses(logits, chunk, positive, negative, ZERO)
         elif len(upstream) == 0:
             total += _sum_losses(logits, chunk, positive, negative, gamma)
         else:
@@ -191,6 +193,8 @@ def _span(
             prefetch_span(result, 2 * _CHUNK, len(chunk))
             if gamma == 2:
                 _write_gradients(logits, chunk, -scale * positive, scale * negative, float32(2), result)
+            elif gamma == 0:
+                _write_gradients(logits, chunk, -scale * positive, scale * negative, ZERO, result)
             else:
                 _write_gradients(logits, chunk, -scale * positive, scale * negative, gamma, result)
     return total
@@ -211,11 +215,8 @@ def _write_gradients(
 ) -> None:
     for index in range(len(signs)):
         wrong, right, entropy, focus = _terms(load(logits, index), signs[index], gamma)
-        store(
-            result,
-            index,
-            (positive if signs[index] < 0 else negative) * focus * (gamma * right * entropy + wrong),
-        )
+        slope = focus * (gamma * right * entropy + wrong) if gamma else wrong
+        store(result, index, (positive if signs[index] < 0 else negative) * slope)
 
 
 @loose_inline
@@ -228,7 +229,7 @@ def _terms(logit: Any, sign: Any, gamma: Any) -> tuple[Any, Any, Any, Any]:
     wrong = small * large_share if error < 0 else large_share
     right = large_share if error < 0 else small * large_share
     entropy = tail if error < 0 else tail + error
-    if gamma == 2:
-        return wrong, right, entropy, wrong * wrong
+    if gamma == 2 or gamma == 0:
+        return wrong, right, entropy, wrong * wrong if gamma else ONE
     power = gamma * (error - tail if error < 0 else -tail)
     return wrong, right, entropy, exp(power if power > -40 else float32(-40))

@@ -53,6 +53,13 @@ class Head(NamedTuple):
         return self.cells * self.per_cell * self.width
 
 
+class ByShape(NamedTuple):
+    """All of a head output's maps, for a kernel that walks a box's windows on every level."""
+
+    values: Array  # from the first map in memory to the last, gaps included; read with `floats.load`
+    places: Array  # (S, 4) int64: each shape's start in `values`, and its image, cell and column strides
+
+
 def array(tensor: Tensor) -> Array:
     return tensor.contiguous().numpy(force=True)
 
@@ -81,6 +88,34 @@ def heads(maps: Maps) -> list[Head]:
         )
         first += cells * per_cell
     return result
+
+
+def by_shape(maps: Maps, grid: GridTables) -> ByShape:
+    """Return one array for all the maps, so that a kernel compiles once however many there are."""
+    if len({view.dtype for view in maps}) > 1:
+        maps = [torch.cat([view.flatten(1, 2).float() for view in maps], dim=1)[:, :, None]]
+    levels, size = heads(maps), maps[0].element_size()
+    lowest = min(range(len(maps)), key=lambda level: maps[level].data_ptr())
+    starts = [(view.data_ptr() - maps[lowest].data_ptr()) // size for view in maps]
+    places = []
+    for first, per_cell, *_, level in grid.layout.tolist():
+        head, start = (levels[level], starts[level]) if len(maps) > 1 else (levels[0], 0)
+        cell, slot = divmod(first - head.first, head.per_cell)
+        start += cell * head.cell_stride + slot * head.slot_stride
+        places.append(
+            (start, head.image_stride, head.cell_stride * per_cell // head.per_cell, head.column_stride)
+        )
+    length = max(start + len(head.values) for start, head in zip(starts, levels, strict=True))
+    return ByShape(
+        np.lib.stride_tricks.as_strided(levels[lowest].values, (length,), (size,)), np.array(places)
+    )
+
+
+@inline
+def shape_start(outputs: ByShape, shape: int, image: int, column: int) -> tuple[int, int]:
+    """Return where one output of a shape's first cell lies in the values, and the stride between cells."""
+    places = outputs.places
+    return places[shape, 0] + image * places[shape, 1] + column * places[shape, 3], places[shape, 2]
 
 
 def is_rows(view: Tensor) -> bool:

@@ -1,0 +1,172 @@
+"""Windows of the anchors whose centres a box holds, and FCOS's matching within them."""
+
+import math
+from typing import Any
+
+import numpy as np
+import torch
+from numpy import float32
+from torch import Tensor
+
+from anchorkit.geometry.grid import GridTables
+from anchorkit.kernels.cpu.compiler import Array, inline, kernel
+from anchorkit.kernels.cpu.floats import HALF
+from anchorkit.kernels.cpu.threads import Job, run
+from anchorkit.kernels.cpu.views import Batch, Grid, array, batch_arrays, grid_arrays
+from anchorkit.kernels.cpu.windows import (
+    CENTRE_X,
+    COLUMNS,
+    FIRST,
+    LEVEL,
+    PER_CELL,
+    STRIDE_X,
+    WIDTH,
+    X_START,
+    anchor_at,
+    box_area,
+    box_at,
+)
+from anchorkit.kernels.types import BACKGROUND, OBJECT, ROUNDING_AREA, Targets
+
+_Tests = tuple[bool, Any, Any, Any, bool]  # the settings of `centre_windows`, in float32
+
+
+def centre_windows(
+    grid: GridTables,
+    targets: Targets,
+    inside: bool,
+    widen_below: float,
+    min_side: float,
+    radius: float,
+    by_width: bool,
+) -> Tensor:
+    windows = np.zeros((targets.boxes.shape[0], grid.layout.shape[0], 4), np.int32)
+    tests = inside, float32(widen_below), float32(min_side), float32(radius), by_width
+    arguments = grid_arrays(grid), batch_arrays(targets), tests, windows
+    run(Job(_find_windows, len(windows), 15 * windows.size, arguments))
+    return torch.from_numpy(windows)
+
+
+def mark_windows(grid: GridTables, targets: Targets, windows: Tensor) -> Tensor:
+    marked = np.zeros((targets.batch_size, grid.num_anchors), np.bool_)
+    arguments = grid_arrays(grid), array(targets.offsets), array(windows), marked
+    run(Job(_mark_images, len(marked), 20 * windows.numel(), arguments))
+    return torch.from_numpy(marked)
+
+
+def match_smallest(
+    grid: GridTables, targets: Targets, windows: Tensor, ranges: Tensor, closed: bool, round_areas: bool
+) -> Tensor:
+    matched = np.full((targets.batch_size, grid.num_anchors), BACKGROUND, np.int32)
+    arguments = grid_arrays(grid), batch_arrays(targets), array(windows), array(ranges), closed, round_areas
+    run(Job(_match_images, len(matched), 20 * windows.numel(), (*arguments, matched)))
+    return torch.from_numpy(matched)
+
+
+@kernel
+def _find_windows(start: int, stop: int, grid: Grid, batch: Batch, tests: _Tests, windows: Array) -> None:
+    for box in range(start, stop):
+        for shape in range(len(grid.layout) if batch.roles[box] == OBJECT else 0):
+            left, right = _passing_cells(grid, batch, tests, box, shape, 0)
+            top, bottom = _passing_cells(grid, batch, tests, box, shape, 1)
+            if left < right and top < bottom:
+                windows[box, shape, 0], windows[box, shape, 1] = top, bottom
+                windows[box, shape, 2], windows[box, shape, 3] = left, right
+
+
+@inline
+def _passing_cells(
+    grid: Grid, batch: Batch, tests: _Tests, box: int, shape: int, axis: int
+) -> tuple[int, int]:
+    """Return the start and stop of the columns (axis 0) or rows: a guess from the metrics, then trimmed."""
+    inside, widen_below, min_side, radius, by_width = tests
+    low, high = batch.boxes[box, axis], batch.boxes[box, axis + 2]
+    middle = HALF * (low + high)
+    if not inside:
+        low, high = float32(-np.inf), float32(np.inf)
+    elif widen_below > 0:
+        half = HALF * (min_side if high - low < widen_below else high - low)
+        low, high = middle - half, middle + half
+    reach = radius * grid.metrics[shape, WIDTH if by_width else STRIDE_X + axis]
+    near_bound, far_bound = float32(-np.inf), float32(np.inf)
+    if len(batch.bounds):
+        near_bound, far_bound = (
+            batch.bounds[batch.images[box], axis],
+            batch.bounds[batch.images[box], axis + 2],
+        )
+
+    origin, stride = grid.metrics[shape, CENTRE_X + axis], grid.metrics[shape, STRIDE_X + axis]
+    cells, edges = grid.layout[shape, COLUMNS - axis], grid.layout[shape, X_START + axis]
+    first = math.floor(min(max((max(low, middle - reach) - origin) / stride, 0.0), cells))
+    last = math.ceil(min(max((min(high, middle + reach) - origin) / stride, -1.0), cells - 1))
+    for step in (1, -1):
+        while first <= last:
+            cell = edges + (first if step > 0 else last)
+            near, far = grid.edges[cell, 0], grid.edges[cell, 1]
+            centre = HALF * (near + far)
+            if (
+                low < centre < high
+                and abs(centre - middle) < reach
+                and near >= near_bound
+                and far < far_bound
+            ):
+                break
+            first, last = first + (step > 0), last - (step < 0)
+    return first, last + 1
+
+
+@inline
+def window_at(windows: Array, box: int, shape: int) -> tuple[int, int, int, int]:
+    return windows[box, shape, 0], windows[box, shape, 1], windows[box, shape, 2], windows[box, shape, 3]
+
+
+@kernel
+def _mark_images(start: int, stop: int, grid: Grid, offsets: Array, windows: Array, marked: Array) -> None:
+    for image in range(start, stop):
+        mark(grid, windows[offsets[image] : offsets[image + 1]], marked[image])
+
+
+@kernel
+def mark(grid: Grid, windows: Array, marked: Array) -> None:
+    """Set the (A,) `marked` in each of one image's windows."""
+    for box in range(len(windows)):
+        for shape in range(len(grid.layout)):
+            top, bottom, left, right = window_at(windows, box, shape)
+            first, per_cell = grid.layout[shape, FIRST], grid.layout[shape, PER_CELL]
+            for row in range(top, bottom):
+                at = first + row * grid.layout[shape, COLUMNS] * per_cell
+                for column in range(left, right):
+                    marked[np.uint64(at + column * per_cell)] = True
+
+
+@kernel
+def _match_images(
+    start: int,
+    stop: int,
+    grid: Grid,
+    batch: Batch,
+    windows: Array,
+    ranges: Array,
+    closed: bool,
+    round_areas: bool,
+    result: Array,
+) -> None:
+    for image in range(start, stop):
+        first, matched = batch.offsets[image], result[image]
+        smallness = np.empty(batch.offsets[image + 1] - first, float32)
+        for index in range(len(smallness)):
+            box = box_at(batch.boxes, first + index)
+            smallness[index] = float32(ROUNDING_AREA) - box_area(box) if round_areas else -box_area(box)
+            for shape in range(len(grid.layout)):
+                low, high = ranges[grid.layout[shape, LEVEL], 0], ranges[grid.layout[shape, LEVEL], 1]
+                top, bottom, left, right = window_at(windows, first + index, shape)
+                for row in range(top, bottom):
+                    for column in range(left, right):
+                        anchor, corners = anchor_at(grid, shape, row, column)
+                        x, y = HALF * (corners[0] + corners[2]), HALF * (corners[1] + corners[3])
+                        farthest = max(max(x - box[0], box[2] - x), max(y - box[1], box[3] - y))
+                        in_range = low <= farthest <= high if closed else low < farthest < high
+                        if in_range and (
+                            matched[anchor] < 0 or smallness[index] > smallness[matched[anchor]]
+                        ):
+                            matched[anchor] = index
