@@ -28,6 +28,11 @@ class Part:
         """Raise if the fields, each valid alone, contradict each other."""
 
 
+def with_finer_level(part: Any) -> Any:
+    """Return the part for a recipe with one more level, of half the finest stride."""
+    return part.with_finer_level() if hasattr(part, "with_finer_level") else part
+
+
 def check_fields(owner: Any) -> None:
     """Replace each field of the dataclass `owner` by its checked, immutable form."""
     for name, hint in field_types(type(owner)).items():  # type: ignore[arg-type]

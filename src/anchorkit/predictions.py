@@ -1,7 +1,8 @@
 """A head's raw outputs, held as views of whatever layout the head gave them."""
 
 from collections.abc import Sequence
-from typing import Self
+from dataclasses import dataclass
+from typing import Literal, Self
 
 import torch
 from torch import Tensor
@@ -15,27 +16,54 @@ _KERNEL_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 _OBJECTNESS = 4  # YOLO's outputs for an anchor are x, y, width, height, objectness, classes
 
 
+@dataclass(frozen=True)
+class HeadSpec:
+    """What a head gives for each anchor.
+
+    Attributes:
+        logits: class logits: one for each class, plus background in column 0 under `softmax`.
+        box_channels: the coder's deltas.
+        confidence: the meaning of one more logit, if there is one.
+        one_to_one: a second head gives all of these again, and is the one that detects.
+    """
+
+    logits: int
+    box_channels: int = 4
+    softmax: bool = False
+    confidence: Literal["objectness", "centerness"] | None = None
+    one_to_one: bool = False
+
+
 class Predictions:
-    """Raw head outputs for B images and A anchors, in float32, float16 or bfloat16.
+    """Raw head outputs for B images and A anchors, in float32, float16 or bfloat16. Views are not copied.
 
     Args:
         logits: (B, A, C) class logits. A softmax head has C + 1 columns, with background first.
-        deltas: (B, A, 4) box outputs: x, y, width, height.
-        objectness: (B, A) logits, for YOLO.
+        deltas: (B, A, 4) box outputs, or as many as the coder's `box_channels`.
+        objectness: (B, A) logits: YOLO's objectness, or FCOS's centre-ness.
+        one_to_one: the outputs of a second head that needs no NMS, as in YOLO26.
     """
 
-    def __init__(self, logits: Tensor, deltas: Tensor, objectness: Tensor | None = None) -> None:
+    def __init__(
+        self,
+        logits: Tensor,
+        deltas: Tensor,
+        objectness: Tensor | None = None,
+        *,
+        one_to_one: "Predictions | None" = None,
+    ) -> None:
         logits, deltas = _checked("logits", logits, 3), _checked("deltas", deltas, 3)
-        _expect("deltas", deltas, (*logits.shape[:2], 4), logits)
-        self._logits: Maps = [logits[:, :, None]]
-        self._deltas: Maps = [deltas[:, :, None]]
-        self._objectness: Maps | None = None
+        _expect("deltas", deltas, (*logits.shape[:2], max(deltas.shape[2], 4)), logits)
+        self.one_to_one = one_to_one
+        self.logit_maps: Maps = [logits[:, :, None]]
+        self.delta_maps: Maps = [deltas[:, :, None]]
+        self.objectness_maps: Maps | None = None
         self._whole: Maps | None = None  # YOLO's maps, of which the three above are slices
         self.grid_sizes: list[Size] | None = None
         if objectness is not None:
             objectness = _checked("objectness", objectness, 2)
             _expect("objectness", objectness, tuple(logits.shape[:2]), logits)
-            self._objectness = [objectness[:, :, None, None]]
+            self.objectness_maps = [objectness[:, :, None, None]]
 
     @classmethod
     def from_maps(
@@ -45,6 +73,9 @@ class Predictions:
         *,
         num_classes: int | None = None,
         class_major: bool = False,
+        box_channels: int = 4,
+        objectness: Sequence[Tensor] | None = None,
+        one_to_one: "Predictions | None" = None,
     ) -> Self:
         """Take a head's maps, one for each level, as they come. Nothing is flattened or copied.
 
@@ -54,100 +85,123 @@ class Predictions:
             logits: (B, n · C, H, W) maps for n anchors a cell, where channel = anchor · C + class. Without
                 `deltas`, YOLO's whole maps instead: (B, n · (5 + C), H, W) or (B, n, H, W, 5 + C), with the
                 finest or the coarsest level first.
-            deltas: (B, n · 4, H, W) maps.
+            deltas: (B, n · `box_channels`, H, W) maps.
             num_classes: C, which only YOLO's four-dimensional maps need.
             class_major: channel = class · n + anchor in `logits`, as in the 2015 Faster R-CNN.
+            objectness: (B, n, H, W) maps of objectness or centre-ness, beside maps of `deltas`.
         """
         if isinstance(logits, Tensor) or isinstance(deltas, Tensor) or not logits:
             raise AnchorkitError("from_maps takes lists, with one map for each level.")
         self = cls.__new__(cls)
-        self._objectness = self._whole = None
+        self.objectness_maps = self._whole = None
+        self.one_to_one = one_to_one
         if deltas is None:
             maps = [_yolo_map(level, num_classes) for level in logits]
             if maps[0].shape[3] * maps[0].shape[4] < maps[-1].shape[3] * maps[-1].shape[4]:
                 maps.reverse()
             self._whole = _views(maps)
-            self._deltas = [view[..., :_OBJECTNESS] for view in self._whole]
-            self._objectness = [view[..., _OBJECTNESS : _OBJECTNESS + 1] for view in self._whole]
-            self._logits = [view[..., _OBJECTNESS + 1 :] for view in self._whole]
+            self.delta_maps = [view[..., :_OBJECTNESS] for view in self._whole]
+            self.objectness_maps = [view[..., _OBJECTNESS : _OBJECTNESS + 1] for view in self._whole]
+            self.logit_maps = [view[..., _OBJECTNESS + 1 :] for view in self._whole]
         else:
             if len(logits) != len(deltas):
                 raise AnchorkitError(f"There are {len(logits)} maps of logits but {len(deltas)} of deltas.")
-            pairs = [_paired_maps(*pair, class_major) for pair in zip(logits, deltas, strict=True)]
+            pairs = [
+                _paired_maps(*pair, class_major, box_channels) for pair in zip(logits, deltas, strict=True)
+            ]
             maps = [pair[0] for pair in pairs]
-            self._logits, self._deltas = _views(maps), _views([pair[1] for pair in pairs])
+            self.logit_maps, self.delta_maps = _views(maps), _views([pair[1] for pair in pairs])
+            if objectness is not None:
+                self.objectness_maps = _views(_objectness_maps(objectness, maps))
         self.grid_sizes = [(level.shape[3], level.shape[4]) for level in maps]
         return self
 
     @property
     def logits(self) -> Tensor:
         """(B, A, C). Made from maps, this is a copy."""
-        return _flat(self._logits)
+        return _flat(self.logit_maps)
 
     @property
     def deltas(self) -> Tensor:
-        """(B, A, 4). Made from maps, this is a copy."""
-        return _flat(self._deltas)
+        """(B, A, `box_channels`). Made from maps, this is a copy."""
+        return _flat(self.delta_maps)
 
     @property
     def objectness(self) -> Tensor | None:
         """(B, A), or None. Made from maps, this is a copy."""
-        return None if self._objectness is None else _flat(self._objectness)[..., 0]
+        return None if self.objectness_maps is None else _flat(self.objectness_maps)[..., 0]
 
     @property
     def batch_size(self) -> int:
-        return self._logits[0].shape[0]
+        return self.logit_maps[0].shape[0]
 
     @property
     def device(self) -> torch.device:
-        return self._logits[0].device
+        return self.logit_maps[0].device
 
-    def _rows(self, images: Tensor, anchors: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """Return the (P, C) logits and (P, 4) deltas of P anchors, and YOLO's (B, A) objectness; float32."""
+    @property
+    def num_logits(self) -> int:
+        return self.logit_maps[0].shape[3]
+
+    @property
+    def box_channels(self) -> int:
+        return self.delta_maps[0].shape[3]
+
+    def rows(self, images: Tensor, anchors: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
+        """Return the (P, C) logits and the deltas of P anchors, and any (B, A) objectness; all float32.
+
+        Args:
+            images, anchors: (P,) int64. Anchor -1 reads zeros.
+        """
         images, anchors = images.contiguous(), anchors.contiguous()
         if self._whole is not None:
             rows, objectness = operators.gather_rows(self._whole, images, anchors, _OBJECTNESS)
             # Slices would each fill a whole gradient of their own.
             deltas, _, logits = rows.split([_OBJECTNESS, 1, rows.shape[1] - _OBJECTNESS - 1], dim=1)
             return logits, deltas, objectness
-        assert self._objectness is not None
-        logits = operators.gather_rows(self._logits, images, anchors, -1)[0]
-        return logits, self._delta_rows(images, anchors), _flat(self._objectness)[..., 0].float()
+        logits, every = operators.gather_rows(self.logit_maps, images, anchors, -1)[0], self.objectness
+        return logits, self.delta_rows(images, anchors), None if every is None else every.float()
 
-    def _delta_rows(self, images: Tensor, anchors: Tensor) -> Tensor:
-        """Return the (P, 4) float32 deltas of P anchors."""
-        return operators.gather_rows(self._deltas, images.contiguous(), anchors.contiguous(), -1)[0]
+    def delta_rows(self, images: Tensor, anchors: Tensor) -> Tensor:
+        """Return the (P, `box_channels`) float32 deltas of P anchors."""
+        return operators.gather_rows(self.delta_maps, images.contiguous(), anchors.contiguous(), -1)[0]
 
-    def _check(self, anchors: AnchorGrid, num_logits: int, needs_objectness: bool) -> None:
-        """Refuse outputs that do not belong to these anchors. The kernels rely on this."""
+    def check(self, anchors: AnchorGrid, head: HeadSpec) -> None:
+        """Refuse outputs that do not belong to these anchors and this head. The kernels rely on this."""
+        if self.box_channels != head.box_channels:
+            raise AnchorkitError(
+                f"The head gives {self.box_channels} deltas an anchor but the recipe's coder needs "
+                f"{head.box_channels}. Size the head by recipe.head, and give from_maps its box_channels=."
+            )
         if self.device != anchors.device:
             raise AnchorkitError(
                 f"The predictions are on {self.device} but the anchors are on {anchors.device}. "
                 "Pass device= to recipe.anchors."
             )
         if self.grid_sizes is None:
-            if self._logits[0].shape[1] != len(anchors):
+            if self.logit_maps[0].shape[1] != len(anchors):
                 raise AnchorkitError(
-                    f"The predictions are for {self._logits[0].shape[1]} anchors but the grid has "
+                    f"The predictions are for {self.logit_maps[0].shape[1]} anchors but the grid has "
                     f"{len(anchors)}. Give recipe.anchors the padded input's size, or the maps' grid_sizes."
                 )
         else:
-            given = [(*size, view.shape[2]) for size, view in zip(self.grid_sizes, self._logits, strict=True)]
+            given = [
+                (*size, view.shape[2]) for size, view in zip(self.grid_sizes, self.logit_maps, strict=True)
+            ]
             wanted = [(*level.grid_size, level.anchors_per_cell) for level in anchors.levels]
             if given != wanted:
                 raise AnchorkitError(
                     f"The maps have (rows, columns, anchors a cell) {given} but the grid has {wanted}. "
                     "Pass grid_sizes=predictions.grid_sizes to recipe.anchors, and check the head's channels."
                 )
-        if self._logits[0].shape[3] != num_logits:
+        if self.num_logits != head.logits:
             raise AnchorkitError(
-                f"The head gives {self._logits[0].shape[3]} logits an anchor but the recipe needs "
-                f"{num_logits}. Set its num_classes, and size the head by recipe.num_logits."
+                f"The head gives {self.num_logits} logits an anchor but the recipe needs "
+                f"{head.logits}. Set its num_classes, and size the head by recipe.num_logits."
             )
-        if needs_objectness != (self._objectness is not None):
-            raise AnchorkitError(
-                f"This recipe {'needs' if needs_objectness else 'takes no'} objectness predictions."
-            )
+        if (head.confidence is None) != (self.objectness_maps is None):
+            needs = f"needs {head.confidence}" if head.confidence else "takes no objectness"
+            raise AnchorkitError(f"This recipe {needs} predictions.")
 
 
 def _checked(name: str, output: Tensor, *ranks: int) -> Tensor:
@@ -167,19 +221,32 @@ def _expect(name: str, output: Tensor, shape: tuple[int, ...], logits: Tensor) -
         )
 
 
-def _paired_maps(logits: Tensor, deltas: Tensor, class_major: bool) -> tuple[Tensor, Tensor]:
+def _paired_maps(
+    logits: Tensor, deltas: Tensor, class_major: bool, box_channels: int
+) -> tuple[Tensor, Tensor]:
     """Return one level's logits and deltas, each as (B, n, K, H, W)."""
     logits, deltas = _checked("Each map of logits", logits, 4), _checked("Each map of deltas", deltas, 4)
-    per_cell = max(deltas.shape[1] // 4, 1)
-    _expect("A map of deltas", deltas, (logits.shape[0], per_cell * 4, *logits.shape[2:]), logits)
+    per_cell = max(deltas.shape[1] // box_channels, 1)
+    _expect("A map of deltas", deltas, (logits.shape[0], per_cell * box_channels, *logits.shape[2:]), logits)
     if logits.shape[1] % per_cell:
         raise AnchorkitError(
-            f"{logits.shape[1]} channels of logits do not divide among {per_cell} anchors a cell."
+            f"{logits.shape[1]} channels of logits do not divide among {per_cell} anchors a cell. If an "
+            f"anchor has more than {box_channels} deltas, pass box_channels=."
         )
-    columns = logits.shape[1] // per_cell
+    columns, deltas = logits.shape[1] // per_cell, deltas.unflatten(1, (per_cell, box_channels))
     if class_major:
-        return logits.unflatten(1, (columns, per_cell)).transpose(1, 2), deltas.unflatten(1, (per_cell, 4))
-    return logits.unflatten(1, (per_cell, columns)), deltas.unflatten(1, (per_cell, 4))
+        return logits.unflatten(1, (columns, per_cell)).transpose(1, 2), deltas
+    return logits.unflatten(1, (per_cell, columns)), deltas
+
+
+def _objectness_maps(objectness: Sequence[Tensor], logits: list[Tensor]) -> list[Tensor]:
+    """Return each level as (B, n, 1, H, W), given the logits' (B, n, C, H, W)."""
+    if isinstance(objectness, Tensor) or len(objectness) != len(logits):
+        raise AnchorkitError(f"objectness must be a list of {len(logits)} maps, one for each level.")
+    maps = [_checked("Each map of objectness", level, 4) for level in objectness]
+    for level, classes in zip(maps, logits, strict=True):
+        _expect("A map of objectness", level, (*classes.shape[:2], *classes.shape[3:]), classes)
+    return [level[:, :, None] for level in maps]
 
 
 def _yolo_map(level: Tensor, num_classes: int | None) -> Tensor:

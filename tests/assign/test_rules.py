@@ -22,7 +22,7 @@ def test_the_guarantee_holds_in_a_crowd_of_duplicates(seed):
     recipe = ak.preset("retinanet", guarantee=True)
     anchors, targets = recipe.anchors(160), awkward_targets((300,), (160, 160), seed)
     owners = recipe.assign(anchors, targets).pairs[:, 2].unique()
-    assert torch.equal(owners, recipe._pack(anchors, targets).usable.nonzero()[:, 0])
+    assert torch.equal(owners, recipe.pack(anchors, targets).usable.nonzero()[:, 0])
 
 
 def test_a_box_between_the_anchors_takes_none(device):

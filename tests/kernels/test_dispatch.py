@@ -46,7 +46,7 @@ def test_every_operator_passes_opcheck():
             predictions = ak.Predictions.from_maps(*maps, num_classes=3)
             sum(recipe.loss(predictions, anchors, targets).values()).backward()
             recipe.detect(predictions, anchors)
-        operators.best_anchors(anchors.tables, recipe._pack(anchors, targets))
+        operators.best_anchors(anchors.tables, recipe.pack(anchors, targets))
 
     registered = {
         name[11:] for name in torch._C._dispatch_get_all_op_names() if name.startswith("anchorkit::")

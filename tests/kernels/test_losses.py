@@ -33,7 +33,7 @@ VARIANTS = pytest.mark.parametrize(
 @pytest.fixture
 def scene(fast_device):
     anchors = RECIPE.anchors(SIZE, device=fast_device)
-    targets = RECIPE._pack(anchors, awkward_targets((12, 0, 3), SIZE, 1, num_classes=5))
+    targets = RECIPE.pack(anchors, awkward_targets((12, 0, 3), SIZE, 1, num_classes=5))
     with ak.backend("reference"):
         return anchors, targets, operators.match_iou(anchors.tables, targets, 0.3, 0.5, "ties", 0.0)
 

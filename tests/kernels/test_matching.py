@@ -23,7 +23,7 @@ def scene(grid, counts, seed, device, size=SIZE, border=None):
     for target in targets:
         target["iscrowd"] = torch.rand(len(target["boxes"]), generator=seeded(seed)) < 0.1
     targets[0]["image_size"] = size[0] - 20, size[1] - 9
-    return anchors.tables, recipe._pack(anchors, targets)
+    return anchors.tables, recipe.pack(anchors, targets)
 
 
 def agree(operator, *arguments):
@@ -61,7 +61,7 @@ def test_promoted_anchors_go_to_their_own_best_box_however_weak(count, fast_devi
     sides = torch.randint(2, 12, (count, 2), generator=seeded(1))
     recipe = ak.preset("retinanet-torchvision")
     anchors = recipe.anchors((384, 384), device=fast_device)
-    targets = recipe._pack(
+    targets = recipe.pack(
         anchors, [{"boxes": torch.cat([corners, corners + sides], 1), "labels": sides[:, 0]}]
     )
     matched = agree(operators.match_iou, anchors.tables, targets, 0.4, 0.5, "ties", 0.0)
@@ -78,7 +78,7 @@ def test_boxes_of_extreme_sizes(fast_device):
     ]
     recipe = GRIDS["detectron2"]
     anchors = recipe.anchors(SIZE, device=fast_device)
-    targets = recipe._pack(anchors, [{"boxes": torch.tensor([box]), "labels": [0]} for box in boxes])
+    targets = recipe.pack(anchors, [{"boxes": torch.tensor([box]), "labels": [0]} for box in boxes])
     agree(operators.match_iou, anchors.tables, targets, 0.4, 0.5, "ties", 0.0)
     agree(operators.best_anchors, anchors.tables, targets)
     agree(operators.pair_cells, anchors.tables, targets, *SIZE, "iou", 0.2, True)
@@ -111,7 +111,7 @@ def test_pair_cells(size, fast_device, request):
     recipe = ak.preset("yolov5")
     anchors = recipe.anchors(size, device=fast_device)
     for seed in seeds(request):
-        targets = recipe._pack(anchors, awkward_targets((80, 0, 3), size, seed))
+        targets = recipe.pack(anchors, awkward_targets((80, 0, 3), size, seed))
         for rule in (
             ("iou", torch.inf, False),
             ("iou", 0.213, False),

@@ -140,7 +140,7 @@ def test_more_than_two_billion_logits():
     assert [column.tolist() for column in selected] == [[images - 1], [anchors * classes - 1], [5.0]]
 
     recipe = ak.preset("retinanet")
-    targets = recipe._pack(recipe.anchors(64), one_image() * images)
+    targets = recipe.pack(recipe.anchors(64), one_image() * images)
     loss = operators.focal_loss(
         [logits], torch.full((images, anchors), -1, dtype=torch.int32), targets, -1.0, 0.0
     )
@@ -164,7 +164,7 @@ def test_two_thousand_boxes_and_a_million_anchors():
     assert 4 * len(anchors) <= peak < 20_000_000
 
     # The dense result on a sample of anchors, with every box's highest IoU taken over all of them.
-    packed = recipe._pack(anchors, targets)
+    packed = recipe.pack(anchors, targets)
     sample = torch.cat([(matched >= 0).nonzero()[::20, 0], torch.arange(0, len(anchors), 200)])
     iou = ak.box_iou(packed.boxes, anchors.boxes[sample]) * packed.usable[:, None]
     highest = operators.best_anchors(anchors.tables, packed)[0]

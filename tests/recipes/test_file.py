@@ -6,6 +6,7 @@ import pytest
 import anchorkit as ak
 from anchorkit.part import Part
 from anchorkit.recipes.file import _PARTS
+from anchorkit.recipes.own_parts import OwnCriterion, OwnPart
 from anchorkit.training.settings import Settings
 
 STORED = Path(__file__).parents[1] / "fixtures" / "recipe-v1.yaml"
@@ -64,7 +65,9 @@ def test_every_part_can_be_stored():
     ours = {
         part for part in parts(Part) if part.__module__.startswith("anchorkit.") and part.__name__[0] != "_"
     }
-    assert ours - {Settings} == set(_PARTS.values())  # a run folder stores those
+    assert ours - {Settings, ak.MatchRule, OwnPart, OwnCriterion} == set(
+        _PARTS.values()
+    )  # no recipe holds those
 
 
 @pytest.mark.parametrize(

@@ -52,7 +52,7 @@ def small_preset(name, **keywords):
 
 def head_outputs(recipe, anchors, batch_size, seed=0, dtype=torch.float32):
     """Return flat leaf tensors, by the names that `Predictions` takes."""
-    shapes = {"logits": (recipe.num_logits,), "deltas": (4,)} | (
+    shapes = {"logits": (recipe.num_logits,), "deltas": (recipe.head.box_channels,)} | (
         {"objectness": ()} if recipe.has_objectness else {}
     )
     random = seeded(seed)

@@ -97,7 +97,7 @@ def test_resuming_within_an_epoch_is_exact(name, options, shapes, tmp_path, monk
 
 
 def test_self_adversarial_training_hides_objects(shapes, tmp_path, monkeypatch):
-    real, seen = loop.Loop._disguised, []
+    real, seen = loop.Loop._adversarial, []
 
     def watched(self, images):
         disguised = real(self, images)
@@ -106,7 +106,7 @@ def test_self_adversarial_training_hides_objects(shapes, tmp_path, monkeypatch):
         assert (disguised - images / 255).abs().max() == pytest.approx(4 / 255, abs=1e-6)
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(loop.Loop, "_disguised", watched)
+    monkeypatch.setattr(loop.Loop, "_adversarial", watched)
     with pytest.raises(KeyboardInterrupt):
         train(
             shapes,

@@ -9,18 +9,13 @@ import numpy as np
 
 from anchorkit.analysis.fitting.search import QUICK, fit_anchors
 from anchorkit.analysis.outcomes import Progress, measure
-from anchorkit.analysis.rules import Rule
+from anchorkit.analysis.rules import covered_means
 from anchorkit.analysis.tally import Tally, tally
 from anchorkit.assign.atss import ATSSAssigner
-from anchorkit.assign.iou import IoUAssigner
 from anchorkit.assign.wasserstein import WassersteinAssigner
-from anchorkit.assign.yolo import ShapeAssigner
 from anchorkit.data import Dataset
 from anchorkit.errors import AnchorkitError
-from anchorkit.geometry.coders import CellCoder
-from anchorkit.geometry.generators import ShapeAnchors, SizeRatioAnchors, SSDPriors
-from anchorkit.geometry.resize import ShortSide
-from anchorkit.losses.yolo import YoloV5Loss
+from anchorkit.part import with_finer_level
 from anchorkit.recipes.recipe import Recipe
 
 SAMPLE_IMAGES = 1000
@@ -46,7 +41,7 @@ class Remedy:
 
     def is_comparable_to(self, other: "Remedy") -> bool:
         """Tell whether "covered" means the same for both."""
-        return Rule.of(self.recipe.assigner) == Rule.of(other.recipe.assigner)
+        return covered_means(self.recipe.rule) == covered_means(other.recipe.rule)
 
     def to_dict(self) -> dict[str, Any]:
         return {
@@ -86,12 +81,10 @@ def advise(dataset: Dataset, recipe: Recipe, progress: Progress | None = None) -
             kind, change, changed, tally(outcomes), float(outcomes.level_anchors.sum() / len(sample))
         )
 
-    proposals: list[Proposal] = [
-        ("fitted-anchors", "fitted anchors", partial(fit_anchors, sample, recipe, seed=_SEED, effort=QUICK)),
-        *_finer_level(recipe),
-        _larger_input(recipe),
-        *_assigners(recipe),
-    ]
+    proposals = [*_finer_level(recipe), _larger_input(recipe)]
+    if recipe.rule.test != "centre":  # Otherwise only the cells' centres count, and not the anchors' shapes.
+        fit = partial(fit_anchors, sample, recipe, seed=_SEED, effort=QUICK)
+        proposals = [("fitted-anchors", "fitted anchors", fit), *proposals, *_assigners(recipe)]
     remedies = []
     for done, (kind, change, make) in enumerate(proposals):
         if progress:
@@ -105,46 +98,34 @@ def advise(dataset: Dataset, recipe: Recipe, progress: Progress | None = None) -
 
 def _finer_level(recipe: Recipe) -> Iterator[Proposal]:
     """Put a level of half the stride, with anchors of half the size, in front of the finest."""
-    generator = recipe.generator
-    stride = generator.strides[0] // 2
-    keywords: dict[str, Any] = {"strides": (stride, *generator.strides)}
-    if isinstance(generator, SizeRatioAnchors):
-        keywords["sizes"] = tuple(size / 2 for size in generator.sizes_by_level[0]), *generator.sizes_by_level
-    elif isinstance(generator, SSDPriors):
-        keywords["sizes"] = generator.sizes[0] / 2, *generator.sizes
-    elif isinstance(generator, ShapeAnchors):
-        keywords["shapes"] = tuple((w / 2, h / 2) for w, h in generator.shapes[0]), *generator.shapes
-    else:
-        return
-    if isinstance(generator, SizeRatioAnchors | SSDPriors):
-        keywords["ratios"] = generator.ratios_by_level[0], *generator.ratios_by_level
-    if isinstance(recipe.coder, CellCoder) and isinstance(recipe.coder.scale_xy, tuple):
-        keywords["scale_xy"] = recipe.coder.scale_xy[0], *recipe.coder.scale_xy
-    if isinstance(recipe.criterion, YoloV5Loss):
-        keywords["level_weights"] = recipe.criterion.level_weights[0], *recipe.criterion.level_weights
-    yield "finer-level", f"a finer level, stride {stride}", partial(recipe.replace, **keywords)
+
+    def make() -> Recipe:
+        names = "generator", "assigner", "coder", "criterion", "one_to_one"
+        return recipe.replace(**{name: with_finer_level(getattr(recipe, name)) for name in names})
+
+    if hasattr(recipe.generator, "with_finer_level"):
+        yield "finer-level", f"a finer level, stride {recipe.generator.strides[0] // 2}", make
 
 
 def _larger_input(recipe: Recipe) -> Proposal:
     def grown(side: int) -> int:
         return 32 * round(side * _INPUT_GROWTH / 32 + 0.01)
 
-    size: int | tuple[int, int]
-    if isinstance(recipe.resize, ShortSide):
-        size = grown(recipe.resize.short_side)
-    else:
-        height, width = map(grown, recipe.resize.input_size)
-        size = height if height == width else (height, width)
+    nominal = getattr(recipe.resize, "nominal_size", recipe.resize.input_size)
+    height, width = map(grown, (nominal, nominal) if isinstance(nominal, int) else nominal)
+    size = height if height == width else (height, width)
     text = size if isinstance(size, int) else f"{size[0]}x{size[1]}"
     return "larger-input", f"--image-size {text}", partial(recipe.replace, image_size=size)
 
 
 def _assigners(recipe: Recipe) -> Iterator[Proposal]:
-    assigner = recipe.assigner
-    if isinstance(assigner, IoUAssigner) and not assigner.guarantee and assigner.promotion != "bipartite":
-        yield "guarantee", "guarantee=True", partial(recipe.replace, guarantee=True)
-    if isinstance(assigner, ShapeAssigner) and not assigner.share_anchors:
-        yield "assigner", "share_anchors=True", partial(recipe.replace, share_anchors=True)
-    for other in (ATSSAssigner, WassersteinAssigner):
-        if not isinstance(assigner, other):
-            yield "assigner", other.__name__, partial(recipe.replace, assigner=other())
+    for name, value in getattr(recipe.assigner, "remedies", {}).items():
+        changed = recipe.replace(
+            **{name: value}, border=None
+        )  # A border may refuse it, which `advise` finds.
+        if changed.rule != recipe.rule:  # The criterion may overrule it.
+            kind = "guarantee" if changed.rule.guarantees else "assigner"
+            yield kind, f"{name}={value}", partial(recipe.replace, **{name: value})
+    for other in (ATSSAssigner(), WassersteinAssigner()):
+        if type(other) is not type(recipe.assigner):
+            yield "assigner", type(other).__name__, partial(recipe.replace, assigner=other)

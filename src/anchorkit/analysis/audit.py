@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from anchorkit.analysis import causes
 from anchorkit.analysis.advice import Advice, advise
 from anchorkit.analysis.outcomes import MISSED, VERDICTS, Outcomes, Progress, measure
-from anchorkit.analysis.rules import Rule
+from anchorkit.analysis.rules import covered_means
 from anchorkit.analysis.tally import SIZE_BANDS, SIZE_EDGES, Tally, tally, tally_by
 from anchorkit.data import Dataset, Skipped, read_dataset
 from anchorkit.files import StrPath
@@ -78,7 +78,7 @@ class Audit:
 
     @property
     def fallback(self) -> int:
-        """Boxes that own positives, but only through promotion or a forced best match."""
+        """Boxes that own positives, but only through promotion, a forced match or a widened window."""
         return self.overall.fallback
 
     @property
@@ -97,6 +97,16 @@ class Audit:
         return int(self._outcomes.sharing.sum())
 
     @property
+    def counted(self) -> str:
+        """What `positives` counts: "positives", or "candidates" where a network picks among them."""
+        return "candidates" if self.recipe.rule.reads_predictions else "positives"
+
+    @property
+    def crowded_out(self) -> int:
+        """The fewest boxes that get no positive because others need the same candidates."""
+        return int(self._outcomes.crowded_out.sum())
+
+    @property
     def mean_best_iou(self) -> float:
         return self.overall.mean_best_iou
 
@@ -111,7 +121,7 @@ class Audit:
     @property
     def covered_means(self) -> str:
         """What a covered box owns under this recipe, in words."""
-        return Rule.of(self.recipe.assigner).description
+        return covered_means(self.recipe.rule)
 
     @cached_property
     def verdicts(self) -> NDArray[np.str_]:
@@ -140,8 +150,23 @@ class Audit:
 
     @property
     def positives(self) -> NDArray[np.int64]:
-        """(G,) how many anchors train on each box."""
+        """(G,) how many anchors train on each box, or are its candidates: see `counted`."""
         return self._outcomes.positives
+
+    @property
+    def cell_centres(self) -> NDArray[np.int64]:
+        """(G,) the cell centres of all levels inside each box, if the rule looks for them; else 0."""
+        return self._outcomes.centres
+
+    @property
+    def crowded(self) -> NDArray[np.bool_]:
+        """(G,) whether each box is in a cluster that has more boxes than candidates."""
+        return self._outcomes.crowded
+
+    @property
+    def too_large(self) -> NDArray[np.bool_]:
+        """(G,) whether each box is too large for the coder's bins, from every one of its anchors."""
+        return self._outcomes.too_large
 
     @property
     def levels(self) -> NDArray[np.int64]:
@@ -220,38 +245,29 @@ class Audit:
             "recipe": self.recipe.name,
             "input_size": list(self.recipe.resize.input_size),
             "covered_means": self.covered_means,
+            "counted": self.counted,
             "images": self.images,
             **asdict(self.overall),
             "skipped": self.skipped,
             "sharing": self.sharing,
+            "crowded_out": self.crowded_out,
+            "too_large": int(self.too_large.sum()),
             "anchors_per_image": self.anchors_per_image,
             **{key: {name: asdict(row) for name, row in table.items()} for key, table in tables.items()},
             "by_cause": self.by_cause,
             "level_use": [asdict(level) for level in self.level_use],
             "anchor_use": [asdict(anchor) for anchor in self.anchor_use],
-            "missed_examples": [self._example(row) for row in self._missed_rows(_EXAMPLES)],
+            "missed_examples": [self._example(row) for row in largest_missed(self, _EXAMPLES)],
             "skipped_examples": [
                 {
                     "reason": str(record.reason),
                     **{key: getattr(record, key) for key in ("location", "image", "detail")},
                 }
-                for record in self._skipped_records(_EXAMPLES)
+                for record in first_skipped(self.dataset, _EXAMPLES)
             ],
             "advice": self.advice and self.advice.to_dict(),
             "warnings": list(self.dataset.warnings),
         }
-
-    def _missed_rows(self, limit: int) -> list[int]:
-        """Return the largest missed boxes, which are the most surprising."""
-        rows = np.flatnonzero(self._outcomes.verdicts == MISSED)
-        return rows[np.argsort(-self.sizes[rows], kind="stable")[:limit]].tolist()
-
-    def _skipped_records(self, limit: int) -> list[Skipped]:
-        """Return the first records of each reason, so that a common one never hides a rare one."""
-        by_reason: dict[str, list[Skipped]] = {}
-        for record in self.dataset.skipped:
-            by_reason.setdefault(record.reason, []).append(record)
-        return [record for records in by_reason.values() for record in records[:limit]]
 
     def _example(self, row: int) -> dict[str, Any]:
         dataset, neighbour = self.dataset, int(self.neighbours[row])
@@ -267,6 +283,20 @@ class Audit:
     def __repr__(self) -> str:
         verdicts = f"{self.covered} covered, {self.fallback} fallback, {self.missed} missed"
         return f"Audit({self.recipe.name!r}, {self.images} images, {self.boxes} boxes: {verdicts})"
+
+
+def largest_missed(audit: Audit, limit: int) -> list[int]:
+    """Return the rows of the largest missed boxes, which are the most surprising."""
+    rows = np.flatnonzero(audit.verdicts == "missed")
+    return rows[np.argsort(-audit.sizes[rows], kind="stable")[:limit]].tolist()
+
+
+def first_skipped(dataset: Dataset, limit: int) -> list[Skipped]:
+    """Return the first records of each reason, so that a common one never hides a rare one."""
+    by_reason: dict[str, list[Skipped]] = {}
+    for record in dataset.skipped:
+        by_reason.setdefault(record.reason, []).append(record)
+    return [record for records in by_reason.values() for record in records[:limit]]
 
 
 def audit(

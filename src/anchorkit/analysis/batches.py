@@ -3,14 +3,17 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from anchorkit.assign.targets import off_image_unless_valid, screened
 from anchorkit.data import Dataset
 from anchorkit.geometry.grid import AnchorGrid
-from anchorkit.kernels.types import CROWD, INVALID, MAX_COORDINATE, OBJECT, Targets
+from anchorkit.kernels import operators
+from anchorkit.kernels.types import MAX_COORDINATE, Targets
 from anchorkit.recipes.recipe import Recipe
 
 Ints = NDArray[np.int64]
@@ -33,6 +36,44 @@ class Batch:
     def images(self) -> Ints:
         """(N,): each box's image within the batch."""
         return self.targets.images.numpy()
+
+    @cached_property
+    def objects(self) -> Ints:
+        """The places of the boxes that are not crowd regions."""
+        return np.flatnonzero(self.rows >= 0)
+
+    @property
+    def boxes(self) -> NDArray[np.float32]:
+        """(N, 4) xyxy input pixels."""
+        return self.targets.boxes.numpy()
+
+    @property
+    def sides(self) -> NDArray[np.float32]:
+        """(N, 2) widths and heights."""
+        return self.boxes[:, 2:] - self.boxes[:, :2]
+
+    @property
+    def shapes(self) -> NDArray[np.float32]:
+        """(S, 2) widths and heights of the cell anchors."""
+        return self.anchors.tables.metrics[:, 4:].numpy()
+
+    @property
+    def best_iou(self) -> NDArray[np.float32]:
+        """(N,): the highest IoU with an anchor that takes part in training."""
+        return self._best[0].numpy()
+
+    @property
+    def best_anchor(self) -> Ints:
+        """(N,): that anchor, or -1."""
+        return self._best[1].numpy()
+
+    @cached_property
+    def _best(self) -> tuple[torch.Tensor, torch.Tensor]:
+        return operators.best_anchors(self.anchors.tables, self.targets)
+
+    def store(self, column: NDArray[Any], values: NDArray[Any]) -> None:
+        """Write the batch's (N,) values to their rows of a (G,) column of the dataset."""
+        column[self.rows[self.objects]] = values[self.objects]
 
     def owners(self, matched: NDArray[np.int32], boxes: Ints, anchors: Ints) -> Ints:
         """Return the packed box that holds each of `anchors` in the image of each of `boxes`, or -1."""
@@ -65,7 +106,7 @@ class Inputs:
         self._dataset, self._recipe = dataset, recipe
         self._placement = recipe.resize.place(dataset.image_sizes)
         self.boxes = self._to_input(dataset.boxes, dataset.offsets)
-        self.sides = self.boxes[:, 2:] - self.boxes[:, :2]
+        self.sides = self.boxes[:, 2:] + recipe.plus_one - self.boxes[:, :2]
         self._crowds = self._to_input(dataset.crowd_boxes, dataset.crowd_offsets)
 
     def grids(self) -> Iterator[tuple[AnchorGrid, Ints]]:
@@ -90,7 +131,6 @@ class Inputs:
     def _to_input(self, boxes: NDArray[np.float32], offsets: Ints) -> NDArray[np.float32]:
         with np.errstate(over="ignore"):
             boxes = self._placement.to_input(boxes, np.repeat(np.arange(len(offsets) - 1), np.diff(offsets)))
-        boxes[:, 2:] += self._recipe.plus_one
         return boxes.clip(-2 * MAX_COORDINATE, 2 * MAX_COORDINATE)
 
     def _batch(self, anchors: AnchorGrid, images: Ints) -> Batch:
@@ -102,18 +142,20 @@ class Inputs:
         boxes = np.concatenate([self.boxes[rows], self._crowds[crowd_rows]])[order]
         rows = np.concatenate([rows, np.full_like(crowd_rows, -1)])[order]
 
-        # In float32, the resize can flatten a sliver. Training could not use it, so it takes no anchor.
-        valid = (boxes[:, 2:] > boxes[:, :2]).all(axis=1) & (np.abs(boxes) <= MAX_COORDINATE).all(axis=1)
-        boxes[~valid] = 0, 0, 1, 1
-        roles = np.where(valid, np.where(rows >= 0, OBJECT, CROWD), INVALID).astype(np.int8)
-        labels = dataset.labels[rows] * ((roles == OBJECT) & (recipe.box_head is None))
-        offsets = np.searchsorted(owners[order], np.arange(len(images) + 1))
-        bounds = None
-        if recipe.border:
-            extents = self._placement.origin[images] + self._placement.resized[images]
-            bounds = recipe.border.bounds(torch.from_numpy(extents).float(), recipe.plus_one)
-        columns = [torch.from_numpy(column) for column in (boxes, labels, owners[order], roles, offsets)]
-        return Batch(anchors, Targets._make([*columns, bounds, len(crowd_rows) > 0]), rows)
+        extents = self._placement.origin[images] + self._placement.resized[images]
+        targets = screened(
+            # In float32, the resize can flatten a sliver. Training could not use it, so it takes no anchor.
+            off_image_unless_valid(torch.from_numpy(boxes)),
+            torch.from_numpy(dataset.labels[rows]),
+            torch.from_numpy(rows < 0) if len(crowd_rows) else None,
+            torch.from_numpy(np.searchsorted(owners[order], np.arange(len(images) + 1))),
+            torch.from_numpy(extents).float(),
+            max(len(dataset.class_names), 1),
+            class_agnostic=recipe.box_head is not None,
+            border=recipe.border,
+            plus_one=recipe.plus_one,
+        )
+        return Batch(anchors, targets, rows)
 
 
 def locate(anchors: AnchorGrid, indices: Ints) -> tuple[Ints, NDArray[np.float32]]:

@@ -1,9 +1,10 @@
-"""Why a box is not covered."""
+"""Why a box is not covered. Each gets the first cause that holds."""
 
 import numpy as np
 from numpy.typing import NDArray
 
-from anchorkit.analysis.rules import Floats, Rule
+from anchorkit.analysis.rules import Floats, Mask, shapes_agree
+from anchorkit.assign.assigner import MatchRule
 
 CAUSES = {
     "too-small": "smaller than every anchor",
@@ -14,29 +15,37 @@ CAUSES = {
     "neighbour": "its anchors went to a neighbouring box",
     "border": "its anchors cross the border and are ignored",
     "assigner": "an anchor fits, but the assigner passed it over",
+    "between-centres": "smaller than a cell, and between cell centres",
+    "thin": "thinner than a cell, and between two rows or columns of centres",
+    "edge": "it lies past the outermost cell centres",
+    "level": "it holds cell centres, but none of a level that takes its size",
 }
 NAMES = ("", *CAUSES)
 """What each code means. A covered box has code 0."""
 
+Codes = NDArray[np.int8]
 
-def find_causes(
-    rule: Rule,
+
+def causes_by_shape(
+    rule: MatchRule,
     sides: Floats,
     shapes: Floats,
     best_iou: Floats,
-    lost_to_neighbour: NDArray[np.bool_],
-    lost_to_border: NDArray[np.bool_],
-) -> NDArray[np.int8]:
-    """Return the (n,) codes of n boxes that are not covered. Each gets the first cause below that holds.
+    lost_to_neighbour: Mask,
+    lost_to_border: Mask,
+) -> Codes:
+    """Return the (n,) codes of n boxes that are not covered, under a rule that compares boxes with anchors.
 
     Args:
         sides: (n, 2) widths and heights of the boxes, in input pixels.
         shapes: (S, 2) widths and heights of the cell anchors.
     """
     with np.errstate(divide="ignore", over="ignore"):
-        fits = rule.shapes_agree(sides[:, None], shapes).any(axis=1)
+        fits = shapes_agree(rule, sides[:, None], shapes).any(axis=1)
+    # By how much a box's area may differ from an anchor's, when their aspect and centre are the same.
+    leeway = rule.threshold**2 if rule.test == "side-ratio" else 1 / rule.threshold
     relative_areas = sides.prod(axis=1)[:, None] / shapes.prod(axis=1)
-    below, above = relative_areas * rule.area_factor < 1, relative_areas > rule.area_factor
+    below, above = relative_areas * leeway < 1, relative_areas > leeway
     reads_the_grid = rule.test in ("iou", "none")
     tests = {
         "neighbour": lost_to_neighbour,
@@ -47,5 +56,23 @@ def find_causes(
         "too-large": above.all(axis=1),
         "between-sizes": (below | above).all(axis=1),
     }
-    codes = np.select(list(tests.values()), [NAMES.index(name) for name in tests], NAMES.index("aspect"))
-    return codes.astype(np.int8)
+    return _first(tests, otherwise="aspect")
+
+
+def causes_by_centre(
+    sides: Floats, stride: float, holds_centre: Mask, lost_to_neighbour: Mask, lost_to_border: Mask
+) -> Codes:
+    """Likewise, under a rule that looks for cell centres inside a box. `stride` is the finest, in pixels."""
+    tests = {
+        "neighbour": lost_to_neighbour,
+        "border": lost_to_border,
+        "level": holds_centre,
+        "between-centres": sides.max(axis=1) <= stride,
+        "thin": sides.min(axis=1) <= stride,
+    }
+    return _first(tests, otherwise="edge")
+
+
+def _first(tests: dict[str, Mask], otherwise: str) -> Codes:
+    codes = [NAMES.index(name) for name in tests]
+    return np.select(list(tests.values()), codes, NAMES.index(otherwise)).astype(np.int8)

@@ -1,61 +1,48 @@
-"""Each assigner's own test of a match, which sets `covered` apart from `fallback`."""
-
-from dataclasses import dataclass
-from typing import Literal
+"""An assigner's own test of a match, which sets `covered` apart from `fallback`."""
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
-from anchorkit.assign.assignment import Assigner
-from anchorkit.assign.iou import IoUAssigner
-from anchorkit.assign.yolo import ShapeAssigner, SideRatioAssigner
+from anchorkit.assign.assigner import MatchRule
+from anchorkit.geometry.iou import overlap
 
 Floats = NDArray[np.float32]
-
-# Where a rule has no threshold of its own, a good match is what the field commonly takes it to be.
-_CUSTOMARY_IOU = 0.5
+Mask = NDArray[np.bool_]
 
 
-@dataclass(frozen=True)
-class Rule:
-    """What a positive anchor must pass for its box to count as covered.
+def covered_means(rule: MatchRule) -> str:
+    """Return what a covered box owns, in words."""
+    if rule.reads_predictions:
+        return (
+            "a candidate whose cell centre lies inside it" if rule.test == "centre" else "a candidate anchor"
+        )
+    return {
+        "iou": f"a positive anchor at IoU ≥ {rule.threshold:g}",
+        "shape-iou": f"a positive anchor at shape IoU ≥ {rule.threshold:g}",
+        "side-ratio": f"a positive anchor with both sides within a factor of {rule.threshold:g}",
+        "centre": "a positive whose cell centre lies inside it",
+        "none": "a positive anchor, at any IoU",
+    }[rule.test]
 
-    Attributes:
-        test: IoU on the grid, IoU with centres aligned, YOLOv5's side ratio, or none: every positive passes.
-        threshold: the lowest IoU, or the side ratio to stay under. With no test, it only names causes.
-    """
 
-    test: Literal["iou", "shape-iou", "side-ratio", "none"]
-    threshold: float
+def passes(rule: MatchRule, boxes: Floats, anchors: Floats) -> Mask:
+    """Apply the rule's test to matched pairs of (n, 4) xyxy boxes and anchors."""
+    if rule.test == "iou":
+        return (overlap(torch.from_numpy(boxes), torch.from_numpy(anchors)) >= rule.threshold).numpy()
+    if rule.test == "shape-iou":
+        return shapes_agree(rule, boxes[:, 2:] - boxes[:, :2], anchors[:, 2:] - anchors[:, :2])
+    if rule.test == "centre":
+        centres = 0.5 * (anchors[:, :2] + anchors[:, 2:])
+        return np.minimum(centres - boxes[:, :2], boxes[:, 2:] - centres).min(axis=1) > 0
+    return np.ones(len(boxes), bool)  # YOLOv5 makes no match that fails its test.
 
-    @staticmethod
-    def of(assigner: Assigner) -> "Rule":
-        if isinstance(assigner, IoUAssigner):
-            return Rule("iou", assigner.positive_iou)
-        if isinstance(assigner, SideRatioAssigner):
-            return Rule("side-ratio", assigner.max_side_ratio)
-        return Rule("shape-iou" if isinstance(assigner, ShapeAssigner) else "none", _CUSTOMARY_IOU)
 
-    @property
-    def description(self) -> str:
-        """What a covered box owns."""
-        return {
-            "iou": f"a positive anchor at IoU ≥ {self.threshold:g}",
-            "shape-iou": f"a positive anchor at shape IoU ≥ {self.threshold:g}",
-            "side-ratio": f"a positive anchor with both sides within a factor of {self.threshold:g}",
-            "none": "a positive anchor, at any IoU",
-        }[self.test]
-
-    @property
-    def area_factor(self) -> float:
-        """By how much a box's area may differ from an anchor's, when their aspect and centre are the same."""
-        return self.threshold**2 if self.test == "side-ratio" else 1 / self.threshold
-
-    def shapes_agree(self, sides: Floats, shapes: Floats) -> NDArray[np.bool_]:
-        """Tell whether boxes and anchors of these (..., 2) sides pass with centres aligned."""
-        if self.test == "side-ratio":
-            return np.maximum(sides / shapes, shapes / sides).max(axis=-1) < self.threshold
-        return shape_iou(sides, shapes) >= self.threshold
+def shapes_agree(rule: MatchRule, sides: Floats, shapes: Floats) -> Mask:
+    """Tell whether boxes and anchors of these (..., 2) sides pass with centres aligned."""
+    if rule.test == "side-ratio":
+        return np.maximum(sides / shapes, shapes / sides).max(axis=-1) < rule.threshold
+    return shape_iou(sides, shapes) >= rule.threshold
 
 
 def shape_iou(sides: Floats, shapes: Floats) -> Floats:

@@ -1,17 +1,16 @@
-"""What an assigner is, and what it returns."""
+"""What an assigner returns: which anchors learn which boxes."""
 
-from dataclasses import dataclass, replace
-from typing import NamedTuple, Protocol, Self, runtime_checkable
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple, Self
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from anchorkit.geometry.coders import BoxCoder
+from anchorkit.errors import AnchorkitError
 from anchorkit.geometry.grid import AnchorGrid
 from anchorkit.kernels.dispatch import backend_for
 from anchorkit.kernels.types import BACKGROUND, IGNORED, Targets
-from anchorkit.predictions import Predictions
 
 
 def may_count(device: torch.device) -> bool:
@@ -19,40 +18,40 @@ def may_count(device: torch.device) -> bool:
     return backend_for(device) != "triton" and not torch.compiler.is_compiling()
 
 
-class Slots(NamedTuple):
-    """Room for P pairs. A GPU keeps the empty slots, because counting the rest would stall it."""
+class Pairs(NamedTuple):
+    """P pairs of an anchor and a box. On a GPU some are padding, because counting the rest would stall it."""
 
     images: Tensor  # (P,) int64
-    anchors: Tensor  # (P,) int64; -1 where the slot is empty
+    anchors: Tensor  # (P,) int64; -1 for padding
     boxes: Tensor  # (P,) int64, among the packed targets
 
-    def compacted(self) -> "Slots":
-        """Drop the empty slots, where that is free."""
+    def compacted(self) -> "Pairs":
+        """Drop the padding, where that is free."""
         if not may_count(self.anchors.device):
             return self
         used = (self.anchors >= 0).nonzero()[:, 0]
-        return Slots(self.images[used], self.anchors[used], self.boxes[used])
+        return Pairs(self.images[used], self.anchors[used], self.boxes[used])
 
     def last_on_anchor(self, batch_size: int, num_anchors: int) -> Tensor:
-        """Return (P,) int64: for each slot, the last slot that holds the same anchor of the same image."""
+        """Return (P,) int64: for each pair, the last pair that holds the same anchor of the same image."""
         order = torch.arange(self.anchors.shape[0], device=self.anchors.device)
         return self.highest_on_anchor(order, batch_size, num_anchors)
 
     def highest_on_anchor(self, keys: Tensor, batch_size: int, num_anchors: int) -> Tensor:
-        """Return (P,): for each slot, the highest of the (P,) `keys` among the slots on its anchor."""
+        """Return (P,): for each pair, the highest of the (P,) `keys` among the pairs on its anchor."""
         places = self._places(batch_size, num_anchors)
         highest = keys.new_empty(batch_size * num_anchors + 1)
         return highest.scatter_reduce_(0, places, keys, "amax", include_self=False)[places]
 
     def spread(self, values: Tensor, fill: float, batch_size: int, num_anchors: int) -> Tensor:
-        """Return (B, A), with the (P,) `values` at their anchors. Slots that share an anchor must agree."""
+        """Return (B, A), with the (P,) `values` at their anchors. Pairs that share an anchor must agree."""
         dense = values.new_full((batch_size * num_anchors + 1,), fill)
         return dense.scatter_(0, self._places(batch_size, num_anchors), values)[:-1].view(
             batch_size, num_anchors
         )
 
     def _places(self, batch_size: int, num_anchors: int) -> Tensor:
-        # Empty slots all point one place past the last anchor.
+        # Padding all points one place past the last anchor.
         return torch.where(
             self.anchors >= 0, self.images * num_anchors + self.anchors, batch_size * num_anchors
         )
@@ -60,74 +59,116 @@ class Slots(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Assignment:
-    """Which anchors learn which boxes.
+    """Which anchors learn which boxes. A recipe's criterion and its audit both read this one.
 
     Attributes:
         matched: (B, A) int32: the box's index within its image, -1 for background, -2 for ignored. Where
             several boxes pair with one anchor, the last pair's.
         shares_anchors: whether every pair trains its anchor's box outputs, or only the box in `matched`.
+        quality: (B, A) float32 from 0 to 1, and 0 for all but positives: how good each match is. Criteria use
+            it as a soft class target and as a weight. None counts every match as 1.
+        most_positives: no fewer than the batch's positives, if that is known without reading `matched`. It
+            lets a GPU list them without waiting.
     """
 
     matched: Tensor
     shares_anchors: bool = False
-    _slots: Slots | None = None
-    _offsets: Tensor | None = None
+    quality: Tensor | None = field(default=None, kw_only=True)
+    most_positives: int | None = field(default=None, kw_only=True)
+    _pairs: Pairs | None = field(default=None, kw_only=True)
+    _offsets: Tensor | None = field(default=None, kw_only=True)
+
+    @classmethod
+    def from_pairs(cls, pairs: Pairs, anchors: AnchorGrid, targets: Targets, shares_anchors: bool) -> Self:
+        """Make an assignment in which several boxes may pair with one anchor."""
+        shape, pairs = (targets.batch_size, len(anchors)), pairs.compacted()
+        owners = pairs.boxes[pairs.last_on_anchor(*shape)] - targets.offsets[pairs.images]
+        matched = pairs.spread(owners.int(), BACKGROUND, *shape)
+        return cls(matched, shares_anchors, _pairs=pairs, _offsets=targets.offsets)
 
     @property
     def pairs(self) -> Tensor:
         """(n, 3) int64: image, anchor and box of every positive pair. On a GPU, the host waits for this."""
-        if self._slots is None or self._offsets is None:
+        if self._pairs is None or self._offsets is None:
             images, anchors = _positives(self.matched)
             return torch.stack([images, anchors, self.matched[images, anchors].long()], dim=1)
-        images, anchors, boxes = self._slots
+        images, anchors, boxes = self._pairs
         return torch.stack([images, anchors, boxes - self._offsets[images]], dim=1)[anchors >= 0]
 
-    def _as_slots(self, targets: Targets) -> Slots:
-        if self._slots is not None:
-            return self._slots
-        images, anchors = _positives(self.matched)
-        return Slots(images, anchors, targets.offsets[images] + self.matched[images, anchors])
+    def every_pair(self, targets: Targets) -> Pairs:
+        """Return the pairs, those included whose anchor `matched` gives to another box."""
+        return self._pairs or self._matched_pairs(targets)
 
-    def _only(self, kept: Tensor) -> Self:
+    def trained_pairs(self, targets: Targets) -> Pairs:
+        """Return the pairs that train their anchor's box outputs."""
+        return self.every_pair(targets) if self.shares_anchors else self._matched_pairs(targets)
+
+    def only(self, kept: Tensor) -> Self:
         """Ignore every anchor but the (B, A) `kept` ones."""
-        slots = self._slots
-        if slots is not None:
-            slots = slots._replace(anchors=torch.where(kept[slots.images, slots.anchors], slots.anchors, -1))
+        pairs, quality = self._pairs, self.quality
+        if pairs is not None:
+            pairs = pairs._replace(anchors=torch.where(kept[pairs.images, pairs.anchors], pairs.anchors, -1))
         return replace(
-            self, matched=torch.where(kept, self.matched, IGNORED), _slots=slots and slots.compacted()
+            self,
+            matched=torch.where(kept, self.matched, IGNORED),
+            quality=None if quality is None else quality * kept,
+            _pairs=pairs and pairs.compacted(),
         )
 
-
-@runtime_checkable
-class Assigner(Protocol):
-    """Matches anchors to boxes. The recipe applies crowd regions and its border rule afterwards."""
-
-    def assign(
-        self, anchors: AnchorGrid, targets: Targets, predictions: Predictions | None, coder: BoxCoder
-    ) -> Assignment:
-        """Match each anchor to one of its image's `targets.usable` boxes, or to none.
-
-        `predictions` and `coder` are for rules that look at what the network predicts. An audit has no
-        network, and passes None.
-        """
+    def _matched_pairs(self, targets: Targets) -> Pairs:
+        matched = self.matched
+        if self.most_positives is None or may_count(matched.device):
+            images, anchors = _positives(matched)
+            return Pairs(images, anchors, targets.offsets[images] + matched[images, anchors])
+        room = torch.sym_min(self.most_positives, matched.numel())
+        images, anchors = torch.nonzero_static(matched >= 0, size=room).unbind(dim=1)
+        images = images.clamp(min=0)
+        return Pairs(images, anchors, (targets.offsets[images] + matched[images, anchors]) * (anchors >= 0))
 
 
-def settle_contests(candidates: Tensor, merit: Tensor, anchors: AnchorGrid, targets: Targets) -> Assignment:
+def resolve_conflicts(wanted: Tensor, merit: Tensor, anchors: AnchorGrid, targets: Targets) -> Assignment:
     """Give each wanted anchor to the box of highest merit; on a tie, to the first.
 
     Args:
-        candidates: (N, k) int64 anchors that each box wants, -1 for none.
+        wanted: (N, k) int64 anchors that each box wants, -1 for none.
         merit: (N, k) float32.
     """
     shape = targets.batch_size, len(anchors)
-    boxes = (
-        torch.arange(candidates.shape[0], device=candidates.device)[:, None].expand_as(candidates).flatten()
-    )
-    slots = Slots(targets.images[boxes], candidates.flatten(), boxes)
+    boxes = torch.arange(wanted.shape[0], device=wanted.device)[:, None].expand_as(wanted).flatten()
+    pairs = Pairs(targets.images[boxes], wanted.flatten(), boxes)
     merit = merit.flatten()
-    contenders = torch.where(merit == slots.highest_on_anchor(merit, *shape), boxes, boxes.shape[0])
-    winners = -slots.highest_on_anchor(-contenders, *shape)
-    return Assignment(slots.spread((winners - targets.offsets[slots.images]).int(), BACKGROUND, *shape))
+    contenders = torch.where(merit == pairs.highest_on_anchor(merit, *shape), boxes, boxes.shape[0])
+    winners = -pairs.highest_on_anchor(-contenders, *shape)
+    matched = pairs.spread((winners - targets.offsets[pairs.images]).int(), BACKGROUND, *shape)
+    return Assignment(matched, most_positives=wanted.numel())
+
+
+def checked(assignment: Assignment, anchors: AnchorGrid, targets: Targets) -> Assignment:
+    """Make what an assigner returned safe for the kernels, which index by it unchecked."""
+    shape = targets.batch_size, len(anchors)
+    matched = assignment.matched if isinstance(assignment, Assignment) else None
+    if (
+        matched is None
+        or matched.shape != shape
+        or matched.is_floating_point()
+        or matched.device != anchors.device
+    ):
+        raise AnchorkitError(
+            f"An assigner must return Assignment(matched), with {shape} integers on {anchors.device}."
+        )
+    valid = (matched >= IGNORED) & (matched < targets.offsets.diff()[:, None])
+    if matched.device.type == "cpu" and not torch.compiler.is_compiling() and not valid.all():
+        image, anchor = (~valid).nonzero()[0].tolist()
+        raise AnchorkitError(
+            f"The assigner matched anchor {anchor} of image {image} to box {int(matched[image, anchor])}, "
+            "which that image does not have. Indices count within each image."
+        )
+    matched, quality = torch.where(valid, matched, IGNORED).int().contiguous(), assignment.quality
+    if quality is not None:
+        if quality.shape != shape or quality.device != anchors.device:
+            raise AnchorkitError(f"An assignment's quality must be {shape} numbers on {anchors.device}.")
+        quality = torch.where(matched >= 0, quality.detach().float(), 0).contiguous()
+    return replace(assignment, matched=matched, quality=quality)
 
 
 def _positives(matched: Tensor) -> tuple[Tensor, Tensor]:

@@ -1,12 +1,14 @@
 """Adaptive training sample selection (Zhang et al., 2020)."""
 
+import math
 from dataclasses import dataclass
 from typing import Annotated
 
 import msgspec
 import torch
 
-from anchorkit.assign.assignment import Assignment, settle_contests
+from anchorkit.assign.assigner import MatchRule, in_range
+from anchorkit.assign.assignment import Assignment, resolve_conflicts
 from anchorkit.geometry.coders import BoxCoder
 from anchorkit.geometry.grid import AnchorGrid
 from anchorkit.geometry.iou import overlap
@@ -31,6 +33,9 @@ class ATSSAssigner(Part):
 
     candidates_per_level: Annotated[int, msgspec.Meta(ge=1, le=128)] = 9
 
+    rule = MatchRule(centre_distance=math.inf)
+
+    @in_range
     def assign(
         self, anchors: AnchorGrid, targets: Targets, predictions: Predictions | None, coder: BoxCoder
     ) -> Assignment:
@@ -41,15 +46,16 @@ class ATSSAssigner(Part):
         candidates, boxes = anchors.take(nearest).boxes, targets.boxes[:, None]
         iou = overlap(boxes, candidates) * found
 
-        # In float64, equal IoUs are exactly their own mean, and the order of a device's sum does not show.
-        count = found.sum(dim=1, keepdim=True)
-        mean = iou.double().sum(dim=1, keepdim=True) / count.clamp(min=1)
+        # Measured from the highest, equal IoUs are exactly their own mean.
+        count, highest = found.sum(dim=1, keepdim=True), iou.amax(dim=1, keepdim=True)
+        precise = iou.float() if iou.device.type == "mps" else iou.double()  # where a sum's order cannot show
+        mean = highest + ((precise - highest) * found).sum(dim=1, keepdim=True) / count.clamp(min=1)
         variance = ((iou - mean) * found).square().sum(dim=1, keepdim=True) / (count - 1).clamp(min=1)
         threshold = (mean + variance.sqrt()).float()
 
         centres = 0.5 * (candidates[..., :2] + candidates[..., 2:])
         room = torch.minimum(centres - boxes[..., :2], boxes[..., 2:] - centres)
         inside = torch.minimum(room[..., 0], room[..., 1]) > _INSIDE_MARGIN
-        return settle_contests(
+        return resolve_conflicts(
             torch.where(found & inside & (iou >= threshold), nearest, -1), iou, anchors, targets
         )

@@ -1,8 +1,10 @@
 """Assignment by IoU thresholds: RetinaNet, Faster R-CNN and SSD."""
 
+import math
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
+from anchorkit.assign.assigner import MatchRule, in_range
 from anchorkit.assign.assignment import Assignment
 from anchorkit.errors import AnchorkitError
 from anchorkit.geometry.coders import BoxCoder
@@ -41,6 +43,23 @@ class IoUAssigner(Part):
                 f"background_iou ({self.background_iou}) is above positive_iou ({self.positive_iou})."
             )
 
+    @property
+    def rule(self) -> MatchRule:
+        promoted = None if self.promotion == "none" else self.min_promoted_iou
+        return MatchRule(
+            "iou",
+            self.positive_iou,
+            fallback_iou=0.0 if self.guarantee else promoted,
+            guarantees=self.guarantee,
+            centre_distance=math.inf,
+        )
+
+    @property
+    def remedies(self) -> dict[str, Any]:
+        """The settings that would let it miss fewer boxes, for the audit to try."""
+        return {} if self.guarantee or self.promotion == "bipartite" else {"guarantee": True}
+
+    @in_range
     def assign(
         self, anchors: AnchorGrid, targets: Targets, predictions: Predictions | None, coder: BoxCoder
     ) -> Assignment:

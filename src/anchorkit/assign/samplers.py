@@ -17,6 +17,16 @@ class BalancedSampler(Part):
     samples_per_image: Count = 256
     positive_fraction: Fraction = 0.5
 
+    needs_softmax = False
+
+    @property
+    def budget(self) -> int | None:
+        return self.samples_per_image
+
+    def keep(self, matched: Tensor, logits: Maps, generator: torch.Generator | None) -> Tensor:
+        """`sample`, with the arguments that every sampler is given."""
+        return self.sample(matched, generator)
+
     def sample(self, matched: Tensor, generator: torch.Generator | None) -> Tensor:
         """Return `matched` (B, A) int32, with the anchors that were not drawn ignored."""
         positives = (matched >= 0).sum(dim=1).clamp(max=int(self.samples_per_image * self.positive_fraction))
@@ -35,6 +45,13 @@ class HardNegativeMiner(Part):
     """SSD: keep every positive, and the background anchors with the highest softmax loss."""
 
     negatives_per_positive: Positive = 3.0
+
+    needs_softmax = True
+    budget = None
+
+    def keep(self, matched: Tensor, logits: Maps, generator: torch.Generator | None) -> Tensor:
+        """`sample`, with the arguments that every sampler is given."""
+        return self.sample(matched, logits)
 
     def sample(self, matched: Tensor, logits: Maps) -> Tensor:
         """Return `matched` (B, A) int32, with the easy background ignored."""

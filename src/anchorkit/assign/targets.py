@@ -14,10 +14,12 @@ from anchorkit.geometry.coders import constant
 from anchorkit.geometry.grid import Size
 from anchorkit.geometry.layout import as_size
 from anchorkit.kernels import operators
-from anchorkit.kernels.types import Targets
+from anchorkit.kernels.types import MAX_COORDINATE, Targets
 from anchorkit.part import NonNegative, Part
 
 TargetDicts = Sequence[Mapping[str, Any]]
+
+_OFF_IMAGE = -2.0, -2.0, -1.0, -1.0
 
 
 @dataclass(frozen=True)
@@ -67,23 +69,55 @@ def pack_targets(
     offsets = constant([0, *accumulate(image.shape[0] for image in boxes)], packed, torch.int64)
     sizes = size_tensor([_size_of(target, default_size) for target in targets], packed)
 
-    packed, labels, images, roles = operators.screen_boxes(
+    return screened(
         packed,
         _move(labels, device),
         None if crowds is None else _move(crowds, device),
         offsets,
         sizes,
         num_classes,
+        class_agnostic=class_agnostic,
+        border=border,
+        plus_one=plus_one,
+    )
+
+
+def screened(
+    boxes: Tensor,
+    labels: Tensor,
+    crowds: Tensor | None,
+    offsets: Tensor,
+    image_sizes: Tensor,
+    num_classes: int,
+    *,
+    class_agnostic: bool = False,
+    border: Border | None = None,
+    plus_one: bool = False,
+) -> Targets:
+    """Make `Targets` of boxes that are already joined. The tensors are those of `screen_boxes`."""
+    boxes, labels, images, roles = operators.screen_boxes(
+        boxes, labels, crowds, offsets, image_sizes, num_classes
     )
     return Targets(
-        extend(packed, plus_one),
+        extend(boxes, plus_one),
         torch.zeros_like(labels) if class_agnostic else labels,
         images,
         roles,
         offsets,
-        border.bounds(sizes, plus_one) if border else None,
-        has_crowds,
+        border.bounds(image_sizes, plus_one) if border else None,
+        crowds is not None,
     )
+
+
+def off_image_unless_valid(boxes: Tensor, valid: Tensor | None = None) -> Tensor:
+    """Move those of (N, 4) xyxy boxes that have no area, or are not finite or `valid`, off the image.
+
+    There they take no anchors and raise no error, and the other boxes keep their indices.
+    """
+    near, far = boxes[:, :2], boxes[:, 2:]
+    usable = ((far > near) & (far <= MAX_COORDINATE) & (near >= -MAX_COORDINATE)).all(dim=1)
+    usable = usable if valid is None else usable & valid
+    return torch.where(usable[:, None], boxes, constant(_OFF_IMAGE, boxes))
 
 
 def size_tensor(sizes: Sequence[Any] | Tensor, like: Tensor) -> Tensor:

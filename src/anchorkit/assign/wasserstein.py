@@ -1,11 +1,13 @@
 """Ranking by normalised Wasserstein distance, for tiny objects (NWD-RKA; Xu et al., 2022)."""
 
+import math
 from dataclasses import dataclass
 from typing import Annotated
 
 import msgspec
 
-from anchorkit.assign.assignment import Assignment, settle_contests
+from anchorkit.assign.assigner import MatchRule, in_range
+from anchorkit.assign.assignment import Assignment, resolve_conflicts
 from anchorkit.geometry.boxes import centres_and_sides
 from anchorkit.geometry.coders import BoxCoder
 from anchorkit.geometry.grid import AnchorGrid
@@ -30,6 +32,9 @@ class WassersteinAssigner(Part):
 
     anchors_per_box: Annotated[int, msgspec.Meta(ge=1, le=128)] = 3
 
+    rule = MatchRule(centre_distance=math.inf)
+
+    @in_range
     def assign(
         self, anchors: AnchorGrid, targets: Targets, predictions: Predictions | None, coder: BoxCoder
     ) -> Assignment:
@@ -41,4 +46,4 @@ class WassersteinAssigner(Part):
         distance = (centres - anchor_centres).square().sum(-1) + _SIDE_WEIGHT * (
             sides - anchor_sides
         ).square().sum(-1)
-        return settle_contests(nearest, -distance, anchors, targets)
+        return resolve_conflicts(nearest, -distance, anchors, targets)

@@ -1,13 +1,14 @@
 """YOLO's assignment: a box picks shapes by its sides alone, in the cell under its centre."""
 
 from dataclasses import dataclass, replace
-from typing import Annotated
+from typing import Annotated, Any
 
 import msgspec
 import torch
 from torch import Tensor
 
-from anchorkit.assign.assignment import Assignment, Slots, may_count
+from anchorkit.assign.assigner import MatchRule, in_range
+from anchorkit.assign.assignment import Assignment, Pairs, may_count
 from anchorkit.geometry.coders import BoxCoder
 from anchorkit.geometry.grid import AnchorGrid
 from anchorkit.kernels import operators
@@ -32,6 +33,16 @@ class ShapeAssigner(Part):
     ignore_iou: Fraction | None = 0.7
     ignore_class_score: Fraction | None = None
 
+    @property
+    def rule(self) -> MatchRule:
+        return MatchRule("shape-iou", shares_anchors=self.share_anchors, centre_distance=0.5)
+
+    @property
+    def remedies(self) -> dict[str, Any]:
+        """The settings that would let it miss fewer boxes, for the audit to try."""
+        return {} if self.share_anchors else {"share_anchors": True}
+
+    @in_range
     def assign(
         self, anchors: AnchorGrid, targets: Targets, predictions: Predictions | None, coder: BoxCoder
     ) -> Assignment:
@@ -64,6 +75,12 @@ class SideRatioAssigner(Part):
     max_side_ratio: Annotated[float, msgspec.Meta(gt=1, le=1e6)] = 4.0
     neighbours: bool = True
 
+    @property
+    def rule(self) -> MatchRule:
+        distance = 1.0 if self.neighbours else 0.5
+        return MatchRule("side-ratio", self.max_side_ratio, shares_anchors=True, centre_distance=distance)
+
+    @in_range
     def assign(
         self, anchors: AnchorGrid, targets: Targets, predictions: Predictions | None, coder: BoxCoder
     ) -> Assignment:
@@ -82,10 +99,10 @@ class SideRatioAssigner(Part):
 def _confident(among: Tensor, predictions: Predictions, score: float) -> Tensor:
     """Return (B, A) bool: those of the anchors in `among` that predict some class above `score`."""
     if not may_count(among.device):
-        top = torch.cat([view.amax(dim=3).flatten(1) for view in predictions._logits], dim=1)
+        top = torch.cat([view.amax(dim=3).flatten(1) for view in predictions.logit_maps], dim=1)
         return among & (top.float().sigmoid() > score)
     images, anchors = among.nonzero().T.contiguous()
-    logits = operators.gather_rows(predictions._logits, images, anchors, -1)[0]
+    logits = operators.gather_rows(predictions.logit_maps, images, anchors, -1)[0]
     return among.index_put((images, anchors), logits.amax(dim=1).sigmoid() > score)
 
 
@@ -96,7 +113,4 @@ def _box_of(cells: Tensor) -> Tensor:
 def _assignment(
     cells: Tensor, boxes: Tensor, anchors: AnchorGrid, targets: Targets, shares_anchors: bool
 ) -> Assignment:
-    shape = targets.batch_size, len(anchors)
-    slots = Slots(targets.images[boxes], cells, boxes).compacted()
-    owners = slots.boxes[slots.last_on_anchor(*shape)] - targets.offsets[slots.images]
-    return Assignment(slots.spread(owners.int(), BACKGROUND, *shape), shares_anchors, slots, targets.offsets)
+    return Assignment.from_pairs(Pairs(targets.images[boxes], cells, boxes), anchors, targets, shares_anchors)

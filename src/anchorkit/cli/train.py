@@ -11,7 +11,7 @@ from anchorkit.cli.console import progress_bar, say
 from anchorkit.cli.options import AS_FOUND, RECIPE_HELP, Data, DataOptions, ImageSize, open_recipe
 from anchorkit.report.text import printable
 from anchorkit.training.extra import require_extra
-from anchorkit.training.settings import Precision
+from anchorkit.training.settings import ArchitectureName, Precision
 
 Device = Annotated[
     str | None, Parameter(help="cpu, or a GPU such as cuda:1. By default a GPU if there is one.")
@@ -30,6 +30,7 @@ class SettingOptions:
         pretrained: Start from the backbone's published weights, which are downloaded. [default: on]
         freeze_stem: Do not train a pretrained backbone's layers up to stride 4. [default: on]
         width: The channels of the neck and the heads, a multiple of 8. [default: 128]
+        architecture: The neck and the head. By default those of the recipe's family.
         fit_anchors: Fit the anchors to the training images first.
         batch_size: Images in a step, over all processes. [default: 8]
         learning_rate: AdamW's, at its peak. [default: 0.005]
@@ -50,6 +51,7 @@ class SettingOptions:
     pretrained: OnByDefault = None
     freeze_stem: OnByDefault = None
     width: int | None = None
+    architecture: ArchitectureName | None = None
     fit_anchors: bool | None = None
     batch_size: int | None = None
     learning_rate: float | None = None

@@ -7,7 +7,6 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from anchorkit.data.builder import Builder
-from anchorkit.data.dataset import Dataset
 from anchorkit.data.layout import canonical_split
 from anchorkit.data.screen import Reason
 from anchorkit.errors import AnchorkitError
@@ -24,7 +23,7 @@ def read_arrays(
     image_names: Sequence[str] | None,
     image_paths: Sequence[StrPath | None] | None,
     image_splits: Sequence[str] | None,
-) -> Dataset:
+) -> Builder:
     columns = {
         "labels": labels,
         "iscrowd": iscrowd,
@@ -62,7 +61,7 @@ def read_arrays(
             else:
                 builder.skip(Reason.UNKNOWN_CLASS, f"label {label:g}", origin, row, i)
     builder.class_names = list(map(str, range(class_count) if class_names is None else class_names))
-    return builder.build()
+    return builder
 
 
 def _per_box(name: str, column: Sequence[ArrayLike] | None, image: int, count: int) -> list[float]:

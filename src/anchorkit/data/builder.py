@@ -1,4 +1,4 @@
-"""What readers pour their records into, and where those become a `Dataset`."""
+"""What readers pour their records into, and where those become a dataset's columns."""
 
 import math
 import os
@@ -9,14 +9,14 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from anchorkit.data.dataset import Dataset, Skipped
 from anchorkit.data.images import ImageFinder, ImagePaths, read_image_size
 from anchorkit.data.layout import examples, ordered_splits
-from anchorkit.data.screen import Reason, geometry_faults, overhanging
+from anchorkit.data.screen import Reason, Skipped, geometry_faults, overhanging
 from anchorkit.data.text import number as parse_number
 from anchorkit.errors import AnchorkitError
 from anchorkit.limits import MAX_IMAGE_SIDE
@@ -132,7 +132,8 @@ class Builder:
         """Warn. Equal findings make one warning, with their first few examples."""
         self._notes[finding][self._relative(example)] = None
 
-    def build(self) -> Dataset:
+    def columns(self) -> dict[str, Any]:
+        """Screen the boxes, and return the fields of their `Dataset`."""
         corners = np.frombuffer(self._corners, np.float32).reshape(-1, 4)
         facts = np.frombuffer(self._facts, np.int64).reshape(-1, 5)
         image, label = facts[:, 0], facts[:, 1]
@@ -148,26 +149,26 @@ class Builder:
         names = tuple(record.name for record in records)
         new_index = np.full(len(self.images), -1)
         new_index[kept] = np.arange(len(kept))
-        return Dataset(
-            image_names=names,
-            image_paths=ImagePaths(names, tuple(record.place for record in records)),
-            image_ids=tuple(record.id for record in records),
-            image_sizes=sizes[kept],
-            image_listings=tuple(record.splits for record in records),
-            boxes=corners[rows],
-            labels=label[rows],
-            offsets=_offsets(new_index[image[rows]], len(kept)),
-            box_origins=facts[rows, 2:4],
-            origins=tuple(self.origins),
-            crowd_boxes=corners[crowd_rows],
-            crowd_labels=label[crowd_rows],
-            crowd_offsets=_offsets(new_index[image[crowd_rows]], len(kept)),
-            class_names=tuple(self.class_names),
-            category_ids=tuple(self.category_ids or range(len(self.class_names))),
-            skipped=tuple(self._renumbered(record, new_index) for *_, record in self._skipped),
-            warnings=tuple(f"{finding}: {examples(found)}." for finding, found in self._notes.items()),
-            sources=tuple(dict.fromkeys(self.sources)),
-        )
+        return {
+            "image_names": names,
+            "image_paths": ImagePaths(names, tuple(record.place for record in records)),
+            "image_ids": tuple(record.id for record in records),
+            "image_sizes": sizes[kept],
+            "image_listings": tuple(record.splits for record in records),
+            "boxes": corners[rows],
+            "labels": label[rows],
+            "offsets": _offsets(new_index[image[rows]], len(kept)),
+            "box_origins": facts[rows, 2:4],
+            "origins": tuple(self.origins),
+            "crowd_boxes": corners[crowd_rows],
+            "crowd_labels": label[crowd_rows],
+            "crowd_offsets": _offsets(new_index[image[crowd_rows]], len(kept)),
+            "class_names": tuple(self.class_names),
+            "category_ids": tuple(self.category_ids or range(len(self.class_names))),
+            "skipped": tuple(self._renumbered(record, new_index) for *_, record in self._skipped),
+            "warnings": tuple(f"{finding}: {examples(found)}." for finding, found in self._notes.items()),
+            "sources": tuple(dict.fromkeys(self.sources)),
+        }
 
     def _relative(self, text: object) -> str:
         return str(text).removeprefix(f"{self.root}{os.sep}")

@@ -5,31 +5,19 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from anchorkit.data.arrays import read_arrays
 from anchorkit.data.images import ImagePaths
 from anchorkit.data.layout import canonical_split, lists_split, ordered_splits
+from anchorkit.data.screen import Skipped
 from anchorkit.errors import AnchorkitError, suggest
 from anchorkit.files import StrPath
 
 T = TypeVar("T")
-
-
-class Skipped(NamedTuple):
-    """A box annotation that is not among the usable boxes."""
-
-    reason: str
-    location: str
-    """The file, and the line or id in it."""
-    image: str
-    """The image's name, or "" if it is unknown."""
-    detail: str
-    image_index: int | None = None
-    """None if the image is not in the dataset."""
-    splits: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -93,11 +81,8 @@ class Dataset:
             class_names: by default the labels' numbers.
             iscrowd: for each image, (n,) true for crowd regions.
         """
-        from anchorkit.data.arrays import read_arrays  # It builds on this module.
-
-        return read_arrays(
-            boxes, image_sizes, labels, class_names, iscrowd, image_names, image_paths, image_splits
-        )
+        columns = labels, class_names, iscrowd, image_names, image_paths, image_splits
+        return Dataset(**read_arrays(boxes, image_sizes, *columns).columns())
 
     def __len__(self) -> int:
         return len(self.image_names)

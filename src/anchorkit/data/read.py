@@ -69,7 +69,7 @@ def read_dataset(
         raise AnchorkitError(
             f"{error.filename}: cannot be read ({error.strerror}). Check the path."
         ) from None
-    dataset = builder.build()
+    dataset = Dataset(**builder.columns())
     _refuse_misreads(dataset, builder, source)
     return dataset.split(source.split) if source.split else dataset
 

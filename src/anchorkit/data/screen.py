@@ -1,6 +1,7 @@
 """Why a box is skipped, and the tests that every box passes whatever its format."""
 
 from enum import StrEnum
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -47,3 +48,17 @@ def geometry_faults(
 def overhanging(boxes: NDArray[np.float32], sizes: NDArray[np.float32]) -> NDArray[np.bool_]:
     """Return a (G,) mask of the boxes that pass their image's right or bottom edge by over 5% of it."""
     return (boxes[:, 2] > 1.05 * sizes[:, 1]) | (boxes[:, 3] > 1.05 * sizes[:, 0])
+
+
+class Skipped(NamedTuple):
+    """A box annotation that is not among the usable boxes."""
+
+    reason: str
+    location: str
+    """The file, and the line or id in it."""
+    image: str
+    """The image's name, or "" if it is unknown."""
+    detail: str
+    image_index: int | None = None
+    """None if the image is not in the dataset."""
+    splits: tuple[str, ...] = ()

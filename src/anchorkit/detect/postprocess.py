@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from anchorkit.assign.targets import size_tensor
+from anchorkit.detect.ranking import capped, ranked
 from anchorkit.detect.selectors import UNLIMITED
 from anchorkit.detect.suppression import NMS
 from anchorkit.geometry.boxes import extend
@@ -50,7 +51,7 @@ class Postprocess(Part):
     def apply(
         self,
         candidates: Candidates,
-        nms: NMS,
+        nms: NMS | None,
         image_sizes: Sequence[Any] | Tensor,
         input_size: Size,
         plus_one: bool = False,
@@ -71,21 +72,18 @@ class Postprocess(Part):
             boxes = _clipped(boxes, far_corners[images], plus_one)
         if self.clip != "after-nms" and self.min_side is not None:
             usable &= _large_enough(boxes, self.min_side)
-        order = _ranked(images, scores)
-        order = order[usable[order]]
-        offsets = torch.searchsorted(images[order], image_numbers)
-        if self.max_candidates is not None and len(order) > self.max_candidates:
-            ranks = torch.arange(len(order), device=order.device) - offsets[images[order]]
-            order = order[ranks < self.max_candidates]
-            offsets = torch.searchsorted(images[order], image_numbers)
-
-        groups = {"class": labels, "level": levels}.get(self.suppress_within)
-        groups = torch.zeros_like(order) if groups is None else groups[order]
-        order = order[
-            nms.keep(
-                boxes.index_select(0, order), groups, offsets, self.max_detections or UNLIMITED, input_size
+        order = ranked(images, scores)
+        order = capped(order[usable[order]], images, self.max_candidates)
+        if nms is None:
+            order = capped(order, images, self.max_detections)
+        else:
+            groups = {"class": labels, "level": levels}.get(self.suppress_within)
+            groups = torch.zeros_like(order) if groups is None else groups[order]
+            offsets, limit = (
+                torch.searchsorted(images[order], image_numbers),
+                self.max_detections or UNLIMITED,
             )
-        ]
+            order = order[nms.keep(boxes.index_select(0, order), groups, offsets, limit, input_size)]
         boxes = boxes[order]
         if self.clip == "after-nms":
             boxes = _clipped(boxes, far_corners[images[order]], plus_one)
@@ -98,13 +96,6 @@ class Postprocess(Part):
             column.split(counts) for column in (extend(boxes, -plus_one), scores[order], labels[order])
         )
         return [{"boxes": b, "scores": s, "labels": c} for b, s, c in zip(*columns, strict=True)]
-
-
-def _ranked(images: Tensor, scores: Tensor) -> Tensor:
-    """Return the order by image and then descending score. One integer sort does for both."""
-    bits = (scores + 0.0).view(torch.int32)  # adding 0 turns -0 into 0
-    ascending = bits ^ ((bits >> 31) & 0x7FFFFFFF)
-    return ((images << 32) - ascending).argsort(stable=True)
 
 
 def _clipped(boxes: Tensor, far_corners: Tensor, plus_one: bool) -> Tensor:

@@ -1,19 +1,21 @@
 """Selectors: which (anchor, class) pairs are worth decoding."""
 
 import math
-from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from dataclasses import dataclass, replace
+from typing import Literal, NamedTuple, Protocol, Self, runtime_checkable
 
 import torch
 from torch import Tensor
 
+from anchorkit.detect.ranking import capped, ranked
 from anchorkit.geometry.grid import AnchorGrid
 from anchorkit.kernels import operators
 from anchorkit.kernels.types import Maps
 from anchorkit.part import Count, Fraction, Part
-from anchorkit.predictions import Predictions
+from anchorkit.predictions import HeadSpec, Predictions
 
 UNLIMITED = 2**31 - 1
+_YOLO_EVALUATION_THRESHOLD = 0.001
 
 
 class Selection(NamedTuple):
@@ -31,6 +33,33 @@ class Selection(NamedTuple):
         return Selection(*(column[kept] for column in self))
 
 
+class Quota(NamedTuple):
+    """The most (anchor, class) pairs that a selector takes from each level, class or image."""
+
+    within: Literal["anchor", "level", "class", "image"]  # "anchor": the image, of each anchor's best class
+    most: int | None
+
+
+@runtime_checkable
+class Selector(Protocol):
+    """Picks the pairs that go on to NMS.
+
+    `select` is the fast way. To be exported, a selector also states what it computes: `score_table`, the
+    (B, A, C) float32 scores of some predictions, and the `quota` of them that it takes. It may have
+    `for_evaluation()`, which returns it as AP is customarily measured.
+    """
+
+    @property
+    def score_threshold(self) -> float | None:
+        """A score must be above this."""
+
+    def head(self, num_classes: int) -> HeadSpec:
+        """Return the outputs that it reads."""
+
+    def select(self, predictions: Predictions, anchors: AnchorGrid) -> Selection:
+        """Return the pairs, or any tuple of the same four (n,) tensors."""
+
+
 @dataclass(frozen=True)
 class TopPerLevel(Part):
     """RetinaNet and the RPN: each level's best pairs.
@@ -45,8 +74,22 @@ class TopPerLevel(Part):
     top_k: Count | None = 1000
     scores: Literal["sigmoid", "logit", "softmax"] = "sigmoid"
 
+    @property
+    def quota(self) -> Quota:
+        return Quota("level", self.top_k)
+
+    def head(self, num_classes: int) -> HeadSpec:
+        softmax = self.scores == "softmax"
+        return HeadSpec(num_classes + softmax, softmax=softmax)
+
+    def score_table(self, predictions: Predictions) -> Tensor:
+        logits = predictions.logits.float()
+        if self.scores == "softmax":
+            return logits.softmax(dim=2)[..., 1:]
+        return logits.sigmoid() if self.scores == "sigmoid" else logits
+
     def select(self, predictions: Predictions, anchors: AnchorGrid) -> Selection:
-        maps = _by_level(predictions._logits, anchors)
+        maps = _by_level(predictions.logit_maps, anchors)
         floor = -math.inf if self.score_threshold is None else self.score_threshold
         if self.scores == "softmax":
             maps = [view.softmax(dim=3, dtype=torch.float32)[..., 1:] for view in maps]
@@ -65,12 +108,93 @@ class TopPerClass(Part):
     score_threshold: Fraction = 0.01
     top_k: Count | None = 400
 
+    @property
+    def quota(self) -> Quota:
+        return Quota("class", self.top_k)
+
+    def head(self, num_classes: int) -> HeadSpec:
+        return HeadSpec(num_classes + 1, softmax=True)
+
+    def score_table(self, predictions: Predictions) -> Tensor:
+        return predictions.logits.float().softmax(dim=2)[..., 1:]
+
     def select(self, predictions: Predictions, anchors: AnchorGrid) -> Selection:
-        logits, columns = predictions._logits, predictions._logits[0].shape[3]
+        logits, columns = predictions.logit_maps, predictions.num_logits
         rows, indices, scores = operators.select_per_class(
             logits, self.score_threshold, self.top_k or UNLIMITED
         )
         return Selection(rows // columns, indices, rows % columns - 1, scores)
+
+
+@dataclass(frozen=True)
+class TopPerImage(Part):
+    """Ultralytics: each image's best pairs by σ(class), which must be above `score_threshold`.
+
+    Attributes:
+        multi_label: an anchor offers every class that passes, rather than only its best.
+    """
+
+    score_threshold: Fraction = 0.25
+    top_k: Count | None = 30_000
+    multi_label: bool = False
+
+    @property
+    def quota(self) -> Quota:
+        return Quota("image" if self.multi_label else "anchor", self.top_k)
+
+    def head(self, num_classes: int) -> HeadSpec:
+        return HeadSpec(num_classes)
+
+    def for_evaluation(self) -> Self:
+        return replace(self, score_threshold=_YOLO_EVALUATION_THRESHOLD, multi_label=True)
+
+    def score_table(self, predictions: Predictions) -> Tensor:
+        return predictions.logits.float().sigmoid()
+
+    def select(self, predictions: Predictions, anchors: AnchorGrid) -> Selection:
+        maps, classes = predictions.logit_maps, predictions.num_logits
+        offered = maps if self.multi_label else [view.amax(dim=3, keepdim=True) for view in maps]
+        images, indices, logits = operators.select_top(
+            offered, _logit_below(self.score_threshold), self.top_k or UNLIMITED
+        )
+        if len(maps) > 1 and self.top_k and len(images) > self.top_k:  # Each map has given its own best.
+            kept = capped(ranked(images, logits), images, self.top_k).sort().values
+            images, indices, logits = images[kept], indices[kept], logits[kept]
+        if self.multi_label:
+            indices, labels = indices // classes, indices % classes
+        else:
+            labels = operators.gather_rows(maps, images, indices, -1)[0].sigmoid().argmax(dim=1)
+        return Selection(images, indices, labels, logits.sigmoid()).above(self.score_threshold)
+
+
+@dataclass(frozen=True)
+class CenternessGate(Part):
+    """FCOS: each level's best pairs by √(σ(class) · σ(centre-ness)), if above `score_threshold`."""
+
+    score_threshold: Fraction = 0.2
+    top_k: Count | None = 1000
+
+    @property
+    def quota(self) -> Quota:
+        return Quota("level", self.top_k)
+
+    def head(self, num_classes: int) -> HeadSpec:
+        return HeadSpec(num_classes, confidence="centerness")
+
+    def score_table(self, predictions: Predictions) -> Tensor:
+        return _gated(predictions).sqrt()
+
+    def select(self, predictions: Predictions, anchors: AnchorGrid) -> Selection:
+        assert predictions.objectness_maps is not None
+        levels = (_by_level(maps, anchors) for maps in (predictions.logit_maps, predictions.objectness_maps))
+        squares = [
+            view.float().sigmoid().mul_(gate.float().sigmoid()) for view, gate in zip(*levels, strict=True)
+        ]
+        floor, classes = self.score_threshold**2 * (1 - 1e-5), predictions.num_logits
+        images, indices, values = operators.select_top(squares, floor, self.top_k or UNLIMITED)
+        return Selection(images, indices // classes, indices % classes, values.sqrt()).above(
+            self.score_threshold
+        )
 
 
 @dataclass(frozen=True)
@@ -84,13 +208,26 @@ class ObjectnessGate(Part):
     score_threshold: Fraction = 0.25
     multi_label: bool = False
 
+    @property
+    def quota(self) -> Quota:
+        return Quota("image" if self.multi_label else "anchor", None)
+
+    def head(self, num_classes: int) -> HeadSpec:
+        return HeadSpec(num_classes, confidence="objectness")
+
+    def for_evaluation(self) -> Self:
+        return replace(self, score_threshold=_YOLO_EVALUATION_THRESHOLD, multi_label=True)
+
+    def score_table(self, predictions: Predictions) -> Tensor:
+        return _gated(predictions)
+
     def select(self, predictions: Predictions, anchors: AnchorGrid) -> Selection:
-        assert predictions._objectness is not None
+        assert predictions.objectness_maps is not None
         # A class can only lower the score, so most anchors' class logits are never read.
         images, indices, objectness = operators.select_top(
-            predictions._objectness, _logit_below(self.score_threshold), UNLIMITED
+            predictions.objectness_maps, _logit_below(self.score_threshold), UNLIMITED
         )
-        logits = operators.gather_rows(predictions._logits, images, indices, -1)[0]
+        logits = operators.gather_rows(predictions.logit_maps, images, indices, -1)[0]
         rows, labels, scores = self.passing(logits.sigmoid_().mul_(objectness.sigmoid()[:, None]))
         return Selection(images[rows], indices[rows], labels, scores)
 
@@ -102,6 +239,11 @@ class ObjectnessGate(Part):
         best, labels = scores.max(dim=1)
         rows = (best > self.score_threshold).nonzero()[:, 0]
         return rows, labels[rows], best[rows]
+
+
+def _gated(predictions: Predictions) -> Tensor:
+    assert predictions.objectness is not None
+    return predictions.logits.float().sigmoid() * predictions.objectness[..., None].float().sigmoid()
 
 
 def _logit_below(probability: float) -> float:

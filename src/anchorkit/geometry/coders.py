@@ -1,14 +1,15 @@
 """Box coders: between boxes and the four numbers that a head predicts for each anchor."""
 
 import math
-from dataclasses import dataclass
-from typing import Annotated, Literal, Protocol, runtime_checkable
+from dataclasses import dataclass, replace
+from typing import Annotated, Literal, Protocol, Self, runtime_checkable
 
 import msgspec
 import torch
 from torch import Tensor
 
 from anchorkit.geometry.boxes import centres_and_sides, corners
+from anchorkit.geometry.generators import check_level_count
 from anchorkit.geometry.grid import Anchors
 from anchorkit.part import Part, Positive
 
@@ -21,13 +22,35 @@ CentreScale = Annotated[float, msgspec.Meta(ge=1, le=16)]
 
 @runtime_checkable
 class BoxCoder(Protocol):
-    """Decoding undoes encoding, and moving a box and its anchor together leaves their deltas unchanged."""
+    """Decoding undoes encoding, and moving a box and its anchor together leaves their deltas unchanged.
+
+    It may state:
+
+    - `box_channels`: how many deltas an anchor has, if not 4.
+    - `initial_deltas`: what a new head should predict, if not zeros.
+    - `centre_reach`: how far, in strides, a decoded centre can lie from the anchor's.
+    - `max_distance`: how far, in anchor sides, a decoded edge can lie from the anchor's centre.
+    """
 
     def encode(self, boxes: Tensor, anchors: Anchors) -> Tensor:
         """Return the (..., 4) deltas that turn the anchors into the (..., 4) float32 xyxy `boxes`."""
 
     def decode(self, deltas: Tensor, anchors: Anchors) -> Tensor:
         """Return the (..., 4) float32 xyxy boxes that the (..., 4) `deltas` make of the anchors."""
+
+
+@runtime_checkable
+class BoundedCoder(BoxCoder, Protocol):
+    """A coder whose centre passes through a sigmoid, so that losses on deltas are taken after it."""
+
+    def wanted(self, boxes: Tensor, anchors: Anchors) -> Tensor:
+        """Return (..., 4): the boxes' shift from the anchors in strides, and the log of each side's scale."""
+
+    def predicted(self, deltas: Tensor, anchors: Anchors) -> Tensor:
+        """Return (..., 4): what the deltas predict, in the terms of `wanted`."""
+
+    def reach(self, anchors: Anchors) -> Tensor | float:
+        """Return how many cells wide the sigmoid's range is at each anchor, as a number or (..., 1)."""
 
 
 @dataclass(frozen=True)
@@ -75,6 +98,18 @@ class CellCoder(Part):
     scale_xy: CentreScale | tuple[CentreScale, ...] = 1.0
     sides: Literal["exponential", "squared"] = "exponential"
 
+    @property
+    def centre_reach(self) -> float:
+        return (min(self.scale_xy) if isinstance(self.scale_xy, tuple) else self.scale_xy) / 2
+
+    def check_levels(self, strides: tuple[int, ...]) -> None:
+        if isinstance(self.scale_xy, tuple):
+            check_level_count("scale_xy", len(self.scale_xy), strides)
+
+    def with_finer_level(self) -> Self:
+        scales = self.scale_xy
+        return replace(self, scale_xy=(scales[0], *scales)) if isinstance(scales, tuple) else self
+
     def encode(self, boxes: Tensor, anchors: Anchors) -> Tensor:
         shift, log_scale = self.wanted(boxes, anchors).split(2, dim=-1)
         if self.sides == "squared":
@@ -91,20 +126,17 @@ class CellCoder(Part):
         return corners(centres + self._shift(deltas, anchors) * anchors.strides, scale * sides)
 
     def wanted(self, boxes: Tensor, anchors: Anchors) -> Tensor:
-        """Return (..., 4): the boxes' shift from the anchors in strides, and the log of each side's scale."""
         anchor_centres, anchor_sides = _centres_and_sides(anchors)
         centres, sides = _centres_and_sides(boxes)
         return torch.cat([(centres - anchor_centres) / anchors.strides, (sides / anchor_sides).log()], dim=-1)
 
     def predicted(self, deltas: Tensor, anchors: Anchors) -> Tensor:
-        """Return (..., 4): what the deltas predict, in the terms of `wanted`."""
         log_scale = deltas[..., 2:]
         if self.sides == "squared":
             log_scale = 2 * (math.log(2) + torch.nn.functional.logsigmoid(log_scale))
         return torch.cat([self._shift(deltas, anchors), log_scale], dim=-1)
 
     def reach(self, anchors: Anchors) -> Tensor | float:
-        """Return `scale_xy` for each anchor, as a number or (..., 1)."""
         if isinstance(self.scale_xy, tuple):
             return constant(self.scale_xy, anchors.boxes)[anchors.levels][..., None]
         return self.scale_xy

@@ -2,8 +2,8 @@
 
 import math
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
-from typing import Annotated, Literal, Protocol, runtime_checkable
+from dataclasses import dataclass, replace
+from typing import Annotated, Literal, Protocol, Self, runtime_checkable
 
 import msgspec
 import numpy as np
@@ -22,7 +22,11 @@ Shapes = Annotated[tuple[tuple[Positive, Positive], ...], msgspec.Meta(min_lengt
 
 @runtime_checkable
 class AnchorGenerator(Hashable, Protocol):
-    """Lays anchors over an image."""
+    """Lays anchors over an image.
+
+    It may state `is_points`, if only its anchors' centres matter, and have `with_finer_level()`, which
+    returns it with a level of half the stride and half the sizes in front.
+    """
 
     @property
     def strides(self) -> tuple[int, ...]:
@@ -92,6 +96,11 @@ class SizeRatioAnchors(Part):
             levels.append(tile(sides, steps, self.offset, (rows, columns)))
         return levels
 
+    def with_finer_level(self) -> Self:
+        sizes, ratios = self.sizes_by_level, self.ratios_by_level
+        halved = tuple(size / 2 for size in sizes[0])
+        return replace(self, sizes=(halved, *sizes), ratios=(ratios[0], *ratios), strides=finer(self.strides))
+
     def _sides(
         self, sizes: NDArray[np.float64], ratios: NDArray[np.float64], stride: int
     ) -> NDArray[np.float64]:
@@ -134,6 +143,10 @@ class ShapeAnchors(Part):
             tile(np.array(shapes), (stride, stride), self.offset, grid_size)
             for shapes, stride, grid_size in zip(self.shapes, self.strides, grid_sizes, strict=True)
         ]
+
+    def with_finer_level(self) -> Self:
+        halved = tuple((width / 2, height / 2) for width, height in self.shapes[0])
+        return replace(self, shapes=(halved, *self.shapes), strides=finer(self.strides))
 
 
 @dataclass(frozen=True)
@@ -186,6 +199,14 @@ class SSDPriors(Part):
             levels.append(LevelEdges(steps, _centred(half * np.array([width, height], np.float32)), x, y))
         return levels
 
+    def cell_sides(self) -> list[NDArray[np.float64]]:
+        """Return each level's (n, 2) prior widths and heights, in pixels, before any stretch or cap."""
+        return [self._sides(level) for level in range(len(self.strides))]
+
+    def with_finer_level(self) -> Self:
+        sizes, ratios = (self.sizes[0] / 2, *self.sizes), self.ratios_by_level
+        return replace(self, sizes=sizes, ratios=(ratios[0], *ratios), strides=finer(self.strides))
+
     def _sides(self, level: int) -> NDArray[np.float64]:
         small = self.sizes[level]
         large = math.sqrt(small * self.sizes[level + 1])
@@ -193,6 +214,11 @@ class SSDPriors(Part):
         for root in map(math.sqrt, self.ratios_by_level[level]):
             sides += [(small * root, small / root), (small / root, small * root)]
         return np.array(sides)
+
+
+def finer(strides: tuple[int, ...]) -> tuple[int, ...]:
+    """Return the strides with half the finest in front."""
+    return strides[0] // 2, *strides
 
 
 def check_level_count(name: str, count: int, strides: Sequence[int]) -> None:

@@ -66,6 +66,7 @@ class Level:
     anchors_per_cell: int
     start: int  # this level's anchors are start to stop - 1
     stop: int
+    widths: tuple[float, ...]  # of its cell anchors, in pixels
 
     @property
     def cell_anchors(self) -> Tensor:
@@ -100,7 +101,10 @@ class AnchorGrid:
         for index, level in enumerate(levels):
             per_cell, rows, columns = len(level.x), level.y.shape[1], level.x.shape[1]
             stop = start + rows * columns * per_cell
-            self.levels.append(Level(self, index, (rows, columns), level.stride, per_cell, start, stop))
+            widths = tuple((level.cell_anchors[:, 2] - level.cell_anchors[:, 0]).tolist())
+            self.levels.append(
+                Level(self, index, (rows, columns), level.stride, per_cell, start, stop, widths)
+            )
             edges.append(np.concatenate([level.x, level.y], axis=1).reshape(-1, 2))
             first_cell = zip(level.x[:, 0].tolist(), level.y[:, 0].tolist(), strict=True)
             for shape, ((left, right), (top, bottom)) in enumerate(first_cell):

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from anchorkit.geometry.boxes import centres_and_sides, corners
 from anchorkit.geometry.coders import LOOSEST_CAP, constant
-from anchorkit.geometry.generators import Strides, tile
+from anchorkit.geometry.generators import Strides, finer, tile
 from anchorkit.geometry.grid import Anchors, LevelEdges, Size
 from anchorkit.part import Fraction, Part
 
@@ -33,6 +33,8 @@ class AnchorPoints(Part):
     offset: Fraction = 0.5
     infer_strides: bool = False
 
+    is_points = True
+
     @property
     def anchors_per_cell(self) -> tuple[int, ...]:
         return (1,) * len(self.strides)
@@ -50,7 +52,7 @@ class AnchorPoints(Part):
         ]
 
     def with_finer_level(self) -> Self:
-        return replace(self, strides=(self.strides[0] // 2, *self.strides))
+        return replace(self, strides=finer(self.strides))
 
 
 @dataclass(frozen=True)
@@ -74,6 +76,11 @@ class DistanceCoder(Part):
     def max_distance(self) -> float:
         """How far, in anchor sides, an edge can lie from the anchor's centre."""
         return self.bins - 1 - LAST_BIN_MARGIN if self.bins > 1 else math.inf
+
+    @property
+    def initial_deltas(self) -> tuple[float, ...]:
+        """About two anchor sides each way: a box that overlaps small objects well enough to be assigned."""
+        return (2.0,) * 4 if self.bins == 1 else tuple(-0.4 * value for value in range(self.bins)) * 4
 
     def encode(self, boxes: Tensor, anchors: Anchors) -> Tensor:
         distances = _distances(boxes, anchors)
@@ -115,6 +122,8 @@ class CornerCoder(Part):
 
     Their unit is the anchor's width or height, which for `AnchorPoints` is the stride.
     """
+
+    initial_deltas = 0.5, 0.5, 1.0, 1.0
 
     def encode(self, boxes: Tensor, anchors: Anchors) -> Tensor:
         (centres, sides), unit = centres_and_sides(boxes), centres_and_sides(anchors.boxes)[1]

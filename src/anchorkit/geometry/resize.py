@@ -39,6 +39,8 @@ class Placement(NamedTuple):
 
 @runtime_checkable
 class Resize(Protocol):
+    """It may state a `description` for reports, and a `nominal_size`, from which `at` would make it."""
+
     @property
     def input_size(self) -> tuple[int, int]:
         """The height and width of the largest landscape input, padding included."""
@@ -69,6 +71,14 @@ class ShortSide(Part):
         height, width = self.place([(self.short_side, self.max_long_side)]).padded[0].tolist()
         return height, width
 
+    @property
+    def nominal_size(self) -> int:
+        return self.short_side
+
+    @property
+    def description(self) -> str:
+        return f"short side {self.short_side}, long side at most {self.max_long_side}"
+
     def place(self, image_sizes: ArrayLike) -> Placement:
         sizes = _as_rows(image_sizes)
         scale = np.minimum(self.short_side / sizes.min(axis=1), self.max_long_side / sizes.max(axis=1))
@@ -86,6 +96,12 @@ class ShortSide(Part):
 class _FixedInput(Part):
     input_size: tuple[Side, Side]
 
+    _verb = ""
+
+    @property
+    def description(self) -> str:
+        return "{} to {} × {}".format(self._verb, *self.input_size)
+
     def at(self, size: int | tuple[int, int]) -> Self:
         return replace(self, input_size=(size, size) if isinstance(size, int) else size)
 
@@ -93,6 +109,8 @@ class _FixedInput(Part):
 @dataclass(frozen=True)
 class Stretch(_FixedInput):
     """Stretch every image to `input_size` (height, width)."""
+
+    _verb = "stretched"
 
     def place(self, image_sizes: ArrayLike) -> Placement:
         sizes = _as_rows(image_sizes)
@@ -104,11 +122,26 @@ class Stretch(_FixedInput):
 class Letterbox(_FixedInput):
     """Fit every image inside `input_size` (height, width), keep its aspect, and pad evenly."""
 
+    _verb = "letterboxed"
+
     def place(self, image_sizes: ArrayLike) -> Placement:
         sizes = _as_rows(image_sizes)
         padded = np.tile(self.input_size, (len(sizes), 1))
         resized = _whole(np.round(sizes * (padded / sizes).min(axis=1, keepdims=True)))
         return Placement(sizes, resized, padded, (padded - resized) // 2)
+
+
+@dataclass(frozen=True)
+class CornerLetterbox(_FixedInput):
+    """YOLOX: fit every image inside `input_size` (height, width), round down, and pad right and below."""
+
+    _verb = "letterboxed"
+
+    def place(self, image_sizes: ArrayLike) -> Placement:
+        sizes = _as_rows(image_sizes)
+        padded = np.tile(self.input_size, (len(sizes), 1))
+        resized = _whole(sizes * (padded / sizes).min(axis=1, keepdims=True))
+        return Placement(sizes, resized, padded, np.zeros_like(sizes))
 
 
 def _as_rows(image_sizes: ArrayLike) -> NDArray[np.int64]:

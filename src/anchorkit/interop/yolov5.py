@@ -7,26 +7,22 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from anchorkit.assign.yolo import SideRatioAssigner
-from anchorkit.detect.postprocess import _ranked
+from anchorkit.assign.targets import off_image_unless_valid, screened
+from anchorkit.detect.ranking import capped, ranked
 from anchorkit.detect.selectors import ObjectnessGate
 from anchorkit.detect.suppression import NMS
 from anchorkit.errors import AnchorkitError
 from anchorkit.geometry.boxes import corners
-from anchorkit.geometry.coders import CellCoder, constant
+from anchorkit.geometry.coders import constant
 from anchorkit.geometry.generators import ShapeAnchors
-from anchorkit.geometry.grid import AnchorGrid, Size
-from anchorkit.geometry.layout import anchor_grid
-from anchorkit.kernels import operators
-from anchorkit.kernels.types import MAX_COORDINATE, Targets
-from anchorkit.losses.regression import IoULoss
-from anchorkit.losses.step import Step
+from anchorkit.geometry.grid import Size
+from anchorkit.kernels.types import Targets
 from anchorkit.losses.yolo import YoloV5Loss
 from anchorkit.predictions import Predictions
+from anchorkit.recipes.presets import cached_preset
 
 __all__ = ["ComputeLoss", "non_max_suppression"]
 
-_CODER, _BOX_LOSS = CellCoder(scale_xy=2, sides="squared"), IoULoss("ciou")
 _BALANCE_MOMENTUM = 0.9999
 _MAX_CANDIDATES = 30_000
 _OBJECTNESS, _FIRST_CLASS = 4, 5  # an anchor's outputs are x, y, width, height, objectness, classes
@@ -70,13 +66,17 @@ class ComputeLoss:
             p: each level's raw (B, anchors a cell, H, W, 5 + C) outputs.
             targets: (N, 6): image, class, and centre x, y, width, height as fractions of the input.
         """
-        predictions = Predictions.from_maps(list(p))
-        anchors = self._anchors(predictions)
-        predictions._check(anchors, self.nc, needs_objectness=True)
+        predictions, criterion = Predictions.from_maps(list(p)), self._criterion()
+        recipe = cached_preset(
+            "yolov5",
+            num_classes=self.nc,
+            generator=self._generator,
+            max_side_ratio=self.hyp["anchor_t"],
+            criterion=criterion,
+        )
+        anchors = recipe.anchors(grid_sizes=predictions.grid_sizes, device=predictions.device)
         packed = _pack(targets.to(anchors.device), predictions.batch_size, anchors.image_size, self.nc)
-        assignment = SideRatioAssigner(self.hyp["anchor_t"]).assign(anchors, packed, None, _CODER)
-        step = Step(predictions, anchors, packed, assignment, _CODER, _BOX_LOSS, None, None, True)
-        classes, boxes, by_level = self._criterion()._terms(step)
+        classes, boxes, by_level = criterion.terms(recipe.step(predictions, anchors, packed))
 
         objectness = (by_level * constant(self.balance[: self.nl], by_level)).sum()
         gains = constant([self.hyp["box"], self.hyp["obj"], self.hyp["cls"]], by_level)
@@ -85,14 +85,9 @@ class ComputeLoss:
             self._rebalance((by_level / predictions.batch_size).tolist())
         return terms.sum(dim=0, keepdim=True), terms.detach() / predictions.batch_size
 
-    def _anchors(self, predictions: Predictions) -> AnchorGrid:
-        assert predictions.grid_sizes is not None
-        (rows, columns), stride = predictions.grid_sizes[0], self._generator.strides[0]
-        size = rows * stride, columns * stride
-        return anchor_grid(self._generator, size, tuple(predictions.grid_sizes), predictions.device, False)
-
     def _criterion(self) -> YoloV5Loss:
         return YoloV5Loss(
+            level_weights=(1.0,) * self.nl,  # `balance` stands in for these
             label_smoothing=self.hyp.get("label_smoothing", 0.0),
             class_positive_weight=self.hyp["cls_pw"],
             objectness_positive_weight=self.hyp["obj_pw"],
@@ -122,15 +117,11 @@ def _pack(targets: Tensor, batch_size: int, size: Size, num_classes: int) -> Tar
     far = centres + sides / 2
     near = 2 * centres - far
     # Cropping leaves boxes with no area. They match nothing and are no error, like a box off the image.
-    usable = ((far > near) & (far < MAX_COORDINATE) & (near > -MAX_COORDINATE)).all(dim=1) & in_batch
-    boxes = torch.where(usable[:, None], torch.cat([near, far], dim=1), constant([-2, -2, -1, -1], rows))
-    labels = rows[:, 1].long() * (usable & (num_classes > 1))
+    boxes = off_image_unless_valid(torch.cat([near, far], dim=1), in_batch)
+    labels = rows[:, 1].long() * ((boxes[:, 2] > 0) & (num_classes > 1))
     numbers = torch.arange(batch_size + 1, device=rows.device)
     offsets = torch.searchsorted(images.clamp(0, batch_size - 1), numbers)
-    sizes = constant([size] * batch_size, rows)
-    return Targets(
-        *operators.screen_boxes(boxes, labels, None, offsets, sizes, num_classes), offsets, None, False
-    )
+    return screened(boxes, labels, None, offsets, constant([size] * batch_size, rows), num_classes)
 
 
 @torch.no_grad()
@@ -197,13 +188,9 @@ def non_max_suppression(
 
 def _best_first(images: Tensor, scores: Tensor, batch_size: int) -> tuple[Tensor, Tensor]:
     """Return the indices of the best candidates, image after image, and each image's (B + 1,) offsets."""
-    order, numbers = _ranked(images, scores), torch.arange(batch_size + 1, device=images.device)
-    images = images.index_select(0, order)
-    offsets = torch.searchsorted(images, numbers)
-    if len(order) <= _MAX_CANDIDATES:
-        return order, offsets
-    within = torch.arange(len(order), device=order.device) - offsets[images] < _MAX_CANDIDATES
-    return order[within], torch.searchsorted(images[within], numbers)
+    order = capped(ranked(images, scores), images, _MAX_CANDIDATES)
+    numbers = torch.arange(batch_size + 1, device=images.device)
+    return order, torch.searchsorted(images.index_select(0, order), numbers)
 
 
 def _with_known(

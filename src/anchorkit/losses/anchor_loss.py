@@ -1,6 +1,6 @@
 """The loss of RetinaNet, the RPN and SSD: sample, add up a class term and a box term, and normalise."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from torch import Tensor
@@ -12,9 +12,10 @@ from anchorkit.geometry.coders import DeltaCoder
 from anchorkit.kernels import operators
 from anchorkit.kernels.types import IGNORED
 from anchorkit.losses.classification import FocalLoss, SoftmaxLoss
+from anchorkit.losses.criterion import Step
 from anchorkit.losses.regression import IoULoss, SmoothL1Loss
-from anchorkit.losses.step import Step
 from anchorkit.part import Fraction, NonNegative, Part, Positive
+from anchorkit.predictions import HeadSpec
 
 Normalizer = Literal[
     "running-positives", "image-positives", "batch-positives", "sampled", "budget", "locations"
@@ -45,20 +46,29 @@ class AnchorLoss(Part):
     momentum: Fraction = 0.9
     initial_positives: Positive = 100.0
 
+    shares_anchors = False
+
     def _check(self) -> None:
-        if self.normalizer in ("budget", "locations") and not isinstance(self.sampler, BalancedSampler):
+        if self.normalizer in ("budget", "locations") and not (self.sampler and self.sampler.budget):
             raise AnchorkitError(
                 f"The normalizer {self.normalizer!r} needs a BalancedSampler, for its budget."
             )
-        if isinstance(self.sampler, HardNegativeMiner) and not isinstance(self.classification, SoftmaxLoss):
+        if self.sampler and self.sampler.needs_softmax and not self.classification.softmax:
             raise AnchorkitError("HardNegativeMiner ranks by softmax loss. Use SoftmaxLoss, or sampler=None.")
 
+    @property
+    def running_start(self) -> float | None:
+        """Where the recipe's running normaliser starts, if this criterion keeps one."""
+        return self.initial_positives if self.normalizer == "running-positives" else None
+
+    def head(self, num_classes: int) -> HeadSpec:
+        softmax = self.classification.softmax
+        return HeadSpec(num_classes + softmax, softmax=softmax)
+
     def compute(self, step: Step) -> dict[str, Tensor]:
-        logits, matched = step.predictions._logits, step.assignment.matched
-        if isinstance(self.sampler, BalancedSampler):
-            matched = self.sampler.sample(matched, step.generator)
-        elif self.sampler is not None:
-            matched = self.sampler.sample(matched, logits)
+        logits, matched = step.predictions.logit_maps, step.assignment.matched
+        if self.sampler is not None:
+            matched = self.sampler.keep(matched, logits, step.generator)
         class_divisor, box_divisor = self._divisors(matched, step)
         classes = self.classification.per_image(logits, matched, step.targets)
         return {
@@ -70,8 +80,8 @@ class AnchorLoss(Part):
         """Return what divides each image's class sum and box sum."""
         images = matched.shape[0]
         if self.normalizer in ("budget", "locations"):
-            assert isinstance(self.sampler, BalancedSampler)
-            budget = self.sampler.samples_per_image * images
+            assert self.sampler and self.sampler.budget
+            budget = self.sampler.budget * images
             cells = sum(level.grid_size[0] * level.grid_size[1] for level in step.anchors.levels)
             return budget, budget if self.normalizer == "budget" else cells * images
 
@@ -93,7 +103,7 @@ def _box_loss_per_image(matched: Tensor, step: Step) -> Tensor:
     if type(coder) is DeltaCoder and (type(loss) is SmoothL1Loss or type(loss) is IoULoss):
         kind, beta = (loss.kind, 0.0) if isinstance(loss, IoULoss) else ("smooth-l1", loss.beta)
         return operators.box_loss(
-            step.predictions._deltas,
+            step.predictions.delta_maps,
             matched,
             step.anchors.tables,
             targets,
@@ -102,7 +112,7 @@ def _box_loss_per_image(matched: Tensor, step: Step) -> Tensor:
             kind,
             beta,
         )
-    images, anchors, boxes = Assignment(matched)._as_slots(targets)
-    deltas = step.predictions._delta_rows(images, anchors)
-    pairs = loss.per_pair(deltas, targets.boxes[boxes], step.anchors.take(anchors), coder)
-    return pairs.new_zeros(matched.shape[0]).index_add(0, images, pairs)
+    sampled = Assignment(matched, most_positives=step.assignment.most_positives)
+    positives = replace(step, assignment=sampled).positives()
+    losses = step.box_losses(positives) * positives.used
+    return losses.new_zeros(matched.shape[0]).index_add(0, positives.pairs.images, losses)

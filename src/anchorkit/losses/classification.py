@@ -16,6 +16,8 @@ class FocalLoss(Part):
     alpha: Fraction | None = 0.25
     gamma: NonNegative = 2.0
 
+    softmax = False
+
     def per_image(self, logits: Maps, matched: Tensor, targets: Targets) -> Tensor:
         """Return the (B,) float32 sums over the anchors that are not ignored."""
         return operators.focal_loss(
@@ -26,6 +28,8 @@ class FocalLoss(Part):
 @dataclass(frozen=True)
 class SoftmaxLoss(Part):
     """Softmax cross-entropy, with background in column 0."""
+
+    softmax = True
 
     def per_image(self, logits: Maps, matched: Tensor, targets: Targets) -> Tensor:
         """Return the (B,) float32 sums over the anchors that are not ignored."""

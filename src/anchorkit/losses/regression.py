@@ -7,14 +7,19 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from anchorkit.geometry.coders import BoxCoder, CellCoder
+from anchorkit.errors import AnchorkitError
+from anchorkit.geometry.coders import BoundedCoder, BoxCoder
 from anchorkit.geometry.grid import Anchors
 from anchorkit.geometry.iou import LOSS_EPSILON, IoUKind, overlap
 from anchorkit.part import NonNegative, Part
 
+_YOLOX_EPSILON = 1e-16
+
 
 @runtime_checkable
 class BoxLoss(Protocol):
+    """One that is 1 − an IoU states that IoU's `kind`."""
+
     def per_pair(self, deltas: Tensor, boxes: Tensor, anchors: Anchors, coder: BoxCoder) -> Tensor:
         """Return the (P,) float32 losses."""
 
@@ -29,7 +34,7 @@ class SmoothL1Loss(Part):
     beta: NonNegative = 0.0
 
     def per_pair(self, deltas: Tensor, boxes: Tensor, anchors: Anchors, coder: BoxCoder) -> Tensor:
-        if isinstance(coder, CellCoder):
+        if isinstance(coder, BoundedCoder):
             deltas, wanted = coder.predicted(deltas, anchors), coder.wanted(boxes, anchors)
         else:
             wanted = coder.encode(boxes, anchors)
@@ -47,11 +52,25 @@ class IoULoss(Part):
 
 
 @dataclass(frozen=True)
+class SquaredIoULoss(Part):
+    """YOLOX: 1 − IoU² of the decoded box."""
+
+    def per_pair(self, deltas: Tensor, boxes: Tensor, anchors: Anchors, coder: BoxCoder) -> Tensor:
+        return 1 - overlap(coder.decode(deltas, anchors), boxes, "iou", _YOLOX_EPSILON).square()
+
+
+@dataclass(frozen=True)
 class DarknetBoxLoss(Part):
     """YOLOv3: BCE on the centre's place in its cell, and half the squared error of the log sides."""
 
+    def check_coder(self, coder: BoxCoder) -> None:
+        if not isinstance(coder, BoundedCoder):
+            raise AnchorkitError(
+                "DarknetBoxLoss is defined on a CellCoder's outputs. Use SmoothL1Loss or IoULoss."
+            )
+
     def per_pair(self, deltas: Tensor, boxes: Tensor, anchors: Anchors, coder: BoxCoder) -> Tensor:
-        assert isinstance(coder, CellCoder)
+        assert isinstance(coder, BoundedCoder)
         shift, log_scale = coder.wanted(boxes, anchors).split(2, dim=1)
         place = (shift / coder.reach(anchors) + 0.5).clamp(0, 1)
         centre = functional.binary_cross_entropy_with_logits(deltas[:, :2], place, reduction="none")

@@ -1,30 +1,34 @@
 """YOLO's losses: objectness on every anchor, and classes and boxes on the pairs."""
 
-from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from dataclasses import dataclass, replace
+from typing import Literal, NamedTuple, Self, get_args
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from anchorkit.assign.assignment import Slots
+from anchorkit.assign.assignment import Pairs
 from anchorkit.geometry.boxes import area
 from anchorkit.geometry.coders import constant
-from anchorkit.geometry.grid import Anchors
+from anchorkit.geometry.generators import check_level_count
+from anchorkit.geometry.grid import Anchors, Size
+from anchorkit.geometry.iou import IoUKind
 from anchorkit.kernels.types import IGNORED
+from anchorkit.losses.criterion import Step
 from anchorkit.losses.regression import IoULoss
-from anchorkit.losses.step import Step
 from anchorkit.part import Fraction, NonNegative, Part, Positive
+from anchorkit.predictions import HeadSpec
 
 _FOCAL_ALPHA = 0.25
+_YOLOV5_PIXELS = 640**2  # the input that its weights are for
 
 
-class _Pairs(NamedTuple):
-    """The head's outputs and the targets for P slots. Empty slots hold harmless, finite values."""
+class _Rows(NamedTuple):
+    """The head's outputs and the targets for P pairs. Padding holds harmless, finite values."""
 
-    slots: Slots
+    pairs: Pairs
     used: Tensor  # (P,) bool
-    last: Tensor  # (P,) int64: the last slot on the same anchor
+    last: Tensor  # (P,) int64: the last pair on the same anchor
     logits: Tensor  # (P, C)
     deltas: Tensor  # (P, 4)
     objectness: Tensor  # (B, A)
@@ -32,17 +36,19 @@ class _Pairs(NamedTuple):
     anchors: Anchors  # likewise
 
     @classmethod
-    def gather(cls, step: Step) -> "_Pairs":
-        slots = step.assignment._as_slots(step.targets)
-        anchors = step.anchors.take(slots.anchors)
+    def gather(cls, step: Step) -> "_Rows":
+        pairs = step.assignment.every_pair(step.targets)
+        anchors = step.anchors.take(pairs.anchors)
         # Near the origin, float32 still resolves the IoU of a tiny box at the far side of the image.
         origin = (0.5 * (anchors.boxes[:, :2] + anchors.boxes[:, 2:])).repeat(1, 2)
         unit = anchors.strides.repeat(1, 2)
         local = Anchors((anchors.boxes - origin) / unit, torch.ones_like(anchors.strides), anchors.levels)
-        used = slots.anchors >= 0
-        boxes = torch.where(used[:, None], (step.targets.boxes[slots.boxes] - origin) / unit, local.boxes)
-        last = slots.last_on_anchor(*step.assignment.matched.shape)
-        return cls(slots, used, last, *step.predictions._rows(slots.images, slots.anchors), boxes, local)
+        used = pairs.anchors >= 0
+        boxes = torch.where(used[:, None], (step.targets.boxes[pairs.boxes] - origin) / unit, local.boxes)
+        last = pairs.last_on_anchor(*step.assignment.matched.shape)
+        logits, deltas, objectness = step.predictions.rows(pairs.images, pairs.anchors)
+        assert objectness is not None
+        return cls(pairs, used, last, logits, deltas, objectness, boxes, local)
 
 
 @dataclass(frozen=True)
@@ -62,23 +68,29 @@ class DarknetLoss(Part):
     favour_small_boxes: bool = True
     label_smoothing: Fraction = 0.0
 
-    def compute(self, step: Step) -> dict[str, Tensor]:
-        pairs, matched = _Pairs.gather(step), step.assignment.matched
-        is_last = pairs.used & (pairs.last == torch.arange(pairs.last.shape[0], device=matched.device))
+    def head(self, num_classes: int) -> HeadSpec:
+        return HeadSpec(num_classes, confidence="objectness")
 
-        box = step.box_loss.per_pair(pairs.deltas, pairs.boxes, pairs.anchors, step.coder)
+    def per_image(self, terms: dict[str, Tensor], batch_size: int, image_size: Size) -> dict[str, Tensor]:
+        return {name: term / batch_size for name, term in terms.items()}
+
+    def compute(self, step: Step) -> dict[str, Tensor]:
+        rows, matched = _Rows.gather(step), step.assignment.matched
+        is_last = rows.used & (rows.last == torch.arange(rows.last.shape[0], device=matched.device))
+
+        box = step.box_loss.per_pair(rows.deltas, rows.boxes, rows.anchors, step.coder)
         if self.favour_small_boxes:
             height, width = step.anchors.image_size
-            box = box * (2 - (area(step.targets.boxes)[pairs.slots.boxes] / (height * width)).clamp(max=1))
-        trains_box = pairs.used if step.assignment.shares_anchors else is_last
+            box = box * (2 - (area(step.targets.boxes)[rows.pairs.boxes] / (height * width)).clamp(max=1))
+        trains_box = rows.used if step.assignment.shares_anchors else is_last
 
-        # An anchor learns the classes of all its boxes at once, in its last slot.
-        present = torch.zeros_like(pairs.logits)
-        labels = step.targets.labels[pairs.slots.boxes]
-        present.view(-1).scatter_(0, pairs.last * present.shape[1] + labels, 1.0)
-        classes = _cross_entropy(pairs.logits, _smoothed(present, self.label_smoothing)).sum(dim=1)
+        # An anchor learns the classes of all its boxes at once, in its last pair.
+        present = torch.zeros_like(rows.logits)
+        labels = step.targets.labels[rows.pairs.boxes]
+        present.view(-1).scatter_(0, rows.last * present.shape[1] + labels, 1.0)
+        classes = _cross_entropy(rows.logits, _smoothed(present, self.label_smoothing)).sum(dim=1)
 
-        objectness = _cross_entropy(pairs.objectness, (matched >= 0).float())
+        objectness = _cross_entropy(rows.objectness, (matched >= 0).float())
         return {
             "cls": self.class_weight * (classes * is_last).sum(),
             "box": self.box_weight * (box * trains_box).sum(),
@@ -113,8 +125,24 @@ class YoloV5Loss(Part):
     iou_share: Fraction = 1.0
     contested: Literal["last", "best"] = "last"
 
+    shares_anchors = True
+
+    def head(self, num_classes: int) -> HeadSpec:
+        return HeadSpec(num_classes, confidence="objectness")
+
+    def check_levels(self, strides: tuple[int, ...]) -> None:
+        check_level_count("level_weights", len(self.level_weights), strides)
+
+    def with_finer_level(self) -> Self:
+        return replace(self, level_weights=(self.level_weights[0], *self.level_weights))
+
+    def per_image(self, terms: dict[str, Tensor], batch_size: int, image_size: Size) -> dict[str, Tensor]:
+        terms = {name: term / batch_size for name, term in terms.items()}
+        # A mean over fewer cells would weigh each object more.
+        return terms | {"obj": terms["obj"] * (image_size[0] * image_size[1] / _YOLOV5_PIXELS)}
+
     def compute(self, step: Step) -> dict[str, Tensor]:
-        classes, boxes, level_means = self._terms(step)
+        classes, boxes, level_means = self.terms(step)
         objectness = (level_means * constant(self.level_weights, level_means)).sum()
         return {
             "cls": self.class_weight * classes,
@@ -122,39 +150,37 @@ class YoloV5Loss(Part):
             "obj": self.objectness_weight * objectness,
         }
 
-    def _terms(self, step: Step) -> tuple[Tensor, Tensor, Tensor]:
+    def terms(self, step: Step) -> tuple[Tensor, Tensor, Tensor]:
         """Return the class term, the box term and each level's objectness term, all before their weights."""
-        pairs, matched, levels = _Pairs.gather(step), step.assignment.matched, step.anchors.levels
-        batch_size, num_classes = matched.shape[0], pairs.logits.shape[1]
-        used = pairs.used.float()
-        on_level = used.new_zeros(len(levels)).index_add(0, pairs.anchors.levels, used)
-        share = used * batch_size / on_level.clamp(min=1)[pairs.anchors.levels]
+        rows, matched, levels = _Rows.gather(step), step.assignment.matched, step.anchors.levels
+        batch_size, num_classes = matched.shape[0], rows.logits.shape[1]
+        used = rows.used.float()
+        on_level = used.new_zeros(len(levels)).index_add(0, rows.anchors.levels, used)
+        share = used * batch_size / on_level.clamp(min=1)[rows.anchors.levels]
 
-        box = miss = step.box_loss.per_pair(pairs.deltas, pairs.boxes, pairs.anchors, step.coder)
-        if not isinstance(step.box_loss, IoULoss):
-            miss = _CIOU.per_pair(pairs.deltas, pairs.boxes, pairs.anchors, step.coder)
+        box = miss = step.box_loss.per_pair(rows.deltas, rows.boxes, rows.anchors, step.coder)
+        if getattr(step.box_loss, "kind", None) not in get_args(IoUKind):
+            miss = _CIOU.per_pair(rows.deltas, rows.boxes, rows.anchors, step.coder)
         iou = (1 - miss.detach()).clamp(min=0)
         iou = (
-            iou[pairs.last]
-            if self.contested == "last"
-            else pairs.slots.highest_on_anchor(iou, *matched.shape)
+            iou[rows.last] if self.contested == "last" else rows.pairs.highest_on_anchor(iou, *matched.shape)
         )
         if self.iou_share < 1:
             iou = 1 - self.iou_share + self.iou_share * iou
-        quality = pairs.slots.spread(iou, 0.0, *matched.shape)
+        quality = rows.pairs.spread(iou, 0.0, *matched.shape)
         objectness = _cross_entropy(
-            pairs.objectness, quality, self.objectness_positive_weight, self.focal_gamma
+            rows.objectness, quality, self.objectness_positive_weight, self.focal_gamma
         )
         by_level = (
             objectness.masked_fill(matched == IGNORED, 0).sum(dim=0).split([len(level) for level in levels])
         )
         level_means = torch.stack([level.mean() for level in by_level])
 
-        labels = step.targets.labels[pairs.slots.boxes]
+        labels = step.targets.labels[rows.pairs.boxes]
         wanted = _smoothed(
-            torch.zeros_like(pairs.logits).scatter_(1, labels[:, None], 1.0), self.label_smoothing
+            torch.zeros_like(rows.logits).scatter_(1, labels[:, None], 1.0), self.label_smoothing
         )
-        classes = _cross_entropy(pairs.logits, wanted, self.class_positive_weight, self.focal_gamma).mean(
+        classes = _cross_entropy(rows.logits, wanted, self.class_positive_weight, self.focal_gamma).mean(
             dim=1
         )
         return (num_classes > 1) * (classes * share).sum(), (box * share).sum(), level_means

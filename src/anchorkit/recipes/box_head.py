@@ -107,7 +107,7 @@ class BoxHead(Part):
             for boxes in (torch.cat(regions.boxes), regions.target_boxes)
         )
         own = _of_class(deltas, torch.arange(count, device=logits.device), regions.labels * positive)
-        anchors = Anchors(proposed, proposed.new_ones(count, 2), torch.zeros_like(regions.labels))
+        anchors = Anchors.plain(proposed)
         pairs = self.box_loss.per_pair(own * positive[:, None], wanted, anchors, self.coder)
         return {"cls": class_sum / max(count, 1), "box": (pairs * positive).sum() / max(count, 1)}
 

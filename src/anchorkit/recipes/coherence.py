@@ -1,106 +1,65 @@
-"""Refusals of parts that do not fit together."""
+"""Refusals of parts that do not fit together. Each is drawn from what the parts state about themselves."""
 
-from typing import TYPE_CHECKING
+import math
+from collections.abc import Iterable
+from typing import Any
 
-import torch
-
-from anchorkit.assign.assignment import Assignment
-from anchorkit.assign.atss import ATSSAssigner
-from anchorkit.assign.iou import IoUAssigner
-from anchorkit.assign.wasserstein import WassersteinAssigner
-from anchorkit.assign.yolo import SideRatioAssigner
-from anchorkit.detect.selectors import ObjectnessGate, TopPerClass, TopPerLevel
+from anchorkit.assign.assigner import Assigner, rule_of
+from anchorkit.assign.targets import Border
 from anchorkit.errors import AnchorkitError
-from anchorkit.geometry.coders import CellCoder
-from anchorkit.geometry.generators import check_level_count
-from anchorkit.geometry.grid import AnchorGrid
-from anchorkit.kernels.types import IGNORED, Targets
-from anchorkit.losses.anchor_loss import AnchorLoss
-from anchorkit.losses.classification import SoftmaxLoss
-from anchorkit.losses.regression import DarknetBoxLoss
-from anchorkit.losses.yolo import YoloV5Loss
-
-if TYPE_CHECKING:
-    from anchorkit.recipes.recipe import Recipe
+from anchorkit.geometry.coders import BoxCoder
+from anchorkit.geometry.generators import AnchorGenerator
+from anchorkit.predictions import HeadSpec
 
 
-def check_coherence(recipe: "Recipe") -> None:
-    """Raise an error that says what to change, if the recipe's parts make no sense together."""
-    assigner, criterion, selector = recipe.assigner, recipe.criterion, recipe.selector
-    if isinstance(recipe.coder, CellCoder):
-        _check_reach(recipe, recipe.coder)
-    elif isinstance(recipe.box_loss, DarknetBoxLoss):
+def check_parts(parts: Iterable[Any], generator: AnchorGenerator, coder: BoxCoder) -> None:
+    """Let each part refuse the levels or the coder that it is given."""
+    for part in parts:
+        if hasattr(part, "check_levels"):
+            part.check_levels(generator.strides)
+        if hasattr(part, "check_coder"):
+            part.check_coder(coder)
+
+
+def check_heads(trained: HeadSpec, read: HeadSpec) -> None:
+    """Refuse a selector that reads other outputs than the criterion trains."""
+    if trained.confidence != read.confidence:
         raise AnchorkitError(
-            "DarknetBoxLoss is defined on a CellCoder's outputs. Use SmoothL1Loss or IoULoss."
+            f"The criterion trains {trained.confidence or 'no objectness'} but the selector reads "
+            f"{read.confidence or 'none'}. Objectness goes with ObjectnessGate, and centerness with "
+            "CenternessGate. Use both or neither."
         )
-    if isinstance(criterion, YoloV5Loss):
-        check_level_count("level_weights", len(criterion.level_weights), recipe.generator.strides)
-
-    if recipe.has_objectness != isinstance(selector, ObjectnessGate):
-        raise AnchorkitError(
-            "YOLO's criteria train objectness and ObjectnessGate reads it. Use both or neither."
-        )
-    trains_softmax = isinstance(criterion, AnchorLoss) and isinstance(criterion.classification, SoftmaxLoss)
-    reads_softmax = isinstance(selector, TopPerClass) or getattr(selector, "scores", None) == "softmax"
-    if trains_softmax != reads_softmax:
+    if trained.softmax != read.softmax:
         raise AnchorkitError(
             "The loss and the selector disagree about softmax. SoftmaxLoss goes with TopPerClass or "
             "TopPerLevel(scores='softmax'), and FocalLoss with TopPerLevel(scores='sigmoid')."
         )
-    if recipe.box_head is not None and not isinstance(selector, TopPerLevel):
-        raise AnchorkitError("A box_head needs a first stage whose selector is TopPerLevel.")
-    if recipe.box_head is None and recipe.training_proposals is not None:
-        raise AnchorkitError("training_proposals are for a box_head. Give both or neither.")
-    if (
-        isinstance(assigner, IoUAssigner)
-        and assigner.guarantee
-        and recipe.border
-        and not recipe.border.before_matching
-    ):
+    if trained.logits != read.logits:
+        raise AnchorkitError(
+            f"The criterion trains {trained.logits} logits an anchor but the selector reads {read.logits}."
+        )
+
+
+def check_assigner(
+    assigner: Assigner, generator: AnchorGenerator, coder: BoxCoder, head: HeadSpec, border: Border | None
+) -> None:
+    rule, name = rule_of(assigner), type(assigner).__name__
+    if rule.needs_sigmoid and head.softmax:
+        raise AnchorkitError(f"{name} reads each class's sigmoid, but the loss is a softmax. Use FocalLoss.")
+    if rule.guarantees and border and not border.before_matching:
         raise AnchorkitError(
             "The border rule could ignore a guaranteed anchor. Use Border(before_matching=True)."
         )
 
-
-def _check_reach(recipe: "Recipe", coder: CellCoder) -> None:
-    """Refuse an assigner that would ask a YOLO coder for boxes it cannot decode to."""
-    assigner = recipe.assigner
-    if isinstance(coder.scale_xy, tuple):
-        check_level_count("scale_xy", len(coder.scale_xy), recipe.generator.strides)
-    if isinstance(assigner, IoUAssigner | ATSSAssigner | WassersteinAssigner):
+    reach = getattr(coder, "centre_reach", math.inf)
+    if reach < math.inf and rule.centre_distance == math.inf:
         raise AnchorkitError(
-            f"{type(assigner).__name__} picks anchors in cells far from a box's centre, which CellCoder "
+            f"{name} picks anchors in cells far from a box's centre, which {type(coder).__name__} "
             "cannot reach. Use a DeltaCoder with it, or one of YOLO's assigners."
         )
-    if getattr(recipe.generator, "offset", 0.5) != 0.5:
-        raise AnchorkitError("CellCoder needs anchors in the middle of their cells. Set offset=0.5.")
-    if isinstance(assigner, SideRatioAssigner):
-        narrowest = min(coder.scale_xy) if isinstance(coder.scale_xy, tuple) else coder.scale_xy
-        if assigner.neighbours and narrowest < 2:
-            raise AnchorkitError(
-                "Neighbouring cells reach a box only with scale_xy=2. Or set neighbours=False."
-            )
-
-
-def check_users_assignment(assignment: Assignment, anchors: AnchorGrid, targets: Targets) -> Assignment:
-    """Make what a user's assigner returned safe for the kernels, which index by it unchecked."""
-    shape = targets.batch_size, len(anchors)
-    matched = assignment.matched if isinstance(assignment, Assignment) else None
-    if (
-        matched is None
-        or matched.shape != shape
-        or matched.is_floating_point()
-        or matched.device != anchors.device
-    ):
+    if reach < math.inf and getattr(generator, "offset", 0.5) != 0.5:
         raise AnchorkitError(
-            f"An assigner must return Assignment(matched), with {shape} integers on {anchors.device}."
+            f"{type(coder).__name__} needs anchors in the middle of their cells. Set offset=0.5."
         )
-    valid = (matched >= IGNORED) & (matched < targets.offsets.diff()[:, None])
-    if matched.device.type == "cpu" and not torch.compiler.is_compiling() and not valid.all():
-        image, anchor = (~valid).nonzero()[0].tolist()
-        raise AnchorkitError(
-            f"The assigner matched anchor {anchor} of image {image} to box {int(matched[image, anchor])}, "
-            "which that image does not have. Indices count within each image."
-        )
-    matched = torch.where(valid, matched, IGNORED).int().contiguous()
-    return Assignment(matched, assignment.shares_anchors, assignment._slots, assignment._offsets)
+    if reach < (rule.centre_distance or 0):
+        raise AnchorkitError("Neighbouring cells reach a box only with scale_xy=2. Or set neighbours=False.")

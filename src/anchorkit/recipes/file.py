@@ -8,29 +8,36 @@ from typing import Any
 import yaml
 
 from anchorkit.assign.atss import ATSSAssigner
+from anchorkit.assign.dynamic import SimOTAAssigner, TaskAlignedAssigner
+from anchorkit.assign.fcos import FCOSAssigner
 from anchorkit.assign.iou import IoUAssigner
 from anchorkit.assign.samplers import BalancedSampler, HardNegativeMiner
 from anchorkit.assign.targets import Border
 from anchorkit.assign.wasserstein import WassersteinAssigner
 from anchorkit.assign.yolo import ShapeAssigner, SideRatioAssigner
 from anchorkit.detect.postprocess import Postprocess
-from anchorkit.detect.selectors import ObjectnessGate, TopPerClass, TopPerLevel
+from anchorkit.detect.selectors import CenternessGate, ObjectnessGate, TopPerClass, TopPerImage, TopPerLevel
 from anchorkit.detect.suppression import NMS
 from anchorkit.errors import AnchorkitError, suggest
 from anchorkit.files import YamlLoader, write_atomically
 from anchorkit.geometry.coders import CellCoder, DeltaCoder
 from anchorkit.geometry.generators import ShapeAnchors, SizeRatioAnchors, SSDPriors
-from anchorkit.geometry.resize import Letterbox, ShortSide, Stretch
+from anchorkit.geometry.points import AnchorPoints, CornerCoder, DistanceCoder
+from anchorkit.geometry.resize import CornerLetterbox, Letterbox, ShortSide, Stretch
 from anchorkit.losses.anchor_loss import AnchorLoss
 from anchorkit.losses.classification import FocalLoss, SoftmaxLoss
-from anchorkit.losses.regression import DarknetBoxLoss, IoULoss, SmoothL1Loss
+from anchorkit.losses.points import FCOSLoss, YoloV8Loss, YoloXLoss
+from anchorkit.losses.regression import DarknetBoxLoss, IoULoss, SmoothL1Loss, SquaredIoULoss
 from anchorkit.losses.yolo import DarknetLoss, YoloV5Loss
 from anchorkit.part import field_types, holds_part
 from anchorkit.recipes.box_head import BoxHead
+from anchorkit.recipes.one_to_one import OneToOne
+from anchorkit.recipes.own_parts import ONLY_FOR_TRAINING, OwnCriterion, OwnPart
 from anchorkit.recipes.recipe import Recipe, TrainingProposals
 
 VERSION_KEY = "anchorkit_recipe"
 FORMAT_VERSION = 1
+_OWN = "own"  # the type of a part that is a user's own code
 
 # Stored files hold these classes' names and their fields' names, so a rename needs a migration.
 _PARTS: dict[str, type] = {
@@ -41,8 +48,22 @@ _PARTS: dict[str, type] = {
         *(DeltaCoder, CellCoder, SmoothL1Loss, IoULoss, DarknetBoxLoss, FocalLoss, SoftmaxLoss),
         *(AnchorLoss, DarknetLoss, YoloV5Loss, BalancedSampler, HardNegativeMiner),
         *(TopPerLevel, TopPerClass, ObjectnessGate, Postprocess, NMS, TrainingProposals, BoxHead),
+        *(AnchorPoints, FCOSAssigner, SimOTAAssigner, TaskAlignedAssigner, DistanceCoder, CornerCoder),
+        *(
+            FCOSLoss,
+            YoloXLoss,
+            YoloV8Loss,
+            SquaredIoULoss,
+            CenternessGate,
+            TopPerImage,
+            CornerLetterbox,
+            OneToOne,
+        ),
     )
 }
+
+# A file without these stays as the first release wrote it, which a resumed run checks by its digest.
+_LEFT_OUT_IF_NONE = {"one_to_one"}
 
 
 class _Dumper(yaml.SafeDumper):
@@ -69,9 +90,9 @@ _Dumper.add_representer(str, _Dumper.represent_str)
 _Dumper.add_representer(tuple, _Dumper.represent_tuple)
 
 
-def recipe_to_yaml(recipe: Recipe) -> str:
-    """Return the text of the recipe's file."""
-    document = {VERSION_KEY: FORMAT_VERSION, **_settings(recipe)}
+def recipe_to_yaml(recipe: Recipe, *, name_own_parts: bool = False) -> str:
+    """Return the text of the recipe's file. A user's own parts are refused, or else noted by name."""
+    document = {VERSION_KEY: FORMAT_VERSION, **_settings(recipe, name_own_parts)}
     return yaml.dump(document, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=110)
 
 
@@ -80,8 +101,13 @@ def save_recipe(recipe: Recipe, path: str | os.PathLike[str]) -> None:
     write_atomically(Path(path), recipe_to_yaml(recipe))
 
 
-def recipe_from_document(document: Any, source: object) -> Recipe:
-    """Build the recipe that a parsed file describes. `source` names the file in errors."""
+def recipe_from_document(document: Any, source: object, given: Recipe | None = None) -> Recipe:
+    """Build the recipe that a parsed file describes.
+
+    Args:
+        source: names the file in errors.
+        given: supplies the user's own parts, which the file only names.
+    """
     try:
         settings = _folded(document, "the file")
         version = settings.pop(VERSION_KEY, None)
@@ -93,54 +119,65 @@ def recipe_from_document(document: Any, source: object) -> Recipe:
             raise AnchorkitError(
                 f"this is format {version}, and we read {FORMAT_VERSION}. Upgrade anchorkit."
             )
-        recipe: Recipe = _build(Recipe, settings, "")
+        recipe: Recipe = _build(Recipe, settings, "", given)
     except AnchorkitError as error:
         raise AnchorkitError(f"{source}: {error}") from None
     return recipe
 
 
-def _settings(owner: Any) -> dict[str, Any]:
+def _settings(owner: Any, name_own_parts: bool) -> dict[str, Any]:
     settings = {}
     for name, hint in field_types(type(owner)).items():  # type: ignore[arg-type]
         value = getattr(owner, name)
-        if holds_part(hint) and value is not None:
-            if _PARTS.get(type(value).__name__) is not type(value):
+        if holds_part(hint) and value is not None and _PARTS.get(type(value).__name__) is not type(value):
+            own = OwnPart.of(value)
+            if not name_own_parts:
                 raise AnchorkitError(
-                    f"The {name} is your own {type(value).__name__}, and a recipe file holds only our "
+                    f"The {name} is your own {own.name}, and a recipe file holds only our "
                     f"parts. Save the recipe without it, and call .replace({name}=...) after loading."
                 )
-            value = {"type": type(value).__name__, **_settings(value)}
-        settings[name] = value
+            value = {"type": _OWN, "name": own.name, "settings": own.settings}
+        elif holds_part(hint) and value is not None:
+            value = {"type": type(value).__name__, **_settings(value, name_own_parts)}
+        if value is not None or name not in _LEFT_OUT_IF_NONE:
+            settings[name] = value
     return settings
 
 
-def _build(cls: type, settings: dict[str, Any], prefix: str) -> Any:
+def _build(cls: type, settings: dict[str, Any], prefix: str, given: Any) -> Any:
     hints = field_types(cls)
     for name, value in settings.items():
         if name not in hints:
             raise AnchorkitError(f"unknown key {prefix + name!r:.100}. {suggest(name, hints)}")
         if holds_part(hints[name]) and value is not None:
-            settings[name] = _part(value, prefix + name)
+            settings[name] = _part(value, prefix + name, getattr(given, name, None))
         elif isinstance(value, str) and name != "name":
             settings[name] = value.lower()  # Every other text is one of a few words.
     for field in dataclasses.fields(cls):
         if field.name not in settings and field.default is field.default_factory is dataclasses.MISSING:
             raise AnchorkitError(f"the key {prefix + field.name!r} is missing.")
+    if isinstance(own := settings.get("criterion"), OwnPart):
+        settings["criterion"] = OwnCriterion(own.name, own.settings, settings["selector"])
     try:
         return cls(**settings)
     except AnchorkitError as error:
         raise AnchorkitError(f"in {prefix[:-1]}, {error}" if prefix else error) from None
 
 
-def _part(value: Any, where: str) -> Any:
+def _part(value: Any, where: str, given: Any) -> Any:
     settings = _folded(value, where)
     names = {name.lower(): name for name in _PARTS}
     if "type" not in settings:
         raise AnchorkitError(f"the key '{where}.type' is missing. It names the part, as in 'type: NMS'.")
     kind = str(settings.pop("type"))[:100]
+    if kind.lower() == _OWN:
+        own = OwnPart(str(settings.get("name"))[:100], str(settings.get("settings", "")))
+        if given is not None and OwnPart.of(given).name != own.name:
+            raise AnchorkitError(f"the {where} was your own {own.name}, not {OwnPart.of(given).name}.")
+        return given or (own if where.rpartition(".")[2] in ONLY_FOR_TRAINING else own.refuse())
     if kind.lower() not in names:
         raise AnchorkitError(f"{where}.type is {kind!r}, which is none of our parts. {suggest(kind, _PARTS)}")
-    return _build(_PARTS[names[kind.lower()]], settings, f"{where}.")
+    return _build(_PARTS[names[kind.lower()]], settings, f"{where}.", given)
 
 
 def _folded(mapping: Any, where: str) -> dict[str, Any]:

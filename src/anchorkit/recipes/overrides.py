@@ -10,8 +10,8 @@ from anchorkit.part import Part
 
 Owner = TypeVar("Owner")
 
-# The second stage repeats the first's names, so it is changed as a whole.
-_SEALED = "box_head"
+# A second stage or head repeats the first's names, so it is changed as a whole.
+_SEALED = "box_head", "one_to_one"
 
 
 def overridden(recipe: Owner, keywords: dict[str, Any]) -> Owner:
@@ -23,6 +23,11 @@ def overridden(recipe: Owner, keywords: dict[str, Any]) -> Owner:
     image_size = pending.pop("image_size", None)
     known = ["image_size"]
     changes = _changes(recipe, pending, known)
+    # A user's own dataclasses come last, so that their names never hide ours.
+    for name, part in (dict(_fields(recipe)) | changes).items():
+        own = dataclasses.is_dataclass(part) and not isinstance(part, Part | type)
+        if pending and own and (inner := _changes(part, pending, known)):
+            changes[name] = dataclasses.replace(part, **inner)
     for name in pending:
         raise AnchorkitError(f"This recipe has no setting {name!r}. {suggest(name, known)}")
     if image_size is not None:
@@ -37,7 +42,7 @@ def _changes(owner: Any, pending: dict[str, Any], known: list[str]) -> dict[str,
     known += values
     changes = {name: pending.pop(name) for name in values if name in pending}
     for name, part in (values | changes).items():
-        if isinstance(part, Part) and name != _SEALED and (inner := _changes(part, pending, known)):
+        if isinstance(part, Part) and name not in _SEALED and (inner := _changes(part, pending, known)):
             changes[name] = dataclasses.replace(part, **inner)
     return changes
 

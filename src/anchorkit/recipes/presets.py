@@ -1,24 +1,30 @@
 """The presets. Each is a few parts put together; what sets two frameworks apart is a named parameter."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
+from anchorkit.assign.dynamic import SimOTAAssigner, TaskAlignedAssigner
+from anchorkit.assign.fcos import FCOSAssigner
 from anchorkit.assign.iou import IoUAssigner
 from anchorkit.assign.samplers import BalancedSampler, HardNegativeMiner
 from anchorkit.assign.targets import Border
 from anchorkit.assign.yolo import ShapeAssigner, SideRatioAssigner
 from anchorkit.detect.postprocess import Postprocess
-from anchorkit.detect.selectors import ObjectnessGate, TopPerClass, TopPerLevel
+from anchorkit.detect.selectors import CenternessGate, ObjectnessGate, TopPerClass, TopPerImage, TopPerLevel
 from anchorkit.detect.suppression import NMS
 from anchorkit.errors import AnchorkitError, suggest
 from anchorkit.geometry.coders import CellCoder, DeltaCoder
 from anchorkit.geometry.generators import ShapeAnchors, SizeRatioAnchors, SSDPriors
-from anchorkit.geometry.resize import Letterbox, ShortSide, Stretch
+from anchorkit.geometry.points import AnchorPoints, CornerCoder, DistanceCoder
+from anchorkit.geometry.resize import CornerLetterbox, Letterbox, ShortSide, Stretch
 from anchorkit.losses.anchor_loss import AnchorLoss
 from anchorkit.losses.classification import FocalLoss, SoftmaxLoss
-from anchorkit.losses.regression import DarknetBoxLoss, IoULoss, SmoothL1Loss
+from anchorkit.losses.points import FCOSLoss, YoloV8Loss, YoloXLoss
+from anchorkit.losses.regression import DarknetBoxLoss, IoULoss, SmoothL1Loss, SquaredIoULoss
 from anchorkit.losses.yolo import DarknetLoss, YoloV5Loss
 from anchorkit.recipes.box_head import BoxHead
+from anchorkit.recipes.one_to_one import OneToOne
 from anchorkit.recipes.recipe import Recipe, TrainingProposals
 
 _SIZES = (32, 64, 128, 256, 512)
@@ -212,6 +218,55 @@ def _yolov5() -> Recipe:
     )
 
 
+def _fcos() -> Recipe:
+    return Recipe(
+        framework="torchvision",
+        resize=ShortSide(800, 1333, round_sides="down"),
+        generator=AnchorPoints((8, 16, 32, 64, 128), offset=0, infer_strides=True),
+        assigner=FCOSAssigner(centre_radius=1.5),
+        coder=DistanceCoder(),
+        box_loss=IoULoss("giou"),
+        criterion=FCOSLoss(),
+        selector=CenternessGate(score_threshold=0.2, top_k=1000),
+        postprocess=Postprocess(max_detections=100),
+        nms=NMS(0.6),
+    )
+
+
+def _yolox() -> Recipe:
+    return Recipe(
+        framework="yolox",
+        resize=CornerLetterbox((640, 640)),
+        generator=AnchorPoints(_YOLO_STRIDES),
+        assigner=SimOTAAssigner(),
+        coder=CornerCoder(),
+        box_loss=SquaredIoULoss(),
+        criterion=YoloXLoss(),
+        selector=ObjectnessGate(score_threshold=0.25),
+        postprocess=Postprocess(clip="never", max_detections=None),
+        nms=NMS(0.45),
+    )
+
+
+def _yolov8() -> Recipe:
+    return Recipe(
+        framework="ultralytics",
+        resize=Letterbox((640, 640)),
+        generator=AnchorPoints(_YOLO_STRIDES),
+        assigner=TaskAlignedAssigner(anchors_per_box=10, min_side=16),
+        coder=DistanceCoder(bins=16),
+        box_loss=IoULoss("ciou"),
+        criterion=YoloV8Loss(),
+        selector=TopPerImage(score_threshold=0.25, top_k=30_000),
+        postprocess=Postprocess(clip="never", max_detections=300),
+        nms=NMS(0.7),
+    )
+
+
+def _yolo26() -> Recipe:
+    return _yolov8().replace(bins=1, one_to_one=OneToOne(), multi_label=True, top_k=300, nms=None)
+
+
 _PRESETS: dict[str, Callable[[], Recipe]] = {
     "retinanet": _retinanet,
     "retinanet-torchvision": _retinanet_torchvision,
@@ -224,6 +279,10 @@ _PRESETS: dict[str, Callable[[], Recipe]] = {
     "yolov3": _yolov3,
     "yolov4": _yolov4,
     "yolov5": _yolov5,
+    "fcos": _fcos,
+    "yolox": _yolox,
+    "yolov8": _yolov8,
+    "yolo26": _yolo26,
 }
 
 
@@ -242,3 +301,9 @@ def preset(name: str, /, **keywords: Any) -> Recipe:
     if name not in _PRESETS:
         raise AnchorkitError(f"There is no preset {name!r}. {suggest(name, _PRESETS)}")
     return _PRESETS[name]().replace(**{"name": name, **keywords})
+
+
+# For code that reads another framework's settings at every call, and needs a new recipe only when they have
+# changed. Callers with equal settings share the recipe, so they use neither its mode nor its running
+# normaliser.
+cached_preset: Callable[..., Recipe] = functools.lru_cache(64)(preset)

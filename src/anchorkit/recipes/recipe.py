@@ -8,10 +8,11 @@ from typing import Any, Literal, Self
 import torch
 from torch import Tensor, nn
 
-from anchorkit.assign.assignment import Assigner, Assignment
+from anchorkit.assign.assigner import Assigner, MatchRule, rule_of, run_assigner
+from anchorkit.assign.assignment import Assignment
 from anchorkit.assign.targets import Border, TargetDicts, pack_targets
 from anchorkit.detect.postprocess import Candidates, Detections, Postprocess
-from anchorkit.detect.selectors import ObjectnessGate, TopPerClass, TopPerLevel
+from anchorkit.detect.selectors import Selector
 from anchorkit.detect.suppression import NMS
 from anchorkit.errors import AnchorkitError
 from anchorkit.geometry.coders import BoxCoder
@@ -21,18 +22,18 @@ from anchorkit.geometry.layout import anchor_grid, as_size
 from anchorkit.geometry.resize import Resize
 from anchorkit.kernels import operators
 from anchorkit.kernels.types import Targets
-from anchorkit.losses.anchor_loss import AnchorLoss
-from anchorkit.losses.classification import SoftmaxLoss
+from anchorkit.losses.criterion import Criterion, Step
 from anchorkit.losses.regression import BoxLoss
-from anchorkit.losses.step import Step
-from anchorkit.losses.yolo import DarknetLoss, YoloV5Loss
 from anchorkit.part import Count, Part, check_fields
-from anchorkit.predictions import Predictions
+from anchorkit.predictions import HeadSpec, Predictions
+from anchorkit.recipes import coherence
 from anchorkit.recipes.box_head import BoxHead
-from anchorkit.recipes.coherence import check_coherence, check_users_assignment
+from anchorkit.recipes.one_to_one import OneToOne
 from anchorkit.recipes.overrides import overridden
 
-Framework = Literal["detectron2", "torchvision", "mmdet", "yolov5", "darknet", "caffe"]
+Framework = Literal[
+    "detectron2", "torchvision", "mmdet", "yolov5", "darknet", "caffe", "ultralytics", "yolox"
+]
 
 
 @dataclass(frozen=True)
@@ -57,6 +58,7 @@ class Recipe(nn.Module):
         num_classes: foreground classes.
         plus_one: right and bottom edges name the last pixel inside, so widths are x2 − x1 + 1.
         box_head: a second stage. With one, the recipe itself is the RPN, and takes all classes as one.
+        one_to_one: a second head, which is the one that detects. With one, `nms` is usually None.
     """
 
     name: str = "custom"
@@ -69,35 +71,46 @@ class Recipe(nn.Module):
     plus_one: bool = False
     coder: BoxCoder
     box_loss: BoxLoss
-    criterion: AnchorLoss | DarknetLoss | YoloV5Loss
-    selector: TopPerLevel | TopPerClass | ObjectnessGate
+    criterion: Criterion
+    selector: Selector
     postprocess: Postprocess
-    nms: NMS
+    nms: NMS | None
     training_proposals: TrainingProposals | None = None
     box_head: BoxHead | None = None
+    one_to_one: OneToOne | None = None
 
     def __post_init__(self) -> None:
         super().__init__()
         check_fields(self)
-        check_coherence(self)
-        start = None
-        if isinstance(self.criterion, AnchorLoss) and self.criterion.normalizer == "running-positives":
-            start = torch.tensor(self.criterion.initial_positives, dtype=torch.float32)
+        self._check_coherence()
+        start = getattr(self.criterion, "running_start", None)
         self.running_positives: Tensor | None
-        self.register_buffer("running_positives", start)
+        self.register_buffer("running_positives", start and torch.tensor(start, dtype=torch.float32))
+
+    @property
+    def head(self) -> HeadSpec:
+        """The outputs that the head must give for each anchor."""
+        trained = self.criterion.head(1 if self.box_head else self.num_classes)
+        channels = getattr(self.coder, "box_channels", 4)
+        return HeadSpec(
+            trained.logits, channels, trained.softmax, trained.confidence, self.one_to_one is not None
+        )
+
+    @property
+    def rule(self) -> MatchRule:
+        """The assigner's rule, under which boxes share anchors only if the criterion trains them so."""
+        rule, shares = rule_of(self.assigner), getattr(self.criterion, "shares_anchors", None)
+        return rule if shares is None else dataclasses.replace(rule, shares_anchors=shares)
 
     @property
     def num_logits(self) -> int:
         """The head's class logits for each anchor: one for each class, plus background under softmax."""
-        softmax = isinstance(self.criterion, AnchorLoss) and isinstance(
-            self.criterion.classification, SoftmaxLoss
-        )
-        return (1 if self.box_head else self.num_classes) + softmax
+        return self.head.logits
 
     @property
     def has_objectness(self) -> bool:
-        """Whether the head also gives each anchor an objectness logit, as YOLO's does."""
-        return not isinstance(self.criterion, AnchorLoss)
+        """Whether the head gives each anchor one more logit: YOLO's objectness, or FCOS's centre-ness."""
+        return self.head.confidence is not None
 
     def replace(self, **keywords: Any) -> "Recipe":
         """Return a new recipe with some parts or settings changed. The keywords are those of `preset`."""
@@ -130,38 +143,83 @@ class Recipe(nn.Module):
             device = torch.device("cuda", torch.cuda.current_device())
         return anchor_grid(self.generator, as_size(image_size), grids, device, self.plus_one)
 
-    def assign(
-        self, anchors: AnchorGrid, targets: TargetDicts, predictions: Predictions | None = None
-    ) -> Assignment:
-        """Match anchors to boxes. Deterministic: nothing is sampled.
+    def pack(self, anchors: AnchorGrid, targets: TargetDicts | Targets) -> Targets:
+        """Join and screen a batch's boxes, on the anchors' device. `assign` and `loss` do this themselves.
 
         Args:
             targets: for each image, "boxes" (G, 4) xyxy input pixels and "labels" (G,) from 0; optionally
-                "iscrowd" (G,) and "image_size", the unpadded (height, width).
-            predictions: for rules that read them. Without any, YOLOv3 and v4 ignore no anchors.
+                "iscrowd" (G,) and "image_size", the unpadded (height, width). Or what this returned.
         """
-        return self._assign(anchors, self._pack(anchors, targets), predictions)
+        if isinstance(targets, Targets):
+            return targets
+        return pack_targets(
+            targets,
+            anchors.image_size,
+            anchors.device,
+            self.num_classes,
+            class_agnostic=self.box_head is not None,
+            border=self.border,
+            plus_one=self.plus_one,
+        )
+
+    def assign(
+        self, anchors: AnchorGrid, targets: TargetDicts | Targets, predictions: Predictions | None = None
+    ) -> Assignment:
+        """Match anchors to boxes, as `loss` trains them. Deterministic: nothing is sampled.
+
+        Args:
+            targets: as for `pack`.
+            predictions: for rules that read them. Without any, YOLOv3 and v4 ignore no anchors, and the
+                task-aligned assigner and SimOTA pair each box with all of its candidates.
+        """
+        return self._assign(self.assigner, anchors, self.pack(anchors, targets), predictions)
+
+    def step(
+        self,
+        predictions: Predictions,
+        anchors: AnchorGrid,
+        targets: TargetDicts | Targets,
+        *,
+        generator: torch.Generator | None = None,
+    ) -> Step:
+        """Return what the criterion is given: `loss` is `criterion.compute` of this."""
+        packed = self.pack(anchors, targets)
+        assignment = self._assign(self.assigner, anchors, packed, predictions)
+        if self.running_positives is not None and self.running_positives.device != anchors.device:
+            self.to(anchors.device)
+        state = generator, self.running_positives, self.training
+        return Step(predictions, anchors, packed, assignment, self.coder, self.box_loss, *state)
 
     def loss(
         self,
         predictions: Predictions,
         anchors: AnchorGrid,
-        targets: TargetDicts,
+        targets: TargetDicts | Targets,
         *,
         generator: torch.Generator | None = None,
+        progress: float = 0.0,
     ) -> dict[str, Tensor]:
-        """Return the weighted float32 terms "cls", "box" and, for YOLO, "obj". Train on their sum.
+        """Return the criterion's weighted float32 terms, such as "cls" and "box". Train on their sum.
 
-        `generator` seeds the RPN's sampling.
+        Args:
+            generator: seeds the RPN's sampling.
+            progress: from 0 in the first epoch to 1 in the last. It sets a one-to-one head's share.
         """
-        packed = self._pack(anchors, targets)
-        assignment = self._assign(anchors, packed, predictions)
-        if self.running_positives is not None and self.running_positives.device != anchors.device:
-            self.to(anchors.device)
-        state = generator, self.running_positives, self.training
-        return self.criterion.compute(
-            Step(predictions, anchors, packed, assignment, self.coder, self.box_loss, *state)
+        step = self.step(predictions, anchors, targets, generator=generator)
+        terms = self.criterion.compute(step)
+        if self.one_to_one is None:
+            return terms
+
+        if predictions.one_to_one is None:
+            raise AnchorkitError(
+                "This recipe trains two heads. Pass Predictions(..., one_to_one=Predictions(...))."
+            )
+        assignment = self._assign(self.one_to_one.assigner, anchors, step.targets, predictions.one_to_one)
+        second = self.criterion.compute(
+            dataclasses.replace(step, predictions=predictions.one_to_one, assignment=assignment)
         )
+        share = self.one_to_one.share(progress)
+        return {name: term.lerp(second[name], share) for name, term in terms.items()}
 
     def detect(
         self,
@@ -172,8 +230,11 @@ class Recipe(nn.Module):
         """Return each image's "boxes" (k, 4) xyxy input pixels, "scores" (k,) and "labels" (k,), best first.
 
         `image_sizes` are the unpadded (height, width) that boxes are clipped to. A two-stage recipe returns
-        its test-time proposals.
+        its test-time proposals. One with a one-to-one head takes that head's predictions, alone or as the
+        `one_to_one` of the other's.
         """
+        if self.one_to_one is not None:
+            predictions = predictions.one_to_one or predictions
         return self._detect(predictions, anchors, image_sizes, self.selector, self.postprocess)
 
     def propose(
@@ -194,8 +255,7 @@ class Recipe(nn.Module):
                 f"The recipe {self.name!r} has one stage and makes no proposals. Use detect."
             )
         if limits is not None and (self.training if training is None else training):
-            assert isinstance(selector, TopPerLevel)
-            selector = dataclasses.replace(selector, top_k=limits.training_top_k)
+            selector = dataclasses.replace(selector, top_k=limits.training_top_k)  # type: ignore[type-var]
             postprocess = dataclasses.replace(
                 postprocess,
                 max_candidates=limits.training_max_candidates,
@@ -203,29 +263,39 @@ class Recipe(nn.Module):
             )
         return self._detect(predictions, anchors, image_sizes, selector, postprocess)
 
-    def _pack(self, anchors: AnchorGrid, targets: TargetDicts) -> Targets:
-        return pack_targets(
-            targets,
-            anchors.image_size,
-            anchors.device,
-            self.num_classes,
-            class_agnostic=self.box_head is not None,
-            border=self.border,
-            plus_one=self.plus_one,
+    def _check_coherence(self) -> None:
+        head = self.head
+        assigners = [self.assigner, *([self.one_to_one.assigner] if self.one_to_one else [])]
+        coherence.check_parts(
+            [self.coder, self.box_loss, self.criterion, *assigners], self.generator, self.coder
         )
+        for assigner in assigners:
+            coherence.check_assigner(assigner, self.generator, self.coder, head, self.border)
+        coherence.check_heads(head, self.selector.head(1 if self.box_head else self.num_classes))
+        by_level = hasattr(self.selector, "quota") and self.selector.quota.within == "level"
+        if self.box_head and not (by_level and head == HeadSpec(head.logits, softmax=head.softmax)):
+            raise AnchorkitError(
+                "A box_head needs a first stage whose selector is TopPerLevel, with one head of four deltas."
+            )
+        if self.box_head is None and self.training_proposals is not None:
+            raise AnchorkitError("training_proposals are for a box_head. Give both or neither.")
 
-    def _assign(self, anchors: AnchorGrid, targets: Targets, predictions: Predictions | None) -> Assignment:
+    def _assign(
+        self, assigner: Assigner, anchors: AnchorGrid, targets: Targets, predictions: Predictions | None
+    ) -> Assignment:
         if predictions is not None:
-            predictions._check(anchors, self.num_logits, self.has_objectness)
+            predictions.check(anchors, self.head)
             _check_batch(predictions, targets.batch_size, "targets")
         before = self.border is None or self.border.before_matching
-        assignment = self.assigner.assign(
-            anchors, targets if before else targets._replace(bounds=None), predictions, self.coder
+        assignment = run_assigner(
+            assigner, anchors, targets if before else targets._replace(bounds=None), predictions, self.coder
         )
-        if not type(self.assigner).__module__.startswith("anchorkit."):
-            assignment = check_users_assignment(assignment, anchors, targets)
+        shares = getattr(self.criterion, "shares_anchors", None)
+        if shares is not None and shares != assignment.shares_anchors:
+            are_candidates = predictions is None and rule_of(assigner).reads_predictions
+            assignment = dataclasses.replace(assignment, shares_anchors=shares or are_candidates)
         if targets.bounds is not None:
-            assignment = assignment._only(anchors.inside(targets.bounds))
+            assignment = assignment.only(anchors.inside(targets.bounds))
         if targets.has_crowds:
             matched = operators.ignore_crowds(assignment.matched, anchors.tables, targets)
             assignment = dataclasses.replace(assignment, matched=matched)
@@ -237,16 +307,16 @@ class Recipe(nn.Module):
         predictions: Predictions,
         anchors: AnchorGrid,
         image_sizes: Sequence[Size] | Tensor | None,
-        selector: TopPerLevel | TopPerClass | ObjectnessGate,
+        selector: Selector,
         postprocess: Postprocess,
     ) -> Detections:
-        predictions._check(anchors, self.num_logits, self.has_objectness)
+        predictions.check(anchors, self.head)
         if image_sizes is None:
             image_sizes = [anchors.image_size] * predictions.batch_size
         _check_batch(predictions, len(image_sizes), "image_sizes")
         images, indices, labels, scores = selector.select(predictions, anchors)
         selected = anchors.take(indices)
-        boxes = self.coder.decode(predictions._delta_rows(images, indices), selected).float()
+        boxes = self.coder.decode(predictions.delta_rows(images, indices), selected).float()
         candidates = Candidates(images, boxes, scores, labels, selected.levels)
         return postprocess.apply(candidates, self.nms, image_sizes, anchors.image_size, self.plus_one)
 

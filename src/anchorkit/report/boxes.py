@@ -7,15 +7,18 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from anchorkit.analysis.audit import Audit
+from anchorkit.report.findings import goes_by_centres
 from anchorkit.report.text import printable
 
 # With plain x1 to y2, a copy saved in the dataset's folder would be read as more annotations.
 _COLUMNS = (
     *("recipe", "image", "location", "class", "verdict", "cause", "neighbour", "detail"),
     *("box_x1", "box_y1", "box_x2", "box_y2"),
-    *("input_width", "input_height", "best_iou", "positives", "level"),
+    *("input_width", "input_height", "best_iou", "positives", "level", "candidates", "cell_centres"),
 )
 _ROWS_AT_ONCE = 50_000
+_CROWDED, _TOO_LARGE = "more boxes than candidates in its cluster", "too large for the bins"
+_DETAILS = np.array(["", _CROWDED, _TOO_LARGE, f"{_CROWDED}; {_TOO_LARGE}"], object)
 
 
 def boxes_csv(audits: Sequence[Audit]) -> bytes:
@@ -44,6 +47,10 @@ def _box_rows(audit: Audit) -> Iterator[Sequence[object]]:
         found = zip(rows.tolist(), dataset.box_origins[rows].tolist(), strict=True)
         return [f"{origins[origin]} {number}" if row >= 0 else "" for row, (origin, number) in found]
 
+    def where(applies: bool, values: np.ndarray) -> list[object]:
+        return values.tolist() if applies else [""] * len(values)
+
+    by_centres = goes_by_centres(audit)
     for start in range(0, audit.boxes, _ROWS_AT_ONCE):
         rows = np.arange(start, min(start + _ROWS_AT_ONCE, audit.boxes))
         yield from zip(
@@ -54,11 +61,13 @@ def _box_rows(audit: Audit) -> Iterator[Sequence[object]]:
             audit.verdicts[rows].tolist(),
             audit.causes[rows].tolist(),
             locations(audit.neighbours[rows]),
-            [""] * len(rows),
+            _DETAILS[audit.crowded[rows] + 2 * audit.too_large[rows]].tolist(),
             *np.hstack([dataset.boxes[rows], audit.sides[rows]]).astype(float).round(2).T.tolist(),
-            audit.best_iou[rows].astype(float).round(4).tolist(),
-            audit.positives[rows].tolist(),
-            audit.levels[rows].tolist(),
+            where(not by_centres, audit.best_iou[rows].astype(float).round(4)),
+            where(audit.counted == "positives", audit.positives[rows]),
+            where(not by_centres, audit.levels[rows]),
+            where(audit.counted == "candidates", audit.positives[rows]),
+            where(by_centres, audit.cell_centres[rows]),
             strict=True,
         )
 

@@ -5,16 +5,19 @@ from collections.abc import Iterator
 import numpy as np
 
 from anchorkit.analysis.advice import Advice
-from anchorkit.analysis.audit import Audit
+from anchorkit.analysis.audit import Audit, first_skipped, largest_missed
 from anchorkit.analysis.causes import CAUSES
 from anchorkit.analysis.fit import Fit
-from anchorkit.analysis.rules import Rule
 from anchorkit.data.screen import Reason
-from anchorkit.geometry.resize import Letterbox, ShortSide, Stretch
 from anchorkit.recipes.recipe import Recipe
 from anchorkit.report.text import counted, percent, printable
 
 _ANCHORS_NAMED = 6
+
+
+def goes_by_centres(audit: Audit) -> bool:
+    """Tell whether the recipe looks only at where the anchors' centres lie, so that IoU means nothing."""
+    return audit.recipe.rule.test == "centre"
 
 
 def lead(audit: Audit) -> str:
@@ -22,11 +25,17 @@ def lead(audit: Audit) -> str:
     total = audit.boxes
     if not total:
         return "There are no usable boxes to audit."
+    by_centres = goes_by_centres(audit)
+    if audit.covered == total and by_centres:
+        return "Every box holds the centre of a cell that may learn it."
     if audit.covered == total:
         return f"Every box is covered, at a mean best IoU of {audit.mean_best_iou:.2f}."
     unseen = f"never sees {audit.missed:,} of {counted(total, 'box')} ({percent(audit.missed, total)})"
-    weak = f"{percent(audit.fallback, total)} only through a fallback anchor"
+    means = "cells whose centres lie outside them" if by_centres else "a fallback anchor"
+    weak = f"{percent(audit.fallback, total)} only through {means}"
     learner = "The RPN" if audit.recipe.box_head else "Training"  # A second stage is given the true boxes.
+    if audit.counted == "candidates" and not audit.missed:
+        return f"Every box has candidates, but {percent(audit.fallback, total)} hold no cell centre."
     if audit.missed and audit.fallback:
         return f"{learner} {unseen}, and sees another {weak}."
     return f"{learner} {unseen}." if audit.missed else f"{learner} sees every box, but {weak}."
@@ -45,7 +54,7 @@ def remarks(audit: Audit) -> Iterator[str]:
     """Yield what must be read beside the verdicts."""
     if not audit.boxes:
         return
-    rule = Rule.of(audit.recipe.assigner)
+    rule = audit.recipe.rule
     for verdict in ("missed", "fallback"):
         counts = {cause: row[verdict] for cause, row in audit.by_cause.items() if row[verdict]}
         if counts:
@@ -54,11 +63,13 @@ def remarks(audit: Audit) -> Iterator[str]:
             yield f"Main cause among {verdict} boxes ({share}): {CAUSES[cause]}."
     low, high = np.percentile(audit.sizes, (5, 95))
     anchor_sizes = [(anchor.width * anchor.height) ** 0.5 for anchor in audit.anchor_use]
-    yield (
-        f"After the resize, nine boxes in ten are {low:.0f} to {high:.0f} px in size (√area). "
-        f"The anchors are {min(anchor_sizes):.0f} to {max(anchor_sizes):.0f} px."
+    yield f"After the resize, nine boxes in ten are {low:.0f} to {high:.0f} px in size (√area). " + (
+        f"The finest cells are {audit.recipe.generator.strides[0]} px apart."
+        if goes_by_centres(audit)
+        else f"The anchors are {min(anchor_sizes):.0f} to {max(anchor_sizes):.0f} px."
     )
-    if rule.test == "none":
+    yield from _limits_of_points(audit)
+    if rule.test == "none" and not rule.reads_predictions:
         close = int((audit.best_iou >= rule.threshold).sum())
         yield (
             f"{type(audit.recipe.assigner).__name__} has no fixed threshold, so any positive counts as "
@@ -80,6 +91,30 @@ def remarks(audit: Audit) -> Iterator[str]:
         yield from _best_remedy(audit.advice)
 
 
+def _limits_of_points(audit: Audit) -> Iterator[str]:
+    if audit.counted == "candidates":
+        yield (
+            "The counts are of candidates: the cells that a box may take. In training, the network's "
+            "predictions pick its positives from them, so it has fewer, and may have none."
+        )
+    if audit.crowded_out:
+        yield (
+            f"{counted(int(audit.crowded.sum()), 'box')} lie in clusters with more boxes than candidates. A "
+            f"cell learns one box, so at least {audit.crowded_out:,} "
+            f"({percent(audit.crowded_out, audit.boxes)} of all) get no positive, whatever the network "
+            f"predicts."
+        )
+    if too_large := int(audit.too_large.sum()):
+        reach = getattr(audit.recipe.coder, "max_distance", 0) * max(
+            anchor.width for anchor in audit.anchor_use
+        )
+        yield (
+            f"Too large for the bins: {counted(too_large, 'box')} ({percent(too_large, audit.boxes)}). A "
+            f"predicted box is at most {2 * reach:.0f} px across. A smaller input, a coarser level or more "
+            f"bins would help."
+        )
+
+
 def _best_remedy(advice: Advice) -> Iterator[str]:
     """Yield a sentence on the cheapest of the changes that cover about the most, if it gains a point."""
     now = advice.current
@@ -98,11 +133,11 @@ def _best_remedy(advice: Advice) -> Iterator[str]:
 
 
 def verdict_meanings(audit: Audit) -> dict[str, str]:
-    return {
-        "covered": audit.covered_means,
-        "fallback": "positives only through promotion or a forced match",
-        "missed": "no positive anchor",
-    }
+    fallback = "positives only through promotion or a forced match"
+    if goes_by_centres(audit):
+        fallback = f"{audit.counted} only in the cells around it"
+    missed = "no candidate" if audit.counted == "candidates" else "no positive anchor"
+    return {"covered": audit.covered_means, "fallback": fallback, "missed": missed}
 
 
 def idle_anchors(audit: Audit) -> Iterator[str]:
@@ -125,8 +160,8 @@ def missed_boxes(audit: Audit, limit: int) -> Iterator[tuple[str, str]]:
         width, height = audit.sides[row]
         return f"{dataset.class_names[dataset.labels[row]]} of {width:.1f}×{height:.1f} px"
 
-    for row in audit._missed_rows(limit):
-        cause, neighbour = CAUSES[audit._example(row)["cause"]], audit.neighbours[row]
+    for row in largest_missed(audit, limit):
+        cause, neighbour = CAUSES[audit.causes[row]], audit.neighbours[row]
         if neighbour >= 0:
             twin = (dataset.boxes[row] == dataset.boxes[neighbour]).all()
             taker = "an identical box" if twin else f"the {named(neighbour)}"
@@ -137,7 +172,7 @@ def missed_boxes(audit: Audit, limit: int) -> Iterator[tuple[str, str]]:
 
 def skipped_records(audit: Audit, limit: int) -> Iterator[tuple[str, str]]:
     """Yield the place and the fault of the first bad records of each kind. A crowd region is no fault."""
-    for record in audit._skipped_records(limit):
+    for record in first_skipped(audit.dataset, limit):
         if record.reason != Reason.CROWD:
             place = f"{record.location} ({record.image})" if record.image else record.location
             yield printable(place), printable(": ".join(filter(None, [record.reason, record.detail])))
@@ -152,7 +187,7 @@ def advice_note(advice: Advice) -> str:
         f"Each was run on the same {counted(advice.images, 'image')}. Gain is in points of coverage, "
         "and the cost is in anchors an image."
     )
-    if any(Rule.of(remedy.recipe.assigner).test == "none" for remedy in advice.remedies):
+    if any(remedy.recipe.rule.test == "none" for remedy in advice.remedies):
         note += (
             " ATSS and Wasserstein count any positive as cover, but bring no anchor nearer to a box. "
             "In our benchmark, better anchors gained far more AP: try those first."
@@ -161,14 +196,4 @@ def advice_note(advice: Advice) -> str:
 
 
 def resize_rule(recipe: Recipe) -> str:
-    resize = recipe.resize
-    if isinstance(resize, ShortSide):
-        return f"short side {resize.short_side}, long side at most {resize.max_long_side}"
-    how = (
-        "letterboxed to"
-        if isinstance(resize, Letterbox)
-        else "stretched to"
-        if isinstance(resize, Stretch)
-        else "input"
-    )
-    return "{} {} × {}".format(how, *resize.input_size)
+    return getattr(recipe.resize, "description", "input {} × {}".format(*recipe.resize.input_size))

@@ -89,6 +89,7 @@ def _render(audits: Sequence[Audit], source: str, **content: Any) -> str:
         version=__version__,
         colours=plots.COLOURS,
         resize=findings.resize_rule(first.recipe),
+        by_centres=findings.goes_by_centres(first),
         meanings=findings.verdict_meanings(first),
         plots=plots.size_plots(audits) if first.boxes else [],
         most_points=plots.MOST_POINTS,
@@ -108,7 +109,7 @@ def _render(audits: Sequence[Audit], source: str, **content: Any) -> str:
 def _config(recipe: Recipe) -> Config | None:
     """Return the recipe as its framework wants it, else as our file; None if it has a user's own parts."""
     caveats = []
-    if recipe.framework not in (None, "caffe"):
+    if recipe.framework not in (None, "caffe") and not getattr(recipe.generator, "is_points", False):
         try:
             with warnings.catch_warnings(record=True, action="always", category=UserWarning) as caught:
                 text = configs.export_config(recipe, recipe.framework)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from anchorkit.analysis.audit import Audit
-from anchorkit.analysis.outcomes import FALLBACK, MISSED, VERDICTS
+from anchorkit.analysis.outcomes import VERDICTS
 from anchorkit.data import Dataset, open_image
 from anchorkit.errors import AnchorkitError
 
@@ -33,10 +33,10 @@ class Picture(NamedTuple):
 
 def worst_images(audits: Sequence[Audit], count: int) -> list[Picture]:
     """Return the images with the most missed boxes in the first audit, and then with the most fallbacks."""
-    dataset, verdicts = audits[0].dataset, audits[0]._outcomes.verdicts
+    dataset, verdicts = audits[0].dataset, audits[0].verdicts
     missed, fallback = (
         np.bincount(dataset.box_images[verdicts == verdict], minlength=len(dataset))
-        for verdict in (MISSED, FALLBACK)
+        for verdict in ("missed", "fallback")
     )
     return [
         Picture(
@@ -54,8 +54,8 @@ def worst_images(audits: Sequence[Audit], count: int) -> list[Picture]:
 def _drawing(audit: Audit, image: int) -> dict[str, Layer]:
     rows = slice(*audit.dataset.offsets[image : image + 2])
     layers = {}
-    for code, verdict in enumerate(VERDICTS):
-        boxes = audit.dataset.boxes[rows][audit._outcomes.verdicts[rows] == code]
+    for verdict in VERDICTS:
+        boxes = audit.dataset.boxes[rows][audit.verdicts[rows] == verdict]
         path = "".join(
             f"M{x1:.1f} {y1:.1f}H{x2:.1f}V{y2:.1f}H{x1:.1f}z"
             for x1, y1, x2, y2 in boxes[:_MOST_BOXES].tolist()

@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, NullLocator
 
 from anchorkit.analysis.audit import Audit
-from anchorkit.analysis.outcomes import MISSED, VERDICTS
+from anchorkit.report.findings import goes_by_centres
 
 # Apart in lightness as well as in hue, for readers who are colour-blind.
 COLOURS = {"covered": "#2a9d9f", "fallback": "#f0b03f", "missed": "#c9283e"}
@@ -55,14 +55,18 @@ def _plot(audit: Audit, rows: np.ndarray, shapes: np.ndarray, limits: tuple[floa
     axes.tick_params(length=0, labelsize=9)
     axes.grid(linewidth=0.6)
 
-    rows = rows[np.argsort(audit._outcomes.verdicts[rows] == MISSED, kind="stable")]  # the missed on top
-    colours = to_rgba_array([COLOURS[verdict] for verdict in VERDICTS])[audit._outcomes.verdicts[rows]]
+    rows = rows[np.argsort(audit.verdicts[rows] == "missed", kind="stable")]  # the missed on top
+    colours = to_rgba_array([COLOURS[verdict] for verdict in audit.verdicts[rows]])
     dot = np.interp(len(rows), (100, 2000, MOST_POINTS), (22, 8, 4))
     widths, heights = audit.sides[rows].T
     axes.scatter(widths, heights, s=dot, c=colours, alpha=0.7, linewidths=0, rasterized=True)
-    used = np.array([anchor.positives > 0 for anchor in audit.anchor_use])
-    fill, edge = np.where(used, _INK, "white").tolist(), np.where(used, "white", _INK).tolist()
-    axes.scatter(shapes[:, 0], shapes[:, 1], s=22, marker="D", c=fill, edgecolors=edge, linewidths=0.7)
+    if goes_by_centres(audit):  # Above and to the right of these lines, a box always holds a centre.
+        for line in (axes.axvline, axes.axhline):
+            line(audit.recipe.generator.strides[0], color=_INK, linewidth=0.8, linestyle="--")
+    else:
+        used = np.array([anchor.positives > 0 for anchor in audit.anchor_use])
+        fill, edge = np.where(used, _INK, "white").tolist(), np.where(used, "white", _INK).tolist()
+        axes.scatter(shapes[:, 0], shapes[:, 1], s=22, marker="D", c=fill, edgecolors=edge, linewidths=0.7)
 
     svg = io.StringIO()
     figure.savefig(svg, format="svg", dpi=180, metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))

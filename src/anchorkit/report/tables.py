@@ -9,6 +9,7 @@ from anchorkit.analysis.audit import Audit
 from anchorkit.analysis.causes import CAUSES
 from anchorkit.analysis.outcomes import VERDICTS
 from anchorkit.analysis.tally import Tally
+from anchorkit.assign.assigner import MatchRule
 from anchorkit.geometry.grid import AnchorGrid
 from anchorkit.report.text import percent, printable
 
@@ -46,9 +47,10 @@ def before_and_after(audits: Sequence[Audit]) -> Table:
 
 def by_size(audits: Sequence[Audit]) -> Table:
     """This and the next three tables take one audit, or two: before and after."""
-    return _verdict_table(
+    table = _verdict_table(
         "By size", "√area, px", [audit.by_size for audit in audits], list(audits[0].by_size)
     )
+    return _in_terms_of(audits[0].recipe.rule, table)
 
 
 def by_class(audits: Sequence[Audit]) -> Table:
@@ -56,7 +58,8 @@ def by_class(audits: Sequence[Audit]) -> Table:
     worst_first = sorted(
         tallies, key=lambda name: (tallies[name].share("covered"), tallies[name].mean_best_iou)
     )
-    return _verdict_table("By class", "class", [audit.by_class for audit in audits], worst_first)
+    table = _verdict_table("By class", "class", [audit.by_class for audit in audits], worst_first)
+    return _in_terms_of(audits[0].recipe.rule, table)
 
 
 def by_cause(audits: Sequence[Audit]) -> Table:
@@ -82,7 +85,11 @@ def positives_by_level(audits: Sequence[Audit]) -> Table:
             _change(map(percent, shares)),
         ]
         rows.append(Row(levels[0].name, cells, [{"amount": share} for share in shares]))
-    return Table("Positives by level", ("level", "anchors an image", "positives", "share"), rows)
+    return Table(
+        f"{audits[0].counted.capitalize()} by level",
+        ("level", "anchors an image", audits[0].counted, "share"),
+        rows,
+    )
 
 
 def by_level(audit: Audit) -> Table:
@@ -110,7 +117,8 @@ def remedies(advice: Advice) -> Table:
         )
 
     headers = "change", "covered", "gain", "missed", "best IoU", "positives", "anchors"
-    return Table("What would help", headers, [row(remedy) for remedy in (current, *advice.remedies)])
+    table = Table("What would help", headers, [row(remedy) for remedy in (current, *advice.remedies)])
+    return _in_terms_of(current.recipe.rule, table)
 
 
 def levels(anchors: AnchorGrid) -> Table:
@@ -131,15 +139,26 @@ def levels(anchors: AnchorGrid) -> Table:
 
 
 def _overall(title: str, audits: Sequence[Audit], names: Sequence[str]) -> Table:
-    rows = [
-        Row(
-            printable(name),
-            [*_tally_cells([audit.overall])[1:], f"{audit.anchors_per_image:,.0f}"],
-            [_verdict_bar(audit.overall)],
-        )
-        for audit, name in zip(audits, names, strict=True)
-    ]
+    rows = []
+    for audit, name in zip(audits, names, strict=True):
+        _, *verdicts, iou, positives = _tally_cells([audit.overall])
+        iou = "n/a" if audit.recipe.rule.test == "centre" else iou
+        positives = f"{positives} candidates" if audit.counted == "candidates" else positives
+        cells = [*verdicts, iou, positives, f"{audit.anchors_per_image:,.0f}"]
+        rows.append(Row(printable(name), cells, [_verdict_bar(audit.overall)]))
     return Table(title, ("", *_TALLY_HEADERS[1:], "anchors"), rows)
+
+
+def _in_terms_of(rule: MatchRule, table: Table) -> Table:
+    """Leave out IoU where only centres count, and call candidates by their name."""
+    shown = [
+        at for at, header in enumerate(table.headers[1:]) if header != "best IoU" or rule.test != "centre"
+    ]
+    names = {"positives": "candidates"} if rule.reads_predictions else {}
+    headers = table.headers[0], *(names.get(table.headers[at + 1], table.headers[at + 1]) for at in shown)
+    return Table(
+        table.title, headers, [row._replace(cells=[row.cells[at] for at in shown]) for row in table.rows]
+    )
 
 
 def _verdict_bar(tally: Tally) -> Bar:

@@ -46,8 +46,10 @@ def audit_blocks(audit: Audit, source: str) -> Blocks:
     yield Text()
     yield _verdicts(audit)
     if audit.boxes:
-        for table in (tables.by_size([audit]), tables.by_class([audit]), tables.by_level(audit)):
+        for table in (tables.by_size([audit]), tables.by_class([audit])):
             yield from _table(table)
+        if not findings.goes_by_centres(audit):
+            yield from _table(tables.by_level(audit))
         yield from _table(tables.positives_by_level([audit]))
         yield from (_note(line) for line in findings.idle_anchors(audit))
         yield from _table(tables.by_cause([audit]))
@@ -98,7 +100,8 @@ def recipe_blocks(recipe: Recipe, anchors: AnchorGrid) -> Blocks:
     yield Text()
     yield _pairs((name, printable(part)) for name, part in parts.items() if part is not None)
     yield from _table(tables.levels(anchors))
-    yield from _cell_anchors(anchors)
+    if not getattr(recipe.generator, "is_points", False):
+        yield from _cell_anchors(anchors)
 
 
 def _title(audit: Audit, source: str) -> Text:
@@ -121,11 +124,13 @@ def _verdicts(audit: Audit) -> RenderableType:
     grid.add_row(
         "  skipped", f"{sum(audit.skipped.values()):,}", "", Text(findings.skipped_summary(audit), "dim")
     )
-    if audit.boxes:
+    if audit.boxes and not findings.goes_by_centres(audit):
         grid.add_row(
             "  best IoU", f"{audit.mean_best_iou:.3f}", "", Text("mean best IoU with any anchor", "dim")
         )
-        grid.add_row("  positives", f"{audit.positives_per_box:.1f}", "", Text("mean positives a box", "dim"))
+    if audit.boxes:
+        mean = Text(f"mean {audit.counted} per box", "dim")
+        grid.add_row(f"  {audit.counted}", f"{audit.positives_per_box:.1f}", "", mean)
     return _indented(grid)
 
 

@@ -12,12 +12,12 @@ from anchorkit.data import Dataset
 from anchorkit.errors import AnchorkitError
 from anchorkit.recipes.recipe import Recipe
 from anchorkit.training import augment
+from anchorkit.training.architectures import ARCHITECTURES, default_architecture
 from anchorkit.training.augment import Scene
 from anchorkit.training.inputs import open_dataset_image, padded_batch, resized_pixels
 from anchorkit.training.settings import Settings
 
 _CACHE_BYTES = 2**29  # A dataset that is this small once resized stays in memory, in each loading process.
-_YOLO_MOSAIC = 0.5
 _MOSAIC_UNTIL = 0.8  # The last epochs see whole images, as the detector will.
 
 
@@ -37,7 +37,8 @@ class Batches(torch.utils.data.Dataset[Batch]):
         self.batch_size = settings.batch_size
         self.steps_per_epoch = -(-len(dataset) // self.batch_size)
         self.placement = recipe.resize.place(dataset.image_sizes)
-        self.mosaic = _YOLO_MOSAIC * recipe.has_objectness if settings.mosaic is None else settings.mosaic
+        architecture = ARCHITECTURES[settings.architecture or default_architecture(recipe)]
+        self.mosaic = architecture.mosaic if settings.mosaic is None else settings.mosaic
         self._caches = 3 * self.placement.resized.prod(axis=1).sum() <= _CACHE_BYTES
         self._cache: dict[int, Scene] = {}
         self._problems: dict[int, str] = {}

@@ -9,18 +9,17 @@ from torch import Tensor, nn
 
 from anchorkit.assign.targets import TargetDicts
 from anchorkit.detect.postprocess import Detections
-from anchorkit.detect.selectors import TopPerClass
 from anchorkit.errors import AnchorkitError
 from anchorkit.geometry.grid import AnchorGrid, Size
 from anchorkit.interop.configs import load_recipe
-from anchorkit.losses.regression import DarknetBoxLoss
 from anchorkit.predictions import Predictions
 from anchorkit.recipes.recipe import Recipe
+from anchorkit.training.architectures import ARCHITECTURES, default_architecture
 from anchorkit.training.backbone import Backbone
 from anchorkit.training.extra import require_extra
-from anchorkit.training.heads import AnchorHead, RegionHead, YoloHead
+from anchorkit.training.heads import RegionHead, TwoHeads
 from anchorkit.training.neck import Neck
-from anchorkit.training.settings import Settings
+from anchorkit.training.settings import ArchitectureName, Settings
 
 
 class Detector(nn.Module):
@@ -34,6 +33,9 @@ class Detector(nn.Module):
         pretrained: download the backbone's weights.
         freeze_stem: do not train the backbone's layers up to stride 4. By default, if they are pretrained.
         width: the channels of the neck and the heads, a multiple of 8. The papers' is about 256.
+        architecture: the neck and the head, by name. By default those of the recipe's family.
+        network: a module of your own in place of all those, for a recipe of one stage. It takes (B, 3, H, W)
+            float RGB from 0 to 1, and returns `Predictions`.
     """
 
     def __init__(
@@ -44,33 +46,48 @@ class Detector(nn.Module):
         pretrained: bool = Settings.pretrained,
         freeze_stem: bool | None = None,
         width: int = Settings.width,
+        architecture: ArchitectureName | None = None,
+        network: nn.Module | None = None,
     ) -> None:
-        require_extra()
         super().__init__()
-        Settings(backbone=backbone, width=width)  # checks them
-        self.recipe = recipe = recipe if isinstance(recipe, Recipe) else load_recipe(recipe)
-        strides = recipe.generator.strides
-        is_ssd = isinstance(recipe.selector, TopPerClass)
+        self.recipe = recipe = load_recipe(recipe)
+        self.network = network
+        self.region_head: RegionHead | None = None
+        if network is not None:
+            if recipe.box_head:
+                raise AnchorkitError("A network of your own needs a recipe of one stage. Set box_head=None.")
+            return
+
+        require_extra()
+        Settings(backbone=backbone, width=width, architecture=architecture)  # checks them
+        layers, strides = (
+            ARCHITECTURES[architecture or default_architecture(recipe)],
+            recipe.generator.strides,
+        )
         frozen = pretrained if freeze_stem is None else freeze_stem
+        # These three are the detector's own children, because stored weights go by their names.
         self.backbone = Backbone(backbone, min(strides), pretrained=pretrained, freeze_stem=frozen)
         self.neck = Neck(
             self.backbone.channels,
             self.backbone.strides,
             strides,
             width,
-            top_down=not is_ssd,
-            bottom_up=recipe.has_objectness and not isinstance(recipe.box_loss, DarknetBoxLoss),
+            top_down=layers.top_down,
+            bottom_up=layers.bottom_up,
         )
-        self.head = (
-            YoloHead(recipe, width)
-            if recipe.has_objectness
-            else AnchorHead(recipe, width, depth=0 if is_ssd or recipe.box_head else 2, shared=not is_ssd)
-        )
+        self.head = layers.head(recipe, width)
+        if recipe.one_to_one:
+            self.head = TwoHeads(self.head)
         self.region_head = RegionHead(recipe, width) if recipe.box_head else None
         self.to(memory_format=torch.channels_last)
 
     def forward(
-        self, images: Tensor, targets: TargetDicts | None = None, *, image_sizes: Sequence[Size] | None = None
+        self,
+        images: Tensor,
+        targets: TargetDicts | None = None,
+        *,
+        image_sizes: Sequence[Size] | None = None,
+        progress: float = 0.0,
     ) -> Any:
         """Return the losses if there are targets, and otherwise the detections.
 
@@ -78,6 +95,7 @@ class Detector(nn.Module):
             images: (B, 3, H, W) RGB, resized and padded: uint8, or floating point from 0 to 1.
             targets: as for `Recipe.loss`.
             image_sizes: each image's unpadded (height, width), for clipping detections.
+            progress: as for `Recipe.loss`.
 
         Returns:
             The recipe's loss terms, and for two stages "roi_cls" and "roi_box" too; train on their sum. Or
@@ -86,7 +104,7 @@ class Detector(nn.Module):
         if targets is None:
             return self._detect(images, image_sizes, self.recipe)
         levels, predictions, anchors = self._first_stage(images)
-        losses = self.recipe.loss(predictions, anchors, targets)
+        losses = self.recipe.loss(predictions, anchors, targets, progress=progress)
         if self.recipe.box_head and self.region_head:
             sizes = [target.get("image_size", anchors.image_size) for target in targets]
             regions = self.recipe.box_head.sample(self.recipe.propose(predictions, anchors, sizes), targets)
@@ -111,7 +129,16 @@ class Detector(nn.Module):
             found = tuple(images.shape) if isinstance(images, Tensor) else type(images).__name__
             raise AnchorkitError(f"images must be one (B, 3, H, W) tensor, not {found}.")
         size = images.shape[2], images.shape[3]
-        levels = self.neck(self.backbone(images / 255 if images.dtype == torch.uint8 else images), size)
-        predictions = self.head(levels)
+        levels, predictions = self._run_network(images / 255 if images.dtype == torch.uint8 else images)
         anchors = self.recipe.anchors(size, grid_sizes=predictions.grid_sizes, device=images.device)
         return levels, predictions, anchors
+
+    def _run_network(self, images: Tensor) -> tuple[list[Tensor], Predictions]:
+        """Return the neck's maps, which only a second stage needs, and the head's outputs."""
+        if self.network is None:
+            levels = self.neck(self.backbone(images), (images.shape[2], images.shape[3]))
+            return levels, self.head(levels)
+        predictions = self.network(images)
+        if not isinstance(predictions, Predictions):
+            raise AnchorkitError(f"The network must return Predictions, not {type(predictions).__name__}.")
+        return [], predictions

@@ -19,8 +19,6 @@ from anchorkit.training.inference import detect_in_images, with_limits
 from anchorkit.training.inputs import open_dataset_image
 
 # YOLO's own selection is for display, and would cut off the tail of the precision-recall curve. Like YOLOv5's
-# validation, we take every class above this.
-_YOLO_SCORE_THRESHOLD = 0.001
 _IOU_50, _IOU_75 = 0, 5
 _SIZES = {"AP_small": 1, "AP_medium": 2, "AP_large": 3}
 
@@ -30,8 +28,8 @@ Rows = NDArray[np.float64]
 
 def scoring_recipe(recipe: Recipe, max_detections: int) -> Recipe:
     """Return the recipe under the threshold and the cap that AP is measured with."""
-    if recipe.has_objectness:
-        recipe = recipe.replace(score_threshold=_YOLO_SCORE_THRESHOLD, multi_label=True)
+    if hasattr(recipe.selector, "for_evaluation"):
+        recipe = recipe.replace(selector=recipe.selector.for_evaluation())
     return with_limits(recipe, None, max_detections)
 
 

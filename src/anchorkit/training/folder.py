@@ -1,6 +1,7 @@
 """The run folder. It holds JSON, YAML and safetensors, and every later release must open it."""
 
 import csv
+import dataclasses
 import io
 from pathlib import Path
 from typing import Any, Literal
@@ -11,12 +12,13 @@ from torch import Tensor
 from anchorkit.errors import AnchorkitError
 from anchorkit.files import StrPath, load_yaml, read_text, write_atomically
 from anchorkit.limits import MAX_LABEL_BYTES
-from anchorkit.recipes.file import recipe_from_document, save_recipe
+from anchorkit.recipes.file import recipe_from_document, recipe_to_yaml
 from anchorkit.recipes.recipe import Recipe
+from anchorkit.training.architectures import architecture_of_format_1
 from anchorkit.training.detector import Detector
 from anchorkit.training.settings import Settings
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _MODEL = "model."
 
 
@@ -33,6 +35,12 @@ class Manifest(_Versioned, kw_only=True):
     settings: Settings
     data_digest: str
     recipe_digest: str  # of the recipe as it was given, before any fitting
+
+    def settings_for(self, recipe: Recipe) -> Settings:
+        """Return the settings, with the architecture that format 1 did not name."""
+        if self.anchorkit_run > 1:
+            return self.settings
+        return dataclasses.replace(self.settings, architecture=architecture_of_format_1(recipe))
 
 
 class State(msgspec.Struct):
@@ -76,7 +84,7 @@ class RunFolder:
 
     def begin(self, manifest: Manifest, recipe: Recipe) -> None:
         write_atomically(self.manifest_file, msgspec.json.format(msgspec.json.encode(manifest)) + b"\n")
-        save_recipe(recipe, self.recipe_file)
+        write_atomically(self.recipe_file, recipe_to_yaml(recipe, name_own_parts=True))
 
     def abandon_if_empty(self) -> None:
         """Undo `begin` if no weights were saved, so that a corrected command can use the same folder."""
@@ -90,16 +98,18 @@ class RunFolder:
         text = read_text(self.manifest_file, MAX_LABEL_BYTES)
         try:
             version = msgspec.json.decode(text, type=_Versioned).anchorkit_run
-            if version == FORMAT_VERSION:
+            if 1 <= version <= FORMAT_VERSION:
                 return msgspec.json.decode(text, type=Manifest)
         except (msgspec.DecodeError, RecursionError) as error:
             raise _damaged(self.manifest_file, error) from None
         raise AnchorkitError(
-            f"{self.manifest_file}: is format {version}, and we read {FORMAT_VERSION}. Upgrade anchorkit."
+            f"{self.manifest_file}: is format {version}, and we read up to {FORMAT_VERSION}. Upgrade "
+            f"anchorkit."
         )
 
-    def read_recipe(self) -> Recipe:
-        return recipe_from_document(load_yaml(self.recipe_file), self.recipe_file)
+    def read_recipe(self, given: Recipe | None = None) -> Recipe:
+        """`given` supplies any parts of the user's own."""
+        return recipe_from_document(load_yaml(self.recipe_file), self.recipe_file, given)
 
     def save_checkpoint(self, detector: Detector, optimizer_state: dict[str, Tensor], state: State) -> None:
         weights = {_MODEL + name: tensor for name, tensor in detector.state_dict().items()}
@@ -128,7 +138,7 @@ class RunFolder:
         except RuntimeError:
             raise AnchorkitError(
                 f"{path}: does not fit the network that run.json and recipe.yaml describe. Undo any change "
-                "to their backbone, width, classes, levels or anchors a cell."
+                "to their backbone, architecture, width, classes, levels or anchors a cell."
             ) from None
         return tensors, state
 

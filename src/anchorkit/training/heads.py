@@ -1,5 +1,6 @@
 """The layers that turn a neck's maps into the raw outputs that a recipe reads."""
 
+import copy
 import math
 from collections.abc import Sequence
 
@@ -7,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torchvision.ops import roi_align
 
+from anchorkit.errors import AnchorkitError
 from anchorkit.predictions import Predictions
 from anchorkit.recipes.recipe import Recipe
 from anchorkit.training.neck import conv_block
@@ -21,7 +23,7 @@ _COARSEST_POOLED_STRIDE = 32
 
 
 class AnchorHead(nn.Module):
-    """Class logits and box deltas for RetinaNet, the RPN and SSD.
+    """Class logits and box deltas for RetinaNet, the RPN, SSD and FCOS.
 
     Args:
         depth: the convolutions in each of the two towers, which all levels share.
@@ -33,22 +35,69 @@ class AnchorHead(nn.Module):
         counts = recipe.generator.anchors_per_cell
         if shared and len(set(counts)) == 1:
             counts = counts[:1]
-        if recipe.num_logits > (1 if recipe.box_head else recipe.num_classes):  # softmax, background first
-            prior = [-_OBJECT_LOGIT] + [0.0] * (recipe.num_logits - 1)
-        else:
-            prior = [_OBJECT_LOGIT] * recipe.num_logits
         self.class_tower = nn.Sequential(*(conv_block(width, width) for _ in range(depth)))
         self.box_tower = nn.Sequential(*(conv_block(width, width) for _ in range(depth)))
-        self.logits = nn.ModuleList(_output(width, prior * count, 3) for count in counts)
-        self.deltas = nn.ModuleList(_output(width, [0.0] * 4 * count, 3) for count in counts)
+        self.logits = nn.ModuleList(_output(width, _class_prior(recipe) * count, 3) for count in counts)
+        self.deltas = nn.ModuleList(_output(width, _box_prior(recipe) * count, 3) for count in counts)
+        self.confidence = nn.ModuleList(
+            _output(width, _confidence_prior(recipe) * count, 3) for count in counts if recipe.has_objectness
+        )
+        self.box_channels = recipe.head.box_channels
+        # As in FCOS. GIoU would reward a box that is inside out on both axes.
+        self.rectifies = getattr(recipe.coder, "max_distance", None) == math.inf
 
     def forward(self, levels: list[Tensor]) -> Predictions:
-        logits, deltas = [], []
+        logits, deltas, confidence = [], [], []
         for index, level in enumerate(levels):
             layer = index % len(self.logits)
             logits.append(self.logits[layer](self.class_tower(level)))
-            deltas.append(self.deltas[layer](self.box_tower(level)))
-        return Predictions.from_maps(logits, deltas)
+            features = self.box_tower(level)
+            boxes = self.deltas[layer](features)
+            deltas.append(boxes.relu() if self.rectifies else boxes)
+            confidence += [self.confidence[layer](features)] if self.confidence else []
+        return Predictions.from_maps(
+            logits, deltas, box_channels=self.box_channels, objectness=confidence or None
+        )
+
+
+class DecoupledHead(nn.Module):
+    """YOLOX and Ultralytics: each level has a branch for classes, and one for boxes and any objectness."""
+
+    def __init__(self, recipe: Recipe, width: int) -> None:
+        super().__init__()
+        counts = recipe.generator.anchors_per_cell
+        self.box_channels = recipe.head.box_channels
+        self.class_branches = nn.ModuleList(
+            nn.Sequential(conv_block(width, width), _output(width, _class_prior(recipe) * count, 1))
+            for count in counts
+        )
+        self.box_towers = nn.ModuleList(conv_block(width, width) for _ in counts)
+        self.deltas = nn.ModuleList(_output(width, _box_prior(recipe) * count, 1) for count in counts)
+        self.confidence = nn.ModuleList(
+            _output(width, _confidence_prior(recipe) * count, 1) for count in counts if recipe.has_objectness
+        )
+
+    def forward(self, levels: list[Tensor]) -> Predictions:
+        features = _each(self.box_towers, levels)
+        return Predictions.from_maps(
+            _each(self.class_branches, levels),
+            _each(self.deltas, features),
+            box_channels=self.box_channels,
+            objectness=_each(self.confidence, features) if self.confidence else None,
+        )
+
+
+class TwoHeads(nn.Module):
+    """A one-to-many head, which trains the features, and a copy that learns to match one to one on them."""
+
+    def __init__(self, head: nn.Module) -> None:
+        super().__init__()
+        self.one_to_many, self.one_to_one = head, copy.deepcopy(head)
+
+    def forward(self, levels: list[Tensor]) -> Predictions:
+        predictions: Predictions = self.one_to_many(levels)
+        predictions.one_to_one = self.one_to_one([level.detach() for level in levels])
+        return predictions
 
 
 class YoloHead(nn.Module):
@@ -56,18 +105,22 @@ class YoloHead(nn.Module):
 
     def __init__(self, recipe: Recipe, width: int) -> None:
         super().__init__()
+        if not recipe.has_objectness or recipe.head.box_channels != 4 or recipe.head.softmax:
+            raise AnchorkitError(
+                "YOLO's head gives four deltas, objectness and sigmoid classes, which this recipe does not "
+                "take. Use --architecture decoupled."
+            )
         self.num_classes = classes = recipe.num_classes
         # YOLOv5 never trains a lone class's logit, so it has to start out certain.
         class_logit = -math.log(classes - 1) if classes > 1 else 10.0
-        prior = [0.0] * 4 + [_OBJECT_LOGIT] + [class_logit] * classes
+        prior = _box_prior(recipe) + [_OBJECT_LOGIT] + [class_logit] * classes
         self.levels = nn.ModuleList(
             nn.Sequential(conv_block(width, 2 * width), _output(2 * width, prior * count, 1))
             for count in recipe.generator.anchors_per_cell
         )
 
     def forward(self, levels: list[Tensor]) -> Predictions:
-        maps = [layers(level) for layers, level in zip(self.levels, levels, strict=True)]
-        return Predictions.from_maps(maps, num_classes=self.num_classes)
+        return Predictions.from_maps(_each(self.levels, levels), num_classes=self.num_classes)
 
 
 class RegionHead(nn.Module):
@@ -101,6 +154,23 @@ class RegionHead(nn.Module):
         ]
         hidden = self.hidden(torch.cat(pooled).flatten(1))[homes.argsort(stable=True).argsort()]
         return self.logits(hidden), self.deltas(hidden)
+
+
+def _class_prior(recipe: Recipe) -> list[float]:
+    head = recipe.head
+    return [-_OBJECT_LOGIT] + [0.0] * (head.logits - 1) if head.softmax else [_OBJECT_LOGIT] * head.logits
+
+
+def _box_prior(recipe: Recipe) -> list[float]:
+    return [float(delta) for delta in getattr(recipe.coder, "initial_deltas", [0] * recipe.head.box_channels)]
+
+
+def _confidence_prior(recipe: Recipe) -> list[float]:
+    return [_OBJECT_LOGIT if recipe.head.confidence == "objectness" else 0.0]
+
+
+def _each(layers: nn.ModuleList, levels: list[Tensor]) -> list[Tensor]:
+    return [layer(level) for layer, level in zip(layers, levels, strict=True)]
 
 
 def _output(width: int, biases: list[float], kernel: int) -> nn.Conv2d:

@@ -9,7 +9,6 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from anchorkit.detect.selectors import ObjectnessGate
 from anchorkit.geometry.resize import Placement
 from anchorkit.recipes.recipe import Recipe
 from anchorkit.training.detector import Detector
@@ -39,7 +38,7 @@ def with_limits(recipe: Recipe, score_threshold: float | None, max_detections: i
         return recipe
     # An earlier cap must not be the one that binds.
     earlier = {
-        "top_k": None if isinstance(recipe.selector, ObjectnessGate) else recipe.selector.top_k,
+        "top_k": getattr(recipe.selector, "top_k", None),
         "max_candidates": recipe.postprocess.max_candidates,
         "max_detections": recipe.postprocess.max_detections,
     }
@@ -67,7 +66,7 @@ def detect_in_images(
 def _detect(
     detector: Detector, recipe: Recipe, batch: list[_Input], dtype: torch.dtype
 ) -> list[dict[str, Tensor]]:
-    device = detector.backbone.mean.device
+    device = next(detector.parameters()).device
     origins = [one.placement.origin[0].tolist() for one in batch]
     sizes = [(one.placement.origin + one.placement.resized)[0].tolist() for one in batch]
     images = padded_batch([one.pixels for one in batch], origins, batch[0].placement.padded[0].tolist())

@@ -16,8 +16,6 @@ from anchorkit.analysis.outcomes import Progress
 from anchorkit.data import Dataset
 from anchorkit.errors import AnchorkitError
 from anchorkit.files import write_atomically
-from anchorkit.losses.yolo import YoloV5Loss
-from anchorkit.recipes.recipe import Recipe
 from anchorkit.training import evaluation
 from anchorkit.training.batches import Batch, Batches
 from anchorkit.training.detector import Detector
@@ -29,7 +27,6 @@ from anchorkit.training.settings import Settings
 
 _STEPS_PER_CHECK = 10  # Reading a loss makes the host wait for the GPU.
 _CHECKPOINT_SECONDS = 600  # within an epoch; the end of each has one too
-_YOLOV5_PIXELS = 640**2  # the input that its weights are for
 _ADVERSARIAL_SHARE, _ADVERSARIAL_STEP = 0.5, 4 / 255
 
 
@@ -105,11 +102,13 @@ class Loop:
         torch.manual_seed(random.integers(2**63).item())
         images = images.to(self.team.device, non_blocking=True)
         if self.settings.self_adversarial and random.random() < _ADVERSARIAL_SHARE:
-            images = self._disguised(images)
+            images = self._adversarial(images)
+        criterion, epoch = self.detector.recipe.criterion, self.state.step // self.batches.steps_per_epoch
         try:
             with autocast(self.team.device, self.dtype):
-                losses = model(images, batch.targets)
-            losses = _balanced(losses, self.detector.recipe, images)
+                losses = model(images, batch.targets, progress=epoch / max(self.settings.epochs - 1, 1))
+            if hasattr(criterion, "per_image"):
+                losses = criterion.per_image(losses, len(images), images.shape[2:])
             self.optimizer.descend(_total(losses), self.state.step, self.state.backbone_share, self.scaler)
         except torch.OutOfMemoryError:
             raise AnchorkitError(
@@ -117,7 +116,7 @@ class Loop:
             ) from None
         return {name: loss.detach() for name, loss in losses.items()}
 
-    def _disguised(self, images: Tensor) -> Tensor:
+    def _adversarial(self, images: Tensor) -> Tensor:
         """YOLOv4's self-adversarial step: nudge the pixels towards the network seeing no object in them."""
         pixels = (images / 255).requires_grad_()
         with autocast(self.team.device, self.dtype):
@@ -205,15 +204,6 @@ class Loop:
             f"{what} in epoch {epoch}, so training stopped. {checkpoint}. "
             "Start a run with a lower --learning-rate, or with --precision float32."
         )
-
-
-def _balanced(losses: dict[str, Tensor], recipe: Recipe, images: Tensor) -> dict[str, Tensor]:
-    """Do to YOLO's losses what their own training scripts do."""
-    if recipe.has_objectness:  # They are sums over the batch.
-        losses = {name: loss / len(images) for name, loss in losses.items()}
-    if isinstance(recipe.criterion, YoloV5Loss):  # A mean over fewer cells would weigh each object more.
-        losses["obj"] = losses["obj"] * (images.shape[2] * images.shape[3] / _YOLOV5_PIXELS)
-    return losses
 
 
 def _total(losses: dict[str, Tensor]) -> Tensor:

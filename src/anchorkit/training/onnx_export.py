@@ -13,13 +13,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from anchorkit.detect.selectors import ObjectnessGate, TopPerClass
+from anchorkit.detect.suppression import NMS
 from anchorkit.errors import AnchorkitError
 from anchorkit.files import StrPath, check_output, write_atomically
 from anchorkit.geometry.boxes import extend
 from anchorkit.geometry.grid import AnchorGrid, Size
 from anchorkit.predictions import Predictions
-from anchorkit.recipes.recipe import Recipe
 from anchorkit.training import onnx_nms
 from anchorkit.training.detector import Detector
 
@@ -31,7 +30,9 @@ def export_onnx(
 ) -> None:
     """Write the model that `Run.export_onnx` describes."""
     if detector.recipe.box_head is not None:
-        raise AnchorkitError("Only one-stage detectors export to ONNX: RetinaNet, SSD and YOLO.")
+        raise AnchorkitError("Only one-stage detectors export to ONNX: RetinaNet, SSD, FCOS and YOLO.")
+    if not hasattr(detector.recipe.selector, "quota"):
+        raise AnchorkitError("To export to ONNX, a selector must state its score_table and its quota.")
     check_output(path)
     anchors = detector.recipe.anchors(input_size)
     with warnings.catch_warnings(action="ignore"):  # The exporter's are about its own insides.
@@ -78,8 +79,9 @@ class _Exportable(nn.Module):
     def forward(self, image: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         detector, size = self.detector, self.grid.image_size
         recipe, rules, nms = detector.recipe, detector.recipe.postprocess, detector.recipe.nms
-        predictions = detector.head(detector.neck(detector.backbone(image), size))
-        indices, labels, scores = _select(recipe, predictions, self.grid)
+        predictions = detector._run_network(image)[1]
+        predictions = predictions.one_to_one or predictions
+        indices, labels, scores = _select(recipe.selector, predictions, self.grid)
         boxes = recipe.coder.decode(predictions.deltas[0], self.anchors)[indices]
 
         far = boxes.new_tensor(size[::-1] * 2) - recipe.plus_one
@@ -94,48 +96,53 @@ class _Exportable(nn.Module):
             usable = usable & large
 
         order = _top(scores.masked_fill(~usable, -torch.inf), rules.max_candidates or _MAX_CANDIDATES)[1]
+        if nms is None:
+            kept = order[: rules.max_detections]
+            kept = kept[usable[kept].nonzero()[:, 0]]
+        else:
+            suppressed = (clipped if rules.clip == "before-nms" else boxes)[order]
+            kept = order[self._nms(nms, suppressed, indices[order], labels[order], usable[order])]
+        if rules.min_side is not None and rules.clip == "after-nms":
+            kept = kept[large[kept].nonzero()[:, 0]]
+        return extend(final, -recipe.plus_one)[kept], scores[kept], labels[kept]
+
+    def _nms(self, nms: NMS, boxes: Tensor, indices: Tensor, labels: Tensor, usable: Tensor) -> Tensor:
+        """Return the places of the boxes that are kept, among K candidates, best first."""
+        recipe, rules = self.detector.recipe, self.detector.recipe.postprocess
         groups, count = {
             "class": (labels, recipe.num_classes),
             "level": (self.anchors.levels[indices], len(self.grid.levels)),
             "image": (labels * 0, 1),
         }[rules.suppress_within]
-        unit = boxes.new_tensor(size[::-1] * 2 if nms.distance_exponent else [1])
-        kept = order[
-            torch.ops.anchorkit_onnx.nms(
-                (clipped if rules.clip == "before-nms" else boxes)[order] / unit,
-                (groups[order] == torch.arange(count)[:, None]) & usable[order],
-                torch.tensor([rules.max_detections or len(order)]),
-                torch.tensor([float(nms.iou_threshold)]),
-                torch.tensor([float(nms.distance_exponent)]) if nms.distance_exponent else None,
-            )
-        ]
-        if rules.min_side is not None and rules.clip == "after-nms":
-            kept = kept[large[kept].nonzero()[:, 0]]
-        return extend(final, -recipe.plus_one)[kept], scores[kept], labels[kept]
+        return torch.ops.anchorkit_onnx.nms(
+            boxes / boxes.new_tensor(self.grid.image_size[::-1] * 2 if nms.distance_exponent else [1]),
+            (groups == torch.arange(count)[:, None]) & usable,
+            torch.tensor([rules.max_detections or len(boxes)]),
+            torch.tensor([float(nms.iou_threshold)]),
+            torch.tensor([float(nms.distance_exponent)]) if nms.distance_exponent else None,
+        )
 
 
-def _select(recipe: Recipe, predictions: Predictions, grid: AnchorGrid) -> tuple[Tensor, Tensor, Tensor]:
-    """Return the anchors, labels and scores that the recipe's selector would, before its threshold."""
-    selector, logits, classes = recipe.selector, predictions.logits[0], recipe.num_classes
-    if isinstance(selector, ObjectnessGate):
-        assert predictions.objectness is not None
-        table = logits.sigmoid() * predictions.objectness[0, :, None].sigmoid()
-        if not selector.multi_label:
-            scores, labels = table.max(dim=1)
-            return torch.arange(len(grid)), labels, scores
-        scores, pairs = _top(table.flatten(), 2 * _MAX_CANDIDATES)
-    elif isinstance(selector, TopPerClass):
-        scores, indices = _top(logits.softmax(dim=1)[:, 1:].T, selector.top_k)
+def _select(selector: Any, predictions: Predictions, grid: AnchorGrid) -> tuple[Tensor, Tensor, Tensor]:
+    """Return the anchors, labels and scores that fill the selector's quota, before its threshold."""
+    table, (within, count) = selector.score_table(predictions)[0], selector.quota
+    classes = table.shape[1]
+    if within == "anchor":
+        best, labels = table.max(dim=1)
+        scores, indices = _top(best, count)
+        return indices, labels[indices], scores
+    if within == "class":
+        scores, indices = _top(table.T, count)
         return (
             indices.flatten(),
             torch.arange(classes)[:, None].expand_as(indices).flatten(),
             scores.flatten(),
         )
+    if within == "image":
+        scores, pairs = _top(table.flatten(), count or 2 * _MAX_CANDIDATES)
     else:
-        table = logits.softmax(dim=1)[:, 1:] if selector.scores == "softmax" else logits
-        tops = [_top(table[level.start : level.stop].flatten(), selector.top_k) for level in grid.levels]
+        tops = [_top(table[level.start : level.stop].flatten(), count) for level in grid.levels]
         scores = torch.cat([values for values, _ in tops])
-        scores = scores.sigmoid() if selector.scores == "sigmoid" else scores
         pairs = torch.cat(
             [top + level.start * classes for (_, top), level in zip(tops, grid.levels, strict=True)]
         )

@@ -126,17 +126,28 @@ class Run:
         return f"Run({self.recipe.name!r} on {self.settings.backbone!r}, {len(self.class_names)} classes)"
 
 
-def load_run(folder: StrPath, *, device: str | torch.device | None = None) -> Run:
-    """Open the folder that `anchorkit train` wrote. `device` is by default a GPU, if there is one."""
+def load_run(
+    folder: StrPath, *, device: str | torch.device | None = None, recipe: Recipe | None = None
+) -> Run:
+    """Open the folder that `anchorkit train` wrote.
+
+    Args:
+        device: by default a GPU, if there is one.
+        recipe: supplies any parts of your own that the run was trained with, since its files hold no code.
+            To detect, it needs only those that are not an assigner, a box loss or a criterion.
+    """
     require_extra()
     files = RunFolder(folder)
     manifest = files.read_manifest()
-    settings, recipe = manifest.settings, files.read_recipe()
+    recipe = files.read_recipe(recipe)
+    settings = manifest.settings_for(recipe)
     if not len(manifest.class_names) == len(manifest.category_ids) == recipe.num_classes:
         raise AnchorkitError(
             f"{files.manifest_file}: needs a name and an id for each of the recipe's classes."
         )
-    detector = Detector(recipe, settings.backbone, pretrained=False, width=settings.width)
+    detector = Detector(
+        recipe, settings.backbone, pretrained=False, width=settings.width, architecture=settings.architecture
+    )
     _, state = files.restore(detector)
     if files.stage != "finished":
         warnings.warn(

@@ -20,6 +20,7 @@ from anchorkit.interop.configs import load_recipe
 from anchorkit.recipes.file import recipe_to_yaml
 from anchorkit.recipes.recipe import Recipe
 from anchorkit.report.text import percent
+from anchorkit.training.architectures import default_architecture
 from anchorkit.training.detector import Detector
 from anchorkit.training.extra import require_extra
 from anchorkit.training.folder import Manifest, RunFolder
@@ -64,7 +65,7 @@ def train(
     if resumed is None:
         folder.refuse_if_used()
         check_output(folder.manifest_file)
-    chosen = _settings(settings, resumed)
+    chosen = resumed.settings if resumed else _settings(settings, None)
     if workers is not None and workers < 0:
         raise AnchorkitError(f"--workers is {workers}. Give 0 or more.")
     dataset = data if isinstance(data, Dataset) else read_dataset(data)
@@ -74,6 +75,8 @@ def train(
     has_recipe = resumed is not None and folder.recipe_file.exists()
     given = recipe if isinstance(recipe, Recipe) else load_recipe(recipe or "retinanet")
     given = given.replace(num_classes=len(dataset.class_names))
+    if resumed is None:
+        chosen = dataclasses.replace(chosen, architecture=chosen.architecture or default_architecture(given))
     manifest = Manifest(
         class_names=dataset.class_names,
         category_ids=dataset.category_ids,
@@ -81,12 +84,17 @@ def train(
         data_digest=_digest(
             repr(dataset.class_names).encode(), training.boxes, training.labels, training.offsets
         ),
-        recipe_digest=_digest(recipe_to_yaml(given.replace(name="custom")).encode()),
+        recipe_digest=_digest(recipe_to_yaml(given.replace(name="custom"), name_own_parts=True).encode()),
     )
     if resumed and manifest.data_digest != resumed.data_digest:
         raise _changed("was trained on other boxes or classes")
     if resumed and (recipe or not has_recipe) and manifest.recipe_digest != resumed.recipe_digest:
         raise _changed("has another --recipe or --image-size")
+
+    stored = folder.read_recipe(given if recipe else None) if has_recipe else None
+    if resumed:
+        chosen = _settings(settings, resumed.settings_for(stored or given))
+        manifest.settings = chosen
 
     with (
         join_team(device) as team,
@@ -101,7 +109,7 @@ def train(
         if resume and not resumed:
             log(f"There is no run in {folder.path} to resume, so this one starts afresh.")
         log(division)
-        used = folder.read_recipe() if has_recipe else _prepared(given, training, chosen, team, log, progress)
+        used = stored or _prepared(given, training, chosen, team, log, progress)
 
         stage = folder.stage if resumed else "none"
         restores = stage in ("checkpointed", "finished")
@@ -112,6 +120,7 @@ def train(
             pretrained=chosen.pretrained and not restores,
             freeze_stem=chosen.freeze_stem and chosen.pretrained,
             width=chosen.width,
+            architecture=chosen.architecture,
         )
         # Every process has now looked at the folder, and none sees the leader's files as another run's.
         if len(set(team.gather(stage))) > 1:
@@ -134,16 +143,16 @@ def train(
         return loop.state.history
 
 
-def _settings(given: dict[str, Any], resumed: Manifest | None) -> Settings:
+def _settings(given: dict[str, Any], resumed: Settings | None) -> Settings:
     known = [field.name for field in dataclasses.fields(Settings)]
     for name in given.keys() - known:
         raise AnchorkitError(f"Training has no setting {name!r}. {suggest(name, known)}")
     if resumed is None:
         return Settings(**given)
     for name, value in given.items():
-        if value != (stored := getattr(resumed.settings, name)):
+        if value != (stored := getattr(resumed, name)):
             raise _changed(f"has --{name.replace('_', '-')} {stored}, not {value}")
-    return resumed.settings
+    return resumed
 
 
 def _prepared(
@@ -161,10 +170,11 @@ def _prepared(
         sample = np.random.default_rng(settings.seed).permutation(len(training))[:_AUDITED_IMAGES]
         found = audit(training.subset(sample), recipe, advice=False)
         if found.missed > _MANY_MISSED * found.boxes or found.covered < _FEW_COVERED * found.boxes:
+            remedy = "Try a larger --image-size" if recipe.rule.test == "centre" else "Add --fit-anchors"
             warnings.warn(
                 f"These anchors suit the data badly: {percent(found.covered, found.boxes)} of the boxes are "
                 f"covered, and {percent(found.missed, found.boxes)} are missed, which training never sees. "
-                "Add --fit-anchors, or see why with `anchorkit audit`.",
+                f"{remedy}, or see why with `anchorkit audit`.",
                 stacklevel=3,
             )
     return recipe

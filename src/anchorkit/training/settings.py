@@ -8,6 +8,7 @@ import msgspec
 from anchorkit.part import Count, Fraction, NonNegative, Part, Positive
 
 Precision = Literal["auto", "float32", "bfloat16", "float16"]
+ArchitectureName = Literal["retinanet", "faster-rcnn", "ssd", "yolov3", "yolov5", "decoupled"]
 Width = Annotated[int, msgspec.Meta(ge=8, le=2048, multiple_of=8)]
 
 
@@ -19,6 +20,7 @@ class Settings(Part):
     pretrained: bool = True
     freeze_stem: bool = True
     width: Width = 128
+    architecture: ArchitectureName | None = None  # by default, the one that suits the recipe
 
     epochs: Count = 30
     batch_size: Count = 8
@@ -30,7 +32,7 @@ class Settings(Part):
     flip: Literal["none", "horizontal", "both"] = "horizontal"
     scale_jitter: Fraction = 0.25
     colour_jitter: Fraction = 0.2
-    mosaic: Fraction | None = None  # by default, half of the samples for YOLO and none for the others
+    mosaic: Fraction | None = None  # by default, the architecture's
     self_adversarial: bool = False
 
     fit_anchors: bool = False

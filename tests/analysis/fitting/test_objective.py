@@ -47,7 +47,7 @@ def test_the_closed_form_finds_the_best_iou_of_the_real_grid(name, settings):
     recipe, dataset = ak.preset(name, **settings), mixed_boxes()
     anchors, boxes, size = as_input(recipe, dataset)
     target = {"boxes": boxes, "labels": torch.zeros(len(boxes), dtype=torch.int64), "image_size": size}
-    expected, _ = operators.best_anchors(anchors.tables, recipe._pack(anchors, [target]))
+    expected, _ = operators.best_anchors(anchors.tables, recipe.pack(anchors, [target]))
     np.testing.assert_allclose(closed_form(recipe, dataset)[0], expected, atol=1e-4)
 
 

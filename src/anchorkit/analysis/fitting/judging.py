@@ -9,7 +9,6 @@ from numpy.typing import NDArray
 from anchorkit.analysis.audit import Audit
 from anchorkit.analysis.fitting.objective import Objective, matches_by_shape, shapes_of
 from anchorkit.analysis.fitting.sample import Sample, draw, every_box
-from anchorkit.analysis.rules import Rule
 from anchorkit.analysis.tally import SIZE_BANDS, SIZE_EDGES
 from anchorkit.data import Dataset
 from anchorkit.recipes.recipe import Recipe
@@ -43,12 +42,12 @@ class Gain(NamedTuple):
 
 def quality_name(recipe: Recipe) -> str:
     names = {"side-ratio": "side ratio", "shape-iou": "shape IoU"}
-    return f"mean best {names.get(Rule.of(recipe.assigner).test, 'IoU')}"
+    return f"mean best {names.get(recipe.rule.test, 'IoU')}"
 
 
 def audited_matches(audit: Audit) -> Matches:
     """Return what the exact audit found, with quality in the measure that the recipe's rule goes by."""
-    test = Rule.of(audit.recipe.assigner).test
+    test = audit.recipe.rule.test
     quality = (audit.shape_iou if test == "shape-iou" else audit.best_iou).astype(np.float64)
     if test == "side-ratio":
         quality = _closed_form(audit.recipe, every_box(audit.dataset, audit.recipe)).quality

@@ -6,8 +6,7 @@ from numpy.typing import NDArray
 from anchorkit.analysis.fitting.balance import expected_positives, imbalance
 from anchorkit.analysis.fitting.closed_form import Cells, Floats, Scoring, match_boxes
 from anchorkit.analysis.fitting.sample import Sample
-from anchorkit.analysis.rules import Rule, shape_iou
-from anchorkit.assign.yolo import ShapeAssigner
+from anchorkit.analysis.rules import shape_iou
 from anchorkit.geometry.generators import SSDPriors
 from anchorkit.recipes.recipe import Recipe
 
@@ -17,6 +16,7 @@ _WEIGHTS = {
     "iou": (1, 0.5, 1, 0.15),
     # Ranking rules hand out as many positives whatever the anchors are.
     "none": (1, 0.5, 1, 0),
+    "centre": (1, 0.5, 1, 0),
     "shape-iou": (1, 0.5, 0, 0),
     # Nearly every box passes this test, and at full weight a few stray labels would each get an anchor.
     "side-ratio": (0.25, 0.5, 0, 0),
@@ -41,7 +41,7 @@ class Objective:
             np.ones((len(self._strides), len(sample))) if survival is None else survival[:, sample.rows]
         )
         self._weights = self._current_imbalance = None
-        if Rule.of(recipe.assigner).test == "iou":  # The other rules bound a box's positives themselves.
+        if recipe.rule.test == "iou":  # The other rules bound a box's positives themselves.
             self._weights = size_weights(self._sides, recipe.generator.strides[0])
             shapes, levels = shapes_of(recipe)
             self._current_imbalance = self._imbalance(shapes[None], levels)
@@ -84,7 +84,7 @@ def size_weights(sides: Floats, stride: int) -> Floats:
 
 def matches_by_shape(recipe: Recipe) -> bool:
     """Tell whether a box picks its anchors by its sides alone, as in YOLO, wherever it lies."""
-    return Rule.of(recipe.assigner).test in ("shape-iou", "side-ratio")
+    return recipe.rule.test in ("shape-iou", "side-ratio")
 
 
 def shapes_of(recipe: Recipe) -> tuple[Floats, NDArray[np.int64]]:
@@ -98,7 +98,7 @@ def survival_by_level(recipe: Recipe, boxes: Sample, images: NDArray[np.int64]) 
 
     In YOLOv3 two boxes in one cell collide if they pick the same shape, as alike boxes tend to.
     """
-    if not isinstance(recipe.assigner, ShapeAssigner) or recipe.assigner.share_anchors:
+    if not matches_by_shape(recipe) or recipe.rule.shares_anchors:
         return None
     sides = _packed(boxes.sides.T)
     survival = np.ones((len(recipe.generator.strides), len(boxes)), np.float32)
@@ -114,7 +114,7 @@ def survival_by_level(recipe: Recipe, boxes: Sample, images: NDArray[np.int64]) 
 
 
 def _scoring(recipe: Recipe) -> Scoring:
-    rule = Rule.of(recipe.assigner)
+    rule = recipe.rule
     threshold = 1 / rule.threshold if rule.test == "side-ratio" else rule.threshold
     bordered = recipe.border is not None and not matches_by_shape(recipe)
     numbers = map(np.float32, (threshold, _SOFTNESS * threshold, *_WEIGHTS[rule.test]))

@@ -260,6 +260,11 @@ def spaces(recipe: Recipe, anchors_per_cell: int | None) -> list[Space]:
         ranks = np.linspace(0, len(shapes) - 1, sum(counts))
         shapes = np.stack([np.interp(ranks, np.arange(len(shapes)), side) for side in shapes.T], axis=1)
         return [ShapeSpace(recipe, shapes, counts)]
+    if getattr(generator, "is_points", False):
+        raise AnchorkitError(
+            f"The recipe {recipe.name!r} has anchor points, which have no sizes to fit. Run anchorkit audit, "
+            "which measures a larger input and a finer level."
+        )
     raise AnchorkitError(
         f"Anchors from a {type(generator).__name__} cannot be fitted. "
         "Use SizeRatioAnchors, SSDPriors or ShapeAnchors as the recipe's generator."

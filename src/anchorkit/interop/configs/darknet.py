@@ -243,8 +243,11 @@ def _rules(recipe: Recipe, level: int) -> list[str]:
         if coder.sides == "squared":
             lines += ["# This needs activation=logistic in the layer before.", "new_coords=1"]
     if isinstance(loss, IoULoss):
-        lines += [f"iou_loss={loss.kind}", f"iou_normalizer={literal(recipe.criterion.box_weight)}"]
-    if exponent := recipe.nms.distance_exponent:
+        lines += [
+            f"iou_loss={loss.kind}",
+            f"iou_normalizer={literal(getattr(recipe.criterion, 'box_weight', 1))}",
+        ]
+    if exponent := recipe.nms and recipe.nms.distance_exponent:
         lines += [
             f"nms_kind={'greedynms' if exponent == 0.6 else 'diounms'}",
             f"beta_nms={literal(exponent)}",

@@ -16,7 +16,6 @@ from anchorkit.interop.patching import settings
 from anchorkit.interop.patching.stock import require_stock
 from anchorkit.interop.patching.swap import Patch, exporting, outside_graphs
 from anchorkit.kernels.types import BACKGROUND
-from anchorkit.losses.step import Step
 from anchorkit.predictions import Predictions
 from anchorkit.recipes.recipe import Recipe
 
@@ -139,7 +138,5 @@ def _loss(
     recipe: Recipe, outputs: Predictions, anchors: AnchorGrid, targets: TargetDicts
 ) -> tuple[dict[str, Tensor], Tensor]:
     """Return what `Recipe.loss` does, and the (B, A) matches that the host's logs count."""
-    packed = recipe._pack(anchors, targets)
-    assignment = recipe._assign(anchors, packed, outputs)
-    step = Step(outputs, anchors, packed, assignment, recipe.coder, recipe.box_loss, None, None, True)
-    return recipe.criterion.compute(step), assignment.matched
+    step = recipe.step(outputs, anchors, targets)
+    return recipe.criterion.compute(step), step.assignment.matched

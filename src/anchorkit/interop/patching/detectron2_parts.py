@@ -23,6 +23,7 @@ from anchorkit.interop.patching import settings
 from anchorkit.interop.patching.cells import CellAnchors, read_cells
 from anchorkit.interop.patching.stock import require_stock
 from anchorkit.recipes.box_head import BoxHead
+from anchorkit.recipes.presets import cached_preset
 from anchorkit.recipes.recipe import Recipe
 
 
@@ -30,7 +31,7 @@ def read_retinanet(model: Any) -> Recipe:
     training = "forward_training", "label_anchors", "losses", "_transpose_dense_predictions"
     decoding = "_decode_multi_level_predictions", "_decode_per_level_predictions"
     require_stock(model, RetinaNet, *training, "forward_inference", "inference_single_image", *decoding)
-    return settings.cached_preset(
+    return cached_preset(
         "retinanet",
         **_read_shared(model),
         num_classes=model.num_classes,
@@ -49,7 +50,7 @@ def read_retinanet(model: Any) -> Recipe:
 def read_rpn(rpn: Any) -> Recipe:
     training = "label_and_sample_anchors", "_subsample_labels", "losses"
     require_stock(rpn, RPN, *training, "predict_proposals", "_decode_proposals")
-    return settings.cached_preset(
+    return cached_preset(
         "faster-rcnn",
         **_read_shared(rpn),
         border=Border(rpn.anchor_boundary_thresh) if rpn.anchor_boundary_thresh >= 0 else None,

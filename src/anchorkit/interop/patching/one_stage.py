@@ -33,7 +33,7 @@ class HeadOutputs(NamedTuple):
 
     @property
     def num_logits(self) -> int:
-        return self.predictions._logits[0].shape[3]
+        return self.predictions.num_logits
 
 
 class OneStage(NamedTuple):

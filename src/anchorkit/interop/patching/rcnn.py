@@ -16,7 +16,6 @@ from anchorkit.geometry.grid import Size
 from anchorkit.interop.patching import torchvision_parts as parts
 from anchorkit.interop.patching.one_stage import Targets
 from anchorkit.interop.patching.settings import (
-    cached_preset,
     named_losses,
     next_float32,
     result_dtype,
@@ -28,6 +27,7 @@ from anchorkit.interop.patching.swap import Patch, exporting, outside_graphs
 from anchorkit.losses.regression import SmoothL1Loss
 from anchorkit.predictions import Predictions
 from anchorkit.recipes.box_head import BoxHead
+from anchorkit.recipes.presets import cached_preset
 from anchorkit.recipes.recipe import Recipe
 
 

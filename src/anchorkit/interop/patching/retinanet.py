@@ -7,9 +7,10 @@ from torchvision.models.detection import retinanet as theirs
 
 from anchorkit.interop.patching import torchvision_parts as parts
 from anchorkit.interop.patching.one_stage import HeadOutputs, OneStage, Targets
-from anchorkit.interop.patching.settings import box_loss, cached_preset, score_threshold
+from anchorkit.interop.patching.settings import box_loss, score_threshold
 from anchorkit.interop.patching.stock import can_bypass, require_stock, require_stock_functions
 from anchorkit.interop.patching.swap import Patch
+from anchorkit.recipes.presets import cached_preset
 from anchorkit.recipes.recipe import Recipe
 
 

@@ -1,7 +1,6 @@
 """What the patches of both frameworks share: from a host's settings to parts, and back to its dtypes."""
 
-import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,12 +10,6 @@ from torch import Tensor
 from anchorkit.errors import AnchorkitError
 from anchorkit.geometry.grid import Size
 from anchorkit.losses.regression import IoULoss, SmoothL1Loss
-from anchorkit.recipes.presets import preset
-from anchorkit.recipes.recipe import Recipe
-
-# A patch reads its host's settings at every call, and builds a recipe only when they have changed. Models
-# with equal settings share the recipe, so a patch uses neither its mode nor its running normaliser.
-cached_preset: Callable[..., Recipe] = functools.lru_cache(64)(preset)
 
 
 class Survey(NamedTuple):

@@ -18,9 +18,10 @@ from anchorkit.geometry.resize import Stretch
 from anchorkit.interop.patching import torchvision_parts as parts
 from anchorkit.interop.patching.cells import read_cells
 from anchorkit.interop.patching.one_stage import HeadOutputs, OneStage, Targets
-from anchorkit.interop.patching.settings import cached_preset, score_threshold
+from anchorkit.interop.patching.settings import score_threshold
 from anchorkit.interop.patching.stock import can_bypass, require_stock
 from anchorkit.interop.patching.swap import Patch
+from anchorkit.recipes.presets import cached_preset
 from anchorkit.recipes.recipe import Recipe
 
 
@@ -97,7 +98,7 @@ def _read_priors(generator: Any) -> SSDPriors:
 
 @functools.lru_cache(16)
 def _sides(priors: SSDPriors) -> tuple[Any, ...]:
-    levels = (priors._sides(level).astype("float32").tolist() for level in range(len(priors.strides)))
+    levels = (sides.astype("float32").tolist() for sides in priors.cell_sides())
     return tuple(tuple(map(tuple, level)) for level in levels)
 
 

@@ -121,7 +121,7 @@ def _match(
             for key in best_places:
                 if key < 0:
                     break
-                anchor, place = key >> 32, key & 0xFFFFFFFF
+                anchor, place = int(key >> 32), int(key & 0xFFFFFFFF)
                 if owners[anchor] == BACKGROUND:
                     picks[pick_count], owners[anchor] = anchor, box
                     picked[anchor, _IOU], picked[anchor, _ALIGNMENT] = ious[place], alignments[place]

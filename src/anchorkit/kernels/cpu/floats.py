@@ -86,7 +86,7 @@ def aspect_angle(width: Any, height: Any) -> Any:
     return -angle if (width < 0) != (height < 0) else angle
 
 
-def load(values: Array, index: int) -> Any:
+def load(values: Array, index: Any) -> Any:
     """Read a float32 from an array of float32, of bfloat16 held as uint16, or of float16 held as int16."""
     raise NotImplementedError("Only compiled code can call this.")
 

@@ -1,0 +1,155 @@
+"""Assignment that reads the network's predictions: task-aligned, and SimOTA."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Annotated, Literal, Self
+
+import msgspec
+import torch
+from torch import Tensor
+
+from anchorkit.assign.assigner import MatchRule, in_range
+from anchorkit.assign.assignment import Assignment, may_count
+from anchorkit.assign.windows import Windows
+from anchorkit.errors import AnchorkitError
+from anchorkit.geometry.coders import BoxCoder
+from anchorkit.geometry.grid import AnchorGrid
+from anchorkit.geometry.points import DistanceCoder
+from anchorkit.kernels import operators
+from anchorkit.kernels.types import Targets
+from anchorkit.part import NonNegative, Part, Positive
+from anchorkit.predictions import Predictions
+
+AnchorCount = Annotated[int, msgspec.Meta(ge=1, le=128)]
+
+_RULE = MatchRule("centre", reads_predictions=True, needs_sigmoid=True)
+
+
+@dataclass(frozen=True)
+class TaskAlignedAssigner(Part):
+    """TOOD (Feng et al., 2021) and Ultralytics: a box takes the anchors inside it that predict it best.
+
+    A pair's alignment is score^`score_power` · IoU^`iou_power`, and must be above 0. An anchor that several
+    boxes pick goes to the highest IoU among all the boxes that hold it. A match's quality is its alignment,
+    scaled so that the box's best equals its best IoU.
+
+    Attributes:
+        anchors_per_box: how many a box picks.
+        score_power, iou_power: the papers' α and β.
+        iou_kind: "ciou", from 0 up, as in Ultralytics; or "iou", as in TOOD.
+        min_side: a box looks for anchor centres as if its sides were at least this many pixels. Ultralytics
+            takes its second level's stride; before 8.4 it took 0.
+        widen_below: only sides under this many pixels are widened. By default `min_side`.
+        keep_best: once conflicts are resolved, a box keeps only its best anchor, as in a one-to-one head.
+    """
+
+    anchors_per_box: AnchorCount = 10
+    score_power: NonNegative = 0.5
+    iou_power: Positive = 6.0
+    iou_kind: Literal["ciou", "iou"] = "ciou"
+    min_side: NonNegative = 16.0
+    widen_below: NonNegative | None = None
+    keep_best: bool = False
+
+    rule = _RULE
+
+    def candidates(self, anchors: AnchorGrid, targets: Targets) -> Windows:
+        below = self.min_side if self.widen_below is None else min(self.widen_below, self.min_side)
+        return Windows(
+            operators.centre_windows(anchors.tables, targets, True, below, self.min_side, math.inf, False)
+        )
+
+    @in_range
+    def assign(
+        self, anchors: AnchorGrid, targets: Targets, predictions: Predictions | None, coder: BoxCoder
+    ) -> Assignment:
+        predictions, windows = _given(self, predictions), self.candidates(anchors, targets).cells
+        matched, quality = operators.match_aligned(
+            [view.detach() for view in predictions.logit_maps],
+            _predicted_boxes(predictions, anchors, targets, windows, coder),
+            anchors.tables,
+            targets,
+            windows,
+            self.anchors_per_box,
+            self.score_power,
+            self.iou_power,
+            self.iou_kind == "ciou",
+            self.keep_best,
+        )
+        most = targets.boxes.shape[0] * (1 if self.keep_best else self.anchors_per_box)
+        return Assignment(matched, quality=quality, most_positives=most)
+
+    def with_finer_level(self) -> Self:
+        return replace(
+            self, min_side=self.min_side / 2, widen_below=self.widen_below and self.widen_below / 2
+        )
+
+
+@dataclass(frozen=True)
+class SimOTAAssigner(Part):
+    """YOLOX (Ge et al., 2021): a box takes the k cheapest anchors near its centre; k grows with IoU.
+
+    A pair costs the BCE of its classes, less `iou_cost` · ln IoU. A contested anchor goes to the box for
+    which it is cheapest. A match's quality is its IoU.
+
+    Attributes:
+        centre_radius: candidates lie less than this many strides from the box's centre, on each axis.
+        anchors_per_box: k is the sum of this many of the box's highest IoUs, and so at most this.
+    """
+
+    centre_radius: Positive = 1.5
+    anchors_per_box: AnchorCount = 10
+    iou_cost: NonNegative = 3.0
+
+    rule = _RULE
+
+    def candidates(self, anchors: AnchorGrid, targets: Targets) -> Windows:
+        return Windows.of_centres(anchors, targets, inside=False, radius=self.centre_radius)
+
+    @in_range
+    def assign(
+        self, anchors: AnchorGrid, targets: Targets, predictions: Predictions | None, coder: BoxCoder
+    ) -> Assignment:
+        predictions, windows = _given(self, predictions), self.candidates(anchors, targets).cells
+        with torch.no_grad():
+            objectness = predictions.objectness
+        matched, quality = operators.match_simota(
+            [view.detach() for view in predictions.logit_maps],
+            None if objectness is None else objectness.detach().float().contiguous(),
+            _predicted_boxes(predictions, anchors, targets, windows, coder),
+            anchors.tables,
+            targets,
+            windows,
+            self.anchors_per_box,
+            self.iou_cost,
+        )
+        return Assignment(
+            matched, quality=quality, most_positives=targets.boxes.shape[0] * self.anchors_per_box
+        )
+
+
+def _given(assigner: Part, predictions: Predictions | None) -> Predictions:
+    if predictions is None:
+        raise AnchorkitError(
+            f"{type(assigner).__name__} reads predictions. Without any, ask for its candidates."
+        )
+    return predictions
+
+
+@torch.no_grad()
+def _predicted_boxes(
+    predictions: Predictions, anchors: AnchorGrid, targets: Targets, windows: Tensor, coder: BoxCoder
+) -> Tensor:
+    """Return (B, A, 4) float32 xyxy pixels, decoded at least where a box looks."""
+    # The exact type, because a subclass may have changed the formula that the kernel repeats.
+    fused = type(coder) is DistanceCoder
+    if not fused and not may_count(anchors.device):
+        return coder.decode(predictions.deltas.float(), anchors.take()).float().contiguous()
+    wanted = operators.mark_windows(anchors.tables, targets, windows)
+    if fused:
+        return operators.decode_distances(
+            [view.detach() for view in predictions.delta_maps], wanted, anchors.tables
+        )
+    images, indices = wanted.nonzero(as_tuple=True)
+    boxes = coder.decode(predictions.delta_rows(images, indices), anchors.take(indices)).float()
+    return boxes.new_zeros(*wanted.shape, 4).index_put_((images, indices), boxes)

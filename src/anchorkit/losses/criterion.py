@@ -1,0 +1,81 @@
+"""What a criterion is, and what it is given."""
+
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol, runtime_checkable
+
+import torch
+from torch import Tensor
+
+from anchorkit.assign.assignment import Assignment, Pairs
+from anchorkit.geometry.coders import BoxCoder
+from anchorkit.geometry.grid import AnchorGrid, Anchors
+from anchorkit.kernels.types import Targets
+from anchorkit.losses.regression import BoxLoss
+from anchorkit.predictions import HeadSpec, Predictions
+
+
+class Positives(NamedTuple):
+    """The P pairs that train, with what each should learn.
+
+    On a GPU some are padding, which holds harmless values. Multiply each pair's loss by `used` or `quality`.
+    """
+
+    pairs: Pairs
+    used: Tensor  # (P,) float32: 1, or 0 for padding
+    quality: Tensor  # (P,) float32: the assignment's, or else `used`
+    labels: Tensor  # (P,) int64
+    boxes: Tensor  # (P, 4) float32 xyxy pixels
+    anchors: Anchors
+
+
+@dataclass(frozen=True, eq=False)
+class Step:
+    """One training step, after assignment.
+
+    Attributes:
+        generator: seeds any sampling.
+        running_positives: () float32, the recipe's running normaliser, if the criterion keeps one.
+        training: whether the step may move that.
+    """
+
+    predictions: Predictions
+    anchors: AnchorGrid
+    targets: Targets
+    assignment: Assignment
+    coder: BoxCoder
+    box_loss: BoxLoss
+    generator: torch.Generator | None = None
+    running_positives: Tensor | None = None
+    training: bool = True
+
+    def positives(self) -> Positives:
+        """Return the pairs that train, which are also the ones that an audit counts."""
+        pairs, quality = self.assignment.trained_pairs(self.targets), self.assignment.quality
+        anchors, used = self.anchors.take(pairs.anchors), pairs.anchors >= 0
+        boxes = torch.where(used[:, None], self.targets.boxes[pairs.boxes], anchors.boxes)
+        weights = used.float()
+        quality = weights if quality is None else quality[pairs.images, pairs.anchors] * weights
+        return Positives(pairs, weights, quality, self.targets.labels[pairs.boxes], boxes, anchors)
+
+    def box_losses(self, positives: Positives, deltas: Tensor | None = None) -> Tensor:
+        """Return (P,) float32: the recipe's box loss of each pair. Pass its `deltas` if they are at hand."""
+        if deltas is None:
+            deltas = self.predictions.delta_rows(positives.pairs.images, positives.pairs.anchors)
+        return self.box_loss.per_pair(deltas, positives.boxes, positives.anchors, self.coder)
+
+
+@runtime_checkable
+class Criterion(Protocol):
+    """Adds up a step's losses. It may also state:
+
+    - `shares_anchors`: True if it trains every pair on a shared anchor, and False if only the box in
+      `matched`. The recipe then makes its assignment say so. By default the assignment decides.
+    - `per_image(terms, batch_size, image_size)`: the terms as the trainer should descend on them, if the
+      criterion's own grow with the batch.
+    """
+
+    def head(self, num_classes: int) -> HeadSpec:
+        """Return the outputs that it trains. The recipe fills in the coder's `box_channels`."""
+
+    def compute(self, step: Step) -> dict[str, Tensor]:
+        """Return the named, weighted () float32 terms, whose sum is differentiated."""
