@@ -13,7 +13,7 @@ import trials
 import anchorkit as ak
 
 SETTINGS = {"batch_size": 4, "width": 64, "flip": "both", "validate_every": 8}
-EPOCHS = {"YOLOv3": 16, "YOLOv4": 16, "YOLOv5": 22}  # and 10 for the others, which converge sooner
+EPOCHS = {"YOLOv3": 16, "YOLOv4": 16, "YOLOv5": 22, "YOLO26": 16}  # and 10 for the others
 SHORT_SIDE, YOLO_SIZE = 240, (256, 320)  # both halve the 480 × 640 images
 
 
@@ -37,6 +37,10 @@ ARMS = {
     "YOLOv3": lambda *_: ak.preset("yolov3", image_size=YOLO_SIZE),
     "YOLOv4": lambda *_: ak.preset("yolov4", image_size=YOLO_SIZE),
     "YOLOv5": lambda *_: ak.preset("yolov5", image_size=YOLO_SIZE),
+    "FCOS": lambda *_: ak.preset("fcos", image_size=SHORT_SIDE),
+    "YOLOX": lambda *_: ak.preset("yolox", image_size=YOLO_SIZE),
+    "YOLOv8": lambda *_: ak.preset("yolov8", image_size=YOLO_SIZE),
+    "YOLO26": lambda *_: ak.preset("yolo26", image_size=YOLO_SIZE),
 }
 
 
