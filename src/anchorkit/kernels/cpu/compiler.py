@@ -1,7 +1,9 @@
 """How the CPU kernels are compiled."""
 
-import functools
-from collections.abc import Callable
+import contextlib
+import signal
+import threading
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numba
@@ -9,16 +11,37 @@ from llvmlite import ir
 from numba.extending import intrinsic
 from numpy.typing import NDArray
 
+from anchorkit.kernels.cpu.cache import ExpendableCache
+
 Array = NDArray[Any]
 
 
 def kernel(function: Callable[..., Any], **options: Any) -> Any:
     """Compile `function` on first use, with IEEE arithmetic and without the GIL, and cache it on disk."""
-    compiled = functools.partial(numba.njit, function, nogil=True, error_model="numpy", **options)
+    dispatcher = numba.njit(function, nogil=True, error_model="numpy", **options)
+    if numba.config.DISABLE_JIT:
+        return dispatcher
+    dispatcher.compile = _interrupts_deferred()(dispatcher.compile)
+    with contextlib.suppress(RuntimeError, OSError):  # With no writable folder, every process compiles.
+        dispatcher._cache = ExpendableCache(function)
+    return dispatcher
+
+
+@contextlib.contextmanager
+def _interrupts_deferred() -> Iterator[None]:
+    """Hold Ctrl-C until the block ends. LLVM calls back into Python, where ctypes drops any exception."""
+    handler = signal.getsignal(signal.SIGINT)
+    if threading.current_thread() is not threading.main_thread() or not callable(handler):
+        yield
+        return
+    frames = []
+    signal.signal(signal.SIGINT, lambda _, frame: frames.append(frame))
     try:
-        return compiled(cache=True)
-    except RuntimeError:  # Numba found no writable folder; compile in every process instead
-        return compiled()
+        yield
+    finally:
+        signal.signal(signal.SIGINT, handler)
+        if frames:
+            handler(signal.SIGINT, frames[0])
 
 
 def inline(function: Callable[..., Any]) -> Any:

@@ -80,4 +80,4 @@ def run(*jobs: Job) -> None:
             if not other.cancel():
                 other.result()
     if failures:
-        raise failures[0]
+        raise min(failures, key=lambda failure: isinstance(failure, Exception))  # Ctrl-C comes first
