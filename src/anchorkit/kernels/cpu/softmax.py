@@ -69,9 +69,13 @@ def _kept(logits: Maps, gradients: Maps, upstream: Array, matched: Tensor, targe
 
 @loose_kernel
 def _background(start: int, stop: int, head: Head, rows: bool, losses: Array) -> None:
-    """Sum the exponentials unshifted, in memory order. A sum that leaves float32's range is redone."""
+    """Compute ln(1 + Σ exp(logit − background's)) in memory order. A sum past float32's range is redone.
+
+    Mining ranks these, so they must be precise, and ln Σ exp(logit) − background's would cancel. The sum is
+    in float64, so that equal rows tie in any layout.
+    """
     count, width = head.cells * head.per_cell, head.width
-    powers, sums = np.empty(_BLOCK_ANCHORS * width, float32), np.empty(head.cells, float32)
+    powers, sums = np.empty(_BLOCK_ANCHORS * width, float32), np.empty(head.cells)
     for image in range(start, stop):
         logits, result = (
             head.values[image * head.image_stride :],
@@ -80,23 +84,28 @@ def _background(start: int, stop: int, head: Head, rows: bool, losses: Array) ->
         for first in range(0, count if rows else 0, _BLOCK_ANCHORS):
             block, anchors = logits[first * width :], min(_BLOCK_ANCHORS, count - first)
             prefetch_span(block, 2 * len(powers), len(powers))
-            for index in range(anchors * width):
-                powers[index] = _bounded_exp(load(block, index))
             for anchor in range(anchors):
-                total, row = ZERO, powers[anchor * width :]
+                row, margins = block[anchor * width :], powers[anchor * width :]
+                background = load(row, 0)
                 for column in range(width):
-                    total += row[column]
+                    margins[column] = load(row, column) - background
+            for index in range(anchors * width):
+                powers[index] = _bounded_exp(powers[index])
+            for anchor in range(anchors):
+                total, others = 0.0, powers[anchor * width + 1 :]
+                for column in range(width - 1):
+                    total += others[column]
                 result[first + anchor] = _from_sum(total, load(block, anchor * width))
         for slot in range(0 if rows else head.per_cell):
+            backgrounds = logits[slot * width * head.cells :]
             sums[:] = 0
-            for column in range(width):
-                plane = logits[(slot * width + column) * head.cells :]
+            for column in range(1, width):
+                plane = backgrounds[column * head.cells :]
                 prefetch_span(plane, head.cells, head.cells)
                 for cell in range(head.cells):
-                    sums[cell] += _bounded_exp(load(plane, cell))
+                    sums[cell] += _bounded_exp(load(plane, cell) - load(backgrounds, cell))
             for cell in range(head.cells):
-                background = load(logits, slot * width * head.cells + cell)
-                result[cell * head.per_cell + slot] = _from_sum(sums[cell], background)
+                result[cell * head.per_cell + slot] = _from_sum(sums[cell], load(backgrounds, cell))
         for anchor in range(count):
             if np.isnan(result[anchor]):
                 result[anchor] = anchor_softmax(head, image, head.first + anchor, 0, powers[:width])
@@ -109,7 +118,7 @@ def _bounded_exp(x: Any) -> Any:
 
 @loose_inline
 def _from_sum(total: Any, background: Any) -> Any:
-    return math.log(total) - background if 1e-20 < total < 1e30 else float32(np.nan)
+    return math.log1p(float32(total)) if total < 1e30 and background < np.inf else float32(np.nan)
 
 
 @loose_kernel
