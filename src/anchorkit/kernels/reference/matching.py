@@ -71,15 +71,12 @@ def match_iou(
     for image, _, iou in iou_matrices(grid, targets):
         anchor_iou, anchor_box = iou.max(dim=0)
         row = torch.where(anchor_iou >= high, anchor_box, torch.where(anchor_iou >= low, IGNORED, BACKGROUND))
-        box_iou, box_anchor = iou.max(dim=1)
-        for box in ((box_iou > 0) & (box_iou >= min_iou)).nonzero().flatten().tolist():
-            ties = iou[box] == box_iou[box]
-            if promotion == "ties":
-                row[ties] = anchor_box[ties]
-            elif promotion == "claim-ties":
-                row[ties] = box
-            elif promotion == "claim-first":
-                row[box_anchor[box]] = box
+        if promotion != "none":
+            highest, first = iou.max(dim=1, keepdim=True)
+            reaching = _indices(iou.shape[1], iou) == first if promotion == "claim-first" else iou == highest
+            promoted = reaching & (highest > 0) & (highest >= min_iou)
+            last_box = torch.where(promoted, _indices(len(iou), iou)[:, None], -1).amax(dim=0)
+            row = torch.where(last_box >= 0, anchor_box if promotion == "ties" else last_box, row)
         matched[image] = row
     return matched
 
@@ -95,17 +92,19 @@ def claim_anchors(
     """
     matched = matched.clone()
     for image, _, iou in iou_matrices(grid, targets):
+        boxes = _indices(len(iou), iou)
         if not every_box:
-            owned = matched[image] == torch.arange(len(iou), device=iou.device)[:, None]
-            settled = owned.any(dim=1)
-            reserved = torch.where(owned, iou, -1).argmax(dim=1)[settled]
-            iou[settled] = 0
-            iou[:, reserved] = 0
-        while iou.max() > min_iou:
-            anchor, box = divmod(int(iou.T.argmax()), len(iou))
-            matched[image, anchor] = box
-            iou[box] = 0
-            iou[:, anchor] = 0
+            owned = matched[image] == boxes[:, None]
+            settled = owned.any(dim=1).nonzero()[:, 0]
+            _withdraw(iou, settled, torch.where(owned, iou, -1).argmax(dim=1)[settled])
+        # No pair can displace a box and an anchor that are each other's best, so all such are fixed at once.
+        while True:
+            highest, wanted = iou.max(dim=1)
+            mutual = ((highest > min_iou) & (iou[:, wanted].argmax(dim=0) == boxes)).nonzero()[:, 0]
+            if not len(mutual):
+                break
+            matched[image, wanted[mutual]] = boxes[mutual]
+            _withdraw(iou, mutual, wanted[mutual])
     return matched
 
 
@@ -115,7 +114,7 @@ def ignore_crowds(matched: Tensor, grid: GridTables, targets: Targets) -> Tensor
     for image, span in each_image(targets):
         crowds = targets.boxes[span][targets.roles[span] == CROWD]
         covered = (intersection(crowds[:, None], anchors) > 0.5 * area(anchors)).any(dim=0)
-        matched[image, covered & (matched[image] == BACKGROUND)] = IGNORED
+        matched[image].masked_fill_(covered & (matched[image] == BACKGROUND), IGNORED)
     return matched
 
 
@@ -157,7 +156,7 @@ def nearest_anchors(
         shift = 0.5 * (boxes[..., :2] + boxes[..., 2:]) - 0.5 * (anchors[:, :2] + anchors[:, 2:])
         stretch = (boxes[..., 2:] - boxes[..., :2]) - (anchors[:, 2:] - anchors[:, :2])
         distance = shift.square().sum(dim=-1) + side_weight * stretch.square().sum(dim=-1)
-        distance[~eligible(anchors, targets, image, span)] = torch.inf
+        distance.masked_fill_(~eligible(anchors, targets, image, span), torch.inf)
         for group in range(len(limits) - 1):
             values, order = distance[:, limits[group] : limits[group + 1]].sort(dim=1, stable=True)
             found = torch.where(values.isfinite(), order + limits[group], -1)[:, :count]
@@ -205,3 +204,12 @@ def pair_cells(
     cell = torch.minimum((centre[:, :, None] + moves).clamp(min=0), cells[:, None] - 1).long()
     anchors = first[:, None] + (cell[..., 1] * columns[:, None] + cell[..., 0]) * per_cell[:, None]
     return torch.where(chosen, anchors, -1)
+
+
+def _indices(count: int, like: Tensor) -> Tensor:
+    return torch.arange(count, dtype=torch.int32, device=like.device)
+
+
+def _withdraw(iou: Tensor, boxes: Tensor, anchors: Tensor) -> None:
+    """Clear some boxes' rows and some anchors' columns of the (G, A) `iou`."""
+    iou.index_fill_(0, boxes, 0).index_fill_(1, anchors, 0)

@@ -2,11 +2,15 @@
 
 from itertools import pairwise
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from anchorkit.geometry.iou import centre_distance, overlap
 from anchorkit.kernels.types import BACKGROUND, IGNORED, Maps
+
+_FEW_BOXES = 256  # NMS on no more is not worth the second that importing torchvision takes
+_SLAB = 1024  # boxes that NMS compares with each other at a time
 
 
 def subsample(matched: Tensor, priority: Tensor, quotas: Tensor) -> Tensor:
@@ -31,13 +35,21 @@ def select_top(maps: Maps, threshold: float, count: int) -> tuple[Tensor, Tensor
     ordered by image and then index. An index is anchor · K + column, with anchors counted across the maps.
     """
     values = [view.flatten(1).float() for view in maps]
-    masks = []
-    for level in values:
-        above = level > threshold
-        order = level.masked_fill(~above, -torch.inf).argsort(dim=1, descending=True, stable=True)
-        masks.append(above & torch.zeros_like(above).scatter(1, order[:, :count], True))
+    masks = [_highest(level, level > threshold, count) for level in values]
     images, indices = torch.cat(masks, dim=1).nonzero(as_tuple=True)
     return images, indices, torch.cat(values, dim=1)[images, indices]
+
+
+def _highest(values: Tensor, allowed: Tensor, count: int) -> Tensor:
+    """Return (B, n) bool: each row's `count` highest values among those allowed."""
+    if count >= values.shape[1]:
+        return allowed
+    values = values.masked_fill(~allowed, -torch.inf)
+    cut = values.topk(count + 1, dim=1).values[:, -1:]  # the best that may find no room
+    above, level = values > cut, allowed & (values == cut)
+    return above | (
+        level & (level.cumsum(dim=1, dtype=torch.int32) <= count - above.sum(dim=1, keepdim=True))
+    )
 
 
 def select_per_class(logits: Maps, threshold: float, count: int) -> tuple[Tensor, Tensor, Tensor]:
@@ -72,14 +84,49 @@ def nms(
     """
     keep = torch.zeros_like(groups, dtype=torch.bool)
     for start, stop in pairwise(offsets.tolist()):
-        waiting = torch.arange(start, stop, device=boxes.device)
-        for _ in range(limit):
-            if not len(waiting):
-                break
-            best, waiting = waiting[0], waiting[1:]
-            keep[best] = True
-            score = overlap(boxes[best], boxes[waiting])
-            if exponent:
-                score = score - centre_distance(boxes[best], boxes[waiting]) ** exponent
-            waiting = waiting[~((score > threshold) & (groups[waiting] == groups[best]))]
+        image = slice(start, stop)
+        if exponent or stop - start <= _FEW_BOXES:
+            kept = _kept_by_matrices(boxes[image], groups[image], threshold, exponent, limit)
+        else:
+            kept = _kept_by_torchvision(boxes[image], groups[image], threshold)
+        keep[image].index_fill_(0, kept[:limit], True)
     return keep
+
+
+def _kept_by_matrices(boxes: Tensor, groups: Tensor, threshold: float, exponent: float, limit: int) -> Tensor:
+    """Return the rising indices of one image's kept boxes, or at least the first `limit` of them."""
+
+    def suppresses(earlier: Tensor, later: Tensor) -> Tensor:
+        score = overlap(boxes[earlier, None], boxes[later])
+        if exponent:
+            score = score - centre_distance(boxes[earlier, None], boxes[later]) ** exponent
+        return (score > threshold) & (groups[earlier, None] == groups[later]) & (earlier[:, None] < later)
+
+    kept = groups[:0]
+    for slab in torch.arange(len(boxes), device=boxes.device).split(_SLAB):
+        if len(kept) >= limit:
+            break
+        spared, within = ~suppresses(kept, slab).any(dim=0), suppresses(slab, slab)
+        # A box is kept if no kept box suppresses it. Each round settles one more link of every such chain.
+        alive = spared
+        while not torch.equal(alive, update := spared & ~(within & alive[:, None]).any(dim=0)):
+            alive = update
+        kept = torch.cat([kept, slab[alive]])
+    return kept
+
+
+def _kept_by_torchvision(boxes: Tensor, groups: Tensor, threshold: float) -> Tensor:
+    """Return the rising indices of one image's kept boxes.
+
+    Each group has a call of its own, since `batched_nms` moves groups apart, which rounds their corners.
+    """
+    import torchvision
+
+    sorted_groups, order = groups.sort(stable=True)
+    sizes = sorted_groups.unique_consecutive(return_counts=True)[1].tolist()
+    scores = -torch.arange(max(sizes), dtype=torch.float32, device=boxes.device)  # no two tie
+    kept = [
+        members[torchvision.ops.nms(corners, scores[: len(members)], float(np.float32(threshold)))]
+        for members, corners in zip(order.split(sizes), boxes[order].split(sizes), strict=True)
+    ]
+    return torch.cat(kept).sort().values
