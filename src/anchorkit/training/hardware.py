@@ -16,13 +16,21 @@ def choose_device(name: str | torch.device | None) -> torch.device:
     """Return the named device, or else this process's GPU, or else the CPU."""
     try:
         device = torch.device(name or ("cuda" if torch.cuda.is_available() else "cpu"))
-        if device.type == "cuda" and device.index is None:
-            device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
-        torch.zeros(1, device=device)
-    except (RuntimeError, AssertionError, ImportError):
+    except RuntimeError:
         raise AnchorkitError(
             f"There is no device {name!r} here. Give cpu, or a GPU such as cuda:0."
         ) from None
+    if device.type == "cuda" and device.index is None:
+        device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
+    try:
+        torch.zeros(1, device=device).item()
+    except (RuntimeError, AssertionError, ImportError) as error:
+        cause = (
+            str(error).strip().partition("\n")[0].partition(". ")[0].rstrip(".")
+        )  # The rest is boilerplate.
+        raise AnchorkitError(
+            f"The device {device} cannot be used: {cause}. Give another, such as cpu."
+        ) from error
     return device
 
 
@@ -49,6 +57,12 @@ class Team(NamedTuple):
     @property
     def leads(self) -> bool:
         return self.rank == 0
+
+    @property
+    def cores(self) -> int:
+        """This process's share of the cores, which it divides with the others on its own machine."""
+        neighbours = int(os.environ.get("LOCAL_WORLD_SIZE", self.size)) if self.size > 1 else 1
+        return (os.cpu_count() or 1) // neighbours
 
     def mean(self, values: Tensor) -> Tensor:
         if self.size > 1:

@@ -2,7 +2,6 @@
 
 import dataclasses
 import hashlib
-import os
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -122,9 +121,7 @@ def train(
         if restores:
             loop.resume()
         if workers is None:
-            workers = (
-                0 if team.device.type == "cpu" else min((os.cpu_count() or 1) // team.size, _MAX_WORKERS)
-            )
+            workers = 0 if team.device.type == "cpu" else min(team.cores, _MAX_WORKERS)
         try:
             loop.run(workers)
         except AnchorkitError:
