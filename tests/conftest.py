@@ -1,18 +1,20 @@
-import importlib.util
 import os
 
 import pytest
 import torch
 
 import anchorkit as ak
+from anchorkit.kernels.dispatch import triton_obstacle
 
 if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")
 
+collect_ignore = ["kernels/gpu"] if triton_obstacle() else []
+
 
 def _use(name):
-    if name == "triton" and not importlib.util.find_spec("triton"):
-        pytest.skip("Triton is not installed")
+    if name == "triton" and triton_obstacle():
+        pytest.skip(triton_obstacle())
     with ak.backend(name):
         yield torch.device("cuda" if name == "triton" and torch.cuda.is_available() else "cpu")
 

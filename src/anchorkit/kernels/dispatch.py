@@ -2,7 +2,9 @@
 
 import contextlib
 import functools
+import importlib.metadata
 import importlib.util
+import os
 import sys
 import threading
 import typing
@@ -11,16 +13,17 @@ from typing import Any, Literal, TypeVar, cast
 
 import torch
 from torch import Tensor
+from torch.torch_version import TorchVersion
 
 from anchorkit.errors import AnchorkitError, suggest
+from anchorkit.kernels.guard import Guard, load_kernel
+from anchorkit.kernels.twins import Twin, device_of, without_autocast
 
 Backend = Literal["auto", "reference", "numba", "triton"]
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-_PACKAGES = {"numba": "anchorkit.kernels.cpu", "triton": "anchorkit.kernels.gpu"}
-_BY_DEVICE = {"cpu": "numba"}
-if torch.version.cuda and importlib.util.find_spec("triton"):
-    _BY_DEVICE["cuda"] = "triton"
+OLDEST_TRITON = "3.6"
+TWINS: dict[str, Twin] = {}  # of every registered operator and backward pass, by name
 
 _SCHEMA_TYPES = {
     Tensor: "Tensor",
@@ -32,29 +35,66 @@ _SCHEMA_TYPES = {
     bool: "bool",
     str: "str",
 }
-_library = torch.library.Library("anchorkit", "DEF")
+# Inductor must hand over the strides that it traced. Before PyTorch 2.8, the nearest promise is their order.
+_KEEP_STRIDES = getattr(torch.Tag, "needs_exact_strides", torch.Tag.needs_fixed_stride_order)
+
+
+def triton_version() -> str | None:
+    """Return the version of Triton, without the time that importing it takes."""
+    for name in ("triton", "pytorch-triton", "triton-windows"):
+        for distribution in importlib.metadata.distributions(name=name):
+            return distribution.version
+    return None
+
+
+def triton_obstacle() -> str | None:
+    """Say why the Triton kernels cannot run here, or return None."""
+    if not importlib.util.find_spec("triton"):
+        return "Triton is not installed"
+    version = triton_version()
+    if version and TorchVersion(".".join(version.split(".")[:2])) < OLDEST_TRITON:
+        return f"Triton {version} is older than {OLDEST_TRITON}, which comes with PyTorch 2.10"
+    return None
+
+
+def _checked(name: str, source: str = "") -> str:
+    if name not in typing.get_args(Backend):
+        raise AnchorkitError(f"Unknown backend {name!r}{source}. {suggest(name, typing.get_args(Backend))}")
+    if name == "triton" and _TRITON_OBSTACLE:
+        raise AnchorkitError(f"The triton backend{source} cannot run: {_TRITON_OBSTACLE}.")
+    return name
 
 
 class _Choice(threading.local):
-    name: str = "auto"
+    name: str | None = None
 
 
-_choice = _Choice()
+_TRITON_OBSTACLE = triton_obstacle()
+# Meta tensors take a GPU's path, which reads no values. The operators give them their shapes alone.
+_BY_DEVICE = {"cpu": "numba", "meta": "triton"}
+if torch.version.cuda and not _TRITON_OBSTACLE:
+    _BY_DEVICE["cuda"] = "triton"
+
+_DEFAULT = _checked(
+    os.environ.get("ANCHORKIT_BACKEND", "").strip().lower() or "auto", " in ANCHORKIT_BACKEND"
+)
+# The variable holds for a whole process, which may train on a GPU and audit on the CPU.
+_DEFAULT_SPARES = {"numba": "cuda", "triton": None if os.environ.get("TRITON_INTERPRET") == "1" else "cpu"}
+
+_choice, _guard = _Choice(), Guard()
+_library = torch.library.Library("anchorkit", "DEF")
 
 
 @contextlib.contextmanager
 def backend(name: Backend) -> Iterator[None]:
     """Within the block, and in this thread, run every operator on one backend.
 
-    "reference" is plain PyTorch. "auto", the default, takes "numba" for CPU tensors, "triton" for CUDA
-    tensors where Triton is installed, and the reference otherwise. A backward pass uses its forward pass's
-    backend.
+    "reference" is plain PyTorch. "auto" takes "numba" for CPU tensors, "triton" for CUDA tensors where Triton
+    is installed, and the reference otherwise. Only "auto" checks each kernel at its first use, and replaces
+    one that fails by the reference. It is the default, unless ANCHORKIT_BACKEND names another. A backward
+    pass uses its forward pass's backend.
     """
-    if name not in typing.get_args(Backend):
-        raise AnchorkitError(f"Unknown backend {name!r}. {suggest(name, typing.get_args(Backend))}")
-    if name == "triton" and not importlib.util.find_spec("triton"):
-        raise AnchorkitError("The triton backend needs Triton, which is not installed.")
-    previous, _choice.name = _choice.name, name
+    previous, _choice.name = _choice.name, _checked(name)
     try:
         yield
     finally:
@@ -63,7 +103,33 @@ def backend(name: Backend) -> Iterator[None]:
 
 def backend_for(device: torch.device) -> str:
     """Return the name of the backend that tensors on `device` get now."""
-    return _BY_DEVICE.get(device.type, "reference") if _choice.name == "auto" else _choice.name
+    chosen = _chosen(device)
+    return _BY_DEVICE.get(device.type, "reference") if chosen == "auto" else chosen
+
+
+def has_fast_kernels(device: torch.device) -> bool:
+    """Tell whether tensors on `device` get kernels now, rather than the reference.
+
+    This turns false once kernels have been tried there and all have failed, as they do with no C compiler.
+    """
+    return backend_for(device) != "reference" and not (
+        _chosen(device) == "auto" and _guard.all_failed(device)
+    )
+
+
+def why_no_kernels(device: torch.device) -> str | None:
+    """Say why "auto" gives `device` the reference, or return None if it does not."""
+    if device.type in _BY_DEVICE:
+        return None
+    if device.type == "cuda" and torch.version.cuda:
+        return _TRITON_OBSTACLE
+    return "the kernels are for the CPU and NVIDIA's GPUs"
+
+
+def _chosen(device: torch.device) -> str:
+    if _choice.name is not None:
+        return _choice.name
+    return "auto" if _DEFAULT_SPARES.get(_DEFAULT) == device.type else _DEFAULT
 
 
 def operator(reference: Function, fake: Callable[..., Any], *, gradients: int = 0) -> Function:
@@ -79,14 +145,13 @@ def operator(reference: Function, fake: Callable[..., Any], *, gradients: int = 
             outputs. The backends then also export `NAME_backward(*output_gradients, *arguments)`, which
             returns the maps' gradients, each laid out as `torch.empty_like` lays it out.
     """
-    name = reference.__name__
     parameters = typing.get_type_hints(reference)
     returns = parameters.pop("return")
-    registered = _register(name, parameters, returns, fake)
+    registered = _register(Twin(reference), parameters, returns, fake)
     if gradients:
         upstream = {f"gradient_{index}": Tensor for index in range(gradients)}
         backward = _register(
-            f"{name}_backward",
+            Twin(reference, gradients),
             upstream | parameters,
             list[Tensor],
             lambda *arguments: [torch.empty_like(view) for view in arguments[gradients]],
@@ -95,32 +160,51 @@ def operator(reference: Function, fake: Callable[..., Any], *, gradients: int = 
     is_record = tuple(hasattr(hint, "_fields") for hint in parameters.values())
 
     def dispatch(*arguments: Any) -> Any:
-        first = arguments[0]
-        chosen = backend_for((first if isinstance(first, Tensor) else first[0]).device)
+        device = device_of(arguments)
+        chosen = _chosen(device)
+        if chosen == "auto" and device.type not in _BY_DEVICE:
+            _say_no_kernels(device)
+            chosen = "reference"
         if chosen == "reference":
-            return reference(*arguments)
+            with without_autocast(device):
+                return reference(*arguments)
         flat: list[Any] = []
         for argument, record in zip(arguments, is_record, strict=True):
             flat.extend(argument if record else (argument,))
         return registered(chosen, *flat)
 
-    dispatch.__name__, dispatch.__doc__ = name, reference.__doc__
+    dispatch.__name__, dispatch.__doc__ = reference.__name__, reference.__doc__
     return cast(Function, dispatch)
 
 
+def _say_no_kernels(device: torch.device) -> None:
+    if not torch.compiler.is_compiling():
+        _guard.warn_once(
+            device.type,
+            f"On {device.type}, anchorkit runs its slower PyTorch reference: {why_no_kernels(device)}. "
+            "Set ANCHORKIT_BACKEND=reference to choose it without this warning.",
+        )
+
+
+def _execute(chosen: str, twin: Twin, arguments: list[Any]) -> Any:
+    device = device_of(arguments)
+    if chosen == "auto":
+        return _guard.run(_BY_DEVICE[device.type], twin, device, arguments)
+    if chosen == "numba" and device.type != "cpu":
+        raise AnchorkitError(f"The numba backend needs CPU tensors, and these are on {device}.")
+    return load_kernel(chosen, twin.name)(*arguments)
+
+
 @functools.cache
-def _kernel(backend_name: str, name: str, hide_from_dynamo: bool) -> Any:
-    # Numba, Triton and Dynamo are all slow to import, so none is loaded before something needs it.
-    def load() -> Any:
-        return getattr(importlib.import_module(_PACKAGES[backend_name]), name)
-
-    # After a graph break, Dynamo would follow the call into the kernel's own compiler.
-    return torch.compiler.disable(torch.compiler.disable(load)()) if hide_from_dynamo else load()
+def _execute_unseen() -> Callable[..., Any]:
+    """After a graph break, Dynamo would follow the call into the kernel's own compiler."""
+    return torch.compiler.disable(_execute)
 
 
-def _register(name: str, parameters: dict[str, Any], returns: Any, fake: Callable[..., Any]) -> Any:
+def _register(twin: Twin, parameters: dict[str, Any], returns: Any, fake: Callable[..., Any]) -> Any:
     """Define one operator. Its schema has the backend first, and spells out each NamedTuple's fields."""
-    fields = ["str backend"]
+    name, fields = twin.name, ["str backend"]
+    TWINS[name] = twin
     for parameter, hint in parameters.items():
         if hasattr(hint, "_fields"):
             members = typing.get_type_hints(hint).items()
@@ -130,7 +214,7 @@ def _register(name: str, parameters: dict[str, Any], returns: Any, fake: Callabl
     outputs = typing.get_args(returns) if typing.get_origin(returns) is tuple else (returns,)
     _library.define(
         f"{name}({', '.join(fields)}) -> ({', '.join(_SCHEMA_TYPES[output] for output in outputs)})",
-        tags=(torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides),
+        tags=(torch.Tag.pt2_compliant_tag, _KEEP_STRIDES),
     )
     records = [hint if hasattr(hint, "_fields") else None for hint in parameters.values()]
 
@@ -143,7 +227,10 @@ def _register(name: str, parameters: dict[str, Any], returns: Any, fake: Callabl
         return arguments
 
     def run(chosen: str, *flat: Any) -> Any:
-        return _kernel(chosen, name, "torch._dynamo" in sys.modules)(*regroup(flat))
+        # Dynamo is slow to import, so it is not loaded just to be told to keep out.
+        return (_execute_unseen() if "torch._dynamo" in sys.modules else _execute)(
+            chosen, twin, regroup(flat)
+        )
 
     _library.impl(name, run, "CompositeExplicitAutograd")
     torch.library.register_fake(f"anchorkit::{name}", lambda _, *flat: fake(*regroup(flat)), lib=_library)

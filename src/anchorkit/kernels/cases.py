@@ -1,0 +1,212 @@
+"""One case for each operator: arguments on which a kernel is compared with its reference.
+
+The first use of a kernel takes the `SMALL` scene, and `anchorkit check` the `REALISTIC` one. Tensors are on
+the CPU. No choice in a case hangs on a rounding, so a sound kernel gives exactly the reference's matches.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from anchorkit.geometry.generators import AnchorGenerator, SizeRatioAnchors
+from anchorkit.geometry.grid import AnchorGrid, GridTables, Size
+from anchorkit.geometry.layout import default_grid_sizes
+from anchorkit.geometry.points import AnchorPoints
+from anchorkit.kernels.reference import dense, matching, windows
+from anchorkit.kernels.types import BACKGROUND, CROWD, IGNORED, OBJECT, Maps, Targets
+
+_STRIDES = (8, 16, 32)
+
+
+class Scale(NamedTuple):
+    """How large a scene is."""
+
+    image_size: Size
+    box_counts: tuple[int, ...]  # for each image
+    classes: int
+    candidates: int  # for each image: what top-k keeps of a level, and what NMS is given
+
+
+SMALL = Scale((64, 96), (9, 0, 3), 5, 60)
+REALISTIC = Scale((512, 512), (60, 20, 7, 0), 80, 1000)
+
+
+@dataclass
+class Scene:
+    """Seeded boxes, anchors and head outputs, each made when first asked for. The head's are in `dtype`."""
+
+    scale: Scale
+    dtype: torch.dtype = torch.float32
+
+    def uniform(self, *shape: int) -> Tensor:
+        """Return float32 values from 0 to 1, which depend on the shape alone: not on PyTorch or its seed."""
+        return torch.from_numpy(np.random.RandomState(shape).random_sample(shape).astype(np.float32))
+
+    def normal(self, *shape: int) -> Tensor:
+        """Likewise, from the standard normal distribution."""
+        return torch.from_numpy(np.random.RandomState(shape).standard_normal(shape).astype(np.float32))
+
+    def integers(self, stop: int, *shape: int) -> Tensor:
+        """Likewise, int64 from 0 to `stop` − 1."""
+        return torch.from_numpy(
+            np.random.RandomState((stop, *shape)).randint(stop, size=shape, dtype=np.int64)
+        )
+
+    def boxes(self, *shape: int) -> Tensor:
+        """Return (..., 4) float32 xyxy boxes in the image, with sides from 12 pixels to half of its own."""
+        lots, extent = self.uniform(*shape, 4), self.floats(self.scale.image_size[::-1])
+        sides = 12 + (extent / 2 - 12) * lots[..., 2:].square()
+        corners = lots[..., :2] * (extent - sides)
+        return torch.cat([corners, corners + sides], dim=-1)
+
+    def head(self, grid: GridTables, columns: int, mean: float = 0.0, first: float = 0.0) -> Maps:
+        """Return maps laid out as a convolution writes them, with `first` added to column 0."""
+        levels = {
+            level: (per_cell, rows * width) for _, per_cell, rows, width, *_, level in grid.layout.tolist()
+        }
+        maps = [1.5 * self.normal(self.images, n, columns, cells) + mean for n, cells in levels.values()]
+        for level in maps:
+            level[:, :, 0] += first
+        return [level.to(self.dtype).permute(0, 3, 1, 2) for level in maps]
+
+    def floats(self, values: Any) -> Tensor:
+        return torch.from_numpy(np.array(values, np.float32))
+
+    def offsets(self, counts: Any) -> Tensor:
+        return torch.from_numpy(np.cumsum([0, *counts], dtype=np.int64))
+
+    @property
+    def images(self) -> int:
+        return len(self.scale.box_counts)
+
+    @cached_property
+    def targets(self) -> Targets:
+        """The last box is a crowd region."""
+        counts, total = self.scale.box_counts, sum(self.scale.box_counts)
+        labels = self.integers(self.scale.classes, total)
+        images = torch.from_numpy(np.repeat(np.arange(self.images, dtype=np.int64), counts))
+        roles = torch.full_like(labels, OBJECT, dtype=torch.int8)
+        labels[-1], roles[-1] = 0, CROWD
+        return Targets(self.boxes(total), labels, images, roles, self.offsets(counts), None, True)
+
+    @cached_property
+    def grid(self) -> GridTables:
+        """Three anchors a cell."""
+        return self._tables(SizeRatioAnchors(((16,), (32,), (64,)), (0.5, 1, 2), _STRIDES))
+
+    @cached_property
+    def points(self) -> GridTables:
+        return self._tables(AnchorPoints(_STRIDES))
+
+    @cached_property
+    def matched(self) -> Tensor:
+        """On `grid`."""
+        return matching.match_iou(self.grid, self.targets, 0.2, 0.3, "none", 0.0)
+
+    @cached_property
+    def windows(self) -> Tensor:
+        """On `points`, as are the rest."""
+        return windows.centre_windows(self.points, self.targets, True, 0.0, 0.0, math.inf, False)
+
+    @cached_property
+    def matched_points(self) -> Tensor:
+        ranges = self.floats([[0, math.inf]] * len(_STRIDES))
+        return windows.match_smallest(self.points, self.targets, self.windows, ranges, True, False)
+
+    @cached_property
+    def predicted(self) -> Tensor:
+        anchors = dense.anchor_boxes(self.points)
+        return anchors + self.uniform(self.images, len(anchors), 4) * self.floats([-16, -16, 16, 16])
+
+    @cached_property
+    def point_logits(self) -> Maps:
+        return self.head(self.points, self.scale.classes, mean=-2.0)
+
+    @cached_property
+    def point_weights(self) -> Tensor:
+        return self.uniform(self.images, self.points.num_anchors)
+
+    @cached_property
+    def logits(self) -> Maps:
+        """On `grid`."""
+        return self.head(self.grid, self.scale.classes, mean=-4.0)
+
+    @cached_property
+    def softmax_logits(self) -> Maps:
+        """On `grid`. Background is the likeliest class, as in a trained head."""
+        return self.head(self.grid, self.scale.classes + 1, first=2 * math.log(self.scale.classes))
+
+    def _tables(self, generator: AnchorGenerator) -> GridTables:
+        size = self.scale.image_size
+        levels = generator.levels(size, default_grid_sizes(_STRIDES, size))
+        return AnchorGrid(levels, size, torch.device("cpu")).tables
+
+
+def _screening(s: Scene) -> tuple[Any, ...]:
+    boxes, labels, _, roles, offsets, *_ = s.targets
+    sizes = s.floats([s.scale.image_size] * s.images) / 2  # which leaves some boxes outside
+    return boxes, labels, roles == CROWD, offsets, sizes, s.scale.classes
+
+
+def _mined(s: Scene) -> tuple[Any, ...]:
+    easy = (s.matched < 0) & (s.uniform(*s.matched.shape) < 0.9)
+    return s.softmax_logits, s.matched.masked_fill(easy, IGNORED), s.targets
+
+
+def _gathering(s: Scene) -> tuple[Any, ...]:
+    anchors = s.integers(s.grid.num_anchors, s.scale.candidates).unique()
+    anchors[0] = -1
+    return s.logits, s.integers(s.images, len(anchors)), anchors, 4
+
+
+def _suppressing(s: Scene) -> tuple[Any, ...]:
+    each = s.scale.candidates
+    boxes, groups = s.boxes(s.images * each), s.integers(2, s.images * each)
+    return boxes, groups, s.offsets([each] * s.images), 0.25, 0.0, each // 3
+
+
+CASES: dict[str, Callable[[Scene], tuple[Any, ...]]] = {
+    "screen_boxes": _screening,
+    "match_iou": lambda s: (s.grid, s.targets, 0.4, 0.5, "ties", 0.0),
+    "claim_anchors": lambda s: (s.matched, s.grid, s.targets, True, 0.0),
+    "ignore_crowds": lambda s: (torch.full_like(s.matched_points, BACKGROUND), s.points, s.targets),
+    "best_anchors": lambda s: (s.grid, s.targets),
+    "best_boxes": lambda s: (s.predicted, s.targets),
+    "nearest_anchors": lambda s: (s.grid, s.targets, 9, 0.0, True),
+    "pair_cells": lambda s: (s.grid, s.targets, *s.scale.image_size, "ratio", 4.0, True),
+    "centre_windows": lambda s: (s.points, s.targets, True, 16.0, 16.0, 2.5, False),
+    "mark_windows": lambda s: (s.points, s.targets, s.windows),
+    "match_smallest": lambda s: (
+        *(s.points, s.targets, s.windows),
+        *(s.floats([[0, 16], [16, 64], [64, math.inf]]), False, True),
+    ),
+    "decode_distances": lambda s: (s.head(s.points, 64), s.matched_points >= 0, s.points),
+    "match_aligned": lambda s: (
+        *(s.point_logits, s.predicted, s.points, s.targets, s.windows),
+        *(10, 0.5, 6.0, True, False),
+    ),
+    "match_simota": lambda s: (
+        *(s.point_logits, s.point_weights, s.predicted, s.points, s.targets, s.windows),
+        *(10, 3.0),
+    ),
+    "focal_loss": lambda s: (s.logits, s.matched, s.targets, 0.25, 2.0),
+    "softmax_loss": _mined,
+    "box_loss": lambda s: (s.head(s.grid, 4), s.matched, s.grid, s.targets, [1.0] * 4, 4.0, "smooth-l1", 0.5),
+    "quality_loss": lambda s: (s.point_logits, s.matched_points, s.point_weights, s.targets),
+    "distance_loss": lambda s: (
+        *(s.head(s.points, 64), s.matched_points, s.point_weights, s.points, s.targets),
+        *("ciou", *s.scale.image_size),
+    ),
+    "background_loss": lambda s: (s.softmax_logits,),
+    "gather_rows": _gathering,
+    "subsample": lambda s: (s.matched, s.uniform(*s.matched.shape), 1 + s.integers(32, s.images, 2)),
+    "select_top": lambda s: (s.logits, -2.0, s.scale.candidates // 2),
+    "select_per_class": lambda s: (s.softmax_logits, 0.2, s.scale.candidates // 10),
+    "nms": _suppressing,
+}
