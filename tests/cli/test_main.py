@@ -8,7 +8,7 @@ from support.commands import run
 
 import anchorkit as ak
 
-COMMANDS = ["demo", "show", "audit", "fit", "export", "train", "eval", "predict"]
+COMMANDS = ["demo", "show", "audit", "fit", "export", "train", "eval", "predict", "check"]
 
 
 def test_help_lists_the_commands_and_does_not_import_torch():

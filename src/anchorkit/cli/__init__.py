@@ -27,6 +27,7 @@ _COMMANDS = {
     "train": ("train", "Train a detector."),
     "eval": ("evaluate", "Measure a trained run's COCO AP."),
     "predict": ("predict", "Draw a trained run's detections, and write them as JSON."),
+    "check": ("check", "Test every kernel on a device, beside the reference."),
 }
 
 
