@@ -74,5 +74,5 @@ def _hull_sides(first: Tensor, second: Tensor) -> Tensor:
 def _aspect_angle(boxes: Tensor) -> Tensor:
     """Return atan(width / height), or 0 for a point. A head of plain distances can predict negative sides."""
     width, height = boxes[..., 2] - boxes[..., 0], boxes[..., 3] - boxes[..., 1]
-    sign = torch.where(height < 0, -1.0, 1.0)
+    sign = torch.where(height < 0, -1, 1)
     return torch.atan2(sign * width, sign * height)
