@@ -39,11 +39,11 @@ class Twin(NamedTuple):
 
     def _differentiate(self, upstream: tuple[Tensor, ...], maps: list[Tensor], *rest: Any) -> list[Tensor]:
         with _recording(), without_autocast(maps[0].device):
-            leaves = [view.detach().requires_grad_() for view in maps]
-            outputs = tensors_in(self.reference(leaves, *map_tensors(rest, Tensor.detach)))
+            leaves = [_plain(view).requires_grad_() for view in maps]
+            outputs = tensors_in(self.reference(leaves, *map_tensors(rest, _plain)))
             # One scalar, because given output gradients autograd imports SymPy, which takes half a second.
             total = sum(
-                (output * weight.detach()).sum() for output, weight in zip(outputs, upstream, strict=True)
+                (output * _plain(weight)).sum() for output, weight in zip(outputs, upstream, strict=True)
             )
             gradients = torch.autograd.grad(total, leaves)  # type: ignore[arg-type]
         return [
@@ -99,6 +99,11 @@ def tensors_in(value: Any) -> list[Tensor]:
     if isinstance(value, list | tuple):
         return [tensor for member in value for tensor in tensors_in(member)]
     return [value] if isinstance(value, Tensor) else []
+
+
+def _plain(tensor: Tensor) -> Tensor:
+    """Return a tensor with no history that autograd may save."""
+    return tensor.clone() if tensor.is_inference() else tensor.detach()
 
 
 @contextlib.contextmanager
