@@ -74,9 +74,9 @@ def calls(batch, count, size, shift, everything):
     def rows(columns, dtype=torch.float16):
         return [new(batch, len(level) // 3, 3, columns, dtype=dtype) for level in anchors.levels]
 
-    def with_backward(name, *arguments):
+    def with_backward(name, *arguments, outputs=1):
         yield name, *arguments
-        yield f"{name}_backward", new(batch), *arguments
+        yield f"{name}_backward", *[new(batch) if shift else new(1).expand(batch)] * outputs, *arguments
 
     anchors = anchor_grid(GENERATOR, size, None, META, False)
     grid, matched = anchors.tables, new(batch, len(anchors), dtype=torch.int32)
@@ -84,6 +84,10 @@ def calls(batch, count, size, shift, everything):
     targets = Targets(boxes, labels, integers(count), new(count, dtype=torch.int8), offsets, None, False)
     coder = [1.0, 1.0, 1.0, 1.0], 4.0
     picked = integers(count), integers(count)
+    windows, ranges = new(count, len(grid.layout), 4, dtype=torch.int32), new(3, 2)
+    marked, weights = new(*matched.shape, dtype=torch.bool), new(*matched.shape)
+    scene = new(*matched.shape, 4), grid, targets, windows
+    picks = min(count, 128)
 
     yield "screen_boxes", boxes, labels, None, offsets, new(batch, 2), 80
     yield "match_iou", grid, targets, 0.4, 0.5, "ties", 0.0
@@ -100,6 +104,16 @@ def calls(batch, count, size, shift, everything):
     yield "box_loss_backward", new(batch), planes(4), matched, grid, targets, *coder, "ciou", 0.0
     yield "gather_rows", rows(85), *picked, 4
     yield "gather_rows_backward", new(count, 85), new(*matched.shape), rows(85), *picked, 4
+    yield "centre_windows", grid, targets, True, 16.0, 16.0, torch.inf, False
+    yield "mark_windows", grid, targets, windows
+    yield "match_smallest", grid, targets, windows, ranges, False, True
+    yield "decode_distances", planes(64), marked, grid
+    yield "match_aligned", planes(80), *scene, picks, 0.5, 6.0, True, False
+    yield "match_simota", planes(80), weights, *scene, picks, 3.0
+    yield from with_backward("quality_loss", planes(80), matched, weights, targets)
+    yield from with_backward(
+        "distance_loss", planes(64), matched, weights, grid, targets, "ciou", *size, outputs=2
+    )
     yield "subsample", matched, new(*matched.shape), integers(batch, 2)
     yield "select_top", planes(80), -3.0, 1000
     yield "select_per_class", planes(21), 0.01, 400
@@ -122,6 +136,16 @@ def calls(batch, count, size, shift, everything):
     for kind in ("smooth-l1", "iou", "giou", "diou", "ciou"):
         yield from with_backward("box_loss", rows(4), matched, grid, targets, *coder, kind, 0.1)
     yield "gather_rows_backward", new(count, 4), new(batch, 0), planes(4), *picked, -1
+    yield "centre_windows", grid, bounded, False, 0.0, 0.0, 1.5, True
+    yield "match_smallest", grid, targets, windows, ranges, True, False
+    yield "match_aligned", rows(80), *scene, picks, 1.0, 6.0, False, True
+    yield "match_simota", rows(80), None, *scene, picks, 3.0
+    yield from with_backward("quality_loss", rows(80), matched, weights, targets)
+    for deltas in (rows(64), rows(4), planes(4)):
+        yield "decode_distances", deltas, marked, grid
+        yield from with_backward(
+            "distance_loss", deltas, matched, None, grid, targets, "giou", *size, outputs=2
+        )
     yield "select_top", rows(80, torch.float32), -3.0, 1000
     yield "select_top", planes(1), -torch.inf, 1000
     yield "nms", new(count + 3000, 4), integers(count + 3000), offsets, 0.5, 0.6, 1000

@@ -3,6 +3,8 @@ import importlib.util
 import pytest
 import torch
 
+from anchorkit.kernels.reference import losses
+
 collect_ignore_glob = [] if importlib.util.find_spec("triton") else ["test_*.py"]
 
 
@@ -11,7 +13,7 @@ def moved(value, device):
     if isinstance(value, torch.Tensor):
         if value.device == device or not value.numel():
             return value.to(device)
-        storage = torch.empty(0, dtype=value.dtype).set_(value.untyped_storage()).to(device)
+        storage = value.new_empty(0).set_(value.untyped_storage()).to(device)
         return storage.as_strided(value.shape, value.stride(), value.storage_offset())
     if isinstance(value, list | tuple):
         members = [moved(member, device) for member in value]
@@ -27,3 +29,21 @@ def run(monkeypatch):
     monkeypatch.setattr(gpu.launch, "WIDE_BLOCKS", False)
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     return lambda name, *arguments: moved(getattr(gpu, name)(*moved(arguments, device)), torch.device("cpu"))
+
+
+@pytest.fixture
+def assert_matches_autograd(run):
+    """Holds a loss operator and its backward twin to the reference and its gradient."""
+
+    def check(name, upstream, maps, *rest):
+        leaves = [view.detach().requires_grad_() for view in maps]
+        expected = getattr(losses, name)(leaves, *rest)
+        torch.testing.assert_close(run(name, maps, *rest), expected, rtol=1e-5, atol=1e-5)
+        gradients = run(f"{name}_backward", *upstream, maps, *rest)
+        for view, found, wanted in zip(
+            maps, gradients, torch.autograd.grad(expected, leaves, upstream), strict=True
+        ):
+            assert found.stride() == torch.empty_like(view).stride()
+            torch.testing.assert_close(found, wanted, rtol=max(1e-4, torch.finfo(view.dtype).eps), atol=1e-5)
+
+    return check

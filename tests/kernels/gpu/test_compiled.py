@@ -22,6 +22,8 @@ EXACT = {
     "best_boxes",
     "nearest_anchors",
     "pair_cells",
+    "centre_windows",
+    "match_smallest",
     "nms",
 }
 

@@ -48,30 +48,16 @@ def make_maps(layout, columns, dtypes=(torch.float32, torch.float32)):
     ]
 
 
-def assert_matches_autograd(run, name, upstream, maps, *rest):
-    leaves = [view.detach().requires_grad_() for view in maps]
-    expected = getattr(losses, name)(leaves, *rest)
-    torch.testing.assert_close(run(name, maps, *rest), expected, rtol=1e-5, atol=1e-5)
-    gradients = run(f"{name}_backward", *upstream, maps, *rest)
-    for view, found, wanted in zip(
-        maps, gradients, torch.autograd.grad(expected, leaves, upstream), strict=True
-    ):
-        assert found.stride() == torch.empty_like(view).stride()
-        torch.testing.assert_close(found, wanted, rtol=max(1e-4, torch.finfo(view.dtype).eps), atol=1e-5)
-
-
 @pytest.mark.parametrize(
     ("layout", "alpha", "gamma"), [("planes", 0.25, 2.0), ("rows", -1.0, 0.0), ("yolov5", 0.6, 1.5)]
 )
-def test_focal_loss(run, layout, alpha, gamma):
-    assert_matches_autograd(
-        run, "focal_loss", [UPSTREAM], make_maps(layout, 19), MATCHED, TARGETS, alpha, gamma
-    )
+def test_focal_loss(assert_matches_autograd, layout, alpha, gamma):
+    assert_matches_autograd("focal_loss", [UPSTREAM], make_maps(layout, 19), MATCHED, TARGETS, alpha, gamma)
 
 
-def test_maps_of_mixed_dtypes(run):
+def test_maps_of_mixed_dtypes(assert_matches_autograd):
     maps = make_maps("yolov5", 18, (torch.float16, torch.bfloat16))
-    assert_matches_autograd(run, "focal_loss", [UPSTREAM], maps, MATCHED, TARGETS, 0.25, 2.0)
+    assert_matches_autograd("focal_loss", [UPSTREAM], maps, MATCHED, TARGETS, 0.25, 2.0)
 
 
 def test_focal_loss_keeps_its_precision_on_confident_background(run):
@@ -83,9 +69,9 @@ def test_focal_loss_keeps_its_precision_on_confident_background(run):
 
 
 @pytest.mark.parametrize("layout", ["planes", "rows"])
-def test_softmax_across_blocks_of_columns(run, layout):
+def test_softmax_across_blocks_of_columns(run, assert_matches_autograd, layout):
     maps = make_maps(layout, 19)
-    assert_matches_autograd(run, "softmax_loss", [UPSTREAM], maps, MATCHED, TARGETS)
+    assert_matches_autograd("softmax_loss", [UPSTREAM], maps, MATCHED, TARGETS)
     maps[0][0, 0, 0, :16] = -torch.inf
     torch.testing.assert_close(run("background_loss", maps), losses.background_loss(maps))
 
@@ -101,22 +87,22 @@ def test_softmax_across_blocks_of_columns(run, layout):
         ("yolov5", "ciou", 0.0),
     ],
 )
-def test_box_loss(run, layout, kind, beta):
+def test_box_loss(assert_matches_autograd, layout, kind, beta):
     maps = make_maps(layout, 4)
     maps[0][0, :40] = 0  # Decoded edges then coincide with the first box's, where the slope has a kink.
     settings = [10.0, 8.0, 5.0, 4.0], 0.5, kind, beta
-    assert_matches_autograd(run, "box_loss", [UPSTREAM], maps, MATCHED, GRID, TARGETS, *settings)
+    assert_matches_autograd("box_loss", [UPSTREAM], maps, MATCHED, GRID, TARGETS, *settings)
 
 
 @pytest.mark.parametrize(("layout", "column"), [("planes", 33), ("yolov5", -1)])
-def test_repeated_rows_add_up_across_blocks(run, layout, column):
+def test_repeated_rows_add_up_across_blocks(assert_matches_autograd, layout, column):
     anchors = torch.tensor([7, 272, -1, 269, 270, 7, 0, *[100] * 10])
     images = torch.tensor([0, 1, 1, 0, 0, 1, 0, *[1] * 10])
     generator = torch.Generator().manual_seed(0)
     upstream = [
         torch.randn(shape, generator=generator) for shape in [(17, 35), (2, 273 if column >= 0 else 0)]
     ]
-    assert_matches_autograd(run, "gather_rows", upstream, make_maps(layout, 35), images, anchors, column)
+    assert_matches_autograd("gather_rows", upstream, make_maps(layout, 35), images, anchors, column)
 
 
 @pytest.mark.parametrize(

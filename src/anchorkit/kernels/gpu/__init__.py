@@ -1,9 +1,12 @@
 """The operators in Triton. `kernels.reference` says what each computes, and docs/gpu.md says how."""
 
+from anchorkit.kernels.gpu.aligned import match_aligned
 from anchorkit.kernels.gpu.cells import pair_cells
+from anchorkit.kernels.gpu.centres import centre_windows, mark_windows
 from anchorkit.kernels.gpu.claiming import claim_anchors
 from anchorkit.kernels.gpu.crowds import ignore_crowds
-from anchorkit.kernels.gpu.focal import focal_loss, focal_loss_backward
+from anchorkit.kernels.gpu.distances import decode_distances, distance_loss, distance_loss_backward
+from anchorkit.kernels.gpu.focal import focal_loss, focal_loss_backward, quality_loss, quality_loss_backward
 from anchorkit.kernels.gpu.matching import best_anchors, match_iou
 from anchorkit.kernels.gpu.nearest import nearest_anchors
 from anchorkit.kernels.gpu.per_class import select_per_class
@@ -12,6 +15,8 @@ from anchorkit.kernels.gpu.regression import box_loss, box_loss_backward
 from anchorkit.kernels.gpu.rows import gather_rows, gather_rows_backward
 from anchorkit.kernels.gpu.sampling import subsample
 from anchorkit.kernels.gpu.screening import screen_boxes
+from anchorkit.kernels.gpu.simota import match_simota
+from anchorkit.kernels.gpu.smallest import match_smallest
 from anchorkit.kernels.gpu.softmax import background_loss, softmax_loss, softmax_loss_backward
 from anchorkit.kernels.gpu.suppression import nms
 from anchorkit.kernels.gpu.top import select_top
@@ -22,16 +27,26 @@ __all__ = [
     "best_boxes",
     "box_loss",
     "box_loss_backward",
+    "centre_windows",
     "claim_anchors",
+    "decode_distances",
+    "distance_loss",
+    "distance_loss_backward",
     "focal_loss",
     "focal_loss_backward",
     "gather_rows",
     "gather_rows_backward",
     "ignore_crowds",
+    "mark_windows",
+    "match_aligned",
     "match_iou",
+    "match_simota",
+    "match_smallest",
     "nearest_anchors",
     "nms",
     "pair_cells",
+    "quality_loss",
+    "quality_loss_backward",
     "screen_boxes",
     "select_per_class",
     "select_top",

@@ -85,6 +85,12 @@ def area(box: Blocks) -> Block:
 
 
 @triton.jit
+def centre_and_sides(box: Blocks) -> Blocks:
+    width, height = box[2] - box[0], box[3] - box[1]
+    return box[0] + 0.5 * width, box[1] + 0.5 * height, width, height
+
+
+@triton.jit
 def intersection(first: Blocks, second: Blocks) -> Block:
     width = tl.minimum(first[2], second[2]) - tl.maximum(first[0], second[0])
     height = tl.minimum(first[3], second[3]) - tl.maximum(first[1], second[1])

@@ -1,6 +1,7 @@
-"""Sigmoid focal loss and its gradient, each in one pass over the logits."""
+"""Sigmoid focal loss, BCE against a quality, and their gradients, each in one pass over the logits."""
 
 import math
+from typing import Any
 
 import triton
 import triton.language as tl
@@ -11,33 +12,56 @@ from anchorkit.kernels.gpu.tiles import Tiling, column_block, find_rows, find_ti
 from anchorkit.kernels.types import Maps, Targets
 
 LOG2_E = tl.constexpr(math.log2(math.e))
+PLAIN_BCE = -1.0, 0.0  # alpha and gamma
 
 
 def focal_loss(logits: Maps, matched: Tensor, targets: Targets, alpha: float, gamma: float) -> Tensor:
-    tiling = Tiling(logits)
-    sums = tiling.new_sums()
-    _launch(tiling, matched, targets, alpha, gamma, sums, None, None, 0)
-    return sums.sum(dim=1)
+    return _loss(logits, matched, None, targets, alpha, gamma)
 
 
 def focal_loss_backward(
     upstream: Tensor, logits: Maps, matched: Tensor, targets: Targets, alpha: float, gamma: float
 ) -> Maps:
+    return _gradients(upstream, logits, matched, None, targets, alpha, gamma)
+
+
+def quality_loss(logits: Maps, matched: Tensor, quality: Tensor, targets: Targets) -> Tensor:
+    return _loss(logits, matched, quality, targets, *PLAIN_BCE)
+
+
+def quality_loss_backward(
+    upstream: Tensor, logits: Maps, matched: Tensor, quality: Tensor, targets: Targets
+) -> Maps:
+    return _gradients(upstream, logits, matched, quality, targets, *PLAIN_BCE)
+
+
+def _loss(logits: Maps, *arguments: Any) -> Tensor:
+    tiling = Tiling(logits)
+    sums = tiling.new_sums()
+    _launch(tiling, (sums, None, None, 0), *arguments)
+    return sums.sum(dim=1)
+
+
+def _gradients(upstream: Tensor, logits: Maps, *arguments: Any) -> Maps:
     tiling = Tiling(logits)
     gradients = tiling.new_gradients()
-    _launch(
-        tiling, matched, targets, alpha, gamma, gradients[0], places(gradients), upstream, upstream.stride(0)
-    )
+    _launch(tiling, (gradients[0], places(gradients), upstream, upstream.stride(0)), *arguments)
     return tiling.restore_dtypes(gradients)
 
 
 def _launch(
-    tiling: Tiling, matched: Tensor, targets: Targets, alpha: float, gamma: float, *output: object
+    tiling: Tiling,
+    output: tuple[object, ...],
+    matched: Tensor,
+    quality: Tensor | None,
+    targets: Targets,
+    alpha: float,
+    gamma: float,
 ) -> None:
     weights = (alpha, 1.0 - alpha) if alpha >= 0 else (1.0, 1.0)
     tiling.launch(
         _focal,
-        *dense(matched, targets.labels, targets.offsets),
+        *dense(matched, quality, targets.labels, targets.offsets),
         *(*weights, gamma, *output),
         POWER={0.0: "none", 2.0: "square"}.get(gamma, "any"),
         exact=False,
@@ -53,6 +77,7 @@ def _focal(
     anchors: int,
     columns: int,
     matched: Pointer,
+    quality: Pointer,
     labels: Pointer,
     offsets: Pointer,
     target_weight: float,
@@ -73,6 +98,8 @@ def _focal(
     rows, stride = find_rows(logits, table, spot)
     counted, positive, index = load_matches(matched, offsets, spot[0], anchors, anchor, present)
     label = tl.load(labels + index, positive, -1).to(tl.int32)
+    if quality is not None:
+        shortfall = 1 - tl.load(quality + spot[0] * anchors + anchor, positive, 1)
     if upstream is not None:
         output_rows, output_stride = find_rows(output, output_table, spot)
         scale = tl.where(counted, tl.load(upstream + spot[0] * upstream_stride), 0.0)
@@ -84,6 +111,9 @@ def _focal(
         score = tl.load(rows + column * stride, counted & (column < columns), float("-inf")).to(tl.float32)
         is_target = column == label
         loss, slope = _loss_and_slope(tl.where(is_target, -score, score), gamma, POWER)
+        if quality is not None:
+            loss += tl.where(is_target, shortfall * score, 0.0)
+            slope -= tl.where(is_target, shortfall, 0.0)
         if upstream is None:
             total += loss * tl.where(is_target, target_weight, other_weight)
         else:

@@ -15,6 +15,12 @@ def pack(value: Block, index: Block) -> Block:
 
 
 @triton.jit
+def pack_signed(value: Block, index: Block) -> Block:
+    """Like `pack`, for a `value` of either sign. Only the index can be read back."""
+    return (ordered(value).to(tl.int64) << 31) | (index.to(tl.int64) ^ LAST_INDEX)
+
+
+@triton.jit
 def value_of(key: Block) -> Block:
     return (key >> 32).to(tl.int32).to(tl.float32, bitcast=True)
 

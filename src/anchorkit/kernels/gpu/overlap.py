@@ -100,11 +100,14 @@ def _edge_slopes(
 
 @triton.jit
 def _angle(width: Block, height: Block) -> Block:
-    """Return atan2(width, height) for sides ≥ 0, by a fit within 2e-8. The interpreter has no atan."""
+    """Return atan(width / height), or 0 for a point, by a fit within 2e-8. The interpreter has no atan."""
+    negative = (width < 0) != (height < 0)
+    width, height = tl.abs(width), tl.abs(height)
     longer = tl.maximum(width, height)
     ratio = tl.where(longer == 0, 0.0, tl.div_rn(tl.minimum(width, height), longer))
     x = ratio * ratio
     series = ((0.00276628348 * x - 0.015731249) * x + 0.0421376235) * x - 0.0745685481
     series = ((series * x + 0.106183706) * x - 0.141977978) * x + 0.19991872
     angle = ((series * x - 0.333330367) * x + 0.999999982) * ratio
-    return tl.where(width > height, -angle + RIGHT_ANGLE, angle)
+    angle = tl.where(width > height, -angle + RIGHT_ANGLE, angle)
+    return tl.where(negative, -angle, angle)

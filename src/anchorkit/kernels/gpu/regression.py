@@ -5,7 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from anchorkit.geometry.grid import GridTables
-from anchorkit.kernels.gpu.boxes import anchor_by_index, load_box
+from anchorkit.kernels.gpu.boxes import anchor_by_index, centre_and_sides, load_box
 from anchorkit.kernels.gpu.launch import Block, Blocks, Pointer, dense, kernel
 from anchorkit.kernels.gpu.overlap import overlap_and_slopes
 from anchorkit.kernels.gpu.tiles import Tiling, find_rows, find_tile, load_matches, places
@@ -100,10 +100,10 @@ def _regress(
             tl.load(rows + 2 * stride, positive, 0).to(tl.float32),
             tl.load(rows + 3 * stride, positive, 0).to(tl.float32),
         )
-        prior = _centre_and_sides(anchor_by_index(edges, layout, levels, tl.where(positive, anchor, 0)))
+        prior = centre_and_sides(anchor_by_index(edges, layout, levels, tl.where(positive, anchor, 0)))
         box = load_box(boxes, index, positive)
         if KIND == "smooth-l1":
-            loss, slopes = _delta_loss(predicted, prior, _centre_and_sides(box), weights, beta)
+            loss, slopes = _delta_loss(predicted, prior, centre_and_sides(box), weights, beta)
         else:
             loss, slopes = _overlap_loss(predicted, prior, box, weights, cap, KIND)
 
@@ -115,12 +115,6 @@ def _regress(
         for column in tl.static_range(4):
             gradient = tl.where(positive, slopes[column] * scale, 0.0)
             tl.store(output_rows + output_stride * column, gradient, present)
-
-
-@triton.jit
-def _centre_and_sides(box: Blocks) -> Blocks:
-    width, height = box[2] - box[0], box[3] - box[1]
-    return box[0] + 0.5 * width, box[1] + 0.5 * height, width, height
 
 
 @triton.jit

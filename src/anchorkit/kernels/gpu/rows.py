@@ -1,12 +1,11 @@
 """Some anchors' rows and one whole column of a head's output, with one gradient for both."""
 
 import torch
-import triton
 import triton.language as tl
 from torch import Tensor
 
-from anchorkit.kernels.gpu.launch import Block, Blocks, Pointer, block_size, blocks, dense, kernel, launch
-from anchorkit.kernels.gpu.tiles import Tiling, column_block, decode, find_rows, find_tile, places
+from anchorkit.kernels.gpu.launch import Blocks, Pointer, block_size, blocks, dense, kernel, launch
+from anchorkit.kernels.gpu.tiles import Tiling, column_block, find_rows, find_tile, locate, places
 from anchorkit.kernels.types import Maps
 
 
@@ -18,14 +17,7 @@ def gather_rows(maps: Maps, images: Tensor, anchors: Tensor, column: int) -> tup
     launch(
         _read_rows,
         blocks(count, size),
-        *(
-            tiling.maps[0],
-            places(tiling.maps),
-            tiling.sizes,
-            tiling.batch_size,
-            tiling.anchors,
-            tiling.columns,
-        ),
+        *(*tiling.description(), tiling.batch_size, tiling.anchors, tiling.columns),
         *(*dense(images, anchors), rows, count),
         ROWS=size,
         WIDTH=32,
@@ -68,19 +60,6 @@ def gather_rows_backward(
     return tiling.restore_dtypes(gradients)
 
 
-@triton.jit
-def _locate(maps: Pointer, table: Blocks, sizes: Blocks, image: Block, anchor: Block) -> Blocks:
-    """Return pointers to column 0 of anchors in any of the maps, and their strides between columns."""
-    row, stride = tl.full(anchor.shape, 0, tl.int64), tl.full(anchor.shape, 0, tl.int64)
-    for level in tl.static_range(len(sizes)):
-        _, first, _, per_cell = decode(sizes[level])
-        offset, image_stride, cell_stride, slot_stride, column_stride = decode(table[level])
-        place, slots = (anchor - first).to(tl.int32), per_cell.to(tl.int32)
-        here = offset + image * image_stride + place // slots * cell_stride + place % slots * slot_stride
-        row, stride = tl.where(place >= 0, here, row), tl.where(place >= 0, column_stride, stride)
-    return maps + row, stride
-
-
 @kernel
 def _read_rows(
     maps: Pointer,
@@ -99,7 +78,7 @@ def _read_rows(
     index = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     image, anchor = tl.load(images + index, index < count, 0), tl.load(chosen + index, index < count, -1)
     real = (anchor >= 0) & (anchor < anchors) & (image >= 0) & (image < batch_size)
-    rows, stride = _locate(maps, table, sizes, image, anchor)
+    rows, stride = locate(maps, table, sizes, image, anchor)
     for start in range(0, columns, WIDTH):
         column = column_block(start, WIDTH, 1)
         value = tl.load(rows + column * stride, real & (column < columns), 0).to(tl.float32)
@@ -179,7 +158,7 @@ def _write_rows(
         & (image < batch_size)
         & (key != tl.load(keys + index - 1, (index > 0) & (index < count), -1))
     )
-    rows, stride = _locate(gradients, table, sizes, image, key % anchors)
+    rows, stride = locate(gradients, table, sizes, image, key % anchors)
     for start in range(0, columns, WIDTH):
         column = column_block(start, WIDTH, 1)
         total = tl.full((ROWS, WIDTH), 0, tl.float32)

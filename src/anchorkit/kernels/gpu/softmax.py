@@ -63,7 +63,7 @@ def _cross_entropy(
     rows, stride = find_rows(logits, table, spot)
     counted, positive, index = load_matches(matched, offsets, spot[0], anchors, anchor, present)
     target = tl.load(labels + index, positive, -1).to(tl.int32) + 1
-    peak, log_sum = _normaliser(rows, stride, counted, columns, WIDTH, AXIS)
+    peak, log_sum, _mean = summarise_softmax(rows, stride, counted, columns, WIDTH, AXIS)
 
     if upstream is None:
         chosen = tl.load(rows + target * stride, counted & (target < columns), 0).to(tl.float32)
@@ -95,7 +95,7 @@ def _background(
 ) -> None:
     spot, anchor, present = find_tile(sizes, tiles, ANCHORS, AXIS, BY_SLOT)
     rows, stride = find_rows(logits, table, spot)
-    peak, log_sum = _normaliser(rows, stride, present, columns, WIDTH, AXIS)
+    peak, log_sum, _mean = summarise_softmax(rows, stride, present, columns, WIDTH, AXIS)
     tl.store(
         losses + spot[0] * anchors + anchor,
         peak - tl.load(rows, present, 0).to(tl.float32) + log_sum,
@@ -104,17 +104,19 @@ def _background(
 
 
 @triton.jit
-def _normaliser(
+def summarise_softmax(
     rows: Pointer, stride: Block, wanted: Block, columns: Block, WIDTH: tl.constexpr, AXIS: tl.constexpr
 ) -> Blocks:
-    """Return each row's highest logit, and log Σ exp(logit − highest)."""
+    """Return each row's highest logit, log Σ exp(logit − highest), and the mean column under its softmax."""
     # The start is finite, so that a block of nothing but −inf adds 0 and not NaN.
     peak = tl.full(wanted.shape, -3.4028234e38, tl.float32)
-    total = tl.full(wanted.shape, 0, tl.float32)
+    total, moment = tl.full(wanted.shape, 0, tl.float32), tl.full(wanted.shape, 0, tl.float32)
     for start in range(0, columns, WIDTH):
         column = column_block(start, WIDTH, AXIS)
         score = tl.load(rows + column * stride, wanted & (column < columns), float("-inf")).to(tl.float32)
         higher = tl.max(tl.where(score > peak, score, peak), AXIS, keep_dims=True)
-        total = total * tl.exp(peak - higher) + tl.sum(tl.exp(score - higher), AXIS, keep_dims=True)
+        decay, weight = tl.exp(peak - higher), tl.exp(score - higher)
+        total = total * decay + tl.sum(weight, AXIS, keep_dims=True)
+        moment = moment * decay + tl.sum(weight * column, AXIS, keep_dims=True)
         peak = higher
-    return peak, tl.log(total)
+    return peak, tl.log(total), tl.div_rn(moment, total)

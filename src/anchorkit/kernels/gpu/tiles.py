@@ -48,9 +48,13 @@ class Tiling:
             "BY_SLOT": per_cell > 1 and cell_stride < slot_stride,
         }
 
+    def description(self) -> tuple[Tensor, Table, Table]:
+        """Return the arguments with which a kernel can `locate` any anchor."""
+        return self.maps[0], places(self.maps), self.sizes
+
     def launch(self, function: Any, *arguments: Any, **constants: Any) -> None:
         """Run a program for each tile of each image. The kernel's first six arguments describe the maps."""
-        head = self.maps[0], places(self.maps), self.sizes, self.tiles, self.anchors, self.columns
+        head = *self.description(), self.tiles, self.anchors, self.columns
         launch(function, self.batch_size * self.tiles, *head, *arguments, **self._constants, **constants)
 
     def new_sums(self) -> Tensor:
@@ -129,6 +133,19 @@ def find_rows(maps: Pointer, table: Blocks, spot: Blocks) -> Blocks:
     image, level, cell, slot = spot
     offset, image_stride, cell_stride, slot_stride, column_stride = _pick(table, level)
     return maps + (offset + image * image_stride) + (cell * cell_stride + slot * slot_stride), column_stride
+
+
+@triton.jit
+def locate(maps: Pointer, table: Blocks, sizes: Blocks, image: Block, anchor: Block) -> Blocks:
+    """Return pointers to column 0 of anchors in any of the maps, and their strides between columns."""
+    row, stride = tl.full(anchor.shape, 0, tl.int64), tl.full(anchor.shape, 0, tl.int64)
+    for level in tl.static_range(len(sizes)):
+        _, first, _, per_cell = decode(sizes[level])
+        offset, image_stride, cell_stride, slot_stride, column_stride = decode(table[level])
+        place, slots = (anchor - first).to(tl.int32), per_cell.to(tl.int32)
+        here = offset + image * image_stride + place // slots * cell_stride + place % slots * slot_stride
+        row, stride = tl.where(place >= 0, here, row), tl.where(place >= 0, column_stride, stride)
+    return maps + row, stride
 
 
 @triton.jit

@@ -1,0 +1,172 @@
+"""Task-aligned assignment: boxes pick, anchors settle contests, and each box's best sets its scale."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from anchorkit.geometry.grid import GridTables
+from anchorkit.kernels import types
+from anchorkit.kernels.gpu.boxes import BACKGROUND, load_box
+from anchorkit.kernels.gpu.centres import begin_walk, launch_walk, walk_anchors
+from anchorkit.kernels.gpu.contests import (
+    add_picks,
+    check_count,
+    find_anchors,
+    launch_anchors,
+    load_owners,
+    new_shortlists,
+    shortlist,
+)
+from anchorkit.kernels.gpu.keys import index_of, pack, value_of
+from anchorkit.kernels.gpu.launch import Block, Blocks, Pointer, dense, kernel
+from anchorkit.kernels.gpu.overlap import overlap_and_slopes
+from anchorkit.kernels.gpu.scores import load_logits, sigmoid, usable_part
+from anchorkit.kernels.gpu.tiles import Tiling
+from anchorkit.kernels.gpu.windows import load_objects
+from anchorkit.kernels.types import Maps, Targets
+
+ALIGNMENT_EPSILON = tl.constexpr(types.ALIGNMENT_EPSILON)
+
+
+def match_aligned(
+    logits: Maps,
+    predicted: Tensor,
+    grid: GridTables,
+    targets: Targets,
+    windows: Tensor,
+    count: int,
+    score_power: float,
+    iou_power: float,
+    complete: bool,
+    keep_best: bool,
+) -> tuple[Tensor, Tensor]:
+    check_count(count)
+    tiling, shape = Tiling(logits), (targets.batch_size, grid.num_anchors)
+    # One allocation, so that one launch clears it.
+    parts = [shape[0] * shape[1]] * 2 + [targets.boxes.shape[0]] * 2
+    picks, bids, best_alignments, best_ious = targets.labels.new_zeros(sum(parts)).split_with_sizes(parts)
+    matched, quality, ious = windows.new_empty(shape), predicted.new_empty(shape), predicted.new_empty(shape)
+
+    inputs = (
+        *(*tiling.description(), *dense(predicted, targets.boxes, targets.labels, targets.offsets)),
+        *((float(score_power), float(iou_power)), picks, bids),
+    )
+    kind, results = "ciou" if complete else "iou", (quality, ious, best_alignments, best_ious)
+    launch_walk(_pick, grid, windows, *inputs, *dense(targets.images, targets.roles), count, KIND=kind)
+    launch_anchors(_settle, matched, *inputs, *results, KIND=kind)
+    launch_anchors(_scale, matched, *dense(targets.offsets), *results, KEEP_BEST=keep_best)
+    return matched, quality
+
+
+@triton.jit
+def _measure(box: Blocks, guess: Blocks, logit: Block, powers: Blocks, KIND: tl.constexpr) -> Blocks:
+    """Return the IoU and the alignment of a predicted box and its logit."""
+    iou = usable_part(overlap_and_slopes(guess, box, KIND)[0])
+    exponent = _log2_of_power(usable_part(sigmoid(logit)), powers[0]) + _log2_of_power(iou, powers[1])
+    root = tl.exp2(0.5 * exponent)  # `exp2` flushes subnormal results to 0, and a product does not
+    return iou, root * root
+
+
+@triton.jit
+def _log2_of_power(base: Block, power: Block) -> Block:
+    return power * tl.log2(tl.where(power == 0, 1.0, base))
+
+
+@kernel
+def _pick(
+    windows: Pointer,
+    layout: Pointer,
+    count: int,
+    shapes: int,
+    anchors: int,
+    logits: Pointer,
+    table: Blocks,
+    sizes: Blocks,
+    predicted: Pointer,
+    boxes: Pointer,
+    labels: Pointer,
+    offsets: Pointer,
+    powers: Blocks,
+    picks: Pointer,
+    bids: Pointer,
+    images: Pointer,
+    roles: Pointer,
+    wanted: int,
+    KIND: tl.constexpr,
+    BOXES: tl.constexpr,
+    STEP: tl.constexpr,
+) -> None:
+    index = tl.program_id(0) * BOXES + tl.arange(0, BOXES)[:, None]
+    box, image, usable = load_objects(boxes, images, roles, index, count)
+    label, number, row = tl.load(labels + index, usable, 0), index - tl.load(offsets + image), image * anchors
+    lists = new_shortlists(tl.where(usable, wanted, 0))
+    walk, length = begin_walk(windows, layout, shapes, index, usable)
+    for start in range(0, length, STEP):
+        anchor, real = walk_anchors(walk, start, STEP)
+        logit = load_logits(logits, table, sizes, image, anchor, label, real)
+        iou, alignment = _measure(box, load_box(predicted, row + anchor, real), logit, powers, KIND)
+        tl.atomic_max(bids + row + anchor, pack(iou, number), real & (iou + alignment > 0), sem="relaxed")
+        lists = shortlist(lists, pack(alignment, anchor), real & (alignment > 0))
+    add_picks(picks + row, lists, number)
+
+
+@kernel
+def _settle(
+    matched: Pointer,
+    tiles: int,
+    anchors: int,
+    logits: Pointer,
+    table: Blocks,
+    sizes: Blocks,
+    predicted: Pointer,
+    boxes: Pointer,
+    labels: Pointer,
+    offsets: Pointer,
+    powers: Blocks,
+    picks: Pointer,
+    bids: Pointer,
+    alignments: Pointer,
+    ious: Pointer,
+    best_alignments: Pointer,
+    best_ious: Pointer,
+    KIND: tl.constexpr,
+    ANCHORS: tl.constexpr,
+) -> None:
+    image, anchor, place, present = find_anchors(tiles, anchors, ANCHORS)
+    owner = load_owners(picks, bids, place, present)
+    positive, index = owner >= 0, tl.load(offsets + image) + owner
+    logit = load_logits(logits, table, sizes, image, anchor, tl.load(labels + index, positive, 0), positive)
+    box, guess = load_box(boxes, index, positive), load_box(predicted, place, positive)
+    iou, alignment = _measure(box, guess, logit, powers, KIND)
+    tl.store(matched + place, owner, present)
+    tl.store(alignments + place, tl.where(positive, alignment, 0.0), present)
+    tl.store(ious + place, iou, positive)
+    tl.atomic_max(best_alignments + index, pack(alignment, anchor), positive, sem="relaxed")
+    tl.atomic_max(best_ious + index, pack(iou, anchor), positive, sem="relaxed")
+
+
+@kernel
+def _scale(
+    matched: Pointer,
+    tiles: int,
+    anchors: int,
+    offsets: Pointer,
+    quality: Pointer,
+    ious: Pointer,
+    best_alignments: Pointer,
+    best_ious: Pointer,
+    KEEP_BEST: tl.constexpr,
+    ANCHORS: tl.constexpr,
+) -> None:
+    """Turn the alignments in `quality` into qualities."""
+    image, anchor, place, present = find_anchors(tiles, anchors, ANCHORS)
+    owner = tl.load(matched + place, present, BACKGROUND)
+    positive, index = owner >= 0, tl.load(offsets + image) + owner
+    alignment, best = tl.load(quality + place, positive, 0), tl.load(best_alignments + index, positive, 0)
+    if KEEP_BEST:
+        kept = positive & (anchor == index_of(best)) & (alignment > 0)
+        best_iou = tl.load(ious + place, kept, 0)
+        tl.store(matched + place, BACKGROUND, positive & ~kept)
+    else:
+        best_iou = value_of(tl.load(best_ious + index, positive, 0))
+    tl.store(quality + place, tl.div_rn(alignment * best_iou, value_of(best) + ALIGNMENT_EPSILON), positive)
