@@ -36,23 +36,25 @@ class Driver:
 
 
 class Host(TorchDispatchMode):
-    """Notes the operations that involve the host. Any that read the device get made-up counts."""
+    """Notes the operations that involve the host, and those that launch work. Reads get made-up counts."""
 
     def __init__(self):
         super().__init__()
-        self.operations = []
+        self.operations, self.launches = [], []
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
         kwargs = kwargs or {}
         if function is torch.ops.aten._local_scalar_dense.default:
             result = 3000
         elif function is torch.ops.aten._to_copy.default and kwargs.get("device") == torch.device("cpu"):
-            result = torch.full(args[0].shape, 7, dtype=args[0].dtype)
+            result = torch.full(args[0].shape, 3000, dtype=args[0].dtype)
         else:
             result = function(*args, **kwargs)
         tensors = [leaf for leaf in tree_leaves((args, result)) if isinstance(leaf, torch.Tensor)]
         if isinstance(result, int) or any(tensor.device != META for tensor in tensors):
             self.operations.append(str(function))
+        elif not function.is_view and "empty" not in str(function):
+            self.launches.append(str(function))
         return result
 
 
@@ -117,7 +119,8 @@ def calls(batch, count, size, shift, everything):
     yield "subsample", matched, new(*matched.shape), integers(batch, 2)
     yield "select_top", planes(80), -3.0, 1000
     yield "select_per_class", planes(21), 0.01, 400
-    yield "nms", new(count + 3000, 4), integers(count + 3000), offsets, 0.5, 0.0, 1000
+    for limit in (300, 1000):
+        yield "nms", new(count + 3000, 4), integers(count + 3000), offsets, 0.5, 0.0, limit
     if not everything:
         return
 
@@ -173,7 +176,9 @@ def main():
             kernels = [f"{kernel.src.fn.__module__}.{kernel.name}:{kernel.hash}" for kernel in launched]
             for key, kernel in zip(kernels, launched, strict=True):
                 report["ptx"][key], report["ttgir"][key] = kernel.asm["ptx"], kernel.asm["ttgir"]
-            run.append({"operator": name, "kernels": kernels, "host": host.operations})
+            run.append(
+                {"operator": name, "kernels": kernels, "host": host.operations, "torch": host.launches}
+            )
         report["runs"].append(run)
     json.dump(report, sys.stdout)
 

@@ -81,12 +81,31 @@ def test_new_counts_sizes_and_alignments_compile_nothing(report):
     assert others == [first, first]
 
 
-def test_only_inference_waits_for_the_device(report):
-    assert {call["operator"] for run in report["runs"] for call in run if call["host"]} == {
-        "select_top",
-        "select_per_class",
-        "nms",
+def test_only_inference_waits_for_the_device_and_then_once(report):
+    # Nothing is uploaded either. Of the two calls of NMS, only the one with a high limit waits.
+    for run in report["runs"]:
+        assert [(call["operator"], call["host"]) for call in run if call["host"]] == [
+            ("select_top", ["aten._to_copy.default"]),
+            ("select_per_class", ["aten._to_copy.default"]),
+            ("nms", ["aten._local_scalar_dense.default"]),
+        ]
+
+
+def test_anchor_points_take_few_operations_fills_and_sums_included(report):
+    counts = {call["operator"]: len(call["kernels"]) + len(call["torch"]) for call in report["runs"][0]}
+    expected = {
+        "centre_windows": 1,
+        "mark_windows": 2,
+        "decode_distances": 1,
+        "match_aligned": 4,
+        "quality_loss": 2,
+        "distance_loss": 3,
+        "quality_loss_backward": 1,
+        "distance_loss_backward": 1,
+        "match_simota": 5,
+        "match_smallest": 3,
     }
+    assert {name: counts[name] for name in expected} == expected
 
 
 def test_a_step_takes_few_launches_however_many_levels(report):

@@ -1,16 +1,14 @@
 """The highest values of each map, by radix selection.
 
 Each candidate has a key of its own: its value's bits, then its index counted backwards. A *segment* is one
-map of one image. The device counts each segment's keys by their next byte, and the host raises that segment's
-cut until just the wanted number lie at or above it. If no segment has too many candidates, one count is
-enough.
+map of one image. Each pass counts a segment's keys by their next byte, and the next pass raises the segment's
+cut from those counts, until just the wanted number lie at or above it. The host waits once, after the first
+pass, for the size of the result. If no segment has too many candidates, that pass is the only one.
 """
 
-import numpy as np
 import torch
 import triton
 import triton.language as tl
-from numpy.typing import NDArray
 from torch import Tensor
 
 from anchorkit.errors import AnchorkitError
@@ -19,7 +17,9 @@ from anchorkit.kernels.gpu.launch import Block, Blocks, Pointer, blocks, kernel
 from anchorkit.kernels.gpu.tiles import Tiling, column_block, find_rows, find_tile
 from anchorkit.kernels.types import Maps
 
+# A segment's tally of one pass: a count for each byte, the cut so far, and how many keys lie above the bins.
 BINS = tl.constexpr(256)
+CUT, ABOVE, TALLY_WIDTH = map(tl.constexpr, range(256, 259))
 
 # Up to this many keys of a block are counted by an atomic each. More would queue on the same few bins.
 SPARSE = tl.constexpr(32)
@@ -34,49 +34,27 @@ def select_top(maps: Maps, threshold: float, count: int) -> tuple[Tensor, Tensor
     if per_image > 2**32:
         raise AnchorkitError(f"An image has {per_image:,} scores, past the GPU kernels' limit of {2**32:,}.")
     bits = _VALUE_BITS.get(tiling.maps[0].dtype, 32), 8 * blocks((per_image - 1).bit_length(), 8)
-    peaks = tiling.new_sums()
-    cuts, sizes = _find_cuts(tiling, peaks, threshold, min(max(count, 0), per_image), bits)
+    count, shifts = min(max(count, 0), per_image), range(sum(bits) - 8, -1, -8)
+    segments, peaks = tiling.batch_size * len(maps), tiling.new_sums()
+    tallies = peaks.new_zeros((len(shifts), segments, TALLY_WIDTH.value), dtype=torch.int64)
+    rule = threshold, count, *bits
 
-    total = int(sizes.sum())
+    tiling.launch(_count, peaks, None, tallies[0], shifts[0], *rule)
+    candidates = tallies[0].sum(dim=1)
+    known = candidates.cpu().tolist()
+    total = sum(min(number, count) for number in known)
     images, codes = (torch.empty(total, dtype=torch.int64, device=device) for _ in range(2))
     values = torch.empty(total, dtype=torch.float32, device=device)
     if not total:
         return images, codes, values
-    cursors = torch.from_numpy(sizes.cumsum() - sizes).to(device)
-    tiling.launch(
-        _collect, peaks, _upload(cuts, device), cursors, images, codes, values, total, threshold, *bits
-    )
+
+    last = len(shifts) - 1 if max(known) > count else 0
+    for step in range(1, last + 1):
+        tiling.launch(_count, peaks, tallies[step - 1], tallies[step], shifts[step], *rule)
+    cursors = candidates.clamp_(max=count).cumsum(0)
+    tiling.launch(_collect, peaks, tallies[last], cursors, images, codes, values, shifts[last], *rule)
     codes, order = codes.sort()
     return images, codes % per_image, values[order]
-
-
-def _find_cuts(
-    tiling: Tiling, peaks: Tensor, threshold: float, count: int, bits: tuple[int, int]
-) -> tuple[NDArray[np.uint64], NDArray[np.int64]]:
-    """Return each segment's lowest selected key, and how many are selected. Fills in each tile's `peaks`."""
-    segments = np.arange(tiling.batch_size * len(tiling.maps))
-    cuts, sizes = np.zeros(len(segments), np.uint64), np.zeros(len(segments), np.int64)
-    room = np.full(len(segments), count)
-    for step, shift in enumerate(range(sum(bits) - 8, -1, -8) if count else ()):
-        histograms = peaks.new_zeros((len(segments), BINS.value), dtype=torch.int64)
-        tiling.launch(
-            _count, peaks, _upload(cuts, peaks.device) if step else None, histograms, threshold, shift, *bits
-        )
-        counts = histograms.cpu().numpy()
-        from_here_up = counts[:, ::-1].cumsum(axis=1)[:, ::-1]
-        if not step:
-            sizes = room = np.minimum(from_here_up[:, 0], room)
-
-        digits = (from_here_up >= room[:, None]).sum(axis=1) - 1
-        cuts = cuts + (digits.astype(np.uint64) << np.uint64(shift))
-        room = room - (from_here_up - counts)[segments, digits]
-        if (room == counts[segments, digits]).all():
-            break
-    return cuts, sizes
-
-
-def _upload(cuts: NDArray[np.uint64], device: torch.device) -> Tensor:
-    return torch.from_numpy(cuts.view(np.int64)).to(device)
 
 
 @triton.jit
@@ -86,12 +64,24 @@ def _key(value: Block, index: Block, value_bits: Block, index_bits: Block) -> Bl
 
 
 @triton.jit
-def _load_cut(
-    peaks: Pointer, cuts: Pointer, segment: Block, threshold: Block, value_bits: Block, index_bits: Block
-) -> Blocks:
-    """Return the segment's cut, and whether this tile may hold a key that reaches it."""
-    cut, peak = tl.load(cuts + segment).to(tl.uint64, bitcast=True), tl.load(peaks + tl.program_id(0))
-    return cut, (peak > threshold) & (_key(peak, 0, value_bits, index_bits) >= cut)
+def _reaches(peak: Block, cut: Block, threshold: Block, value_bits: Block, index_bits: Block) -> Block:
+    """Return whether a tile may hold a key at or above the cut."""
+    return (peak > threshold) & (_key(peak, 0, value_bits, index_bits) >= cut.to(tl.uint64, bitcast=True))
+
+
+@triton.jit
+def _raise_cut(tally: Pointer, shift: Block, count: Block) -> Blocks:
+    """Return the cut with its byte at `shift`, how many keys lie surely above it, and whether it is final.
+
+    A final cut's tally is empty in later passes, which then leave it as it is.
+    """
+    bins = tl.arange(0, BINS)
+    counts, above = tl.load(tally + bins), tl.load(tally + ABOVE)
+    from_here_up = above + tl.sum(counts) - tl.cumsum(counts, 0) + counts
+    digit = tl.max(tl.where(from_here_up >= count, bins, 0))
+    above += tl.sum(tl.where(bins > digit, counts, 0))
+    cut = tl.load(tally + CUT) | (digit.to(tl.int64) << shift)
+    return cut, above, above + tl.load(tally + digit) <= count
 
 
 @kernel
@@ -103,10 +93,11 @@ def _count(
     anchors: int,
     columns: int,
     peaks: Pointer,
-    cuts: Pointer,
-    histograms: Pointer,
-    threshold: float,
+    earlier: Pointer,
+    tallies: Pointer,
     shift: int,
+    threshold: float,
+    count: tl.int64,
     value_bits: int,
     index_bits: int,
     ANCHORS: tl.constexpr,
@@ -114,27 +105,33 @@ def _count(
     AXIS: tl.constexpr,
     BY_SLOT: tl.constexpr,
 ) -> None:
-    """Count the byte at `shift` of keys that share the cut's earlier bytes. The first pass has no `cuts`."""
+    """Count the byte at `shift` of keys that share the cut's higher bytes. A first pass has no `earlier`."""
     spot, anchor, present = find_tile(sizes, tiles, ANCHORS, AXIS, BY_SLOT)
     rows, stride = find_rows(maps, table, spot)
-    segment = spot[0] * len(sizes) + spot[1]
-    if cuts is None:
+    place = (spot[0] * len(sizes) + spot[1]) * TALLY_WIDTH
+    if earlier is None:
         peak = _highest(rows, stride, present, columns, WIDTH, AXIS)
         tl.store(peaks + tl.program_id(0), peak)
-        cut, live = tl.full((), 0, tl.uint64), peak > threshold
+        cut, live = tl.full((), 0, tl.int64), peak > threshold
     else:
-        cut, live = _load_cut(peaks, cuts, segment, threshold, value_bits, index_bits)
+        peak, cut = tl.load(peaks + tl.program_id(0)), tl.load(earlier + place + CUT)
+        live = _reaches(peak, cut, threshold, value_bits, index_bits)
+        if live:
+            # Some tile of a segment reaches its cut, and all that do store the same.
+            cut, above, final = _raise_cut(earlier + place, shift + 8, count)
+            tl.store(tallies + place + CUT, cut)
+            tl.store(tallies + place + ABOVE, above)
+            live = ~final & _reaches(peak, cut, threshold, value_bits, index_bits)
 
     if live:
-        histogram = histograms + segment * BINS
         for start in range(0, columns, WIDTH):
             column = column_block(start, WIDTH, AXIS)
             value = tl.load(rows + column * stride, present & (column < columns), float("-inf")).to(
                 tl.float32
             )
             key = _key(value, anchor.to(tl.int64) * columns + column, value_bits, index_bits)
-            digit = (key ^ cut) >> tl.cast(shift, tl.uint64)
-            _tally(histogram, digit.to(tl.int32), (value > threshold) & (digit < BINS))
+            digit = (key ^ cut.to(tl.uint64, bitcast=True)) >> tl.cast(shift, tl.uint64)
+            _tally(tallies + place, digit.to(tl.int32), (value > threshold) & (digit < BINS))
 
 
 @triton.jit
@@ -168,13 +165,14 @@ def _collect(
     anchors: int,
     columns: int,
     peaks: Pointer,
-    cuts: Pointer,
+    tallies: Pointer,
     cursors: Pointer,
     images: Pointer,
     codes: Pointer,
     values: Pointer,
-    total: tl.int64,
+    shift: int,
     threshold: float,
+    count: tl.int64,
     value_bits: int,
     index_bits: int,
     ANCHORS: tl.constexpr,
@@ -182,11 +180,12 @@ def _collect(
     AXIS: tl.constexpr,
     BY_SLOT: tl.constexpr,
 ) -> None:
-    """Append the selected values to their segments, in any order. A code is image · A · K + index."""
+    """Fill each segment's part of the result from its end, in any order. A code is image · A · K + index."""
     spot, anchor, present = find_tile(sizes, tiles, ANCHORS, AXIS, BY_SLOT)
     segment = spot[0] * len(sizes) + spot[1]
-    cut, live = _load_cut(peaks, cuts, segment, threshold, value_bits, index_bits)
-    if live:
+    tally, peak = tallies + segment * TALLY_WIDTH, tl.load(peaks + tl.program_id(0))
+    if _reaches(peak, tl.load(tally + CUT), threshold, value_bits, index_bits):
+        cut = _raise_cut(tally, shift, count)[0].to(tl.uint64, bitcast=True)
         rows, stride = find_rows(maps, table, spot)
         for start in range(0, columns, WIDTH):
             column = column_block(start, WIDTH, AXIS)
@@ -195,8 +194,9 @@ def _collect(
             )
             index = anchor.to(tl.int64) * columns + column
             selected = (value > threshold) & (_key(value, index, value_bits, index_bits) >= cut)
-            place = tl.atomic_add(tl.broadcast_to(cursors + segment, index.shape), 1, selected, sem="relaxed")
-            selected &= place < total
+            cursor = tl.broadcast_to(cursors + segment, index.shape)
+            place = tl.atomic_add(cursor, -1, selected, sem="relaxed") - 1
+            selected &= place >= 0
             tl.store(images + place, spot[0], selected)
             tl.store(codes + place, spot[0] * anchors * columns + index, selected)
             tl.store(values + place, value, selected)
