@@ -77,10 +77,18 @@ def test_a_disk_that_fills_between_the_index_and_the_code_leaves_no_stale_kernel
     assert [fresh(100)(3), fresh(100)(3)] == [300, 300]
 
 
-def test_ctrl_c_in_a_callback_of_the_compiler_is_raised(fresh):
+def press_ctrl_c():
+    signal.raise_signal(signal.SIGINT)
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+@pytest.mark.parametrize("package", ["llvmlite.binding", "elsewhere"])
+def test_ctrl_c_in_a_callback_of_the_compiler_is_raised(fresh, package):
+    callback = types.FunctionType(press_ctrl_c.__code__, {"__name__": package, "signal": signal})
+
     class Interrupter(event.Listener):
         def on_start(self, _):
-            ctypes.CFUNCTYPE(None)(lambda: signal.raise_signal(signal.SIGINT))()  # as LLVM calls back
+            ctypes.CFUNCTYPE(None)(callback)()  # as LLVM calls back
 
         def on_end(self, _):
             pass

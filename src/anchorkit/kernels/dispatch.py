@@ -35,7 +35,7 @@ _SCHEMA_TYPES = {
     bool: "bool",
     str: "str",
 }
-# Inductor must hand over the strides that it traced. Before PyTorch 2.8, the nearest promise is their order.
+# Inductor must hand over the strides that it traced. On an older PyTorch, the nearest promise is their order.
 _KEEP_STRIDES = getattr(torch.Tag, "needs_exact_strides", torch.Tag.needs_fixed_stride_order)
 
 

@@ -1,9 +1,7 @@
 """How the CPU kernels are compiled."""
 
 import contextlib
-import signal
-import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import numba
@@ -12,6 +10,7 @@ from numba.extending import intrinsic
 from numpy.typing import NDArray
 
 from anchorkit.kernels.cpu.cache import ExpendableCache
+from anchorkit.kernels.cpu.interrupts import interrupts_kept
 
 Array = NDArray[Any]
 
@@ -21,27 +20,10 @@ def kernel(function: Callable[..., Any], **options: Any) -> Any:
     dispatcher = numba.njit(function, nogil=True, error_model="numpy", **options)
     if numba.config.DISABLE_JIT:
         return dispatcher
-    dispatcher.compile = _interrupts_deferred()(dispatcher.compile)
+    dispatcher.compile = interrupts_kept()(dispatcher.compile)
     with contextlib.suppress(RuntimeError, OSError):  # With no writable folder, every process compiles.
         dispatcher._cache = ExpendableCache(function)
     return dispatcher
-
-
-@contextlib.contextmanager
-def _interrupts_deferred() -> Iterator[None]:
-    """Hold Ctrl-C until the block ends. LLVM calls back into Python, where ctypes drops any exception."""
-    handler = signal.getsignal(signal.SIGINT)
-    if threading.current_thread() is not threading.main_thread() or not callable(handler):
-        yield
-        return
-    frames = []
-    signal.signal(signal.SIGINT, lambda _, frame: frames.append(frame))
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGINT, handler)
-        if frames:
-            handler(signal.SIGINT, frames[0])
 
 
 def inline(function: Callable[..., Any]) -> Any:
