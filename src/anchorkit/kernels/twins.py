@@ -2,7 +2,8 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,7 +14,8 @@ from anchorkit.kernels.cases import CASES, Scene
 _RELATIVE, _OF_LARGEST = 1e-4, 1e-5
 
 
-class Twin(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Twin:
     """The reference of one kernel: of an operator, or of its backward pass."""
 
     reference: Callable[..., Any]
