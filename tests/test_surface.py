@@ -10,6 +10,7 @@ import re
 from pathlib import Path
 
 import anchorkit as ak
+from anchorkit.analysis.selfcheck import Checkup, Verdict
 from anchorkit.cli import _COMMANDS, _app
 from anchorkit.interop import yolov5
 
@@ -105,6 +106,8 @@ def surface():
             yield from (f"anchorkit {command} {flag}" for flag in argument.names if argument.show)
     dataset = ak.Dataset.from_arrays([[[112, 112, 120, 120], [100, 100, 132, 132]]], (800, 800))
     yield from keys("audit-json", ak.audit(dataset).to_dict())
+    checkup = Checkup("cpu", "", "numba", None, {}, [Verdict("nms")], [Verdict("retinanet")])
+    yield from keys("check-json", checkup.to_dict())
 
 
 def test_the_surface_is_as_recorded():

@@ -1,7 +1,6 @@
 """Which backend runs an operator, and how an operator is registered with PyTorch."""
 
 import contextlib
-import functools
 import importlib.metadata
 import importlib.util
 import os
@@ -82,6 +81,7 @@ _DEFAULT = _checked(
 _DEFAULT_SPARES = {"numba": "cuda", "triton": None if os.environ.get("TRITON_INTERPRET") == "1" else "cpu"}
 
 _choice, _guard = _Choice(), Guard()
+_hidden_execute: Callable[..., Any] | None = None
 _library = torch.library.Library("anchorkit", "DEF")
 
 
@@ -195,10 +195,12 @@ def _execute(chosen: str, twin: Twin, arguments: list[Any]) -> Any:
     return load_kernel(chosen, twin.name)(*arguments)
 
 
-@functools.cache
-def _execute_unseen() -> Callable[..., Any]:
-    """After a graph break, Dynamo would follow the call into the kernel's own compiler."""
-    return torch.compiler.disable(_execute)
+def _executor() -> Callable[..., Any]:
+    """Return `_execute`, hidden from Dynamo, which after a graph break would follow it into a compiler."""
+    global _hidden_execute
+    if _hidden_execute is None and "torch._dynamo" in sys.modules:  # It is slow to import, so we never do.
+        _hidden_execute = torch.compiler.disable(_execute)
+    return _hidden_execute or _execute
 
 
 def _register(twin: Twin, parameters: dict[str, Any], returns: Any, fake: Callable[..., Any]) -> Any:
@@ -227,10 +229,7 @@ def _register(twin: Twin, parameters: dict[str, Any], returns: Any, fake: Callab
         return arguments
 
     def run(chosen: str, *flat: Any) -> Any:
-        # Dynamo is slow to import, so it is not loaded just to be told to keep out.
-        return (_execute_unseen() if "torch._dynamo" in sys.modules else _execute)(
-            chosen, twin, regroup(flat)
-        )
+        return _executor()(chosen, twin, regroup(flat))
 
     _library.impl(name, run, "CompositeExplicitAutograd")
     torch.library.register_fake(f"anchorkit::{name}", lambda _, *flat: fake(*regroup(flat)), lib=_library)
