@@ -6,7 +6,9 @@ from support.scenes import as_maps, awkward_targets, head_outputs, small_preset
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import anchorkit as ak
-from anchorkit.kernels import operators
+from anchorkit.kernels import dispatch, operators
+from anchorkit.kernels.cases import CASES, SMALL, Scene
+from anchorkit.kernels.twins import tensors_in
 
 
 class Recorder(TorchDispatchMode):
@@ -35,30 +37,26 @@ def step(name, **keywords):
     return recipe, anchors, targets, [[level.detach().requires_grad_() for level in head] for head in maps]
 
 
-def test_every_operator_passes_opcheck():
+@pytest.mark.parametrize("name", dispatch.TWINS)
+def test_every_operator_passes_opcheck(name):
+    forward = name.removesuffix("_backward")
+    differentiable = f"{forward}_backward" in dispatch.TWINS
+    first, *rest = CASES[forward](Scene(SMALL))
     with Recorder() as recorder:
-        for name, keywords in (
-            ("retinanet", {"assigner": ak.ATSSAssigner()}),
-            ("ssd300", {}),
-            ("yolov4", {}),
-        ):
-            recipe, anchors, targets, maps = step(name, **keywords)
-            predictions = ak.Predictions.from_maps(*maps, num_classes=3)
-            sum(recipe.loss(predictions, anchors, targets).values()).backward()
-            recipe.detect(predictions, anchors)
-        operators.best_anchors(anchors.tables, recipe.pack(anchors, targets))
+        outputs = getattr(operators, forward)(_leaves(first, differentiable), *rest)
+        if name != forward:
+            sum(output.sum() for output in tensors_in(outputs)).backward()
+    operator, arguments = recorder.calls[name]
+    leaves = tuple(_leaves(argument, differentiable and name == forward) for argument in arguments)
+    assert set(torch.library.opcheck(operator, leaves).values()) == {"SUCCESS"}
 
-    registered = {
-        name[11:] for name in torch._C._dispatch_get_all_op_names() if name.startswith("anchorkit::")
-    }
-    assert set(recorder.calls) == registered
-    for name, (operator, arguments) in recorder.calls.items():
-        differentiable = f"{name}_backward" in registered
-        leaves = [
-            [view.detach().requires_grad_(differentiable) for view in a] if _is_maps(a) else a
-            for a in arguments
-        ]
-        assert set(torch.library.opcheck(operator, tuple(leaves)).values()) == {"SUCCESS"}
+
+def _leaves(argument, differentiable):
+    return (
+        [view.detach().requires_grad_(differentiable) for view in argument]
+        if _is_maps(argument)
+        else argument
+    )
 
 
 def _is_maps(argument):

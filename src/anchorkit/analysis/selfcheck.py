@@ -136,19 +136,20 @@ def _step(recipe: Recipe, device: torch.device) -> Callable[[], dict[str, Any]]:
     boxes, labels = (column.to(device).split(scene.scale.box_counts) for column in scene.targets[:2])
     targets = [{"boxes": corners, "labels": classes} for corners, classes in zip(boxes, labels, strict=True)]
 
-    shape = scene.images, len(anchors)
-    outputs = [scene.normal(*shape, recipe.num_logits) - 3, 0.3 * scene.normal(*shape, 4)]
-    if recipe.has_objectness:
+    head, shape = recipe.head, (scene.images, len(anchors))
+    outputs = [scene.normal(*shape, head.logits) - 3, 0.3 * scene.normal(*shape, head.box_channels) + 0.7]
+    if head.confidence:
         outputs.append(2 * scene.normal(*shape))
-    leaves = [output.to(device).requires_grad_() for output in outputs]
+    first = [output.to(device).requires_grad_() for output in outputs]
+    second = [output.flip(0).to(device).requires_grad_() for output in outputs if head.one_to_one]
 
     def step() -> dict[str, Any]:
-        predictions = Predictions(*leaves)
+        predictions = Predictions(*first, one_to_one=Predictions(*second) if second else None)
         losses = recipe.loss(predictions, anchors, targets, generator=torch.Generator().manual_seed(0))
         terms: list[Tensor] = list(losses.values())
         return {
             "loss": terms,
-            "gradients": torch.autograd.grad(torch.stack(terms).sum(), leaves),
+            "gradients": torch.autograd.grad(torch.stack(terms).sum(), first + second),
             "detections": [list(image.values()) for image in recipe.detect(predictions, anchors)],
         }
 
