@@ -1,6 +1,6 @@
 """How the CPU kernels are compiled."""
 
-import functools
+import contextlib
 from collections.abc import Callable
 from typing import Any
 
@@ -9,16 +9,21 @@ from llvmlite import ir
 from numba.extending import intrinsic
 from numpy.typing import NDArray
 
+from anchorkit.kernels.cpu.cache import ExpendableCache
+from anchorkit.kernels.cpu.interrupts import interrupts_kept
+
 Array = NDArray[Any]
 
 
 def kernel(function: Callable[..., Any], **options: Any) -> Any:
     """Compile `function` on first use, with IEEE arithmetic and without the GIL, and cache it on disk."""
-    compiled = functools.partial(numba.njit, function, nogil=True, error_model="numpy", **options)
-    try:
-        return compiled(cache=True)
-    except RuntimeError:  # Numba found no writable folder; compile in every process instead
-        return compiled()
+    dispatcher = numba.njit(function, nogil=True, error_model="numpy", **options)
+    if numba.config.DISABLE_JIT:
+        return dispatcher
+    dispatcher.compile = interrupts_kept()(dispatcher.compile)
+    with contextlib.suppress(RuntimeError, OSError):  # With no writable folder, every process compiles.
+        dispatcher._cache = ExpendableCache(function)
+    return dispatcher
 
 
 def inline(function: Callable[..., Any]) -> Any:
