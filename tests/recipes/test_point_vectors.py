@@ -1,0 +1,40 @@
+"""The recordings in tests/vectors/points, on every backend."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from point_peers import predictions_of
+from support.point_scenes import CLASSES, assert_same_detections, assert_same_training, gradients_of
+
+import anchorkit as ak
+
+pytestmark = pytest.mark.parametrize("name", ["fcos", "yolox", "yolov8", "yolo26"])
+
+
+def recording(name, device):
+    with np.load(Path(__file__).parents[1] / "vectors" / "points" / f"{name}.npz") as file:
+        arrays = {key: torch.from_numpy(file[key]).to(device) for key in file}
+
+    def under(prefix):
+        return {key.removeprefix(prefix): value for key, value in arrays.items() if key.startswith(prefix)}
+
+    recipe = ak.preset(name, num_classes=CLASSES)
+    outputs = {key: value.float().requires_grad_() for key, value in under("output/").items()}
+    return recipe, recipe.anchors(arrays["image_size"].tolist(), device=device), outputs, under
+
+
+@pytest.mark.parametrize("case", ["empty", "crowded", "extreme", "overlapping"])
+def test_losses_and_gradients(name, case, device):
+    recipe, anchors, outputs, under = recording(name, device)
+    terms = recipe.loss(predictions_of(outputs), anchors, [under(f"{case}/{image}/") for image in range(2)])
+    assert_same_training(
+        terms, gradients_of(terms, outputs), under(f"{case}/loss/"), under(f"{case}/gradient/")
+    )
+
+
+def test_detections(name, device):
+    recipe, anchors, outputs, under = recording(name, device)
+    expected = [under(f"detections/{image}/") for image in range(2)]
+    assert_same_detections(recipe.detect(predictions_of(outputs), anchors), expected)
