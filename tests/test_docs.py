@@ -42,3 +42,9 @@ def test_the_own_assigner_example(capsys):
 def test_the_picture_of_positives():
     runpy.run_path(str(ROOT / "examples" / "draw_positives.py"))
     assert Path("positives.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_the_own_parts_example(capsys):
+    runpy.run_path(str(ROOT / "examples" / "own_parts.py"), run_name="__main__")
+    # The small box lies between the cell centres 132 and 140, but holds 136, a centre of stride 16.
+    assert "2 boxes: 2 covered, 0 fallback, 0 missed" in capsys.readouterr().out

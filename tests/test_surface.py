@@ -20,6 +20,8 @@ RECORD = ROOT / "tests" / "fixtures" / "surface.txt"
 RESULTS = {
     "geometry.grid": "Level",
     "geometry.resize": "Placement",
+    "losses.criterion": "Positives",
+    "assign.assignment": "Pairs",
     "recipes.box_head": "Regions",
     "analysis.audit": "Audit",
     "analysis.advice": "Advice Remedy",
@@ -30,11 +32,9 @@ RESULTS = {
 }
 # How a recipe drives its parts. These may change.
 INTERNAL = {
-    "compute",
     "extra_repr",
     "cap",
     "per_pair",
-    "select",
     "passing",
     "per_image",
     "keep",
@@ -44,6 +44,10 @@ INTERNAL = {
     "reach",
     "wanted",
     "predicted",
+    *("check", "check_coder", "check_levels", "with_finer_level", "running_start", "terms"),
+    *("budget", "needs_softmax", "plain", "only", "within", "from_pairs"),
+    *("every_pair", "trained_pairs", "widths", "for_evaluation", "nominal_size", "description"),
+    *("compacted", "last_on_anchor", "highest_on_anchor", "spread"),
 }
 
 

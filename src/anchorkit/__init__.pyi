@@ -1,6 +1,7 @@
 # The public names. Type checkers read this file, and so does __init__.py, to load each name on first use.
 from .analysis.audit import audit as audit
 from .analysis.fit import fit as fit
+from .assign.account import Account as Account
 from .assign.assigner import Assigner as Assigner
 from .assign.assigner import MatchRule as MatchRule
 from .assign.assignment import Assignment as Assignment
@@ -47,6 +48,7 @@ from .geometry.resize import ShortSide as ShortSide
 from .geometry.resize import Stretch as Stretch
 from .interop.configs import export_config as export_config
 from .interop.configs import load_recipe as load_recipe
+from .interop.patching import account as account
 from .interop.patching import patch as patch
 from .interop.patching import recipe_from_model as recipe_from_model
 from .interop.patching import unpatch as unpatch

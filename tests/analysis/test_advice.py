@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 from support.audits import scattered
+from support.scenes import BOX_PRESETS
 
 import anchorkit as ak
 from anchorkit.analysis import advice
@@ -33,7 +34,9 @@ def test_remedies_for_small_boxes_with_their_gain_and_cost():
 def test_every_preset_gets_remedies_that_an_audit_bears_out(name):
     dataset = scattered([(120, 200)] * 2, per_image=8)
     remedies = ak.audit(dataset, name).advice.remedies
-    assert {"fitted-anchors", "finer-level", "larger-input"} <= {remedy.kind for remedy in remedies}
+    kinds = {remedy.kind for remedy in remedies}
+    assert {"finer-level", "larger-input"} <= kinds
+    assert ("fitted-anchors" in kinds) == (name in BOX_PRESETS)
     for remedy in remedies:
         assert ak.audit(dataset, remedy.recipe, advice=False).overall == remedy.tally
 

@@ -61,6 +61,9 @@ def by_definition(dataset, recipe):
             elif isinstance(recipe.assigner, ak.ShapeAssigner):
                 at_origin = [b - b[:, [0, 1, 0, 1]] for b in (boxes[box, None], anchors.boxes[owned])]
                 passes = ak.box_iou(*at_origin) >= 0.5
+            elif recipe.rule.test == "centre":
+                centres = (anchors.boxes[owned, :2] + anchors.boxes[owned, 2:]) / 2
+                passes = ((centres > boxes[box, :2]) & (centres < boxes[box, 2:])).all(dim=1)
             verdicts.append("covered" if passes.any() else "fallback" if len(owned) else "missed")
             positives.append(len(owned))
     return verdicts, positives, best

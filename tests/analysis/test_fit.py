@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 from support.fit_data import lognormal_sides, scattered
+from support.scenes import BOX_PRESETS
 from torchvision.models.detection.anchor_utils import AnchorGenerator
 from torchvision.models.detection.image_list import ImageList
 
@@ -27,7 +28,7 @@ def small_wide_boxes():
     return scattered(lognormal_sides(400, 40, ratio=0.2))
 
 
-@pytest.mark.parametrize("name", ak.presets())
+@pytest.mark.parametrize("name", BOX_PRESETS)
 def test_every_preset_gains_on_images_that_it_did_not_see(brief, small_wide_boxes, name):
     recipe = ak.preset(name, image_size=320) if "ssd" not in name else ak.preset(name)
     result = ak.fit(small_wide_boxes, recipe)

@@ -5,7 +5,17 @@ import pickle
 
 import pytest
 import torch
-from support.scenes import as_maps, awkward_targets, head_outputs, one_image, seeded, small_preset
+from support.scenes import (
+    OTHER_TERMS,
+    POINT_PRESETS,
+    as_maps,
+    awkward_targets,
+    for_each_head,
+    head_outputs,
+    one_image,
+    seeded,
+    small_preset,
+)
 
 import anchorkit as ak
 
@@ -34,9 +44,9 @@ def test_a_batch_without_boxes_gives_finite_gradients_to_every_output(name, devi
     recipe, size = small_preset(name)
     anchors = recipe.anchors(size, device=device)
     outputs, targets = head_outputs(recipe, anchors, 2), one_image() * 2
-    losses = recipe.loss(ak.Predictions(**outputs), anchors, targets)
+    losses = recipe.loss(for_each_head(recipe, ak.Predictions(**outputs)), anchors, targets)
     gradients = torch.autograd.grad(sum(losses.values()), list(outputs.values()))
-    assert set(losses) == {"cls", "box"} | ({"obj"} if "yolo" in name else set())
+    assert set(losses) == {"cls", "box"} | OTHER_TERMS.get(name, set())
     assert losses["box"] == 0
     assert all(value.isfinite().all() for value in (*losses.values(), *gradients))
     assert recipe.assign(anchors, targets).matched.max() == -1
@@ -47,7 +57,7 @@ def test_free_outputs_trained_under_loss_come_back_from_detect(name):
     anchors, targets = recipe.anchors(size), one_image(*boxes_for(size), labels=[2, 0])
     outputs = head_outputs(recipe, anchors, 1)
     with torch.no_grad():
-        outputs["deltas"].zero_()
+        outputs["deltas"][:] = torch.tensor(getattr(recipe.coder, "initial_deltas", 0))
         # Ignored anchors never learn, so they start where a trained head would leave them: at background.
         outputs["logits"].fill_(-4)[..., 0] = 4 if recipe.num_logits in (2, 4) else -4
         if recipe.has_objectness:
@@ -56,7 +66,11 @@ def test_free_outputs_trained_under_loss_come_back_from_detect(name):
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimiser, 120)
     for _ in range(120):
         optimiser.zero_grad()
-        sum(recipe.loss(ak.Predictions(**outputs), anchors, targets, generator=seeded(0)).values()).backward()
+        sum(
+            recipe.loss(
+                for_each_head(recipe, ak.Predictions(**outputs)), anchors, targets, generator=seeded(0)
+            ).values()
+        ).backward()
         optimiser.step()
         schedule.step()
 
@@ -82,18 +96,23 @@ def test_maps_give_what_flat_float32_outputs_give(name, dtype, layout):
     anchors, targets = recipe.anchors(size), awkward_targets((6, 2), size, 0)
     outputs = head_outputs(recipe, anchors, 2, dtype=dtype)
     heads = list(outputs.values())
-    if recipe.has_objectness:
+    whole = recipe.head.confidence == "objectness"
+    if whole:
         heads = [torch.cat([outputs["deltas"], outputs["objectness"][..., None], outputs["logits"]], dim=2)]
     maps = [[level.contiguous(memory_format=layout) for level in as_maps(head, anchors)] for head in heads]
+    keywords = {
+        "box_channels": recipe.head.box_channels,
+        "objectness": maps.pop() if len(maps) == 3 else None,
+    }
 
     results = []
     flat = ak.Predictions(**{key: output.float() for key, output in outputs.items()})
     for predictions, backend in (
-        (ak.Predictions.from_maps(*maps, num_classes=3), "auto"),
+        (ak.Predictions.from_maps(*maps, num_classes=3, **keywords), "auto"),
         (flat, "reference"),
     ):
         with ak.backend(backend):
-            losses = recipe.loss(predictions, anchors, targets, generator=seeded(0))
+            losses = recipe.loss(for_each_head(recipe, predictions), anchors, targets, generator=seeded(0))
             gradients = torch.autograd.grad(1024 * sum(losses.values()), list(outputs.values()))
         results.append((losses, gradients, recipe.detect(predictions, anchors)))
     (losses, gradients, found), (expected_losses, expected_gradients, expected) = results
@@ -144,7 +163,9 @@ def test_bad_boxes_are_left_out_on_a_gpu(name, fast_device):
     results = []
     bad = [10, 10, 10, 50], [50, 50, 10, 10], [0, float("nan"), 9, 9], BOXES[1]
     for targets in (one_image(good), one_image(good, *bad, labels=[0, 0, 0, 0, 99])):
-        losses = recipe.loss(ak.Predictions(**outputs), anchors, targets, generator=seeded(0))
+        losses = recipe.loss(
+            for_each_head(recipe, ak.Predictions(**outputs)), anchors, targets, generator=seeded(0)
+        )
         results.append((losses, torch.autograd.grad(sum(losses.values()), list(outputs.values()))))
     torch.testing.assert_close(*results)
 
@@ -162,11 +183,13 @@ def test_detections_stay_finite_whatever_the_head_gives(name):
 
 
 def test_near_identical_large_boxes_from_a_float16_head_suppress_each_other(name, device):
-    recipe = ak.preset(name, num_classes=1)
+    recipe = ak.preset(name, num_classes=1, **{"nms": ak.NMS()} if name == "yolo26" else {})
     anchors = recipe.anchors((416, 416), device=device)
     box = torch.tensor([8.0, 8, 408, 408], device=device)
     level = anchors.levels[-1 if recipe.has_objectness else len(anchors.levels) // 2]
     pair = level.start + ak.box_iou(box[None], level.boxes)[0].topk(2).indices
+    if name in POINT_PRESETS:  # Every cell ties, so take two from the middle.
+        pair = level.start + len(level) // 2 + torch.arange(2, device=device)
     outputs = {key: torch.full_like(output, -30) for key, output in head_outputs(recipe, anchors, 1).items()}
     outputs["logits"][..., :-1] = 0
     outputs["logits"][0, pair, -1] = 9

@@ -24,7 +24,10 @@ def test_no_keyword_could_mean_two_settings(name):
     def names(owner):
         for field in dataclasses.fields(owner):
             yield field.name
-            if isinstance(part := getattr(owner, field.name), Part) and field.name != "box_head":
+            if isinstance(part := getattr(owner, field.name), Part) and field.name not in (
+                "box_head",
+                "one_to_one",
+            ):
                 yield from names(part)
 
     every = list(names(ak.preset(name)))
@@ -53,6 +56,11 @@ def test_no_keyword_could_mean_two_settings(name):
         ("yolov5", {"assigner": ak.ATSSAssigner()}, "cannot reach"),
         ("yolov5", {"level_weights": [1, 1]}, "level_weights has 2 entries"),
         ("yolov3", {"assigner": ak.SideRatioAssigner()}, "scale_xy=2"),
+        ("ssd300", {"assigner": ak.TaskAlignedAssigner()}, "reads each class's sigmoid"),
+        ("fcos", {"selector": ak.ObjectnessGate()}, "trains centerness but the selector reads objectness"),
+        ("fcos", {"ranges": [(0, 64), (64, 128)]}, "ranges has 2 entries"),
+        ("fcos", {"ranges": [(64, 8)] * 5}, "from low to high"),
+        ("faster-rcnn", {"coder": ak.DistanceCoder(16)}, "one head of four deltas"),
     ],
 )
 def test_nonsense_is_refused_when_the_recipe_is_built(name, keywords, complaint):

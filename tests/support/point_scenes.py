@@ -8,7 +8,7 @@ CASES = "typical", "empty", "nothing", "crowded", "extreme", "overlapping"
 
 
 def scene(case, size, seed=0):
-    """Return two images' targets. Edges lie on sixteenths of a pixel, so every box format holds them exactly."""
+    """Return two images' targets. Edges lie on sixteenths of a pixel, which every box format holds."""
     random, extent = seeded(seed), torch.tensor(size[::-1], dtype=torch.float32)
 
     def boxes(count, smallest, largest, spread=1.0):
@@ -29,7 +29,7 @@ def scene(case, size, seed=0):
 
 
 def outputs_for(recipe, anchors, seed=0):
-    """Return flat leaves for two images: boxes of a few strides, and scores of which some pass the threshold."""
+    """Return flat leaves for two images: boxes of a few strides, and some scores above the threshold."""
     random, head, outputs = seeded(seed), recipe.head, {}
     for prefix in ("", "second_")[: 1 + head.one_to_one]:
         deltas = torch.randn(2, len(anchors), head.box_channels, generator=random)

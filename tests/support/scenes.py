@@ -1,8 +1,17 @@
 """Seeded boxes and head outputs."""
 
+import copy
+
 import torch
 
 import anchorkit as ak
+
+POINT_PRESETS = ["fcos", "yolox", "yolov8", "yolo26"]
+BOX_PRESETS = [name for name in ak.presets() if name not in POINT_PRESETS]
+# Each preset's loss terms, besides "cls" and "box".
+OTHER_TERMS = {"fcos": {"ctr"}, "yolov8": {"dfl"}, "yolo26": {"l1"}} | {
+    f"yolo{v}": {"obj"} for v in ("v3", "v4", "v5", "x")
+}
 
 
 def seeded(seed):
@@ -62,6 +71,12 @@ def head_outputs(recipe, anchors, batch_size, seed=0, dtype=torch.float32):
         .requires_grad_()
         for name, shape in shapes.items()
     }
+
+
+def for_each_head(recipe, predictions):
+    """Give a recipe with two heads the same outputs for both."""
+    predictions.one_to_one = copy.copy(predictions) if recipe.one_to_one else None
+    return predictions
 
 
 def as_maps(flat, anchors):

@@ -1,5 +1,6 @@
 import pytest
 import torch
+from support.scenes import OTHER_TERMS
 
 import anchorkit as ak
 
@@ -29,7 +30,7 @@ def check_trains_and_detects(detector, size=(75, 101)):
 @pytest.mark.parametrize("name", ak.presets())
 def test_every_preset_has_a_network_at_any_size(name):
     recipe = ak.preset(name, num_classes=3)
-    extra = {"roi_cls", "roi_box"} if recipe.box_head else {"obj"} if recipe.has_objectness else set()
+    extra = {"roi_cls", "roi_box"} if recipe.box_head else OTHER_TERMS.get(name, set())
     assert set(check_trains_and_detects(tiny(recipe))) == {"cls", "box"} | extra
 
 
@@ -67,7 +68,7 @@ def test_a_frozen_stem_keeps_its_weights_and_statistics():
 
 @pytest.mark.parametrize("name", ["retinanet", "ssd300", "yolov3"])
 def test_an_untrained_head_expects_one_object_in_a_hundred_anchors(name):
-    predictions = tiny(ak.preset(name, num_classes=1))._first_stage(torch.rand(2, 3, 64, 64))[1]
+    predictions = tiny(ak.preset(name, num_classes=1)).predictions(torch.rand(2, 3, 64, 64))
     if name == "ssd300":
         scores = predictions.logits.softmax(-1)[..., 1]
     else:
@@ -82,3 +83,27 @@ def test_bad_arguments_are_explained():
         ak.Detector("retinanet", width=12)
     with pytest.raises(ak.AnchorkitError, match=r"\(B, 3, H, W\) tensor, not list"):
         tiny("retinanet")([torch.rand(3, 64, 64)])
+
+
+@pytest.mark.parametrize(
+    ("name", "architecture"), [("yolov5", "decoupled"), ("yolo26", "retinanet"), ("yolox", "yolov3")]
+)
+def test_the_architecture_is_a_setting_of_its_own(name, architecture):
+    check_trains_and_detects(tiny(ak.preset(name, num_classes=3), architecture=architecture))
+
+
+def test_an_architecture_that_cannot_give_the_head_is_refused():
+    with pytest.raises(ak.AnchorkitError, match="Use --architecture decoupled"):
+        tiny("yolov8", architecture="yolov5")
+
+
+def test_a_network_of_your_own():
+    class OneLayer(torch.nn.Conv2d):
+        def forward(self, images):
+            return ak.Predictions.from_maps([super().forward(images)], num_classes=3)
+
+    check_trains_and_detects(
+        ak.Detector(ak.preset("yolox", num_classes=3, strides=[8]), network=OneLayer(3, 8, 3, 8, 1))
+    )
+    with pytest.raises(ak.AnchorkitError, match="must return Predictions, not Tensor"):
+        ak.Detector("yolox", network=torch.nn.Identity())(torch.rand(1, 3, 64, 64))

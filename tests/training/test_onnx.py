@@ -52,6 +52,10 @@ class OneLayerNeck(nn.Module):
         ("ssd300-torchvision", {"top_k": 60, "max_detections": 30, "score_threshold": 0.05}),
         ("yolov4", {}),
         ("yolov5", {"max_candidates": 40}),
+        ("fcos", {"top_k": 20}),
+        ("yolox", {}),
+        ("yolov8", {"top_k": 60}),
+        ("yolo26", {"max_detections": 30}),
     ],
 )
 def test_each_kind_of_selection_and_nms_exports(name, changes, tmp_path):

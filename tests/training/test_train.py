@@ -9,6 +9,7 @@ import sys
 import pytest
 import torch
 from safetensors.torch import load_file
+from support.scenes import POINT_PRESETS
 from support.shapes import STILL, TINY, small_recipe, write_shapes
 
 import anchorkit as ak
@@ -36,7 +37,9 @@ def stop_at(wanted_stage, wanted_step=1, action=None):
     return progress
 
 
-@pytest.mark.parametrize("name", ["retinanet", "faster-rcnn", "ssd300", "yolov3", "yolov4", "yolov5"])
+@pytest.mark.parametrize(
+    "name", ["retinanet", "faster-rcnn", "ssd300", "yolov3", "yolov4", "yolov5", *POINT_PRESETS]
+)
 def test_each_family_overfits(name, shapes, tmp_path, monkeypatch):
     monkeypatch.setattr(loop.RunFolder, "save_checkpoint", lambda *_: None)  # An epoch is one step here.
     settings = TINY | STILL | {"epochs": 70, "learning_rate": 1e-2, "validate_every": 70}

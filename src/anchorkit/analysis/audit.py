@@ -11,9 +11,10 @@ from anchorkit.analysis import causes
 from anchorkit.analysis.advice import Advice, advise
 from anchorkit.analysis.outcomes import MISSED, VERDICTS, Outcomes, Progress, measure
 from anchorkit.analysis.rules import covered_means
-from anchorkit.analysis.tally import SIZE_BANDS, SIZE_EDGES, Tally, tally, tally_by
+from anchorkit.analysis.tally import Tally, tally, tally_by
 from anchorkit.data import Dataset, Skipped, read_dataset
 from anchorkit.files import StrPath
+from anchorkit.geometry.boxes import SIZE_BANDS, SIZE_EDGES
 from anchorkit.interop.configs import load_recipe
 from anchorkit.recipes.recipe import Recipe
 

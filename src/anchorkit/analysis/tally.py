@@ -2,20 +2,11 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import pairwise
 
 import numpy as np
 
 from anchorkit.analysis.batches import Ints
 from anchorkit.analysis.outcomes import VERDICTS, Outcomes
-
-SIZE_EDGES = (8, 16, 32, 64, 128, 256, 512)
-"""Where one band of √area ends and the next begins, in input pixels."""
-SIZE_BANDS = (
-    f"<{SIZE_EDGES[0]}",
-    *(f"{low}-{high}" for low, high in pairwise(SIZE_EDGES)),
-    f"{SIZE_EDGES[-1]}+",
-)
 
 
 @dataclass(frozen=True)

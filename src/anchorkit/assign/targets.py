@@ -120,6 +120,14 @@ def off_image_unless_valid(boxes: Tensor, valid: Tensor | None = None) -> Tensor
     return torch.where(usable[:, None], boxes, constant(_OFF_IMAGE, boxes))
 
 
+def joined_labels(targets: TargetDicts, device: torch.device, num_classes: int) -> Tensor:
+    """Return the batch's (N,) labels, clamped to the classes. Boxes with none get 0."""
+    boxes = [_boxes(target, image) for image, target in enumerate(targets)]
+    return _move(_column(targets, boxes, "labels", torch.int64, required=False), device).clamp(
+        0, num_classes - 1
+    )
+
+
 def size_tensor(sizes: Sequence[Any] | Tensor, like: Tensor) -> Tensor:
     """Return (B, 2) float32 heights and widths on the device of `like`. Tensors are not read on the host."""
     if not any(isinstance(size, Tensor) for size in sizes):

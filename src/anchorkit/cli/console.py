@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
 
-from anchorkit.report.text import printable
+from anchorkit.text import printable
 
 
 def say(text: object) -> None:

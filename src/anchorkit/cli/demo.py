@@ -5,7 +5,7 @@ from pathlib import Path
 from anchorkit.cli.console import progress_bar
 from anchorkit.cli.fit import deliver
 from anchorkit.cli.options import check_outputs
-from anchorkit.report.text import printable
+from anchorkit.text import printable
 
 _NAME = "synthetic-harbour"
 

@@ -11,7 +11,7 @@ from rich.table import Column, Table
 from anchorkit.cli.console import progress_bar, say
 from anchorkit.cli.options import AS_FOUND, Data, DataOptions
 from anchorkit.cli.train import Device
-from anchorkit.report.text import counted, printable
+from anchorkit.text import counted, printable
 from anchorkit.training.extra import require_extra
 
 RunArgument = Annotated[Path, Parameter(help="The folder that train wrote.")]

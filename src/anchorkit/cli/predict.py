@@ -8,7 +8,7 @@ from cyclopts import Parameter, validators
 from anchorkit.cli.console import progress_bar
 from anchorkit.cli.eval import RunArgument
 from anchorkit.cli.train import Device
-from anchorkit.report.text import counted, printable
+from anchorkit.text import counted, printable
 from anchorkit.training.extra import require_extra
 
 

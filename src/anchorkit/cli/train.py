@@ -9,7 +9,7 @@ from cyclopts import Group, Parameter
 
 from anchorkit.cli.console import progress_bar, say
 from anchorkit.cli.options import AS_FOUND, RECIPE_HELP, Data, DataOptions, ImageSize, open_recipe
-from anchorkit.report.text import printable
+from anchorkit.text import printable
 from anchorkit.training.extra import require_extra
 from anchorkit.training.settings import ArchitectureName, Precision
 

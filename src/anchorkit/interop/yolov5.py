@@ -7,7 +7,6 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from anchorkit.assign.targets import off_image_unless_valid, screened
 from anchorkit.detect.ranking import capped, ranked
 from anchorkit.detect.selectors import ObjectnessGate
 from anchorkit.detect.suppression import NMS
@@ -16,6 +15,7 @@ from anchorkit.geometry.boxes import corners
 from anchorkit.geometry.coders import constant
 from anchorkit.geometry.generators import ShapeAnchors
 from anchorkit.geometry.grid import Size
+from anchorkit.interop.rows import pack_rows
 from anchorkit.kernels.types import Targets
 from anchorkit.losses.yolo import YoloV5Loss
 from anchorkit.predictions import Predictions
@@ -107,21 +107,11 @@ def _pack(targets: Tensor, batch_size: int, size: Size, num_classes: int) -> Tar
     """Turn YOLOv5's (N, 6) rows into packed targets, without waiting for the device."""
     if targets.ndim != 2 or targets.shape[1] != 6:
         raise AnchorkitError(f"targets must be (N, 6): image, class, x, y, w, h; not {tuple(targets.shape)}.")
-    images, order = targets[:, 0].long().sort(stable=True)
-    in_batch = (images >= 0) & (images < batch_size)
-    if targets.device.type == "cpu" and not in_batch.all():
-        raise AnchorkitError(f"A target is for image {int(images[~in_batch][0])} of a batch of {batch_size}.")
-    rows = targets.detach()[order].float()
-    centres, sides = (rows[:, 2:] * constant(size[::-1] * 2, rows)).split(2, dim=1)
+    centres, sides = (targets[:, 2:].detach().float() * constant(size[::-1] * 2, targets)).split(2, dim=1)
     # Mirroring one corner is exact, so a centre on a cell's edge stays there and picks the same neighbours.
     far = centres + sides / 2
-    near = 2 * centres - far
-    # Cropping leaves boxes with no area. They match nothing and are no error, like a box off the image.
-    boxes = off_image_unless_valid(torch.cat([near, far], dim=1), in_batch)
-    labels = rows[:, 1].long() * ((boxes[:, 2] > 0) & (num_classes > 1))
-    numbers = torch.arange(batch_size + 1, device=rows.device)
-    offsets = torch.searchsorted(images.clamp(0, batch_size - 1), numbers)
-    return screened(boxes, labels, None, offsets, constant([size] * batch_size, rows), num_classes)
+    boxes, labels = torch.cat([2 * centres - far, far], dim=1), targets[:, 1] * (num_classes > 1)
+    return pack_rows(targets[:, 0], labels, boxes, batch_size, size, num_classes)
 
 
 @torch.no_grad()

@@ -195,6 +195,7 @@ CASES: dict[str, Callable[[Scene], tuple[Any, ...]]] = {
         *(s.point_logits, s.point_weights, s.predicted, s.points, s.targets, s.windows),
         *(10, 3.0),
     ),
+    "tally_positives": lambda s: (s.matched, None, s.targets, s.scale.classes),
     "focal_loss": lambda s: (s.logits, s.matched, s.targets, 0.25, 2.0),
     "softmax_loss": _mined,
     "box_loss": lambda s: (s.head(s.grid, 4), s.matched, s.grid, s.targets, [1.0] * 4, 4.0, "smooth-l1", 0.5),

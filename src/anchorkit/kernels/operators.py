@@ -5,9 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from anchorkit.geometry.boxes import SIZE_BANDS
 from anchorkit.geometry.grid import GridTables
 from anchorkit.kernels.dispatch import operator
-from anchorkit.kernels.reference import dynamic, losses, matching, selection, windows
+from anchorkit.kernels.reference import dynamic, losses, matching, selection, tally, windows
 from anchorkit.kernels.types import Maps, Targets
 
 
@@ -93,6 +94,10 @@ def _selected(maps: Maps, *_: Any) -> tuple[Tensor, ...]:
     return tuple(_empty(maps[0], dtype, count) for dtype in (torch.int64, torch.int64, torch.float32))
 
 
+def _tallied(matched: Tensor, _: Tensor | None, __: Targets, num_classes: int) -> Tensor:
+    return _empty(matched, torch.int64, num_classes, len(SIZE_BANDS), 3)
+
+
 def _kept(boxes: Tensor, *_: Any) -> Tensor:
     return _empty(boxes, torch.bool, boxes.shape[0])
 
@@ -112,6 +117,7 @@ match_smallest = operator(windows.match_smallest, _matched)
 decode_distances = operator(dynamic.decode_distances, _decoded)
 match_aligned = operator(dynamic.match_aligned, _matched_with_quality)
 match_simota = operator(dynamic.match_simota, _matched_with_quality)
+tally_positives = operator(tally.tally_positives, _tallied)
 
 focal_loss = operator(losses.focal_loss, _per_image, gradients=1)
 softmax_loss = operator(losses.softmax_loss, _per_image, gradients=1)

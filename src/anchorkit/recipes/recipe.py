@@ -8,9 +8,10 @@ from typing import Any, Literal, Self
 import torch
 from torch import Tensor, nn
 
+from anchorkit.assign.account import Account
 from anchorkit.assign.assigner import Assigner, MatchRule, rule_of, run_assigner
 from anchorkit.assign.assignment import Assignment
-from anchorkit.assign.targets import Border, TargetDicts, pack_targets
+from anchorkit.assign.targets import Border, TargetDicts, joined_labels, pack_targets
 from anchorkit.detect.postprocess import Candidates, Detections, Postprocess
 from anchorkit.detect.selectors import Selector
 from anchorkit.detect.suppression import NMS
@@ -198,14 +199,22 @@ class Recipe(nn.Module):
         *,
         generator: torch.Generator | None = None,
         progress: float = 0.0,
+        account: Account | None = None,
     ) -> dict[str, Tensor]:
         """Return the criterion's weighted float32 terms, such as "cls" and "box". Train on their sum.
 
         Args:
             generator: seeds the RPN's sampling.
             progress: from 0 in the first epoch to 1 in the last. It sets a one-to-one head's share.
+            account: counts what the assignment gives each box, before any sampling.
         """
         step = self.step(predictions, anchors, targets, generator=generator)
+        if account is not None:
+            # An RPN takes all classes as one, but the account tells them apart.
+            by_class = step.targets
+            if self.box_head and not isinstance(targets, Targets):
+                by_class = by_class._replace(labels=joined_labels(targets, anchors.device, self.num_classes))
+            account.add(step.assignment, by_class, self.num_classes)
         terms = self.criterion.compute(step)
         if self.one_to_one is None:
             return terms

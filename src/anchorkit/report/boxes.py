@@ -8,7 +8,7 @@ import numpy as np
 
 from anchorkit.analysis.audit import Audit
 from anchorkit.report.findings import goes_by_centres
-from anchorkit.report.text import printable
+from anchorkit.text import inert
 
 # With plain x1 to y2, a copy saved in the dataset's folder would be read as more annotations.
 _COLUMNS = (
@@ -31,15 +31,15 @@ def boxes_csv(audits: Sequence[Audit]) -> bytes:
             writer.writerows(_box_rows(audit))
         for record in audits[0].dataset.skipped:
             cells = "", record.image, record.location, "", "skipped", record.reason, "", record.detail
-            writer.writerow([*map(_inert, cells), *[""] * (len(_COLUMNS) - len(cells))])
+            writer.writerow([*map(inert, cells), *[""] * (len(_COLUMNS) - len(cells))])
         text.flush()
         return content.getvalue()
 
 
 def _box_rows(audit: Audit) -> Iterator[Sequence[object]]:
-    dataset, recipe = audit.dataset, _inert(audit.recipe.name)
+    dataset, recipe = audit.dataset, inert(audit.recipe.name)
     images, classes, origins = (
-        [_inert(name) for name in names]
+        [inert(name) for name in names]
         for names in (dataset.image_names, dataset.class_names, dataset.origins)
     )
 
@@ -70,9 +70,3 @@ def _box_rows(audit: Audit) -> Iterator[Sequence[object]]:
             where(by_centres, audit.cell_centres[rows]),
             strict=True,
         )
-
-
-def _inert(text: str) -> str:
-    """Return text that a spreadsheet will not take for a formula."""
-    text = printable(text)
-    return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text

@@ -7,7 +7,7 @@ from rich.text import Text
 
 from anchorkit.analysis.selfcheck import Checkup, Verdict
 from anchorkit.report.terminal import Blocks
-from anchorkit.report.text import printable
+from anchorkit.text import printable
 
 
 def checkup_blocks(checkup: Checkup) -> Blocks:

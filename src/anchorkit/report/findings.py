@@ -10,7 +10,7 @@ from anchorkit.analysis.causes import CAUSES
 from anchorkit.analysis.fit import Fit
 from anchorkit.data.screen import Reason
 from anchorkit.recipes.recipe import Recipe
-from anchorkit.report.text import counted, percent, printable
+from anchorkit.text import counted, percent, printable
 
 _ANCHORS_NAMED = 6
 

@@ -16,7 +16,7 @@ from anchorkit.recipes.file import recipe_to_yaml
 from anchorkit.recipes.recipe import Recipe
 from anchorkit.report import findings, plots, tables
 from anchorkit.report.pictures import worst_images
-from anchorkit.report.text import counted, percent, printable
+from anchorkit.text import counted, percent, printable
 
 _PICTURES = 6
 

@@ -11,7 +11,7 @@ from anchorkit.analysis.outcomes import VERDICTS
 from anchorkit.analysis.tally import Tally
 from anchorkit.assign.assigner import MatchRule
 from anchorkit.geometry.grid import AnchorGrid
-from anchorkit.report.text import percent, printable
+from anchorkit.text import percent, printable
 
 Bar = dict[str, float]
 """The length of each segment, as a fraction of the full bar, by verdict or else "amount"."""

@@ -14,7 +14,7 @@ from anchorkit.analysis.fit import Fit
 from anchorkit.geometry.grid import AnchorGrid
 from anchorkit.recipes.recipe import Recipe
 from anchorkit.report import findings, tables
-from anchorkit.report.text import counted, percent, printable
+from anchorkit.text import counted, percent, printable
 
 Blocks = Iterator[RenderableType]
 

@@ -8,13 +8,13 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from anchorkit.analysis.pixels import open_dataset_image, padded_batch, resized_pixels
 from anchorkit.data import Dataset
 from anchorkit.errors import AnchorkitError
 from anchorkit.recipes.recipe import Recipe
 from anchorkit.training import augment
 from anchorkit.training.architectures import ARCHITECTURES, default_architecture
 from anchorkit.training.augment import Scene
-from anchorkit.training.inputs import open_dataset_image, padded_batch, resized_pixels
 from anchorkit.training.settings import Settings
 
 _CACHE_BYTES = 2**29  # A dataset that is this small once resized stays in memory, in each loading process.

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from anchorkit.assign.account import Account
 from anchorkit.assign.targets import TargetDicts
 from anchorkit.detect.postprocess import Detections
 from anchorkit.errors import AnchorkitError
@@ -36,6 +37,9 @@ class Detector(nn.Module):
         architecture: the neck and the head, by name. By default those of the recipe's family.
         network: a module of your own in place of all those, for a recipe of one stage. It takes (B, 3, H, W)
             float RGB from 0 to 1, and returns `Predictions`.
+
+    Attributes:
+        account: what the assignment has given each box, over the steps taken in training mode.
     """
 
     def __init__(
@@ -51,6 +55,7 @@ class Detector(nn.Module):
     ) -> None:
         super().__init__()
         self.recipe = recipe = load_recipe(recipe)
+        self.account = Account()
         self.network = network
         self.region_head: RegionHead | None = None
         if network is not None:
@@ -104,7 +109,9 @@ class Detector(nn.Module):
         if targets is None:
             return self._detect(images, image_sizes, self.recipe)
         levels, predictions, anchors = self._first_stage(images)
-        losses = self.recipe.loss(predictions, anchors, targets, progress=progress)
+        losses = self.recipe.loss(
+            predictions, anchors, targets, progress=progress, account=self.account if self.training else None
+        )
         if self.recipe.box_head and self.region_head:
             sizes = [target.get("image_size", anchors.image_size) for target in targets]
             regions = self.recipe.box_head.sample(self.recipe.propose(predictions, anchors, sizes), targets)
@@ -112,6 +119,10 @@ class Detector(nn.Module):
             second = self.recipe.box_head.loss(logits, deltas, regions)
             losses |= {f"roi_{name}": loss for name, loss in second.items()}
         return losses
+
+    def predictions(self, images: Tensor) -> Predictions:
+        """Return the first stage's raw outputs for the images that `forward` takes."""
+        return self._first_stage(images)[1]
 
     def _detect(self, images: Tensor, image_sizes: Sequence[Size] | None, recipe: Recipe) -> Detections:
         """Detect under `recipe`, which may differ from the detector's own in its thresholds and caps."""

@@ -11,12 +11,12 @@ from PIL import Image
 from torch import Tensor
 
 from anchorkit.analysis.outcomes import Progress
+from anchorkit.analysis.pixels import open_dataset_image
 from anchorkit.data import Dataset
 from anchorkit.errors import AnchorkitError
 from anchorkit.recipes.recipe import Recipe
 from anchorkit.training.detector import Detector
 from anchorkit.training.inference import detect_in_images, with_limits
-from anchorkit.training.inputs import open_dataset_image
 
 # YOLO's own selection is for display, and would cut off the tail of the precision-recall curve. Like YOLOv5's
 _IOU_50, _IOU_75 = 0, 5

@@ -9,6 +9,7 @@ from typing import Any, Literal
 import msgspec
 from torch import Tensor
 
+from anchorkit.assign.account import ACCOUNT_FILE
 from anchorkit.errors import AnchorkitError
 from anchorkit.files import StrPath, load_yaml, read_text, write_atomically
 from anchorkit.limits import MAX_LABEL_BYTES
@@ -50,6 +51,7 @@ class State(msgspec.Struct):
     seconds: float = 0.0
     history: list[dict[str, int | float]] = []  # a row of metrics.csv for each finished epoch
     loss_sums: dict[str, float] = {}  # over the epoch under way
+    assigned: list[list[list[int]]] = []  # the `Account.counts` of the epoch under way
     backbone_share: float = 1.0  # of the learning rate, decided from the first weights
     loss_scaler: dict[str, int | float] = {}  # float16's
 
@@ -64,6 +66,7 @@ class RunFolder:
         self.checkpoint_file = self.path / "checkpoint.safetensors"
         self.weights_file = self.path / "weights.safetensors"
         self.metrics_file = self.path / "metrics.csv"
+        self.account_file = self.path / ACCOUNT_FILE
         self.plot_file = self.path / "training.png"
 
     @property
@@ -89,7 +92,13 @@ class RunFolder:
     def abandon_if_empty(self) -> None:
         """Undo `begin` if no weights were saved, so that a corrected command can use the same folder."""
         if self.stage == "begun":
-            for file in (self.recipe_file, self.metrics_file, self.plot_file, self.manifest_file):
+            for file in (
+                self.recipe_file,
+                self.metrics_file,
+                self.account_file,
+                self.plot_file,
+                self.manifest_file,
+            ):
                 file.unlink(missing_ok=True)
 
     def read_manifest(self) -> Manifest:

@@ -64,10 +64,13 @@ class Team(NamedTuple):
         neighbours = int(os.environ.get("LOCAL_WORLD_SIZE", self.size)) if self.size > 1 else 1
         return (os.cpu_count() or 1) // neighbours
 
-    def mean(self, values: Tensor) -> Tensor:
+    def sum(self, values: Tensor) -> Tensor:
         if self.size > 1:
             distributed.all_reduce(values)
-        return values / self.size
+        return values
+
+    def mean(self, values: Tensor) -> Tensor:
+        return self.sum(values) / self.size
 
     def gather(self, text: str) -> list[str]:
         """Return every process's text. PyTorch's own `all_gather_object` would unpickle it."""

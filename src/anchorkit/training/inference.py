@@ -9,11 +9,11 @@ import torch
 from PIL import Image
 from torch import Tensor
 
+from anchorkit.analysis.pixels import padded_batch, resized_pixels
 from anchorkit.geometry.resize import Placement
 from anchorkit.recipes.recipe import Recipe
 from anchorkit.training.detector import Detector
 from anchorkit.training.hardware import autocast
-from anchorkit.training.inputs import padded_batch, resized_pixels
 
 _BATCH_SIZE = 8
 

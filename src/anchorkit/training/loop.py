@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from anchorkit.analysis.outcomes import Progress
+from anchorkit.assign.account import Account
 from anchorkit.data import Dataset
 from anchorkit.errors import AnchorkitError
 from anchorkit.files import write_atomically
@@ -94,6 +95,7 @@ class Loop:
                 if done + 1 == per_epoch:
                     self._end_epoch(epoch + 1)
                 elif overdue:
+                    self._epoch_account()
                     self._save()
 
     def _step(self, model: Any, batch: Batch, images: Tensor) -> dict[str, Tensor]:
@@ -145,10 +147,27 @@ class Loop:
         row |= {"loss": sum(means.values()), **means}
         scores = self._validate() if epoch % self.settings.validate_every == 0 or epoch == epochs else {}
         state.history.append(row | {"seconds": time.monotonic() - self._started} | scores)
-        state.loss_sums = {}
+        account = self._epoch_account()
+        if self.team.leads:
+            account.write_epoch(self.folder.account_file, epoch)
+        state.loss_sums, state.assigned = {}, []
         self._save(with_plot=bool(scores) or epoch == epochs)
         accuracy = "".join(f", {name} {score:.3f}" for name, score in scores.items())
         self.log(f"Epoch {epoch}: loss {row['loss']:.4g}{accuracy}, {state.seconds:.0f} s")
+        if epoch == epochs:
+            for line in f"In the last epoch: {account}".splitlines():
+                self.log(line)
+
+    def _epoch_account(self) -> Account:
+        """Move every process's counts into the state, and return those of the epoch so far."""
+        live, total = self.detector.account, Account(self.training.class_names)
+        live.class_names = total.class_names
+        total.add_counts(self.team.sum(live.counts.to(self.team.device, copy=True)).cpu())
+        if self.state.assigned:
+            total.add_counts(torch.tensor(self.state.assigned))
+        live.reset()
+        self.state.assigned = total.counts.tolist()
+        return total
 
     def _validate(self) -> dict[str, float]:
         team, cap = self.team, self.settings.max_detections

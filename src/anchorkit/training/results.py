@@ -18,7 +18,7 @@ from anchorkit.analysis.outcomes import Progress
 from anchorkit.data import open_image
 from anchorkit.errors import AnchorkitError
 from anchorkit.files import check_output, write_atomically
-from anchorkit.report.text import printable
+from anchorkit.text import printable
 from anchorkit.training.inference import detect_in_images, with_limits
 from anchorkit.training.prediction import Run, image_files
 

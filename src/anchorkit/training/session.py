@@ -18,7 +18,7 @@ from anchorkit.files import StrPath, check_output
 from anchorkit.interop.configs import load_recipe
 from anchorkit.recipes.file import recipe_to_yaml
 from anchorkit.recipes.recipe import Recipe
-from anchorkit.report.text import percent
+from anchorkit.text import percent
 from anchorkit.training.architectures import default_architecture
 from anchorkit.training.detector import Detector
 from anchorkit.training.extra import require_extra

@@ -6,7 +6,7 @@ import numpy as np
 
 from anchorkit.data import Dataset
 from anchorkit.errors import AnchorkitError
-from anchorkit.report.text import counted
+from anchorkit.text import counted
 
 _HELD_OUT = 0.15
 _FEWEST_TO_DIVIDE = 7

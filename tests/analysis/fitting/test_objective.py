@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 import torch
+from support.scenes import BOX_PRESETS
 
 import anchorkit as ak
 from anchorkit.analysis.fitting.objective import Objective, shapes_of, survival_by_level
@@ -8,7 +9,7 @@ from anchorkit.analysis.fitting.sample import draw, every_box
 from anchorkit.kernels import operators
 
 GRID_RECIPES = [
-    *((name, {}) for name in ak.presets() if not name.startswith("yolo")),
+    *((name, {}) for name in BOX_PRESETS if not name.startswith("yolo")),
     ("retinanet", {"border": ak.Border(margin=5, before_matching=True), "offset": 0.5}),
     ("retinanet-torchvision", {"border": ak.Border(before_matching=True)}),
     ("ssd300-torchvision", {"infer_strides": True, "image_size": (280, 410)}),

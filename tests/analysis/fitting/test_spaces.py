@@ -1,11 +1,12 @@
 import numpy as np
 import pytest
+from support.scenes import BOX_PRESETS
 
 import anchorkit as ak
 from anchorkit.analysis.fitting.objective import shapes_of
 from anchorkit.analysis.fitting.spaces import spaces
 
-RECIPES = {name: ak.preset(name) for name in ak.presets()} | {
+RECIPES = {name: ak.preset(name) for name in BOX_PRESETS} | {
     "mmdet": ak.preset("retinanet", framework="mmdet"),
     "mmdet-rpn": ak.preset("faster-rcnn", framework="mmdet"),
     "ragged": ak.preset("retinanet", sizes=[[32], [50, 64]], ratios=[[1, 2], [1]], strides=[8, 16]),

@@ -116,6 +116,7 @@ def calls(batch, count, size, shift, everything):
     yield from with_backward(
         "distance_loss", planes(64), matched, weights, grid, targets, "ciou", *size, outputs=2
     )
+    yield "tally_positives", matched, None, targets, 80
     yield "subsample", matched, new(*matched.shape), integers(batch, 2)
     yield "select_top", planes(80), -3.0, 1000
     yield "select_per_class", planes(21), 0.01, 400

@@ -1,5 +1,5 @@
-"""Run an existing torchvision or detectron2 model on anchorkit's kernels."""
+"""Run an existing torchvision, detectron2, Ultralytics or YOLOX model on anchorkit's kernels."""
 
-from anchorkit.interop.patching.models import patch, recipe_from_model, unpatch
+from anchorkit.interop.patching.models import account, patch, recipe_from_model, unpatch
 
-__all__ = ["patch", "recipe_from_model", "unpatch"]
+__all__ = ["account", "patch", "recipe_from_model", "unpatch"]

@@ -1,5 +1,6 @@
 """Telling a framework's own code from what a user has put in its place."""
 
+import inspect
 from typing import Any
 
 from torch import nn
@@ -34,6 +35,17 @@ def require_stock_functions(namespace: Any, *functions: str) -> None:
             raise AnchorkitError(
                 f"{namespace.__name__}.{name} has been replaced, and anchorkit would run without it."
             )
+
+
+def require_framework_code(thing: Any, framework: str) -> None:
+    """Refuse an object on which any method comes from outside the framework."""
+    for owner in (thing, *host_class(thing).__mro__[:-1]):
+        for name, value in vars(owner).items():
+            if inspect.isfunction(value) and name != "__init__" and _framework(value) != framework:
+                raise AnchorkitError(
+                    f"{host_class(thing).__name__}.{name} is not {framework}'s own, and anchorkit would run "
+                    f"without it."
+                )
 
 
 def can_bypass(module: nn.Module, *bases: type) -> bool:

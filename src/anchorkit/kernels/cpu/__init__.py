@@ -15,6 +15,7 @@ from anchorkit.kernels.cpu.selection import select_per_class, select_top, subsam
 from anchorkit.kernels.cpu.simota import match_simota
 from anchorkit.kernels.cpu.softmax import background_loss, softmax_loss, softmax_loss_backward
 from anchorkit.kernels.cpu.suppression import nms
+from anchorkit.kernels.cpu.tally import tally_positives
 
 __all__ = [
     "background_loss",
@@ -48,4 +49,5 @@ __all__ = [
     "softmax_loss",
     "softmax_loss_backward",
     "subsample",
+    "tally_positives",
 ]

@@ -19,6 +19,7 @@ from anchorkit.kernels.gpu.simota import match_simota
 from anchorkit.kernels.gpu.smallest import match_smallest
 from anchorkit.kernels.gpu.softmax import background_loss, softmax_loss, softmax_loss_backward
 from anchorkit.kernels.gpu.suppression import nms
+from anchorkit.kernels.gpu.tally import tally_positives
 from anchorkit.kernels.gpu.top import select_top
 
 __all__ = [
@@ -53,4 +54,5 @@ __all__ = [
     "softmax_loss",
     "softmax_loss_backward",
     "subsample",
+    "tally_positives",
 ]

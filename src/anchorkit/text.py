@@ -24,3 +24,9 @@ def percent(part: float, whole: float = 1) -> str:
 def counted(count: int, noun: str) -> str:
     """Return "1 box", "2 boxes" and the like."""
     return f"{count:,} {noun}{'' if count == 1 else 'es' if noun.endswith(('x', 's')) else 's'}"
+
+
+def inert(text: str) -> str:
+    """Return text that a spreadsheet will not take for a formula."""
+    text = printable(text)
+    return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text

@@ -1,6 +1,6 @@
 import pytest
 
-from anchorkit.report.text import counted, percent, printable
+from anchorkit.text import counted, percent, printable
 
 
 @pytest.mark.parametrize(
