@@ -30,9 +30,14 @@ def test_a_training_step_never_waits_for_the_device(preset, columns):
         name: torch.randn(2, len(anchors), *shape, device="cuda", requires_grad=True)
         for name, shape in shapes.items()
     }
+
+    def step():
+        sum(recipe.loss(ak.Predictions(**outputs), anchors, targets).values()).backward()
+
+    step()  # What happens only on first use may wait.
     torch.cuda.set_sync_debug_mode("error")
     try:
-        sum(recipe.loss(ak.Predictions(**outputs), anchors, targets).values()).backward()
+        step()
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert all(output.grad.isfinite().all() for output in outputs.values())
@@ -44,6 +49,7 @@ def test_assigning_crowds_takes_under_50_mb():
         recipe.anchors((800, 1344), device="cuda"),
         random_targets(8, 1000, (800, 1344), "cuda"),
     )
+    recipe.assign(anchors, targets)
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     recipe.assign(anchors, targets)

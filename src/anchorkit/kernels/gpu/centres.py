@@ -64,16 +64,21 @@ def mark(marked: Tensor, grid: GridTables, targets: Targets, windows: Tensor) ->
     launch_walk(_mark, grid, windows, *dense(targets.images), marked)
 
 
-def launch_walk(function: Any, grid: GridTables, windows: Tensor, *arguments: Any, **constants: Any) -> None:
+def launch_walk(
+    function: Any, grid: GridTables, windows: Tensor, *arguments: Any, warps: int = 4, **constants: Any
+) -> None:
     """Run a program for each box. The kernel's first five arguments describe the windows and the grid.
 
-    A program has four warps, since the launch lasts as long as its largest box, which may hold every anchor.
+    Args:
+        warps: for each box. Several shorten a launch that waits for one large box. One does least work.
     """
     count, shapes, _ = windows.shape
     size = block_size(1, count, 128)
     head = *dense(windows, grid.layout), count, shapes, grid.num_anchors
-    step = block_size(256, grid.num_anchors, 1024)
-    launch(function, blocks(count, size), *head, *arguments, BOXES=size, STEP=step, **constants)
+    step = block_size(max(64 * warps, 128), grid.num_anchors, 1024)
+    launch(
+        function, blocks(count, size), *head, *arguments, BOXES=size, STEP=step, num_warps=warps, **constants
+    )
 
 
 @kernel

@@ -58,6 +58,7 @@ def match_simota(
         windows,
         *(*tiling.description(), *marks, *contest),
         *(*dense(targets.labels, targets.images, targets.roles), count, float(iou_weight)),
+        warps=1,  # every box sweeps its whole image, so none holds up the rest
     )
     launch_anchors(_settle, matched, *contest, quality)
     return matched, quality
@@ -123,8 +124,9 @@ def _dynamic_k(
     for start in range(0, anchors, STEP):
         anchor = start + tl.arange(0, STEP)[None, :]
         offered = tl.load(marked + row + anchor, usable & (anchor < anchors), 0) != 0
-        iou = usable_part(iou_of(box, load_box(predicted, row + anchor, offered)))
-        lists = shortlist(lists, pack(iou, anchor), offered & (iou > 0))
+        if tl.max(offered.to(tl.int32)) > 0:
+            iou = usable_part(iou_of(box, load_box(predicted, row + anchor, offered)))
+            lists = shortlist(lists, pack(iou, anchor), offered & (iou > 0))
     total = tl.sum(tl.where(is_listed(lists), value_of(lists), 0.0).to(tl.float64), 1, keep_dims=True)
     return tl.where(usable, tl.maximum(total.to(tl.int32), 1), 0)
 
@@ -196,8 +198,9 @@ def _pick(
                 other = anchor_index(entry, y, x)
                 outside = short & (y < rows) & ((y < top) | (y >= bottom) | (x < left) | (x >= right))
                 offered = tl.load(marked + row + other, outside, 0) != 0
-                cost = _cost(head, objectness, truth, other, offered) + OUTSIDER_COST
-                lists = shortlist(lists, pack_signed(-cost, other), offered)
+                if tl.max(offered.to(tl.int32)) > 0:
+                    cost = _cost(head, objectness, truth, other, offered) + OUTSIDER_COST
+                    lists = shortlist(lists, pack_signed(-cost, other), offered)
     add_picks(picks + row, lists, number)
 
 
