@@ -68,7 +68,9 @@ def distance_loss_backward(
 
 def _tiling(deltas: Maps) -> Tiling:
     width = min(power_of_two(deltas[0].shape[3] // 4), 16)
-    return Tiling(deltas, 128 * width, width)
+    # Along rows, a thread holds the four sides of several anchors, and more than these spill its registers.
+    in_rows = deltas[0].stride(3) == 1 and width > 8
+    return Tiling(deltas, (64 if in_rows else 128) * width, width)
 
 
 def _inputs(
