@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from onnxscript import opset18 as op
 from torch import Tensor, nn
 
 from anchorkit.detect.suppression import NMS
@@ -42,7 +43,8 @@ def export_onnx(
             input_names=["image"],
             output_names=["boxes", "scores", "labels"],
             opset_version=onnx_nms.OPSET,
-            custom_translation_table={torch.ops.anchorkit_onnx.nms.default: _translated_nms},
+            custom_translation_table=_translations(),
+            dynamo=True,
             verbose=False,
         )
     assert program is not None
@@ -65,6 +67,23 @@ def _traced_nms(boxes: Tensor, *_: Any) -> Tensor:
     return boxes.new_empty(torch.library.get_ctx().new_dynamic_size(), dtype=torch.int64)
 
 
+def _translations() -> dict[Any, Any]:
+    table: dict[Any, Any] = {torch.ops.anchorkit_onnx.nms.default: _translated_nms}
+    if torch.__version__ < "2.11":  # The exporter of 2.6 fails on onnxscript's own batch norm.
+        table[torch.ops.aten._native_batch_norm_legit_no_training.default] = _translated_batch_norm
+    return table
+
+
+def _translated_batch_norm(
+    input: Any, weight: Any, bias: Any, running_mean: Any, running_var: Any, momentum: float, eps: float
+) -> Any:
+    """The exporter matches these parameters' names with the operator's."""
+    scale = op.Div(weight, op.Sqrt(op.Add(running_var, eps)))
+    shift = op.Sub(bias, op.Mul(running_mean, scale))
+    output = op.Add(op.Mul(input, op.Unsqueeze(scale, [1, 2])), op.Unsqueeze(shift, [1, 2]))
+    return output, op.Identity(running_mean), op.Identity(running_var)
+
+
 def _translated_nms(boxes: Any, members: Any, cap: Any, threshold: Any, exponent: Any = None) -> Any:
     if exponent is None:
         return onnx_nms.iou_nms(boxes, members, cap, threshold)
@@ -84,7 +103,7 @@ class _Exportable(nn.Module):
         indices, labels, scores = _select(recipe.selector, predictions, self.grid)
         boxes = recipe.coder.decode(predictions.deltas[0], self.anchors)[indices]
 
-        far = boxes.new_tensor(size[::-1] * 2) - recipe.plus_one
+        far = boxes.new_tensor(size[::-1] * 2) - int(recipe.plus_one)
         clipped = extend(extend(boxes, -recipe.plus_one).clamp(min=0).minimum(far), recipe.plus_one)
         final = boxes if rules.clip == "never" else clipped
         shorter = (final[:, 2:] - final[:, :2]).amin(dim=1)
