@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support.scenes import as_maps, awkward_targets, head_outputs, small_preset
+from support.scenes import ONE_GRAPH, as_maps, awkward_targets, head_outputs, small_preset
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import anchorkit as ak
@@ -75,7 +75,7 @@ def test_loss_compiles_as_one_graph(name):
             return recipe.loss(ak.Predictions.from_maps(*maps, num_classes=3), anchors, targets)
 
         torch.compiler.reset()
-        losses = (torch.compile(loss, fullgraph=True, backend="aot_eager") if compiled else loss)(
+        losses = (torch.compile(loss, fullgraph=ONE_GRAPH, backend="aot_eager") if compiled else loss)(
             maps, targets
         )
         gradients = torch.autograd.grad(sum(losses.values()), [level for head in maps for level in head])

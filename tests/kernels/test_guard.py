@@ -8,7 +8,7 @@ from contextlib import contextmanager, nullcontext
 
 import pytest
 import torch
-from support.scenes import awkward_targets, head_outputs, seeded, small_preset
+from support.scenes import ONE_GRAPH, awkward_targets, head_outputs, seeded, small_preset
 from torch.utils.checkpoint import checkpoint
 
 import anchorkit as ak
@@ -236,7 +236,7 @@ def test_the_check_passes_in_any_state_and_leaves_it_alone(state):
 @pytest.mark.parametrize(
     "wrap",
     [
-        lambda: torch.compile(loss, fullgraph=True, backend="aot_eager"),
+        lambda: torch.compile(loss, fullgraph=ONE_GRAPH, backend="aot_eager"),
         lambda: lambda *leaves: checkpoint(loss, *leaves, use_reentrant=False),
     ],
     ids=["compiled", "checkpointed"],

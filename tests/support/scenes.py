@@ -4,6 +4,9 @@ import torch
 
 import anchorkit as ak
 
+# PyTorch 2.6 cannot trace `dataclasses.replace` or a named tuple's properties, so the graph breaks.
+ONE_GRAPH = torch.__version__ >= "2.11"
+
 
 def seeded(seed):
     return torch.Generator().manual_seed(seed)
