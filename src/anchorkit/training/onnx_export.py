@@ -11,7 +11,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from onnxscript import opset18 as op
 from torch import Tensor, nn
 
 from anchorkit.detect.suppression import NMS
@@ -22,6 +21,7 @@ from anchorkit.geometry.grid import AnchorGrid, Size
 from anchorkit.predictions import Predictions
 from anchorkit.training import onnx_nms
 from anchorkit.training.detector import Detector
+from anchorkit.training.onnx_batch_norm import batch_norm
 
 _MAX_CANDIDATES = 30_000  # for recipes that set no cap of their own
 
@@ -70,18 +70,8 @@ def _traced_nms(boxes: Tensor, *_: Any) -> Tensor:
 def _translations() -> dict[Any, Any]:
     table: dict[Any, Any] = {torch.ops.anchorkit_onnx.nms.default: _translated_nms}
     if torch.__version__ < "2.11":  # The exporter of 2.6 fails on onnxscript's own batch norm.
-        table[torch.ops.aten._native_batch_norm_legit_no_training.default] = _translated_batch_norm
+        table[torch.ops.aten._native_batch_norm_legit_no_training.default] = batch_norm
     return table
-
-
-def _translated_batch_norm(
-    input: Any, weight: Any, bias: Any, running_mean: Any, running_var: Any, momentum: float, eps: float
-) -> Any:
-    """The exporter matches these parameters' names with the operator's."""
-    scale = op.Div(weight, op.Sqrt(op.Add(running_var, eps)))
-    shift = op.Sub(bias, op.Mul(running_mean, scale))
-    output = op.Add(op.Mul(input, op.Unsqueeze(scale, [1, 2])), op.Unsqueeze(shift, [1, 2]))
-    return output, op.Identity(running_mean), op.Identity(running_var)
 
 
 def _translated_nms(boxes: Any, members: Any, cap: Any, threshold: Any, exponent: Any = None) -> Any:
