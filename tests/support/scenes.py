@@ -12,6 +12,8 @@ BOX_PRESETS = [name for name in ak.presets() if name not in POINT_PRESETS]
 OTHER_TERMS = {"fcos": {"ctr"}, "yolov8": {"dfl"}, "yolo26": {"l1"}} | {
     f"yolo{v}": {"obj"} for v in ("v3", "v4", "v5", "x")
 }
+# PyTorch 2.6 cannot trace `dataclasses.replace` or a named tuple's properties, so the graph breaks.
+ONE_GRAPH = torch.__version__ >= "2.11"
 
 
 def seeded(seed):
