@@ -6,7 +6,7 @@ from functools import partial
 import torch
 from torch import nn
 from torchvision.models import detection
-from torchvision.models.detection import faster_rcnn, keypoint_rcnn, mask_rcnn, retinanet, ssd, ssdlite
+from torchvision.models.detection import faster_rcnn, fcos, keypoint_rcnn, mask_rcnn, retinanet, ssd, ssdlite
 from torchvision.models.detection.anchor_utils import AnchorGenerator, DefaultBoxGenerator
 from torchvision.ops import MultiScaleRoIAlign
 
@@ -49,6 +49,22 @@ def _retinanet_v2(**keywords):
     head = retinanet.RetinaNetHead(WIDTH, 6, CLASSES, norm_layer=partial(nn.GroupNorm, 2))
     head.regression_head._loss_type = "giou"
     return _retinanet(head=head, **keywords)
+
+
+def _fcos(**keywords):
+    head = fcos.FCOSHead(WIDTH, 1, CLASSES, num_convs=0)  # Its own towers need 32 channels.
+    tower = WIDTH, 1
+    norm = partial(nn.GroupNorm, 2)
+    head.classification_head = fcos.FCOSClassificationHead(*tower, CLASSES, 1, 0.1, norm)
+    head.regression_head = fcos.FCOSRegressionHead(*tower, 1, norm)
+    nn.init.ones_(head.regression_head.bbox_reg.bias)
+    settings = {
+        "anchor_generator": anchor_generator(((8,), (16,), (32,)), (1.0,)),
+        "head": head,
+        "topk_candidates": 60,
+        "detections_per_img": 40,
+    }
+    return detection.FCOS(Backbone(), CLASSES, 96, 140, **settings | keywords)
 
 
 def _ssd(head=ssd.SSDHead, steps=(8, 16, 32), **keywords):
@@ -96,13 +112,14 @@ def _pool():
 FAMILIES = {
     "retinanet": _retinanet,
     "retinanet-v2": _retinanet_v2,
+    "fcos": _fcos,
     "ssd": _ssd,
     "ssdlite": partial(_ssd, partial(ssdlite.SSDLiteHead, norm_layer=nn.BatchNorm2d), steps=None),
     "faster-rcnn": _rcnn,
     "mask-rcnn": _mask_rcnn,
     "keypoint-rcnn": _keypoint_rcnn,
 }
-MAIN_FAMILIES = ["retinanet", "ssd", "faster-rcnn"]
+MAIN_FAMILIES = ["retinanet", "fcos", "ssd", "faster-rcnn"]
 
 
 def build(family, **keywords):

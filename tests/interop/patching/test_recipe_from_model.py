@@ -25,7 +25,7 @@ def test_the_recipe_resizes_and_lays_anchors_as_the_model_does(family, tmp_path)
     model = build(family)
     recipe = ak.recipe_from_model(model)
     assert recipe.generator.strides == (8, 16, 32)
-    assert recipe.num_classes == (CLASSES if family.startswith("retinanet") else CLASSES - 1)
+    assert recipe.num_classes == (CLASSES if family.startswith(("retinanet", "fcos")) else CLASSES - 1)
     for image in batch()[0]:
         assert_same_anchors(recipe, model, image)
 
@@ -39,6 +39,7 @@ def test_the_recipe_resizes_and_lays_anchors_as_the_model_does(family, tmp_path)
     ("make", "preset", "classes"),
     [
         (detection.retinanet_resnet50_fpn, "retinanet-torchvision", 91),
+        (detection.fcos_resnet50_fpn, "fcos", 91),
         (detection.fasterrcnn_resnet50_fpn, "faster-rcnn-torchvision", 90),
         (detection.ssd300_vgg16, "ssd300-torchvision", 90),
     ],
@@ -88,6 +89,13 @@ def test_cell_anchors_set_by_hand_become_shapes():
     generator.cell_anchors[0] += 1
     with pytest.raises(ak.AnchorkitError, match="not centred"):
         ak.recipe_from_model(model)
+
+
+def test_fcos_anchors_that_are_not_their_strides_keep_their_sizes():
+    model = build("fcos", anchor_generator=hosts.anchor_generator(((4,), (10,), (32,)), (1.0,)))
+    recipe = ak.recipe_from_model(model)
+    assert recipe.generator.sizes == ((4,), (10,), (32,))
+    assert_same_anchors(recipe, model, batch()[0][0])
 
 
 def test_steps_that_do_not_fit_the_maps_get_a_warning():

@@ -1,6 +1,7 @@
 """Patched torchvision models beside stock ones."""
 
 import copy
+import math
 
 import pytest
 import torch
@@ -43,7 +44,7 @@ def test_a_batch_without_boxes(family):
     hosts.assert_same_step(*twins(family), *batch(counts=(0, 0)))
 
 
-@pytest.mark.parametrize("family", ["retinanet", "faster-rcnn"])
+@pytest.mark.parametrize("family", ["retinanet", "fcos", "faster-rcnn"])
 def test_crowded_images(family):
     hosts.assert_same_step(*twins(family), *batch(counts=(150, 40)))
 
@@ -75,8 +76,8 @@ def assign(model, changes):
         setattr(model.get_submodule(".".join(parents)), name, copy.deepcopy(value))
 
 
-def moved_anchors():
-    generator = hosts.anchor_generator()
+def moved_anchors(*shapes):
+    generator = hosts.anchor_generator(*shapes)
     generator.cell_anchors = [
         1.13 * level + torch.tensor([3.5, -2, 3.5, -2]) for level in generator.cell_anchors
     ]
@@ -100,6 +101,10 @@ CHANGES = [
         "retinanet",
         {"head.classification_head": hosts.lively(retinanet.RetinaNetClassificationHead(WIDTH, 6, 7))},
     ),
+    ("fcos", {"score_thresh": 0.5, "nms_thresh": 0.3, "center_sampling_radius": 0.8}),
+    ("fcos", {"score_thresh": -1, "topk_candidates": 9, "center_sampling_radius": math.inf}),
+    ("fcos", {"anchor_generator": hosts.anchor_generator(((4,), (7,), (13,)), (1.0,))}),
+    ("fcos", {"anchor_generator": moved_anchors(((5,), (9,), (20,)), (2.0,))}),
     ("ssd", {"score_thresh": 0.4, "nms_thresh": 0.2, "topk_candidates": 7, "detections_per_img": 9}),
     ("ssd", {"neg_to_pos_ratio": 7 / 3, "proposal_matcher": _utils.SSDMatcher(0.4)}),
     ("ssd", {"proposal_matcher": _utils.Matcher(0.6, 0.3, allow_low_quality_matches=True)}),
@@ -155,6 +160,44 @@ def test_a_backbone_with_one_map_and_no_padding():
     hosts.assert_same_detections(stock, patched, images)
 
 
+@pytest.mark.parametrize("size", [(200, 328), (416, 152)])
+def test_fcos_on_tiny_huge_nested_and_equal_boxes(size):
+    stock, patched = twins("fcos", _skip_resize=True)
+    random, extent = torch.Generator().manual_seed(0), torch.tensor(size[::-1])
+    centres = torch.rand(120, 2, generator=random) * extent
+    sides = 2 ** (9 * torch.rand(120, 1, generator=random) + torch.rand(120, 2, generator=random))
+    loose = torch.cat([(centres - sides / 2).clamp(min=0), (centres + sides / 2).minimum(extent)], dim=1)
+    # Edges and centres on the grid put distances at the very ends of the ranges and the radius.
+    snapped = torch.cat([loose[:, :2] // 8 * 8, loose[:, 2:] // 8 * 8 + 8], dim=1)
+    nearly_equal = torch.tensor([[20, 20, 60, 60.1], [20, 20, 60, 60], [20, 20, 60, 60], [0, 0, *extent]])
+    targets = [
+        {"boxes": boxes, "labels": torch.arange(len(boxes)) % CLASSES}
+        for boxes in (loose, snapped, nearly_equal, loose[:0])
+    ]
+    hosts.assert_same_step(stock, patched, list(torch.rand(4, 3, *size, generator=random)), targets)
+
+
+@pytest.mark.parametrize(
+    ("family", "owner", "generator", "advice"),
+    [
+        (
+            "faster-rcnn",
+            "rpn",
+            hosts.anchor_generator(ratios=(1, 2)),
+            r"\[4, 4, 4\].*\[6, 6, 6\].*RPNHead\(8, 4\)",
+        ),
+        ("faster-rcnn", "rpn", AnchorGenerator(((16, 32),)), "1 levels, but the backbone gives 3 maps"),
+        ("retinanet", "", hosts.anchor_generator(ratios=(1,)), r"RetinaNetHead\(8, 2, num_classes\)"),
+        ("ssd", "", DefaultBoxGenerator([[2]] * 3), r"SSDHead\(\[8, 8, 8\], \[4, 4, 4\], num_classes\)"),
+    ],
+)
+def test_a_generator_swapped_without_its_head_says_how_to_rebuild_it(family, owner, generator, advice):
+    _, patched = twins(family)
+    patched.get_submodule(owner).anchor_generator = generator
+    with pytest.raises(ak.AnchorkitError, match=advice):
+        patched(*batch())
+
+
 def test_the_real_ssdlite():
     torch.manual_seed(0)
     stock = ssdlite320_mobilenet_v3_large(weights_backbone=None, num_classes=CLASSES)
@@ -165,7 +208,7 @@ def test_the_real_ssdlite():
         torch.testing.assert_close(patched(*inputs), stock(*inputs), rtol=1e-5, atol=0)
 
 
-@pytest.mark.parametrize("family", ["retinanet", "ssd"])
+@pytest.mark.parametrize("family", ["retinanet", "fcos", "ssd"])
 @pytest.mark.parametrize("hooked", ["head", "head.classification_head"])
 def test_a_hook_on_the_head_still_runs(family, hooked):
     def halve(module, inputs, outputs):

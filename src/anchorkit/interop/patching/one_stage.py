@@ -1,4 +1,4 @@
-"""The forward pass that torchvision's RetinaNet and SSD share."""
+"""The forward pass that torchvision's RetinaNet, FCOS and SSD share."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -7,10 +7,9 @@ from torch import Tensor
 
 from anchorkit.detect.postprocess import Detections
 from anchorkit.errors import AnchorkitError
-from anchorkit.geometry.grid import AnchorGrid
-from anchorkit.interop.patching.settings import grid_sizes, named_losses, result_dtype, survey
+from anchorkit.interop.patching.settings import named_losses, result_dtype, survey
 from anchorkit.interop.patching.swap import exporting, outside_graphs
-from anchorkit.interop.patching.torchvision_parts import Probe, feature_maps, probe
+from anchorkit.interop.patching.torchvision_parts import Probe, anchors_under_head, feature_maps, probe
 from anchorkit.predictions import Predictions
 from anchorkit.recipes.recipe import Recipe
 
@@ -43,6 +42,7 @@ class OneStage(NamedTuple):
     read: Callable[[Any, int, bool], Recipe]  # of the model, its logits an anchor, and whether it trains
     first_label: int
     loss_names: dict[str, str]
+    new_head: str  # as `anchors_under_head` takes it
 
     def probe(self, model: Any) -> Probe:
         return probe(model, lambda features, _: self.run_head(model.head, feature_maps(features)).num_logits)
@@ -85,28 +85,21 @@ class OneStage(NamedTuple):
             )
         recipe = self.read(model, outputs.num_logits, True)
         ours = [{"boxes": t["boxes"], "labels": t["labels"] - self.first_label} for t in targets]
-        terms = recipe.loss(outputs.predictions, _anchors(recipe, batch, features), ours)
-        return named_losses(terms, self.loss_names, outputs.sample)
+        anchors = anchors_under_head(recipe, batch, features, outputs.predictions, self.new_head)
+        return named_losses(recipe.loss(outputs.predictions, anchors, ours), self.loss_names, outputs.sample)
 
     @outside_graphs
     def _detect(self, model: Any, batch: Any, features: list[Tensor], outputs: HeadOutputs) -> Detections:
         recipe, dtype = self.read(model, outputs.num_logits, False), result_dtype(outputs.sample)
+        anchors = anchors_under_head(recipe, batch, features, outputs.predictions, self.new_head)
         return [
             {
                 "boxes": image["boxes"].to(dtype),
                 "scores": image["scores"].to(dtype),
                 "labels": image["labels"] + self.first_label,
             }
-            for image in recipe.detect(
-                outputs.predictions, _anchors(recipe, batch, features), batch.image_sizes
-            )
+            for image in recipe.detect(outputs.predictions, anchors, batch.image_sizes)
         ]
-
-
-def _anchors(recipe: Recipe, batch: Any, features: list[Tensor]) -> AnchorGrid:
-    return recipe.anchors(
-        batch.tensors.shape[-2:], grid_sizes=grid_sizes(features), device=features[0].device
-    )
 
 
 def _well_formed(targets: Targets) -> bool:

@@ -66,15 +66,16 @@ class RPNPatch(Patch, RegionProposalNetwork):
     ) -> tuple[list[Tensor], dict[str, Tensor]]:
         if exporting() or (self.training and targets is None):
             return super().forward(images, features, targets)
-        return self._from_maps(images, *self.head(list(features.values())), targets)
+        maps = list(features.values())
+        return self._from_maps(images, maps, *self.head(maps), targets)
 
     @outside_graphs
     def _from_maps(
-        self, images: Any, logits: list[Tensor], deltas: list[Tensor], targets: Targets
+        self, images: Any, maps: list[Tensor], logits: list[Tensor], deltas: list[Tensor], targets: Targets
     ) -> tuple[list[Tensor], dict[str, Tensor]]:
         recipe, predictions = _read_rpn(self), Predictions.from_maps(logits, deltas)
-        anchors = recipe.anchors(
-            images.tensors.shape[-2:], grid_sizes=predictions.grid_sizes, device=predictions.device
+        anchors = parts.anchors_under_head(
+            recipe, images, maps, predictions, "RPNHead({channels[0]}, {counts[0]})"
         )
         losses = {}
         if self.training and targets is not None:

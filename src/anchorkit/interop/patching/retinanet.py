@@ -74,4 +74,5 @@ _FAMILY = OneStage(
     _read,
     first_label=0,
     loss_names={"classification": "cls", "bbox_regression": "box"},
+    new_head="RetinaNetHead({channels[0]}, {counts[0]}, num_classes)",
 )

@@ -122,4 +122,5 @@ _FAMILY = OneStage(
     _read,
     first_label=1,
     loss_names={"bbox_regression": "box", "classification": "cls"},
+    new_head="SSDHead({channels}, {counts}, num_classes)",
 )

@@ -17,7 +17,7 @@ from anchorkit.errors import AnchorkitError
 from anchorkit.recipes.recipe import Recipe
 
 # A model's framework is already imported, so one that is not needs no patches, and may not be installed.
-_FAMILIES = {"torchvision": ("retinanet", "ssd", "rcnn"), "detectron2": ("detectron2",)}
+_FAMILIES = {"torchvision": ("retinanet", "fcos", "ssd", "rcnn"), "detectron2": ("detectron2",)}
 
 
 class Patch:

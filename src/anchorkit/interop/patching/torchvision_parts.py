@@ -16,11 +16,13 @@ from anchorkit.assign.samplers import BalancedSampler
 from anchorkit.errors import AnchorkitError
 from anchorkit.geometry.coders import DeltaCoder
 from anchorkit.geometry.generators import ShapeAnchors, SizeRatioAnchors
-from anchorkit.geometry.grid import Size
+from anchorkit.geometry.grid import AnchorGrid, Size
 from anchorkit.geometry.resize import ShortSide, Stretch
 from anchorkit.interop.patching.cells import CellAnchors, read_cells
 from anchorkit.interop.patching.settings import grid_sizes
 from anchorkit.interop.patching.stock import require_stock
+from anchorkit.predictions import Predictions
+from anchorkit.recipes.recipe import Recipe
 
 _SMALLEST_PROBE = 512  # pixels; on a smaller image the coarse levels all shrink to one cell
 
@@ -88,6 +90,34 @@ def read_resize(transform: Any) -> ShortSide | Stretch:
 def feature_maps(features: Tensor | dict[str, Tensor]) -> list[Tensor]:
     """Return a backbone's (B, K, H, W) maps, which it gives alone or by name."""
     return [features] if isinstance(features, Tensor) else list(features.values())
+
+
+def anchors_under_head(
+    recipe: Recipe, batch: Any, features: list[Tensor], predictions: Predictions, new_head: str
+) -> AnchorGrid:
+    """Return a batch's anchors. A generator that was swapped in without a new head is refused.
+
+    Args:
+        new_head: the call that builds one, to be formatted with each level's `channels` and anchor `counts`.
+    """
+    counts = list(recipe.generator.anchors_per_cell)
+    if len(counts) != len(features):
+        raise AnchorkitError(
+            f"The anchor generator has {len(counts)} levels, but the backbone gives {len(features)} maps. "
+            "Give the generator one entry for each map."
+        )
+    anchors = recipe.anchors(
+        batch.tensors.shape[-2:], grid_sizes=grid_sizes(features), device=predictions.device
+    )
+    predicted = sum(view.shape[1] * view.shape[2] for view in predictions.logit_maps)
+    if predicted != len(anchors):
+        built_for = [view.shape[2] for view in predictions.logit_maps] if predictions.grid_sizes else "others"
+        call = new_head.format(channels=[level.shape[1] for level in features], counts=counts)
+        raise AnchorkitError(
+            f"The anchor generator gives {counts} anchors a cell, but the head was built for {built_for}. "
+            f"Rebuild the head, as {call}."
+        )
+    return anchors
 
 
 class Probe(NamedTuple):
