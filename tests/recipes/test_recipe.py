@@ -31,6 +31,10 @@ def test_no_keyword_could_mean_two_settings(name):
                 yield from names(part)
 
     every = list(names(ak.preset(name)))
+    if name in ("yolov8", "yolo26"):  # The one exception, which the manual names: it goes to the assigner.
+        changed = ak.preset(name, min_side=3)
+        assert (changed.assigner.min_side, changed.postprocess.min_side) == (3, None)
+        every.remove("min_side")
     assert len(every) == len(set(every))
 
 

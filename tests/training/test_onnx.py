@@ -53,9 +53,9 @@ class OneLayerNeck(nn.Module):
         ("yolov4", {}),
         ("yolov5", {"max_candidates": 40}),
         ("fcos", {"top_k": 20}),
-        ("yolox", {}),
-        ("yolov8", {"top_k": 60}),
-        ("yolo26", {"max_detections": 30}),
+        ("yolox", {"score_threshold": 0.02}),
+        ("yolov8", {"top_k": 60, "score_threshold": 0.02}),
+        ("yolo26", {"max_detections": 30, "score_threshold": 0.02}),
     ],
 )
 def test_each_kind_of_selection_and_nms_exports(name, changes, tmp_path):

@@ -9,13 +9,14 @@ from numpy.typing import NDArray
 
 from anchorkit.analysis import causes
 from anchorkit.analysis.advice import Advice, advise
+from anchorkit.analysis.models import RecipeSource, predictor_for, recipe_of
 from anchorkit.analysis.outcomes import MISSED, VERDICTS, Outcomes, Progress, measure
 from anchorkit.analysis.rules import covered_means
 from anchorkit.analysis.tally import Tally, tally, tally_by
+from anchorkit.assign.assigner import MatchRule
 from anchorkit.data import Dataset, Skipped, read_dataset
 from anchorkit.files import StrPath
 from anchorkit.geometry.boxes import SIZE_BANDS, SIZE_EDGES
-from anchorkit.interop.configs import load_recipe
 from anchorkit.recipes.recipe import Recipe
 
 JSON_VERSION = 1
@@ -98,9 +99,14 @@ class Audit:
         return int(self._outcomes.sharing.sum())
 
     @property
+    def rule(self) -> MatchRule:
+        """The recipe's rule. If a model was run, it no longer waits on predictions."""
+        return self._outcomes.rule
+
+    @property
     def counted(self) -> str:
         """What `positives` counts: "positives", or "candidates" where a network picks among them."""
-        return "candidates" if self.recipe.rule.reads_predictions else "positives"
+        return "candidates" if self.rule.reads_predictions else "positives"
 
     @property
     def crowded_out(self) -> int:
@@ -122,7 +128,7 @@ class Audit:
     @property
     def covered_means(self) -> str:
         """What a covered box owns under this recipe, in words."""
-        return covered_means(self.recipe.rule)
+        return covered_means(self.rule)
 
     @cached_property
     def verdicts(self) -> NDArray[np.str_]:
@@ -302,7 +308,7 @@ def first_skipped(dataset: Dataset, limit: int) -> list[Skipped]:
 
 def audit(
     data: Dataset | StrPath,
-    recipe: Recipe | StrPath = "retinanet",
+    recipe: RecipeSource = "retinanet",
     *,
     advice: bool = True,
     progress: Progress | None = None,
@@ -311,15 +317,16 @@ def audit(
 
     Args:
         data: a dataset, or the file or folder to read one from.
-        recipe: a recipe, a preset's name, or the path of a recipe file or a framework's config.
+        recipe: a recipe, a preset's name, or the path of a recipe file or a framework's config. Or a live
+            model, which is run on every image if its assigner reads predictions.
         advice: also measure a few remedies, on a seeded sample of at most 1,000 images.
         progress: called now and then with a stage's name, the work done and the work in all.
     """
-    if not isinstance(recipe, Recipe):
-        recipe = load_recipe(recipe)
+    source, recipe = recipe, recipe_of(recipe)
     dataset = data if isinstance(data, Dataset) else read_dataset(data)
+    predictor = predictor_for(source, dataset, recipe)
     recipe = recipe.replace(num_classes=max(len(dataset.class_names), 1))
-    result = Audit(dataset, recipe, measure(dataset, recipe, progress))
+    result = Audit(dataset, recipe, measure(dataset, recipe, progress, predictor=predictor))
     if advice and len(dataset.boxes):
         return replace(result, advice=advise(dataset, recipe, progress))
     return result

@@ -117,14 +117,14 @@ class Inputs:
             if len(images):
                 yield self._recipe.anchors(tuple(padded[images[0]].tolist())), images
 
-    def batches(self, anchors: AnchorGrid, images: Ints) -> Iterator[Batch]:
+    def batches(self, anchors: AnchorGrid, images: Ints, one_by_one: bool = False) -> Iterator[Batch]:
         """Yield those of a grid's `images` that have boxes, in batches of bounded size."""
         counts = self._dataset.offsets[images + 1] - self._dataset.offsets[images]
         images, ends = images[counts > 0], np.cumsum(counts[counts > 0])
         start = 0
         while start < len(images):
             stop = int(np.searchsorted(ends, ends[start] + _BOXES_PER_BATCH, side="right"))
-            stop = min(stop, start + _images_per_batch(anchors))
+            stop = min(stop, start + (1 if one_by_one else _images_per_batch(anchors)))
             yield self._batch(anchors, images[start:stop])
             start = stop
 

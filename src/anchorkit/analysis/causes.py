@@ -19,6 +19,7 @@ CAUSES = {
     "thin": "thinner than a cell, and between two rows or columns of centres",
     "edge": "it lies past the outermost cell centres",
     "level": "it holds cell centres, but none of a level that takes its size",
+    "predictions": "it holds cell centres, but the model predicts it too badly from them",
 }
 NAMES = ("", *CAUSES)
 """What each code means. A covered box has code 0."""
@@ -60,12 +61,18 @@ def causes_by_shape(
 
 
 def causes_by_centre(
-    sides: Floats, stride: float, holds_centre: Mask, lost_to_neighbour: Mask, lost_to_border: Mask
+    sides: Floats,
+    stride: float,
+    holds_centre: Mask,
+    passed_over: Mask,
+    lost_to_neighbour: Mask,
+    lost_to_border: Mask,
 ) -> Codes:
     """Likewise, under a rule that looks for cell centres inside a box. `stride` is the finest, in pixels."""
     tests = {
         "neighbour": lost_to_neighbour,
         "border": lost_to_border,
+        "predictions": passed_over,
         "level": holds_centre,
         "between-centres": sides.max(axis=1) <= stride,
         "thin": sides.min(axis=1) <= stride,

@@ -9,6 +9,7 @@ from anchorkit.analysis.audit import Audit, audit
 from anchorkit.analysis.fitting import judging
 from anchorkit.analysis.fitting.holdout import divide
 from anchorkit.analysis.fitting.search import check_settings, fit_anchors, load_inputs
+from anchorkit.analysis.models import RecipeSource
 from anchorkit.analysis.outcomes import Progress
 from anchorkit.data import Dataset
 from anchorkit.errors import AnchorkitError
@@ -47,7 +48,7 @@ class Fit:
 
 def fit(
     data: Dataset | StrPath,
-    recipe: Recipe | StrPath = "retinanet",
+    recipe: RecipeSource = "retinanet",
     *,
     anchors_per_cell: int | None = None,
     scale_jitter: float = 0.0,
@@ -59,7 +60,7 @@ def fit(
 
     Args:
         data: a dataset, or the file or folder to read one from.
-        recipe: a recipe, a preset's name, or the path of a recipe file or a framework's config.
+        recipe: a recipe, a preset's name, the path of a recipe file or a framework's config, or a live model.
         anchors_per_cell: a new count for every level. It is delivered even if it does no better.
         scale_jitter: training scales images by 1 − this to 1 + this.
         held_out: the share of the images that judge the result, chosen at random. By default they are the

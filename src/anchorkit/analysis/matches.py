@@ -14,6 +14,7 @@ from anchorkit.analysis.rules import Floats, Mask, passes
 from anchorkit.assign.assigner import candidates_of
 from anchorkit.assign.windows import Windows
 from anchorkit.kernels.types import Targets
+from anchorkit.predictions import Predictions
 from anchorkit.recipes.recipe import Recipe
 
 
@@ -36,11 +37,11 @@ class Matches(Protocol):
 
 
 class Positives:
-    """The pairs that the recipe's criterion trains."""
+    """The pairs that the recipe's criterion trains. `predictions` are for a batch of one image."""
 
-    def __init__(self, recipe: Recipe, batch: Batch) -> None:
-        self._recipe, self._batch = recipe, batch
-        self._assignment = recipe.assign(batch.anchors, batch.targets)
+    def __init__(self, recipe: Recipe, batch: Batch, predictions: Predictions | None) -> None:
+        self._recipe, self._batch, self._predictions = recipe, batch, predictions
+        self._assignment = recipe.assign(batch.anchors, batch.targets, predictions)
         self._matched = self._assignment.matched.numpy()
         _, anchors, boxes = (column.numpy() for column in self._assignment.trained_pairs(batch.targets))
         usable = batch.targets.usable.numpy()[boxes]
@@ -82,7 +83,8 @@ class Positives:
             # Ask the rule which anchors each box would take if it were alone.
             hopeful = missed & (batch.rows >= 0)
             for chosen, targets in batch.alone(np.flatnonzero(hopeful)):
-                images, anchors, _ = self._recipe.assign(batch.anchors, targets).pairs.numpy().T
+                predictions = self._predictions and _repeated(self._predictions, len(chosen))
+                images, anchors, _ = self._recipe.assign(batch.anchors, targets, predictions).pairs.numpy().T
                 np.maximum.at(rivals, chosen[images], batch.owners(self._matched, chosen[images], anchors))
         elif not self._assignment.shares_anchors:
             losers, winners = self._overwritten()
@@ -138,6 +140,11 @@ def centres_inside(batch: Batch, targets: Targets) -> Ints:
         batch.anchors.tables.layout.numpy(),
     )
     return counts[:, np.unique(layout[:, -1], return_index=True)[1]].sum(axis=1)
+
+
+def _repeated(predictions: Predictions, count: int) -> Predictions:
+    outputs = predictions.logits, predictions.deltas, predictions.objectness
+    return Predictions(*(output.expand(count, *output.shape[1:]) for output in outputs if output is not None))
 
 
 def _reach(boxes: Floats, centres: Floats, sides: Floats) -> Floats:

@@ -5,7 +5,7 @@ verdict by them, and then asks why those that are not covered are not.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,8 +14,10 @@ from anchorkit.analysis.batches import Batch, Inputs, Ints
 from anchorkit.analysis.causes import causes_by_centre, causes_by_shape
 from anchorkit.analysis.matches import Candidates, Matches, Positives, centres_inside
 from anchorkit.analysis.rules import Floats, Mask, shape_iou
+from anchorkit.assign.assigner import MatchRule
 from anchorkit.data import Dataset
 from anchorkit.kernels import operators
+from anchorkit.predictions import Predictions
 from anchorkit.recipes.recipe import Recipe
 
 VERDICTS = ("covered", "fallback", "missed")
@@ -29,9 +31,10 @@ Progress = Callable[[str, int, int], None]
 class Outcomes:
     """What became of a dataset's G boxes, of a recipe's S cell anchors and of its L levels.
 
-    Where the assigner reads predictions, the counts of positives are of candidates.
+    Where the rule reads predictions, the counts of positives are of candidates.
     """
 
+    rule: MatchRule  # which reads no predictions if a model gave them
     sides: Floats  # (G, 2) widths and heights in input pixels
     verdicts: NDArray[np.int8]  # (G,) indices into VERDICTS
     best_iou: Floats  # (G,) among the anchors that take part in training
@@ -49,9 +52,10 @@ class Outcomes:
     level_anchors: Ints  # (L,) summed over the images
 
     @classmethod
-    def blank(cls, sides: Floats, anchors_per_cell: tuple[int, ...]) -> "Outcomes":
+    def blank(cls, rule: MatchRule, sides: Floats, anchors_per_cell: tuple[int, ...]) -> "Outcomes":
         count = len(sides)
         return cls(
+            rule=rule,
             sides=sides,
             verdicts=np.zeros(count, np.int8),
             best_iou=np.zeros(count, np.float32),
@@ -76,14 +80,20 @@ def measure(
     progress: Progress | None = None,
     stage: str = "Auditing",
     explain: bool = True,
+    predictor: Callable[[Batch], Predictions] | None = None,
 ) -> Outcomes:
     """Assign every image as a batch of one. Without `explain`, fill only what a `Tally` needs."""
     inputs, done = Inputs(dataset, recipe), 0
-    outcomes = Outcomes.blank(inputs.sides, recipe.generator.anchors_per_cell)
+    rule = replace(recipe.rule, reads_predictions=False) if predictor else recipe.rule
+    outcomes = Outcomes.blank(rule, inputs.sides, recipe.generator.anchors_per_cell)
     for anchors, images in inputs.grids():
         outcomes.level_anchors[:] += [len(level) * len(images) for level in anchors.levels]
-        for batch in inputs.batches(anchors, images):
-            matches = (Candidates if recipe.rule.reads_predictions else Positives)(recipe, batch)
+        for batch in inputs.batches(anchors, images, one_by_one=predictor is not None):
+            matches: Matches = (
+                Candidates(recipe, batch)
+                if rule.reads_predictions
+                else Positives(recipe, batch, predictor(batch) if predictor else None)
+            )
             verdicts = np.where(matches.passing, COVERED, np.where(matches.counts > 0, FALLBACK, MISSED))
             batch.store(outcomes.verdicts, verdicts)
             batch.store(outcomes.positives, matches.counts)
@@ -124,7 +134,10 @@ def _explain(outcomes: Outcomes, recipe: Recipe, batch: Batch, matches: Matches,
     lost = rivals >= 0, _lost_to_border(recipe, batch, missed)[boxes]
     if rule.test == "centre":
         stride, holds_centre = max(batch.anchors.levels[0].stride), outcomes.centres[rows] > 0
-        outcomes.causes[rows] = causes_by_centre(outcomes.sides[rows], stride, holds_centre, *lost)
+        passed_over = holds_centre & recipe.rule.reads_predictions & (not outcomes.rule.reads_predictions)
+        outcomes.causes[rows] = causes_by_centre(
+            outcomes.sides[rows], stride, holds_centre, passed_over, *lost
+        )
     else:
         outcomes.causes[rows] = causes_by_shape(
             rule, outcomes.sides[rows], batch.shapes, batch.best_iou[boxes], *lost

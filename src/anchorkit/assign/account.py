@@ -1,4 +1,4 @@
-"""A running count of what training really assigned, after augmentation and with the predictions of the moment."""
+"""A running count of what training really assigned, after augmentation and with its own predictions."""
 
 import csv
 import io

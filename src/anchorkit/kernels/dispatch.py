@@ -117,6 +117,11 @@ def has_fast_kernels(device: torch.device) -> bool:
     )
 
 
+def is_chosen_by_name(device: torch.device) -> bool:
+    """Tell whether the user has said which backend tensors on `device` get."""
+    return _chosen(device) != "auto"
+
+
 def why_no_kernels(device: torch.device) -> str | None:
     """Say why "auto" gives `device` the reference, or return None if it does not."""
     if device.type in _BY_DEVICE:

@@ -54,7 +54,7 @@ def remarks(audit: Audit) -> Iterator[str]:
     """Yield what must be read beside the verdicts."""
     if not audit.boxes:
         return
-    rule = audit.recipe.rule
+    rule = audit.rule
     for verdict in ("missed", "fallback"):
         counts = {cause: row[verdict] for cause, row in audit.by_cause.items() if row[verdict]}
         if counts:
@@ -96,6 +96,11 @@ def _limits_of_points(audit: Audit) -> Iterator[str]:
         yield (
             "The counts are of candidates: the cells that a box may take. In training, the network's "
             "predictions pick its positives from them, so it has fewer, and may have none."
+        )
+    elif audit.recipe.rule.reads_predictions:
+        yield (
+            "The model was run, so these are the positives that its present weights pick, without "
+            "augmentation. They change as it trains."
         )
     if audit.crowded_out:
         yield (

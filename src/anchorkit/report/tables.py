@@ -50,7 +50,7 @@ def by_size(audits: Sequence[Audit]) -> Table:
     table = _verdict_table(
         "By size", "√area, px", [audit.by_size for audit in audits], list(audits[0].by_size)
     )
-    return _in_terms_of(audits[0].recipe.rule, table)
+    return _in_terms_of(audits[0].rule, table)
 
 
 def by_class(audits: Sequence[Audit]) -> Table:
@@ -59,7 +59,7 @@ def by_class(audits: Sequence[Audit]) -> Table:
         tallies, key=lambda name: (tallies[name].share("covered"), tallies[name].mean_best_iou)
     )
     table = _verdict_table("By class", "class", [audit.by_class for audit in audits], worst_first)
-    return _in_terms_of(audits[0].recipe.rule, table)
+    return _in_terms_of(audits[0].rule, table)
 
 
 def by_cause(audits: Sequence[Audit]) -> Table:

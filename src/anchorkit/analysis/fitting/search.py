@@ -12,10 +12,10 @@ from anchorkit.analysis.fitting.bounds import Array
 from anchorkit.analysis.fitting.objective import Objective, survival_by_level
 from anchorkit.analysis.fitting.sample import draw, every_box
 from anchorkit.analysis.fitting.spaces import Space, spaces
+from anchorkit.analysis.models import RecipeSource, recipe_of
 from anchorkit.data import Dataset, read_dataset
 from anchorkit.errors import AnchorkitError
 from anchorkit.files import StrPath
-from anchorkit.interop.configs import load_recipe
 from anchorkit.recipes.recipe import Recipe
 
 QUICK = 0.3
@@ -35,7 +35,7 @@ _BOXES_TO_TRY = 16
 
 def fit_anchors(
     data: Dataset | StrPath,
-    recipe: Recipe | StrPath = "retinanet",
+    recipe: RecipeSource = "retinanet",
     *,
     anchors_per_cell: int | None = None,
     scale_jitter: float = 0.0,
@@ -74,9 +74,8 @@ def fit_anchors(
     return recipe.replace(generator=search.space.generator(search.point))
 
 
-def load_inputs(data: Dataset | StrPath, recipe: Recipe | StrPath) -> tuple[Dataset, Recipe]:
-    if not isinstance(recipe, Recipe):
-        recipe = load_recipe(recipe)
+def load_inputs(data: Dataset | StrPath, recipe: RecipeSource) -> tuple[Dataset, Recipe]:
+    recipe = recipe_of(recipe)
     dataset = data if isinstance(data, Dataset) else read_dataset(data)
     if not len(dataset.boxes):
         raise AnchorkitError(

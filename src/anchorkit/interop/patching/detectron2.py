@@ -9,12 +9,11 @@ from detectron2.structures import Boxes, Instances
 from detectron2.utils.events import get_event_storage
 from torch import Tensor
 
-from anchorkit.assign.targets import TargetDicts
 from anchorkit.geometry.grid import AnchorGrid
 from anchorkit.interop.patching import detectron2_parts as parts
 from anchorkit.interop.patching import settings
 from anchorkit.interop.patching.stock import require_stock
-from anchorkit.interop.patching.swap import Patch, exporting, outside_graphs
+from anchorkit.interop.patching.swap import Patch, account_for, leave_to_host, outside_graphs
 from anchorkit.kernels.types import BACKGROUND
 from anchorkit.predictions import Predictions
 from anchorkit.recipes.recipe import Recipe
@@ -37,6 +36,8 @@ class RetinaNetPatch(Patch, RetinaNet):
     def forward_training(
         self, images: Any, features: list[Tensor], predictions: Any, gt_instances: list[Any]
     ) -> dict[str, Tensor]:
+        if leave_to_host(features[0].device):
+            return super().forward_training(images, features, predictions, gt_instances)
         recipe = parts.read_retinanet(self)
         boxes, labels = [gt.gt_boxes.tensor for gt in gt_instances], [gt.gt_classes for gt in gt_instances]
         found = settings.survey(boxes, labels)
@@ -46,7 +47,9 @@ class RetinaNetPatch(Patch, RetinaNet):
 
         outputs = Predictions.from_maps(*predictions)
         targets = [{"boxes": b, "labels": c} for b, c in zip(boxes, labels, strict=True)]
-        terms, matched = _loss(recipe, outputs, _anchors(recipe, images, outputs), targets)
+        step = recipe.step(outputs, _anchors(recipe, images, outputs), targets)
+        account_for(self).add(step.assignment, step.targets, self.num_classes)
+        terms, matched = recipe.criterion.compute(step), step.assignment.matched
         positives = int((matched >= 0).count_nonzero())
         get_event_storage().put_scalar("num_pos_anchors", positives / len(targets))
         # The terms are divided by this batch's positives. The running count stays where the host keeps it.
@@ -56,7 +59,7 @@ class RetinaNetPatch(Patch, RetinaNet):
 
     @outside_graphs
     def forward_inference(self, images: Any, features: list[Tensor], predictions: Any) -> list[Any]:
-        if exporting():
+        if leave_to_host(features[0].device):
             return super().forward_inference(images, features, predictions)
         recipe, outputs = parts.read_retinanet(self), Predictions.from_maps(*predictions)
         detections = recipe.detect(outputs, _anchors(recipe, images, outputs), images.image_sizes)
@@ -89,7 +92,7 @@ class RPNPatch(Patch, RPN):
     def forward(
         self, images: Any, features: dict[str, Tensor], gt_instances: list[Any] | None = None
     ) -> tuple[list[Any], dict[str, Tensor]]:
-        if exporting() or (self.training and gt_instances is None):
+        if leave_to_host(images.tensor.device) or (self.training and gt_instances is None):
             return super().forward(images, features, gt_instances)
         logits, deltas = self.rpn_head([features[name] for name in self.in_features])
         if self.training:
@@ -109,8 +112,10 @@ class RPNPatch(Patch, RPN):
                 {"boxes": gt.gt_boxes.tensor} | ({"image_size": gt.image_size} if recipe.border else {})
                 for gt in gt_instances
             ]
-            terms, matched = _loss(recipe, outputs, anchors, targets)
-            self._log_sample(matched)
+            step = recipe.step(outputs, anchors, targets)
+            settings.count_by_class(self, step, [gt.get_fields().get("gt_classes") for gt in gt_instances])
+            terms = recipe.criterion.compute(step)
+            self._log_sample(step.assignment.matched)
             losses = settings.named_losses(terms, {"loss_rpn_cls": "cls", "loss_rpn_loc": "box"}, logits[0])
 
         proposals = recipe.propose(outputs, anchors, images.image_sizes, training=self.training)
@@ -132,11 +137,3 @@ class RPNPatch(Patch, RPN):
 
 def _anchors(recipe: Recipe, images: Any, outputs: Predictions) -> AnchorGrid:
     return recipe.anchors(images.tensor.shape[-2:], grid_sizes=outputs.grid_sizes, device=outputs.device)
-
-
-def _loss(
-    recipe: Recipe, outputs: Predictions, anchors: AnchorGrid, targets: TargetDicts
-) -> tuple[dict[str, Tensor], Tensor]:
-    """Return what `Recipe.loss` does, and the (B, A) matches that the host's logs count."""
-    step = recipe.step(outputs, anchors, targets)
-    return recipe.criterion.compute(step), step.assignment.matched

@@ -1,5 +1,6 @@
 """The forward pass that torchvision's RetinaNet, FCOS and SSD share."""
 
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -8,7 +9,7 @@ from torch import Tensor
 from anchorkit.detect.postprocess import Detections
 from anchorkit.errors import AnchorkitError
 from anchorkit.interop.patching.settings import named_losses, result_dtype, survey
-from anchorkit.interop.patching.swap import exporting, outside_graphs
+from anchorkit.interop.patching.swap import account_for, leave_to_host, outside_graphs
 from anchorkit.interop.patching.torchvision_parts import Probe, anchors_under_head, feature_maps, probe
 from anchorkit.predictions import Predictions
 from anchorkit.recipes.recipe import Recipe
@@ -50,20 +51,28 @@ class OneStage(NamedTuple):
     def forward(self, model: Any, stock: Callable[..., Any], images: list[Tensor], targets: Targets) -> Any:
         """Do what `stock`, the host's own forward pass, does.
 
-        Odd targets go to `stock` itself, which refuses some and has its own reading of the rest.
+        Odd targets go to `stock` itself, which refuses some and has its own reading of the rest. Only those
+        on the CPU are looked over, as a GPU would have to be waited for: `Recipe.loss` refuses the others
+        later.
         """
-        if exporting() or (model.training and not _well_formed(targets)):
+        if (
+            not len(images)
+            or leave_to_host(images[0].device)
+            or (model.training and not _well_formed(targets))
+        ):
             return stock(images, targets)
         batch, resized = model.transform(images, targets)
-        if model.training:
+        highest_label = -math.inf
+        if model.training and resized[0]["boxes"].device.type == "cpu":
             found = survey([target["boxes"] for target in resized], [target["labels"] for target in resized])
             if not found.all_have_area or found.lowest_label < self.first_label:
                 return stock(images, targets)
+            highest_label = found.highest_label
 
         features = feature_maps(model.backbone(batch.tensors))
         outputs = self.run_head(model.head, features)
         if model.training:
-            return self._loss(model, batch, features, outputs, resized, found.highest_label)
+            return self._loss(model, batch, features, outputs, resized, highest_label)
         detections = self._detect(model, batch, features, outputs)
         original_sizes = [tuple(image.shape[-2:]) for image in images]
         return model.transform.postprocess(detections, batch.image_sizes, original_sizes)
@@ -84,9 +93,17 @@ class OneStage(NamedTuple):
                 "Mend the label, or raise num_classes."
             )
         recipe = self.read(model, outputs.num_logits, True)
-        ours = [{"boxes": t["boxes"], "labels": t["labels"] - self.first_label} for t in targets]
+        first = self.first_label
+        ours = [
+            {"boxes": t["boxes"], "labels": t["labels"] - first if first else t["labels"]} for t in targets
+        ]
         anchors = anchors_under_head(recipe, batch, features, outputs.predictions, self.new_head)
-        return named_losses(recipe.loss(outputs.predictions, anchors, ours), self.loss_names, outputs.sample)
+        account = account_for(model)
+        if len(account.class_names) != recipe.num_classes:
+            account.class_names = tuple(str(label + self.first_label) for label in range(recipe.num_classes))
+        return named_losses(
+            recipe.loss(outputs.predictions, anchors, ours, account=account), self.loss_names, outputs.sample
+        )
 
     @outside_graphs
     def _detect(self, model: Any, batch: Any, features: list[Tensor], outputs: HeadOutputs) -> Detections:

@@ -16,6 +16,7 @@ from anchorkit.geometry.grid import Size
 from anchorkit.interop.patching import torchvision_parts as parts
 from anchorkit.interop.patching.one_stage import Targets
 from anchorkit.interop.patching.settings import (
+    count_by_class,
     named_losses,
     next_float32,
     result_dtype,
@@ -23,7 +24,7 @@ from anchorkit.interop.patching.settings import (
     survey,
 )
 from anchorkit.interop.patching.stock import require_stock
-from anchorkit.interop.patching.swap import Patch, exporting, outside_graphs
+from anchorkit.interop.patching.swap import Patch, leave_to_host, outside_graphs
 from anchorkit.losses.regression import SmoothL1Loss
 from anchorkit.predictions import Predictions
 from anchorkit.recipes.box_head import BoxHead
@@ -64,7 +65,7 @@ class RPNPatch(Patch, RegionProposalNetwork):
     def forward(
         self, images: Any, features: dict[str, Tensor], targets: Targets = None
     ) -> tuple[list[Tensor], dict[str, Tensor]]:
-        if exporting() or (self.training and targets is None):
+        if leave_to_host(images.tensors.device) or (self.training and targets is None):
             return super().forward(images, features, targets)
         maps = list(features.values())
         return self._from_maps(images, maps, *self.head(maps), targets)
@@ -79,7 +80,9 @@ class RPNPatch(Patch, RegionProposalNetwork):
         )
         losses = {}
         if self.training and targets is not None:
-            terms = recipe.loss(predictions, anchors, [{"boxes": target["boxes"]} for target in targets])
+            step = recipe.step(predictions, anchors, [{"boxes": target["boxes"]} for target in targets])
+            count_by_class(self, step, [target.get("labels") for target in targets])
+            terms = recipe.criterion.compute(step)
             losses = named_losses(terms, {"loss_objectness": "cls", "loss_rpn_box_reg": "box"}, logits[0])
         proposals = recipe.propose(predictions, anchors, images.image_sizes, training=self.training)
         return [image["boxes"].to(result_dtype(deltas[0])) for image in proposals], losses
@@ -99,9 +102,13 @@ class RoIHeadsPatch(Patch, RoIHeads):
     @outside_graphs
     def select_training_samples(self, proposals: list[Tensor], targets: Any) -> tuple[Any, ...]:
         self.check_targets(targets)
-        box_head = _read_box_head(self)
-        found = survey([target["boxes"] for target in targets], [target["labels"] for target in targets])
-        if found.lowest_label < 1:  # to the host, such a box marks its regions as background, or as ignored
+        box_head, device = _read_box_head(self), proposals[0].device
+        # To the host, a label under 1 marks a box's regions as background, or as ignored. Sampling waits
+        # anyway.
+        if (
+            leave_to_host(device)
+            or survey([t["boxes"] for t in targets], [t["labels"] for t in targets]).lowest_label < 1
+        ):
             return super().select_training_samples(proposals, targets)
         ours = [{"boxes": target["boxes"], "labels": target["labels"] - 1} for target in targets]
         regions = box_head.sample(proposals, ours)
@@ -117,7 +124,7 @@ class RoIHeadsPatch(Patch, RoIHeads):
     def postprocess_detections(
         self, class_logits: Tensor, box_regression: Tensor, proposals: list[Tensor], image_shapes: list[Size]
     ) -> tuple[list[Tensor], list[Tensor], list[Tensor]]:
-        if exporting():
+        if leave_to_host(class_logits.device):
             return super().postprocess_detections(class_logits, box_regression, proposals, image_shapes)
         found = _read_box_head(self).detect(class_logits, box_regression.flatten(1), proposals, image_shapes)
         dtype = result_dtype(class_logits)

@@ -9,7 +9,11 @@ from torch import Tensor
 
 from anchorkit.errors import AnchorkitError
 from anchorkit.geometry.grid import Size
+from anchorkit.interop.patching.swap import account_for
+from anchorkit.losses.criterion import Step
 from anchorkit.losses.regression import IoULoss, SmoothL1Loss
+
+_MOST_RPN_CLASSES = 2048  # An RPN does not know how many there are. LVIS has 1,203.
 
 
 class Survey(NamedTuple):
@@ -28,6 +32,15 @@ def survey(boxes: Sequence[Tensor], labels: Sequence[Tensor]) -> Survey:
     have_area = (corners[:, 2:] > corners[:, :2]).all().to(classes)
     all_have_area, lowest, highest = torch.stack([have_area, classes.min(), classes.max()]).tolist()
     return Survey(bool(all_have_area), lowest, highest)
+
+
+def count_by_class(module: Any, step: Step, labels: Sequence[Tensor | None]) -> None:
+    """Add an RPN's step to its account, given each image's (G,) labels. It takes all classes as one itself."""
+    targets = step.targets
+    if all(column is not None for column in labels):
+        joined = torch.cat([column for column in labels if column is not None]).to(targets.labels)
+        targets = targets._replace(labels=joined.clamp(0, _MOST_RPN_CLASSES - 1))
+    account_for(module).add(step.assignment, targets, _MOST_RPN_CLASSES)
 
 
 def box_loss(kind: str, beta: float) -> SmoothL1Loss | IoULoss:

@@ -39,7 +39,7 @@ def require_stock_functions(namespace: Any, *functions: str) -> None:
 
 def require_framework_code(thing: Any, framework: str) -> None:
     """Refuse an object on which any method comes from outside the framework."""
-    for owner in (thing, *host_class(thing).__mro__[:-1]):
+    for owner in (thing, *(cls for cls in host_class(thing).__mro__ if cls not in nn.Module.__mro__)):
         for name, value in vars(owner).items():
             if inspect.isfunction(value) and name != "__init__" and _framework(value) != framework:
                 raise AnchorkitError(

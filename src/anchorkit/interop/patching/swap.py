@@ -1,23 +1,40 @@
 """How one module is patched: its class becomes a subclass that overrides a few methods.
 
-Nothing is stored on the instance. So its state dict is unchanged, its copies and replicas call their own
-weights, and giving it back its class undoes everything.
+Nothing is stored on the instance, not even its account. So its state dict is unchanged, its copies and
+replicas call their own weights, and giving it back its class undoes everything.
 """
 
+import contextlib
+import copy
+import copyreg
 import functools
 import importlib
 import sys
-from collections.abc import Callable
-from typing import Any, ClassVar
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any, ClassVar, Self
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
+from anchorkit.assign.account import Account
 from anchorkit.errors import AnchorkitError
+from anchorkit.kernels.dispatch import has_fast_kernels, is_chosen_by_name
+from anchorkit.predictions import Predictions
 from anchorkit.recipes.recipe import Recipe
 
 # A model's framework is already imported, so one that is not needs no patches, and may not be installed.
-_FAMILIES = {"torchvision": ("retinanet", "fcos", "ssd", "rcnn"), "detectron2": ("detectron2",)}
+_FAMILIES = {
+    "torchvision": ("retinanet", "fcos", "ssd", "rcnn"),
+    "detectron2": ("detectron2",),
+    "ultralytics.nn.tasks": ("ultralytics",),
+    "yolox.models": ("yolox",),
+}
+
+Network = Callable[[Tensor], Predictions]
+"""Turns (B, 3, H, W) RGB from 0 to 1 into a head's outputs."""
+
+_accounts: weakref.WeakKeyDictionary[nn.Module, Account] = weakref.WeakKeyDictionary()
 
 
 class Patch:
@@ -38,6 +55,16 @@ class Patch:
         """Return the module's whole recipe. `owner` is the module that holds it, or None."""
         raise NotImplementedError
 
+    @staticmethod
+    def class_names(module: Any) -> tuple[str, ...]:
+        """Return the names of the module's classes, if it records them."""
+        return ()
+
+    @staticmethod
+    def network(module: Any, owner: Any) -> Network | None:
+        """Return what runs the model in evaluation mode, for a recipe whose assigner reads predictions."""
+        return None
+
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         # A class made at run time cannot be pickled by name.
         return blank_patched, (self._unpatched,), self.__getstate__()
@@ -46,6 +73,47 @@ class Patch:
         raise AnchorkitError(
             "TorchScript cannot run anchorkit's kernels. Call anchorkit.unpatch(model) first."
         )
+
+
+class Portable:
+    """For a patch whose host pickles whole models into checkpoints, which must load without anchorkit.
+
+    A copy stays patched, and a pickle does not.
+    """
+
+    def __deepcopy__(self: Any, memo: dict[int, Any]) -> Any:
+        twin = memo[id(self)] = object.__new__(type(self))
+        twin.__setstate__(copy.deepcopy(self.__getstate__(), memo))
+        return twin
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        return copyreg._reconstructor, (host_class(self), object, None), self.__getstate__()  # type: ignore[attr-defined]
+
+    def __prepare_scriptable__(self) -> Self:
+        return self  # Only the loss is patched.
+
+
+@contextlib.contextmanager
+def unpatched(module: nn.Module) -> Iterator[None]:
+    """Give a module its own class for a while, so that what is saved of it is exactly what the host saves."""
+    patched, module.__class__ = type(module), host_class(module)
+    try:
+        yield
+    finally:
+        module.__class__ = patched
+
+
+def account_for(module: Any) -> Account:
+    """Return the account of a patched module's training steps. Its copies have their own."""
+    if module not in _accounts:
+        kind = patch_for(type(module))
+        _accounts[module] = Account(kind.class_names(module) if kind else ())
+    return _accounts[module]
+
+
+def adopt(module: nn.Module, account: Account) -> None:
+    """Make an account the module's own, when it takes the place of the module that trained."""
+    _accounts[module] = account
 
 
 def patch_for(cls: type) -> type[Patch] | None:
@@ -83,3 +151,8 @@ def outside_graphs(function: Callable[..., Any]) -> Callable[..., Any]:
 def exporting() -> bool:
     """Tell whether a graph is being recorded for use elsewhere, which only the host's own code is fit for."""
     return torch.jit.is_tracing() or torch.compiler.is_exporting()
+
+
+def leave_to_host(device: torch.device) -> bool:
+    """Tell whether the host's own code should run: for an export, or where we have no kernels to beat it."""
+    return exporting() or not (has_fast_kernels(device) or is_chosen_by_name(device))

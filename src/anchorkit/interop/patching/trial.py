@@ -51,7 +51,7 @@ def stock_copy(module: nn.Module) -> Iterator[Any]:
 
 
 def theirs(call: Callable[[], Any]) -> Any:
-    """Return the result of the host's own code, which may fail in any way on a scene that it did not expect."""
+    """Return the result of the host's own code, which may fail in any way on a strange scene."""
     try:
         return call()
     except Exception as error:

@@ -1,4 +1,4 @@
-"""Ultralytics' detection, segmentation and pose models, YOLOv8 to YOLO26, and the `YOLO` object around one."""
+"""Ultralytics' detection, segmentation and pose models, YOLOv8 to YOLO26, and their `YOLO` object."""
 
 from typing import Any
 
@@ -15,9 +15,18 @@ from anchorkit.geometry.boxes import convert_boxes
 from anchorkit.interop.patching import trial
 from anchorkit.interop.patching import ultralytics_loss as losses
 from anchorkit.interop.patching.stock import require_framework_code, require_stock
-from anchorkit.interop.patching.swap import Network, Portable, account_for, adopt, host_class, patched_class
+from anchorkit.interop.patching.swap import (
+    Network,
+    Patch,
+    Portable,
+    account_for,
+    adopt,
+    host_class,
+    leave_to_host,
+    patched_class,
+    unpatched,
+)
 from anchorkit.interop.patching.ultralytics_trainer import patched_trainer
-from anchorkit.kernels.dispatch import has_fast_kernels
 from anchorkit.predictions import Predictions
 from anchorkit.recipes.one_to_one import OneToOne
 from anchorkit.recipes.presets import preset
@@ -26,7 +35,7 @@ from anchorkit.recipes.recipe import Recipe
 _TERMS = "box loss", "class loss", "distance loss"
 
 
-class ModelPatch(Portable, DetectionModel):
+class ModelPatch(Portable, Patch, DetectionModel):
     host = DetectionModel
     replaces = "assignment and, for plain detection, the class, box and distance losses"
 
@@ -39,12 +48,18 @@ class ModelPatch(Portable, DetectionModel):
                     raise AnchorkitError(
                         f"Its loss is {type(head).__name__}, which has no task-aligned assigner."
                     )
-                require_stock(head.assigner, TaskAlignedAssigner, *_assigner_methods(head.assigner))
+                _require_plain_assigner(head.assigner)
             _compare(model, criterion)
             # What agrees on one scene may still differ on another.
             require_stock(model, BaseModel, "loss")
-            for head in {criterion, *losses.criteria_of(criterion)}:
-                require_framework_code(head, "ultralytics")
+            heads = losses.criteria_of(criterion)
+            for part in (
+                criterion,
+                *heads,
+                *(head.assigner for head in heads),
+                *(head.bbox_loss for head in heads),
+            ):
+                require_framework_code(part, "ultralytics")
 
     @staticmethod
     def describe(module: Any, owner: Any) -> Recipe:
@@ -76,7 +91,7 @@ class ModelPatch(Portable, DetectionModel):
         return run
 
     def loss(self, batch: dict[str, Any], preds: Any = None) -> Any:
-        if not has_fast_kernels(next(self.parameters()).device):
+        if leave_to_host(next(self.parameters()).device):
             return super().loss(batch, preds)
         if getattr(self, "criterion", None) is None:
             self.criterion = self.init_criterion()
@@ -84,7 +99,7 @@ class ModelPatch(Portable, DetectionModel):
         return losses.accelerated(self.criterion, account_for(self) if self.training else None)(preds, batch)
 
 
-class YoloPatch(Portable, Model):
+class YoloPatch(Portable, Patch, Model):
     """Its trainer builds a model of its own, and it loads another when training ends. Both get patched."""
 
     host = Model
@@ -97,6 +112,10 @@ class YoloPatch(Portable, Model):
             kind = "an exported file" if isinstance(module.model, str) else f"a {type(module.model).__name__}"
             raise AnchorkitError(f"It holds {kind}, and not a detection, segmentation or pose model.")
 
+    def save(self, *arguments: Any, **keywords: Any) -> None:
+        with unpatched(self.model):
+            super().save(*arguments, **keywords)
+
     def train(self, trainer: Any = None, **keywords: Any) -> Any:
         account = account_for(self.model)
         try:
@@ -107,7 +126,7 @@ class YoloPatch(Portable, Model):
 
 
 def _criterion(model: Any) -> Any:
-    """Give a copy of the model a criterion. Until it has trained, a model holds its arguments as a dict, or none."""
+    """Give a copy of the model a criterion. Outside a trainer, its arguments are a dict or absent."""
     arguments = getattr(model, "args", {})
     if isinstance(arguments, dict):
         model.args = get_cfg()
@@ -120,10 +139,16 @@ def _criterion(model: Any) -> Any:
     return model.criterion
 
 
-def _assigner_methods(assigner: Any) -> list[str]:
-    return [
-        name for name, value in vars(TaskAlignedAssigner).items() if callable(value) and name != "__init__"
-    ]
+def _require_plain_assigner(assigner: Any) -> None:
+    """Refuse an assigner that changes the rule, as those of oriented boxes and of YOLO26's masks and poses do."""
+    changed = [name for name in vars(TaskAlignedAssigner) if name in vars(type(assigner)) and name[0] != "_"]
+    if not isinstance(assigner, TaskAlignedAssigner) or (
+        type(assigner) is not TaskAlignedAssigner and changed
+    ):
+        raise AnchorkitError(
+            f"It assigns by {type(assigner).__name__}, and anchorkit reproduces only TaskAlignedAssigner, "
+            "which judges upright boxes."
+        )
 
 
 def _compare(model: Any, criterion: Any) -> None:
@@ -166,7 +191,7 @@ def _compare(model: Any, criterion: Any) -> None:
 
 
 def _make_plausible(predictions: Predictions, recipe: Recipe) -> None:
-    """Overwrite the outputs with boxes of a few strides, since an untrained head's would all miss small boxes."""
+    """Overwrite the outputs with boxes of a few strides, as an untrained head's would miss small boxes."""
     for view in predictions.logit_maps:
         view.copy_(torch.randn(view.shape) - 1)
     for view in predictions.delta_maps:

@@ -98,7 +98,7 @@ def assigned(criterion: Any, preds: Any, batch: dict[str, Any]) -> tuple[Recipe,
 
 
 def dense_targets(step: Step) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
-    """Return what Ultralytics' assigner does: (B, A) labels, boxes, class targets, positives and box indices."""
+    """Return what its assigner does: each anchor's label, box, class targets, positivity and box index."""
     matched, quality, targets = step.assignment.matched, step.assignment.quality, step.targets
     assert quality is not None
     indices = matched.clamp(min=0).long()
@@ -170,7 +170,7 @@ def _strides(on_device: Tensor) -> list[float]:
 
 @functools.lru_cache(16)
 def _widening(assigner: Any, strides: tuple[int, ...], floor: float | None) -> tuple[float, float | None]:
-    """Return our `min_side` and `widen_below`, which vary by release, by asking the assigner about two boxes."""
+    """Return our `min_side` and `widen_below`, which vary by release, by asking about two boxes."""
     if not hasattr(assigner(), "stride"):
         return 0, None
     made = assigner(stride=list(strides))

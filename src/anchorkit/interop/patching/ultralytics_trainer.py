@@ -13,8 +13,7 @@ from ultralytics.utils import LOGGER, RANK
 
 from anchorkit.assign.account import ACCOUNT_FILE, Account
 from anchorkit.interop.patching.models import patch
-from anchorkit.interop.patching.swap import Patch, account_for
-from anchorkit.kernels.dispatch import has_fast_kernels
+from anchorkit.interop.patching.swap import Patch, account_for, leave_to_host, unpatched
 
 _PREFIX, _DOT = "Patched_", "_DOT_"
 
@@ -27,6 +26,10 @@ class _Patching:
     def __init__(self: Any, *arguments: Any, **keywords: Any) -> None:
         super().__init__(*arguments, **keywords)
         self.anchorkit_account = Account()
+
+    def save_model(self: Any) -> Any:
+        with unpatched(self.ema.ema):
+            return super().save_model()  # type: ignore[misc]
 
     def run_callbacks(self: Any, event: str) -> None:
         # Registered callbacks would stay with the user's model, and not all releases send them through DDP.
@@ -57,7 +60,7 @@ def _start(trainer: Any) -> None:
         patch(trainer.ema.ema)
     _epoch_account(trainer).reset()
     if RANK <= 0:
-        works = has_fast_kernels(trainer.device)
+        works = not leave_to_host(trainer.device)
         LOGGER.info(
             f"anchorkit: {'assigning' if works else 'no kernels, so Ultralytics assigns'} on {trainer.device}"
         )

@@ -13,9 +13,15 @@ from anchorkit.geometry.grid import Anchors
 from anchorkit.geometry.points import CornerCoder
 from anchorkit.interop.patching import trial
 from anchorkit.interop.patching.stock import require_stock
-from anchorkit.interop.patching.swap import Network, Portable, account_for, outside_graphs
+from anchorkit.interop.patching.swap import (
+    Network,
+    Patch,
+    Portable,
+    account_for,
+    leave_to_host,
+    outside_graphs,
+)
 from anchorkit.interop.rows import pack_rows
-from anchorkit.kernels.dispatch import has_fast_kernels
 from anchorkit.losses.regression import SmoothL1Loss
 from anchorkit.predictions import Predictions
 from anchorkit.recipes.presets import cached_preset
@@ -38,7 +44,7 @@ class _Decoded:
         return convert_boxes(deltas.float(), "cxcywh", "xyxy")
 
 
-class HeadPatch(Portable, Head):
+class HeadPatch(Portable, Patch, Head):
     host = Head
     replaces = "SimOTA, and the IoU, objectness, class and L1 losses"
 
@@ -67,7 +73,7 @@ class HeadPatch(Portable, Head):
 
     def get_losses(self, *arguments: Any, **keywords: Any) -> tuple[Any, ...]:
         labels, outputs, raw_boxes = arguments[4:7]
-        if not has_fast_kernels(outputs.device):
+        if leave_to_host(outputs.device):
             return super().get_losses(*arguments, **keywords)
         return _losses(self, labels, outputs, raw_boxes, counts=True)
 
