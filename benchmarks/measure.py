@@ -16,10 +16,15 @@ def wait(device):
         torch.cuda.synchronize(device)
 
 
-def median_ms(call, new_input, device, seconds=1.0):
-    """Time `call(new_input())` until `seconds` have passed: at least three times, unless that takes 5 s."""
+def now(device):
+    wait(device)
+    return time.perf_counter()
+
+
+def median_ms(call, new_input, device, seconds=1.0, least=3):
+    """Time `call(new_input())` until `seconds` have passed: at least `least` times, unless that takes 5 s."""
     times, deadline = [], time.perf_counter() + seconds
-    while time.perf_counter() < deadline or (len(times) < 3 and sum(times) < 5):
+    while time.perf_counter() < deadline or (len(times) < least and sum(times) < 5):
         argument = new_input()
         wait(device)
         start = time.perf_counter()
@@ -39,6 +44,12 @@ def with_peak_mb(call, argument, device):
     Path("/proc/self/clear_refs").write_text("5")  # resets this process's high-water mark
     before = _resident("VmRSS")
     return call(argument), (_resident("VmHWM") - before) / 1e6
+
+
+def data_bytes():
+    """Return what RLIMIT_DATA counts, once freed memory is given back."""
+    ctypes.CDLL("libc.so.6").malloc_trim(0)
+    return _resident("VmData")
 
 
 def _resident(field):

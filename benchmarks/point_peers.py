@@ -4,6 +4,7 @@ Each peer takes flat (B, A, ·) tensors by the names of `Predictions`, and `reci
 one-to-one outputs have the prefix "second_". Nothing here goes online.
 """
 
+import functools
 import os
 from types import SimpleNamespace
 
@@ -31,10 +32,10 @@ def _blank_maps(size, strides, like):
 class Fcos:
     strides = 8, 16, 32, 64, 128
 
-    def __init__(self, classes, size):
+    def __init__(self, classes, size, device="cpu"):
         backbone = torch.nn.Identity()
         backbone.out_channels = 32
-        self.model, self.size = detection.FCOS(backbone, classes), size
+        self.model, self.size = detection.FCOS(backbone, classes).to(device), size
 
     def loss(self, outputs, targets):
         heads, anchors, counts = self._inputs(outputs)
@@ -66,10 +67,10 @@ class Fcos:
 class YoloX:
     strides = 8, 16, 32
 
-    def __init__(self, classes, size, use_l1=False):
+    def __init__(self, classes, size, use_l1=False, device="cpu"):
         from yolox.models import YoloxHead
 
-        self.head, self.size = YoloxHead(classes, width=0.125), size
+        self.head, self.size = YoloxHead(classes, width=0.125).to(device), size
         self.head.use_l1 = use_l1
 
     def maps(self, outputs):
@@ -117,6 +118,17 @@ class YoloX:
         return [{"boxes": r[:, :4], "scores": r[:, 4] * r[:, 5], "labels": r[:, 6].long()} for r in found]
 
 
+def ultralytics_batch(targets, size):
+    boxes = ak.convert_boxes(torch.cat([target["boxes"] for target in targets]), "xyxy", "cxcywh")
+    return {
+        "batch_idx": torch.cat(
+            [torch.full_like(target["labels"], i) for i, target in enumerate(targets)]
+        ).float(),
+        "cls": torch.cat([target["labels"] for target in targets])[:, None].float(),
+        "bboxes": boxes / boxes.new_tensor(size[::-1] * 2),
+    }
+
+
 class Ultralytics:
     def __init__(self, classes, size, end2end=False, strides=(8, 16, 32), device="cpu"):
         from ultralytics.nn.modules import Detect
@@ -130,18 +142,9 @@ class Ultralytics:
         self.criterion = (E2ELoss if end2end else v8DetectionLoss)(model)
 
     def loss(self, outputs, targets):
-        extent = torch.tensor(self.size[::-1] * 2, device=outputs["logits"].device)
-        batch = {
-            "batch_idx": torch.cat(
-                [torch.full_like(target["labels"], i) for i, target in enumerate(targets)]
-            ),
-            "cls": torch.cat([target["labels"] for target in targets]),
-            "bboxes": ak.convert_boxes(torch.cat([target["boxes"] for target in targets]), "xyxy", "cxcywh")
-            / extent,
-        }
         heads = self._head(outputs, "")
         heads = {"one2many": heads, "one2one": self._head(outputs, "second_")} if self.end2end else heads
-        box, cls, distance = self.criterion(heads, batch)[0]
+        box, cls, distance = self.criterion(heads, ultralytics_batch(targets, self.size))[0]
         return {"cls": cls, "box": box, "l1" if self.end2end else "dfl": distance}
 
     def detect(self, outputs):
@@ -163,5 +166,5 @@ PEERS = {
     "fcos": Fcos,
     "yolox": YoloX,
     "yolov8": Ultralytics,
-    "yolo26": lambda classes, size: Ultralytics(classes, size, end2end=True),
+    "yolo26": functools.partial(Ultralytics, end2end=True),
 }

@@ -142,7 +142,8 @@ def test_coverage_is_the_same_across_a_wide_image(name):
         for at in (centres + np.array([x, 0]) for x in (700, 1100))
     ]
     assert abs(audits[0].covered - audits[1].covered) <= 15
-    assert audits[0].mean_best_iou == pytest.approx(audits[1].mean_best_iou, abs=0.03)
+    if audits[0].rule.test != "centre":  # where IoU means something
+        assert audits[0].mean_best_iou == pytest.approx(audits[1].mean_best_iou, abs=0.03)
 
 
 def test_crowds_reach_the_assigner_and_count_as_skipped():

@@ -63,7 +63,7 @@ def test_a_cluster_with_more_boxes_than_cells():
 @pytest.mark.parametrize("seed", range(4))
 def test_crowded_out_is_what_a_maximum_matching_leaves(seed):
     nx = pytest.importorskip("networkx")  # comes with torch
-    corners = np.random.default_rng(seed).uniform(40, 90, (70, 2))
+    corners = np.random.default_rng(seed).uniform(40, 80, (70, 2))
     boxes = np.hstack([corners, corners + 5])
     recipe = ak.preset("yolov8")
     pairs = recipe.assign(recipe.anchors(), [{"boxes": boxes, "labels": [0] * 70}]).pairs

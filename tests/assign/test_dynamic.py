@@ -53,7 +53,7 @@ def test_simota_takes_as_many_anchors_as_its_ious_add_up_to(device):
 )
 def test_parts_swap_between_points_and_boxes(name, keywords, fast_device):
     recipe, size = small_preset(name, **keywords)
-    anchors, targets = recipe.anchors(size, device=fast_device), awkward_targets((8, 0), size, 0)
+    anchors, targets = recipe.anchors(size, device=fast_device), awkward_targets((16, 0), size, 0)
     outputs = head_outputs(recipe, anchors, 2)
 
     def trained():

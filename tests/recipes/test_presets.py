@@ -175,7 +175,9 @@ def test_detections_stay_finite_whatever_the_head_gives(name):
     anchors = recipe.anchors(size)
     outputs = {key: output.detach() * 3 for key, output in head_outputs(recipe, anchors, 1).items()}
     for output in outputs.values():
-        output.view(-1)[::7], output.view(-1)[::11], output.view(-1)[::13] = torch.nan, torch.inf, -1e30
+        # One NaN spoils a whole box, however many bins it has.
+        values = output.view(-1)[:: max(output.shape[-1] // 4, 1) if output is outputs["deltas"] else 1]
+        values[::7], values[::11], values[::13] = torch.nan, torch.inf, -1e30
     found = recipe.detect(ak.Predictions(**outputs), anchors)[0]
     assert len(found["boxes"])
     assert found["boxes"].isfinite().all()

@@ -9,10 +9,10 @@ import pickletools
 import zipfile
 from pathlib import Path
 
-import point_peers  # noqa: F401 - keeps Ultralytics offline
 import pytest
 import torch
 import ultralytics
+from point_peers import ultralytics_batch
 from support.point_scenes import scene
 from support.shapes import write_shapes
 from ultralytics import YOLO
@@ -35,22 +35,19 @@ def built(name):
     for branch in model.model[-1].cv2:
         if len(branch[-1].bias) > 4:
             branch[-1].bias.data = -0.4 * torch.arange(16.0).repeat(4)
+    # At the stock -10, PyTorch's float32 BCE is itself off by 1e-4.
+    for branch in model.model[-1].cv3:
+        branch[-1].bias.data.fill_(-5)
     return model.train()
 
 
 def batch_of(case):
-    targets = scene(case, SIZE)
-    boxes = torch.cat([target["boxes"] for target in targets])
-    fractions = ak.convert_boxes(boxes, "xyxy", "cxcywh") / torch.tensor(SIZE[::-1] * 2)
-    return {
+    batch = ultralytics_batch(scene(case, SIZE), SIZE)
+    centres = batch["bboxes"][:, None, :2].expand(-1, 17, 2)
+    return batch | {
         "img": torch.rand(2, 3, *SIZE),
-        "batch_idx": torch.cat([torch.full((len(t["labels"]),), float(i)) for i, t in enumerate(targets)]),
-        "cls": torch.cat([target["labels"] for target in targets])[:, None].float(),
-        "bboxes": fractions,
         "masks": torch.randint(3, (2, SIZE[0] // 4, SIZE[1] // 4)).float(),
-        "keypoints": torch.cat(
-            [fractions[:, None, :2].expand(-1, 17, 2), torch.ones(len(boxes), 17, 1)], dim=2
-        ),
+        "keypoints": torch.nn.functional.pad(centres, (0, 1), value=1),
     }
 
 
@@ -85,7 +82,8 @@ def assert_same_step(model, batch):
     ],
 )
 def test_a_step_is_the_same(name, case):
-    assert_same_step(built(name), batch_of(case))
+    model, batch = built(name), batch_of(case)
+    assert_same_step(model, batch | {"cls": batch["cls"] % model.model[-1].nc})
 
 
 @pytest.fixture(scope="module")

@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 from anchorkit.analysis.audit import Audit
 from anchorkit.analysis.fitting.objective import Objective, matches_by_shape, shapes_of
 from anchorkit.analysis.fitting.sample import Sample, draw, every_box
-from anchorkit.analysis.tally import SIZE_BANDS, SIZE_EDGES
 from anchorkit.data import Dataset
+from anchorkit.geometry.boxes import SIZE_BANDS, SIZE_EDGES
 from anchorkit.recipes.recipe import Recipe
 
 # New anchors mean a new training run, so a gain must be worth that as well as real.

@@ -9,7 +9,7 @@ from anchorkit.errors import AnchorkitError
 from anchorkit.interop.patching.swap import Network, Patch, account_for, host_class, patch_for, patched_class
 from anchorkit.recipes.recipe import Recipe
 
-_IN_PLACE = "anchorkit.patch changes the model in place, and returns a report. Write `ak.patch(model)`, without `model =`."
+_IN_PLACE = "patch changes the model in place, and returns text. Write `ak.patch(model)`, without `model =`."
 
 
 class _NotTheModel(AnchorkitError, AttributeError):

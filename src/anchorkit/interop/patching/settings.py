@@ -35,7 +35,7 @@ def survey(boxes: Sequence[Tensor], labels: Sequence[Tensor]) -> Survey:
 
 
 def count_by_class(module: Any, step: Step, labels: Sequence[Tensor | None]) -> None:
-    """Add an RPN's step to its account, given each image's (G,) labels. It takes all classes as one itself."""
+    """Add an RPN's step to its account, given each image's (G,) labels. Its own are all 0."""
     targets = step.targets
     if all(column is not None for column in labels):
         joined = torch.cat([column for column in labels if column is not None]).to(targets.labels)

@@ -140,7 +140,7 @@ def _criterion(model: Any) -> Any:
 
 
 def _require_plain_assigner(assigner: Any) -> None:
-    """Refuse an assigner that changes the rule, as those of oriented boxes and of YOLO26's masks and poses do."""
+    """Refuse an assigner that changes the rule, as for oriented boxes and YOLO26's masks and poses."""
     changed = [name for name in vars(TaskAlignedAssigner) if name in vars(type(assigner)) and name[0] != "_"]
     if not isinstance(assigner, TaskAlignedAssigner) or (
         type(assigner) is not TaskAlignedAssigner and changed

@@ -81,7 +81,7 @@ def quality_loss(logits: Maps, matched: Tensor, quality: Tensor, targets: Target
     scores = flatten(logits).masked_fill(~counted, 0)
     is_target = functional.one_hot(_classes(matched, targets), scores.shape[-1] + 1)[..., 1:].bool()
     wanted = torch.where(is_target, quality[..., None], 0)
-    loss = functional.binary_cross_entropy_with_logits(scores, wanted, reduction="none")
+    loss = -functional.logsigmoid(-scores) - wanted * scores  # PyTorch's BCE rounds away a background's 1e-5
     return (loss * counted).sum(dim=(1, 2))
 
 
