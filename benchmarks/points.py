@@ -26,7 +26,7 @@ BOX_COUNTS = 7, 150, 1000
 
 
 def in_turns(calls, new_input, device, seconds):
-    """Return each call's median milliseconds. Within a round, each gets about a second or at least one call."""
+    """Return each call's median milliseconds. In a round, each gets 0.3 s or at least one call."""
     times, deadline = [[] for _ in calls], time.perf_counter() + seconds
     while time.perf_counter() < deadline or len(times[0]) < 3:
         for own, call in zip(times, calls, strict=True):
@@ -101,7 +101,7 @@ def losses(name, device, dtype, seconds):
 
 
 def whole_steps(device, dtype):
-    """Return a patched YOLO11n's forward, loss and backward, the stock one's, and what makes their batches."""
+    """Return a patched YOLO11n's forward, loss and backward, the stock one's, and a maker of batches."""
     from ultralytics import YOLO
     from ultralytics.cfg import get_cfg
 

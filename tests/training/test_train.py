@@ -42,7 +42,9 @@ def stop_at(wanted_stage, wanted_step=1, action=None):
 )
 def test_each_family_overfits(name, shapes, tmp_path, monkeypatch):
     monkeypatch.setattr(loop.RunFolder, "save_checkpoint", lambda *_: None)  # An epoch is one step here.
-    settings = TINY | STILL | {"epochs": 70, "learning_rate": 1e-2, "validate_every": 70}
+    settings = (
+        TINY | STILL | {"epochs": 70, "learning_rate": 5e-3 if name == "fcos" else 1e-2, "validate_every": 70}
+    )
     history = train(shapes, small_recipe(name), out=tmp_path / "run", **settings)
     assert history[-1]["AP50"] > 0.9
     assert ak.load_run(tmp_path / "run", device="cpu").evaluate(shapes)["AP"] == history[-1]["AP"]

@@ -1,7 +1,9 @@
 """Task-aligned assignment, box after box.
 
-A box's windows are copied into a few flat arrays, where CIoU and alignment vectorise. One pass then
-keeps the box's best anchors, and each anchor's best box in case several should pick it.
+A box's windows are taken from the coarsest level down. IoU is at most the ratio of two boxes' areas, which
+rules out most pairs in a crowd. The rest are copied into a few flat arrays, where CIoU and alignment
+vectorise. One pass then keeps the box's best anchors, and each anchor's best box in case several should pick
+it.
 """
 
 import math
@@ -34,6 +36,8 @@ from anchorkit.kernels.types import ALIGNMENT_EPSILON, BACKGROUND, Maps, Targets
 
 _EPSILON, _ASPECT_SCALE = float32(LOSS_EPSILON), float32(4 / math.pi**2)
 _IOU, _ALIGNMENT = range(2)
+_SLACK = float32(0.999)  # for rounding in a bound
+_VECTOR = 8
 
 _Rule = tuple[int, Any, Any, bool, bool]  # the settings of `match_aligned`, in float32
 
@@ -82,41 +86,60 @@ def _match(
     quality: Array,
 ) -> None:
     count, total = rule[0], matched.shape[1]
-    anchors, corners = np.empty(total, np.uint32), np.empty((4, total), float32)
-    ious, alignments = np.empty(total, float32), np.empty(total, float32)
-    best_alignments, best_places = np.empty(count, float32), np.empty(count, np.int64)
-    # For each anchor: the box that it would go to if contested, and that pair's and its last pick's measures.
-    holders, held, picked = (
-        np.empty(total, np.int32),
-        np.empty((total, 2), float32),
-        np.empty((total, 2), float32),
+    anchors, corners, areas = (
+        np.empty(total + 1, np.uint32),
+        np.zeros((4, total), float32),
+        np.empty(total, float32),
     )
+    ious, alignments = np.zeros(total, float32), np.zeros(total, float32)
+    best_alignments, best_places = np.empty(count, float32), np.empty(count, np.int64)
+    # For each anchor: the box that it would go to if contested, and that pair's and its pick's measures.
+    holders, held_ious, held_alignments = (
+        np.empty(total, np.int32),
+        np.empty(total, float32),
+        np.empty(total, float32),
+    )
+    picked = np.empty((total, 2), float32)
     for image in range(start, stop):
-        first, boxes, owners = (
-            batch.offsets[image],
-            batch.offsets[image + 1] - batch.offsets[image],
-            matched[image],
-        )
+        first, boxes = batch.offsets[image], batch.offsets[image + 1] - batch.offsets[image]
+        owners, guesses = matched[image], predicted[image]
         picks, pick_count = np.empty(min(boxes * count, total), np.int64), 0
-        held[: total if boxes else 0] = 0
+        for anchor in range(total if boxes else 0):
+            held_ious[anchor], areas[anchor] = 0, box_area(box_at(guesses, anchor))
         for box in range(boxes):
-            found = _copy_windows(
-                logits, predicted[image], grid, windows, image, first + box, batch.labels[first + box],
-                anchors, corners, alignments,
-            )  # fmt: skip
-            _align(box_at(batch.boxes, first + box), corners, found, rule, ious, alignments)
-
-            best_alignments[:], best_places[:] = 0, -1
-            for place in range(found):
-                anchor = anchors[place]
-                if ious[place] > held[anchor, _IOU]:
-                    holders[anchor], held[anchor, _IOU], held[anchor, _ALIGNMENT] = (
-                        box,
-                        ious[place],
-                        alignments[place],
-                    )
-                if alignments[place] >= best_alignments[count - 1] and alignments[place] > 0:
-                    offer(best_alignments, best_places, alignments[place], (np.int64(anchor) << 32) + place)
+            found, own = 0, box_at(batch.boxes, first + box)
+            for rank in range(count):
+                best_alignments[rank], best_places[rank] = 0, -1
+            for shape in range(len(grid.layout) - 1, -1, -1):
+                window, begin = window_at(windows, first + box, shape), found
+                if window[0] == window[1]:
+                    continue
+                # A score is at most 1, so a lower IoU than this cannot be among the box's best.
+                least_iou = best_alignments[count - 1] ** (ONE / rule[2])
+                found = _shortlist(
+                    grid.layout, shape, window, box_area(own), least_iou, areas, held_ious, anchors, begin
+                )
+                origin, stride = shape_start(logits, shape, image, batch.labels[first + box])
+                _copy(
+                    logits.values,
+                    origin,
+                    stride,
+                    grid.layout,
+                    shape,
+                    guesses,
+                    anchors,
+                    begin,
+                    found,
+                    corners,
+                    alignments,
+                )
+                _align(own, corners, begin, found, rule, ious, alignments)
+                for place in range(begin, found):
+                    anchor, iou, alignment = anchors[place], ious[place], alignments[place]
+                    if iou > held_ious[anchor]:
+                        holders[anchor], held_ious[anchor], held_alignments[anchor] = box, iou, alignment
+                    if alignment >= best_alignments[count - 1] and alignment > 0:
+                        offer(best_alignments, best_places, alignment, (np.int64(anchor) << 32) + place)
 
             for key in best_places:
                 if key < 0:
@@ -132,51 +155,73 @@ def _match(
         for anchor in picks:
             if owners[anchor] == boxes:
                 owners[anchor] = holders[anchor]
-                picked[anchor, _IOU], picked[anchor, _ALIGNMENT] = (
-                    held[anchor, _IOU],
-                    held[anchor, _ALIGNMENT],
-                )
+                picked[anchor, _IOU], picked[anchor, _ALIGNMENT] = held_ious[anchor], held_alignments[anchor]
         _rate(picks, picked, boxes, rule[4], owners, quality[image])
 
 
-@kernel
-def _copy_windows(
-    logits: ByShape,
-    predicted: Array,
-    grid: Grid,
-    windows: Array,
-    image: int,
-    box: int,
-    label: int,
+@inline
+def _shortlist(
+    layout: Array,
+    shape: int,
+    window: tuple[int, int, int, int],
+    area: Any,
+    least_iou: Any,
+    areas: Array,
+    held_ious: Array,
     anchors: Array,
+    found: int,
+) -> int:
+    """Append the window's anchors that could be picked by this box, or go to it. Return the new length."""
+    top, bottom, left, right = window
+    first, per_cell, columns = layout[shape, FIRST], layout[shape, PER_CELL], layout[shape, COLUMNS]
+    end = np.uint64(found)
+    for row in range(top, bottom):
+        for cell in range(row * columns + left, row * columns + right):
+            anchors[end] = anchor = np.uint64(first + cell * per_cell)
+            needed = min(least_iou, held_ious[anchor]) * _SLACK
+            end += np.uint64(min(area, areas[anchor]) >= needed * max(area, areas[anchor]))
+    return np.int64(end)
+
+
+@inline
+def _copy(
+    logits: Array,
+    origin: int,
+    cell_stride: int,
+    layout: Array,
+    shape: int,
+    predicted: Array,
+    anchors: Array,
+    start: int,
+    stop: int,
     corners: Array,
     own_logits: Array,
-) -> int:
-    """Copy each candidate's index, predicted corners and logit of the box's class. Return their count."""
-    found, values = np.uint64(0), logits.values
-    for shape in range(len(grid.layout)):
-        top, bottom, left, right = window_at(windows, box, shape)
-        first, per_cell, columns = (
-            grid.layout[shape, FIRST],
-            grid.layout[shape, PER_CELL],
-            grid.layout[shape, COLUMNS],
-        )
-        origin, cell_stride = shape_start(logits, shape, image, label)
-        for row in range(top, bottom):
-            for cell in range(row * columns + left, row * columns + right):
-                anchors[found] = anchor = np.uint64(first + cell * per_cell)
-                for edge in range(4):
-                    corners[edge, found] = predicted[anchor, edge]
-                own_logits[found] = load(values, np.uint64(origin + cell * cell_stride))
-                found += np.uint64(1)
-    return int(found)
+) -> None:
+    """Copy the predicted corners of one shape's `anchors`, and their logits of the box's class."""
+    first, per_cell = np.uint32(layout[shape, FIRST]), np.uint32(layout[shape, PER_CELL])
+    for place in range(np.uint64(start), np.uint64(stop)):
+        anchor = anchors[place]
+        for edge in range(4):
+            corners[edge, place] = predicted[anchor, edge]
+        cell = np.uint32(anchor - first) if per_cell == 1 else np.uint32(anchor - first) // per_cell
+        own_logits[place] = load(logits, np.uint64(origin + np.int64(cell) * cell_stride))
 
 
 @kernel
-def _align(box: Box, corners: Array, found: int, rule: _Rule, ious: Array, alignments: Array) -> None:
-    """Fill `ious`, and turn `alignments` from logits into what their name says."""
+def _align(
+    box: Box, corners: Array, start: int, stop: int, rule: _Rule, ious: Array, alignments: Array
+) -> None:
+    """Fill a stretch of `ious`, and turn that of `alignments` from logits into what their name says."""
     _, score_power, iou_power, complete, _ = rule
-    lefts, tops, rights, bottoms = corners[0], corners[1], corners[2], corners[3]
+    lefts, tops, rights, bottoms = (
+        corners[0, start:],
+        corners[1, start:],
+        corners[2, start:],
+        corners[3, start:],
+    )
+    ious, alignments = ious[start:], alignments[start:]
+    # Whole vectors are quicker than a few values one by one, and what lies past the end is never read.
+    found = min(-(-(stop - start) // _VECTOR) * _VECTOR, len(ious))
     angle = aspect_angle(box[2] - box[0], box[3] - box[1])
     for place in range(found):
         other = lefts[place], tops[place], rights[place], bottoms[place]
@@ -189,7 +234,7 @@ def _align(box: Box, corners: Array, found: int, rule: _Rule, ious: Array, align
     for place in range(found if usual else 0):
         score, cube = sigmoid(alignments[place]), ious[place] * ious[place] * ious[place]
         alignments[place] = (np.sqrt(score) if score_power == HALF else score) * (cube * cube)
-    for place in range(0 if usual else found):
+    for place in range(0 if usual else stop - start):
         alignments[place] = sigmoid(alignments[place]) ** score_power * ious[place] ** iou_power
 
 

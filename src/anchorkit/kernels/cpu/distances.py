@@ -13,7 +13,7 @@ from torch import Tensor
 
 from anchorkit.geometry.grid import GridTables
 from anchorkit.geometry.points import LAST_BIN_MARGIN
-from anchorkit.kernels.cpu.compiler import Array, inline, kernel, loose_kernel
+from anchorkit.kernels.cpu.compiler import Array, inline, kernel, loose_kernel, prefetch
 from anchorkit.kernels.cpu.floats import HALF, ONE, ZERO, exp, load, log, store
 from anchorkit.kernels.cpu.overlap import KINDS, iou_loss_and_slopes
 from anchorkit.kernels.cpu.threads import Job, run
@@ -36,6 +36,7 @@ _CHUNK = (
     208  # anchors copied at once; a multiple of 16, but no power of two, whose rows would share cache sets
 )
 _NEGLIGIBLE = float32(-40)  # A bin this far under the best counts as that far, before it turns subnormal.
+_COLUMNS_AHEAD = 3
 _NOTHING = np.empty((0, 0), float32)
 
 
@@ -172,7 +173,10 @@ def _positives(
                         wanted[side, place] = target = min(
                             max(target, ZERO), float32(bins - 1 - LAST_BIN_MARGIN)
                         )
-                        at, upper = np.int64(starts[place]) + (side * bins + int(target)) * step, target % ONE
+                        at, upper = (
+                            np.int64(starts[place]) + (side * bins + int(target)) * step,
+                            target - int(target),
+                        )
                         error += log_totals[side, place] - (1 - upper) * load(values, at)
                         error -= upper * load(values, at + step)
                 sums[0, image, span] += weight * miss
@@ -210,13 +214,17 @@ def _read_distances(
         starts[place] = row_start(head, image, anchors[place])
     for column in range(head.width):
         values, row = head.values[column * head.column_stride :], (shares if bins > 1 else distances)[column]
+        # Planes are too many for the processor's own prefetching to follow.
+        for place in range(0, count if head.column_stride > 1 else 0, 4):
+            prefetch(values, np.int64(starts[place]) + _COLUMNS_AHEAD * head.column_stride)
         for place in range(count):
             row[place] = load(values, starts[place])
 
     totals = np.empty(count, float32)
     for side in range(4 if bins > 1 else 0):
         highest, mean = log_totals[side], distances[side]
-        highest[:count], mean[:count], totals[:] = -np.inf, 0, 0
+        for place in range(count):
+            highest[place], mean[place], totals[place] = -np.inf, 0, 0
         for value in range(bins):
             row = shares[side * bins + value]
             for place in range(count):
@@ -260,5 +268,7 @@ def _write_gradients(
             through_mean = by_mean[place] * row[place] * (value - mean[place])
             row[place] = through_mean + by_errors[place] * (row[place] - target_share)
         values, row = gradient.values[column * gradient.column_stride :], row if bins > 1 else by_mean
+        for place in range(0, count if gradient.column_stride > 1 else 0, 4):
+            prefetch(values, np.int64(starts[place]) + _COLUMNS_AHEAD * gradient.column_stride)
         for place in range(count):
             store(values, starts[place], row[place])
