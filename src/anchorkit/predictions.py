@@ -11,9 +11,9 @@ from anchorkit.errors import AnchorkitError
 from anchorkit.geometry.grid import AnchorGrid, Size
 from anchorkit.kernels import operators
 from anchorkit.kernels.types import Maps
+from anchorkit.kernels.yolo import OBJECTNESS, head_parts
 
 _KERNEL_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
-_OBJECTNESS = 4  # YOLO's outputs for an anchor are x, y, width, height, objectness, classes
 
 
 @dataclass(frozen=True)
@@ -100,9 +100,7 @@ class Predictions:
             if maps[0].shape[3] * maps[0].shape[4] < maps[-1].shape[3] * maps[-1].shape[4]:
                 maps.reverse()
             self._whole = _views(maps)
-            self.delta_maps = [view[..., :_OBJECTNESS] for view in self._whole]
-            self.objectness_maps = [view[..., _OBJECTNESS : _OBJECTNESS + 1] for view in self._whole]
-            self.logit_maps = [view[..., _OBJECTNESS + 1 :] for view in self._whole]
+            self.logit_maps, self.delta_maps, self.objectness_maps = head_parts(self._whole, True)
         else:
             if len(logits) != len(deltas):
                 raise AnchorkitError(f"There are {len(logits)} maps of logits but {len(deltas)} of deltas.")
@@ -155,12 +153,19 @@ class Predictions:
         """
         images, anchors = images.contiguous(), anchors.contiguous()
         if self._whole is not None:
-            rows, objectness = operators.gather_rows(self._whole, images, anchors, _OBJECTNESS)
+            rows, objectness = operators.gather_rows(self._whole, images, anchors, OBJECTNESS)
             # Slices would each fill a whole gradient of their own.
-            deltas, _, logits = rows.split([_OBJECTNESS, 1, rows.shape[1] - _OBJECTNESS - 1], dim=1)
+            deltas, _, logits = rows.split([OBJECTNESS, 1, rows.shape[1] - OBJECTNESS - 1], dim=1)
             return logits, deltas, objectness
         logits, every = operators.gather_rows(self.logit_maps, images, anchors, -1)[0], self.objectness
         return logits, self.delta_rows(images, anchors), None if every is None else every.float()
+
+    def yolo_maps(self) -> tuple[Maps, bool]:
+        """Return every output of a head that has objectness, as `kernels.yolo.head_parts` takes them."""
+        if self._whole is not None:
+            return self._whole, True
+        assert self.objectness_maps is not None
+        return [*self.logit_maps, *self.delta_maps, *self.objectness_maps], False
 
     def delta_rows(self, images: Tensor, anchors: Tensor) -> Tensor:
         """Return the (P, `box_channels`) float32 deltas of P anchors."""

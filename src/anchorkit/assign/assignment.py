@@ -9,13 +9,24 @@ from torch import Tensor
 
 from anchorkit.errors import AnchorkitError
 from anchorkit.geometry.grid import AnchorGrid
+from anchorkit.kernels import operators
 from anchorkit.kernels.dispatch import backend_for
 from anchorkit.kernels.types import BACKGROUND, IGNORED, Targets
+from anchorkit.kernels.yolo import LinkedPairs
 
 
 def may_count(device: torch.device) -> bool:
     """Tell whether shapes may depend on values here. That would stall a GPU, and break a compiled graph."""
     return backend_for(device) != "triton" and not torch.compiler.is_compiling()
+
+
+def used_slots(anchors: Tensor) -> Tensor:
+    """Return the int64 places of the (P,) `anchors` that are not -1 or, where counting is not free, of all."""
+    if not may_count(anchors.device):
+        return torch.arange(anchors.shape[0], device=anchors.device)
+    if anchors.device.type == "cpu":
+        return torch.from_numpy(np.flatnonzero(anchors.numpy() >= 0))  # several times faster than torch's
+    return (anchors >= 0).nonzero()[:, 0]
 
 
 class Pairs(NamedTuple):
@@ -29,13 +40,10 @@ class Pairs(NamedTuple):
         """Drop the padding, where that is free."""
         if not may_count(self.anchors.device):
             return self
-        used = (self.anchors >= 0).nonzero()[:, 0]
+        used = used_slots(self.anchors)
+        if len(used) == len(self.anchors):
+            return self
         return Pairs(self.images[used], self.anchors[used], self.boxes[used])
-
-    def last_on_anchor(self, batch_size: int, num_anchors: int) -> Tensor:
-        """Return (P,) int64: for each pair, the last pair that holds the same anchor of the same image."""
-        order = torch.arange(self.anchors.shape[0], device=self.anchors.device)
-        return self.highest_on_anchor(order, batch_size, num_anchors)
 
     def highest_on_anchor(self, keys: Tensor, batch_size: int, num_anchors: int) -> Tensor:
         """Return (P,): for each pair, the highest of the (P,) `keys` among the pairs on its anchor."""
@@ -76,15 +84,15 @@ class Assignment:
     quality: Tensor | None = field(default=None, kw_only=True)
     most_positives: int | None = field(default=None, kw_only=True)
     _pairs: Pairs | None = field(default=None, kw_only=True)
+    _links: tuple[Tensor, Tensor] | None = field(default=None, kw_only=True)
     _offsets: Tensor | None = field(default=None, kw_only=True)
 
     @classmethod
     def from_pairs(cls, pairs: Pairs, anchors: AnchorGrid, targets: Targets, shares_anchors: bool) -> Self:
         """Make an assignment in which several boxes may pair with one anchor."""
-        shape, pairs = (targets.batch_size, len(anchors)), pairs.compacted()
-        owners = pairs.boxes[pairs.last_on_anchor(*shape)] - targets.offsets[pairs.images]
-        matched = pairs.spread(owners.int(), BACKGROUND, *shape)
-        return cls(matched, shares_anchors, _pairs=pairs, _offsets=targets.offsets)
+        pairs = pairs.compacted()
+        matched, last, previous = operators.link_pairs(*pairs, targets, len(anchors))
+        return cls(matched, shares_anchors, _pairs=pairs, _links=(last, previous), _offsets=targets.offsets)
 
     @property
     def pairs(self) -> Tensor:
@@ -98,6 +106,12 @@ class Assignment:
     def every_pair(self, targets: Targets) -> Pairs:
         """Return the pairs, those included whose anchor `matched` gives to another box."""
         return self._pairs or self._matched_pairs(targets)
+
+    def linked_pairs(self, targets: Targets) -> LinkedPairs:
+        """Return `every_pair`, with a chain through those on each anchor."""
+        pairs = self.every_pair(targets)
+        links = self._links or operators.link_pairs(*pairs, targets, self.matched.shape[1])[1:]
+        return LinkedPairs(*pairs, *links)
 
     def trained_pairs(self, targets: Targets) -> Pairs:
         """Return the pairs that train their anchor's box outputs."""
@@ -113,6 +127,7 @@ class Assignment:
             matched=torch.where(kept, self.matched, IGNORED),
             quality=None if quality is None else quality * kept,
             _pairs=pairs and pairs.compacted(),
+            _links=None,
         )
 
     def _matched_pairs(self, targets: Targets) -> Pairs:
@@ -175,5 +190,5 @@ def _positives(matched: Tensor) -> tuple[Tensor, Tensor]:
     if matched.device.type != "cpu" or torch.compiler.is_compiling():
         images, anchors = (matched >= 0).nonzero(as_tuple=True)
         return images, anchors
-    places = torch.from_numpy(np.flatnonzero(matched.numpy() >= 0))  # several times faster than torch's
+    places = torch.from_numpy(np.flatnonzero(matched.numpy() >= 0))
     return places // matched.shape[1], places % matched.shape[1]

@@ -9,7 +9,8 @@ import msgspec
 from anchorkit.assign.assigner import MatchRule, in_range
 from anchorkit.assign.assignment import Assignment
 from anchorkit.errors import AnchorkitError
-from anchorkit.geometry.coders import BoxCoder, constant
+from anchorkit.geometry.coders import BoxCoder
+from anchorkit.geometry.constants import constant
 from anchorkit.geometry.generators import check_level_count
 from anchorkit.geometry.grid import AnchorGrid
 from anchorkit.kernels import operators

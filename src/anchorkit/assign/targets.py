@@ -5,12 +5,14 @@ from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from anchorkit.assign.screening import check_labels, refuse_on_host
 from anchorkit.errors import AnchorkitError
 from anchorkit.geometry.boxes import extend
-from anchorkit.geometry.coders import constant
+from anchorkit.geometry.constants import constant, is_traced
 from anchorkit.geometry.grid import Size
 from anchorkit.geometry.layout import as_size
 from anchorkit.kernels import operators
@@ -65,21 +67,30 @@ def pack_targets(
     labels = _column(targets, boxes, "labels", torch.int64, required=not class_agnostic)
     has_crowds = any(target.get("iscrowd") is not None for target in targets)
     crowds = _column(targets, boxes, "iscrowd", torch.bool, required=False) if has_crowds else None
-    packed = _move(_join(boxes, torch.float32), device)
-    offsets = constant([0, *accumulate(image.shape[0] for image in boxes)], packed, torch.int64)
-    sizes = size_tensor([_size_of(target, default_size) for target in targets], packed)
+    packed = _join(boxes, torch.float32)
+    offsets = torch.tensor([0, *accumulate(image.shape[0] for image in boxes)], device="cpu")
+    given = [target.get("image_size") for target in targets]
+    has_sizes = any(size is not None for size in given)
+    sizes = _stacked([default_size if size is None else size for size in given]) if has_sizes else None
 
-    return screened(
+    on_host = all(column is None or column.device.type == "cpu" for column in (packed, labels, crowds))
+    if on_host and device.type != "cpu" and not is_traced(packed):
+        refuse_on_host(packed, labels, crowds, offsets, num_classes)
+    offsets, labels, packed, sizes, crowds = _move_together([offsets, labels, packed, sizes, crowds], device)
+    result = screened(
         packed,
-        _move(labels, device),
-        None if crowds is None else _move(crowds, device),
+        labels,
+        crowds,
         offsets,
-        sizes,
+        constant((default_size,) * len(targets), packed) if sizes is None else sizes,
         num_classes,
         class_agnostic=class_agnostic,
         border=border,
         plus_one=plus_one,
     )
+    if not on_host:
+        check_labels(labels, crowds, offsets, num_classes)
+    return result
 
 
 def screened(
@@ -122,17 +133,18 @@ def off_image_unless_valid(boxes: Tensor, valid: Tensor | None = None) -> Tensor
 
 def size_tensor(sizes: Sequence[Any] | Tensor, like: Tensor) -> Tensor:
     """Return (B, 2) float32 heights and widths on the device of `like`. Tensors are not read on the host."""
+    return _move(_stacked(sizes), like.device)
+
+
+def _stacked(sizes: Sequence[Any] | Tensor) -> Tensor:
+    """Return (B, 2) float32 sizes: on the device that any of them is on, or else on the CPU."""
     if not any(isinstance(size, Tensor) for size in sizes):
-        return constant([as_size(size) for size in sizes], like)
-    rows = [_move(torch.as_tensor(size), like.device).float() for size in sizes]
+        return torch.tensor([as_size(size) for size in sizes], dtype=torch.float32, device="cpu")
+    rows = [torch.as_tensor(size) for size in sizes]
     if any(row.shape != (2,) for row in rows):
         raise AnchorkitError("Each image size must be (height, width).")
-    return torch.stack(rows)
-
-
-def _size_of(target: Mapping[str, Any], default: Size) -> Any:
-    size = target.get("image_size")
-    return default if size is None else size
+    device = next((row.device for row in rows if row.device.type != "cpu"), rows[0].device)
+    return torch.stack([_move(row, device) for row in rows]).float()
 
 
 def _boxes(target: Mapping[str, Any], image: int) -> Tensor:
@@ -167,11 +179,33 @@ def _column(
 
 
 def _join(parts: list[Tensor], dtype: torch.dtype) -> Tensor:
+    parts = [part for part in parts if part.shape[0]] or parts[:1]  # An empty list becomes a CPU tensor.
     if any(part.device != parts[0].device for part in parts):
         raise AnchorkitError("The images' targets are on different devices. Put them all on one.")
     # The subclasses of torchvision's transforms, and a graph behind pseudo-labels, both end here.
-    return torch.cat([part if part.dtype == dtype else part.to(dtype) for part in parts]).detach()
+    alike = all(part.dtype == parts[0].dtype for part in parts)
+    return torch.cat(parts if alike else [part.to(dtype) for part in parts]).detach().to(dtype)
+
+
+def _move_together(columns: list[Tensor | None], device: torch.device) -> list[Any]:
+    """Move tensors to `device`, with one upload for all those on the CPU. The widest dtype comes first."""
+    on_host = {
+        place: column
+        for place, column in enumerate(columns)
+        if column is not None and column.device.type == "cpu"
+    }
+    moved = {}
+    if len(on_host) > 1 and device.type != "cpu" and not is_traced(next(iter(on_host.values()))):
+        raw = np.concatenate([column.numpy().ravel().view(np.uint8) for column in on_host.values()])
+        parts = _move(torch.from_numpy(raw), device).split([column.nbytes for column in on_host.values()])
+        for (place, column), part in zip(on_host.items(), parts, strict=True):
+            moved[place] = part.view(column.dtype).view(column.shape)
+    return [
+        None if column is None else _move(moved.get(place, column), device)
+        for place, column in enumerate(columns)
+    ]
 
 
 def _move(values: Tensor, device: torch.device) -> Tensor:
-    return values.to(device, non_blocking=device.type == "cuda")
+    # A copy to the CPU must have arrived before it is read, and MPS may read its source after it is freed.
+    return values.to(device, non_blocking=device.type not in ("cpu", "mps"))

@@ -8,11 +8,13 @@ import torch
 from torch import Tensor
 
 from anchorkit.assign.assigner import MatchRule, in_range
-from anchorkit.assign.assignment import Assignment, Pairs, may_count
+from anchorkit.assign.assignment import Assignment, Pairs, may_count, used_slots
 from anchorkit.geometry.coders import BoxCoder
+from anchorkit.geometry.constants import constant
 from anchorkit.geometry.grid import AnchorGrid
 from anchorkit.kernels import operators
 from anchorkit.kernels.types import BACKGROUND, IGNORED, Targets
+from anchorkit.kernels.yolo import cell_coding
 from anchorkit.part import Fraction, Part
 from anchorkit.predictions import Predictions
 
@@ -48,18 +50,26 @@ class ShapeAssigner(Part):
     ) -> Assignment:
         threshold = torch.inf if self.extra_shape_iou is None else self.extra_shape_iou
         cells = operators.pair_cells(anchors.tables, targets, *anchors.image_size, "iou", threshold, False)
-        assignment = _assignment(
-            cells.flatten(), _box_of(cells).flatten(), anchors, targets, self.share_anchors
-        )
+        pairs = _pairs(cells.flatten(1), targets, box_axis=0)
+        assignment = Assignment.from_pairs(pairs, anchors, targets, self.share_anchors)
         if predictions is None or self.ignore_iou is None:
             return assignment
+
+        matched, score = assignment.matched, self.ignore_class_score
+        if coding := cell_coding(coder, len(anchors.levels)):
+            outputs = predictions.delta_maps, predictions.logit_maps
+            deltas, logits = ([view.detach() for view in maps] for maps in outputs)
+            limits = self.ignore_iou, -1.0 if score is None else score
+            matched = operators.ignore_predicted(
+                deltas, logits, matched, anchors.tables, targets, coding, *limits
+            )
+            return replace(assignment, matched=matched)
 
         with torch.no_grad():
             predicted = coder.decode(predictions.deltas, anchors.take()).contiguous()
             ignored = operators.best_boxes(predicted, targets)[0] > self.ignore_iou
-            if self.ignore_class_score is not None:
-                ignored = _confident(ignored, predictions, self.ignore_class_score)
-        matched = assignment.matched
+            if score is not None:
+                ignored = _confident(ignored, predictions, score)
         return replace(assignment, matched=matched.masked_fill(ignored & (matched == BACKGROUND), IGNORED))
 
 
@@ -88,12 +98,19 @@ class SideRatioAssigner(Part):
             anchors.tables, targets, *anchors.image_size, "ratio", self.max_side_ratio, self.neighbours
         )
         # The last pair on an anchor sets its objectness, so the order is YOLOv5's: level, cell, shape, box.
-        per_cell = [level.anchors_per_cell for level in anchors.levels]
-        cells, boxes = (
-            torch.cat([level.permute(2, 1, 0).flatten() for level in table.split(per_cell, dim=1)])
-            for table in (cells, _box_of(cells))
+        levels = [level.index for level in anchors.levels for _ in range(level.anchors_per_cell)]
+        moves = cells.shape[2]
+        order = tuple(
+            shape * moves + move
+            for level in anchors.levels
+            for move in range(moves)
+            for shape in range(len(levels))
+            if levels[shape] == level.index
         )
-        return _assignment(cells, boxes, anchors, targets, shares_anchors=True)
+        table = cells.flatten(1).T.index_select(0, constant(order, cells, torch.int64))
+        return Assignment.from_pairs(
+            _pairs(table, targets, box_axis=1), anchors, targets, shares_anchors=True
+        )
 
 
 def _confident(among: Tensor, predictions: Predictions, score: float) -> Tensor:
@@ -106,11 +123,10 @@ def _confident(among: Tensor, predictions: Predictions, score: float) -> Tensor:
     return among.index_put((images, anchors), logits.amax(dim=1).sigmoid() > score)
 
 
-def _box_of(cells: Tensor) -> Tensor:
-    return torch.arange(cells.shape[0], device=cells.device)[:, None, None].expand_as(cells)
-
-
-def _assignment(
-    cells: Tensor, boxes: Tensor, anchors: AnchorGrid, targets: Targets, shares_anchors: bool
-) -> Assignment:
-    return Assignment.from_pairs(Pairs(targets.images[boxes], cells, boxes), anchors, targets, shares_anchors)
+def _pairs(table: Tensor, targets: Targets, box_axis: int) -> Pairs:
+    """List, row after row, a table of anchors that has a row or a column for each box."""
+    anchors, width = table.flatten(), table.shape[1]
+    slots = used_slots(anchors)
+    boxes = slots % width if box_axis else slots // width
+    anchors = anchors.index_select(0, slots) if may_count(table.device) else anchors
+    return Pairs(targets.images.index_select(0, boxes), anchors, boxes)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from anchorkit.errors import AnchorkitError
-from anchorkit.geometry.coders import constant
+from anchorkit.geometry.constants import constant, upload
 from anchorkit.geometry.grid import Size
 from anchorkit.kernels import operators
 from anchorkit.part import Fraction, Part, Positive
@@ -63,6 +63,6 @@ def nms(
     order = scores.argsort(descending=True, stable=True)
     order = order[(boxes.isfinite().all(dim=1) & ~scores.isnan())[order]]
     groups = torch.zeros_like(order) if groups is None else groups[order].unique(return_inverse=True)[1]
-    offsets = constant([0, len(order)], boxes, torch.int64)
+    offsets = upload([0, len(order)], boxes, torch.int64)
     limit = len(order) if limit is None else max(limit, 0)
     return order[NMS(iou_threshold).keep(boxes[order], groups, offsets, limit, (1, 1))]

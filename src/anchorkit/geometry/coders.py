@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from anchorkit.geometry.boxes import centres_and_sides, corners
+from anchorkit.geometry.constants import constant
 from anchorkit.geometry.generators import check_level_count
 from anchorkit.geometry.grid import Anchors
 from anchorkit.part import Part, Positive
@@ -143,11 +144,6 @@ class CellCoder(Part):
 
     def _shift(self, deltas: Tensor, anchors: Anchors) -> Tensor:
         return (deltas[..., :2].sigmoid() - 0.5) * self.reach(anchors)
-
-
-def constant(values: object, like: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
-    """Put Python numbers on the device of `like`, without making the host wait for it."""
-    return torch.tensor(values, dtype=dtype, device="cpu").to(like.device, non_blocking=True)
 
 
 def _centres_and_sides(boxes: Anchors | Tensor) -> tuple[Tensor, Tensor]:

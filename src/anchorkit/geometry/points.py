@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 
 from anchorkit.geometry.boxes import centres_and_sides, corners
-from anchorkit.geometry.coders import LOOSEST_CAP, constant
+from anchorkit.geometry.coders import LOOSEST_CAP
+from anchorkit.geometry.constants import constant
 from anchorkit.geometry.generators import Strides, finer, tile
 from anchorkit.geometry.grid import Anchors, LevelEdges, Size
 from anchorkit.part import Fraction, Part

@@ -7,13 +7,14 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from anchorkit.assign.screening import check_labels
 from anchorkit.assign.targets import off_image_unless_valid, screened
 from anchorkit.detect.ranking import capped, ranked
 from anchorkit.detect.selectors import ObjectnessGate
 from anchorkit.detect.suppression import NMS
 from anchorkit.errors import AnchorkitError
 from anchorkit.geometry.boxes import corners
-from anchorkit.geometry.coders import constant
+from anchorkit.geometry.constants import constant, upload
 from anchorkit.geometry.generators import ShapeAnchors
 from anchorkit.geometry.grid import Size
 from anchorkit.kernels.types import Targets
@@ -78,8 +79,9 @@ class ComputeLoss:
         packed = _pack(targets.to(anchors.device), predictions.batch_size, anchors.image_size, self.nc)
         classes, boxes, by_level = criterion.terms(recipe.step(predictions, anchors, packed))
 
-        objectness = (by_level * constant(self.balance[: self.nl], by_level)).sum()
-        gains = constant([self.hyp["box"], self.hyp["obj"], self.hyp["cls"]], by_level)
+        balance = (upload if self.autobalance else constant)(tuple(self.balance[: self.nl]), by_level)
+        objectness = (by_level * balance).sum()
+        gains = constant((self.hyp["box"], self.hyp["obj"], self.hyp["cls"]), by_level)
         terms = torch.stack([boxes, objectness, classes]) * gains
         if self.autobalance:
             self._rebalance((by_level / predictions.batch_size).tolist())
@@ -121,7 +123,8 @@ def _pack(targets: Tensor, batch_size: int, size: Size, num_classes: int) -> Tar
     labels = rows[:, 1].long() * ((boxes[:, 2] > 0) & (num_classes > 1))
     numbers = torch.arange(batch_size + 1, device=rows.device)
     offsets = torch.searchsorted(images.clamp(0, batch_size - 1), numbers)
-    return screened(boxes, labels, None, offsets, constant([size] * batch_size, rows), num_classes)
+    check_labels(labels, None, offsets, num_classes)
+    return screened(boxes, labels, None, offsets, constant((size,) * batch_size, rows), num_classes)
 
 
 @torch.no_grad()
@@ -165,7 +168,7 @@ def non_max_suppression(
     weighted = rows[:, _FIRST_CLASS:].mul_(rows[:, _OBJECTNESS, None])  # the coefficients too, as in YOLOv5
     sources, found, scores = gate.passing(weighted[:, :num_classes])
     if classes is not None:
-        wanted = torch.isin(found, constant(classes, found, torch.int64))
+        wanted = torch.isin(found, upload(classes, found, torch.int64))
         sources, found, scores = sources[wanted], found[wanted], scores[wanted]
 
     if not len(sources):

@@ -18,8 +18,9 @@ from anchorkit.geometry.generators import AnchorGenerator, SizeRatioAnchors
 from anchorkit.geometry.grid import AnchorGrid, GridTables, Size
 from anchorkit.geometry.layout import default_grid_sizes
 from anchorkit.geometry.points import AnchorPoints
-from anchorkit.kernels.reference import dense, matching, windows
+from anchorkit.kernels.reference import dense, matching, windows, yolo
 from anchorkit.kernels.types import BACKGROUND, CROWD, IGNORED, OBJECT, Maps, Targets
+from anchorkit.kernels.yolo import CellCoding, LinkedPairs, YoloRule
 
 _STRIDES = (8, 16, 32)
 
@@ -165,6 +166,26 @@ def _gathering(s: Scene) -> tuple[Any, ...]:
     return s.logits, s.integers(s.images, len(anchors)), anchors, 4
 
 
+def _pairing(s: Scene) -> tuple[Any, ...]:
+    cells = matching.pair_cells(s.grid, s.targets, *s.scale.image_size, "ratio", 4.0, True)
+    boxes = torch.arange(cells.numel(), device="cpu") // cells[0].numel()
+    return s.targets.images[boxes], cells.flatten(), boxes, s.targets, s.grid.num_anchors
+
+
+def _ignoring(s: Scene) -> tuple[Any, ...]:
+    deltas, coding = s.head(s.grid, 4), CellCoding([1.2, 1.1, 1.05], False)
+    return deltas, s.logits, s.matched.clamp(max=BACKGROUND), s.grid, s.targets, coding, 0.4, 0.1
+
+
+def _yolo_terms(s: Scene) -> tuple[Any, ...]:
+    pairing = _pairing(s)
+    matched, *links = yolo.link_pairs(*pairing)
+    matched.masked_fill_((matched < 0) & (s.matched == IGNORED), IGNORED)
+    maps, pairs = s.head(s.grid, 5 + s.scale.classes), LinkedPairs(*pairing[:3], *links)
+    coding, rule = CellCoding([2.0] * len(_STRIDES), True), YoloRule(True, False, "last", 0.1)
+    return maps, True, matched, pairs, s.grid, s.targets, coding, "ciou", rule
+
+
 def _suppressing(s: Scene) -> tuple[Any, ...]:
     each = s.scale.candidates
     boxes, groups = s.boxes(s.images * each), s.integers(2, s.images * each)
@@ -180,6 +201,8 @@ CASES: dict[str, Callable[[Scene], tuple[Any, ...]]] = {
     "best_boxes": lambda s: (s.predicted, s.targets),
     "nearest_anchors": lambda s: (s.grid, s.targets, 9, 0.0, True),
     "pair_cells": lambda s: (s.grid, s.targets, *s.scale.image_size, "ratio", 4.0, True),
+    "link_pairs": _pairing,
+    "ignore_predicted": _ignoring,
     "centre_windows": lambda s: (s.points, s.targets, True, 16.0, 16.0, 2.5, False),
     "mark_windows": lambda s: (s.points, s.targets, s.windows),
     "match_smallest": lambda s: (
@@ -198,6 +221,12 @@ CASES: dict[str, Callable[[Scene], tuple[Any, ...]]] = {
     "focal_loss": lambda s: (s.logits, s.matched, s.targets, 0.25, 2.0),
     "softmax_loss": _mined,
     "box_loss": lambda s: (s.head(s.grid, 4), s.matched, s.grid, s.targets, [1.0] * 4, 4.0, "smooth-l1", 0.5),
+    "loss_scales": lambda s: (s.matched, s.floats(100.0), 0.1, False, 1.0, 2.0),
+    "focal_box_loss": lambda s: (
+        *([*s.logits, *s.head(s.grid, 4)], s.uniform(2, s.images), s.matched, s.grid, s.targets),
+        *(0.25, 2.0, [1.0] * 4, 4.0, "smooth-l1", 0.5),
+    ),
+    "yolo_loss": _yolo_terms,
     "quality_loss": lambda s: (s.point_logits, s.matched_points, s.point_weights, s.targets),
     "distance_loss": lambda s: (
         *(s.head(s.points, 64), s.matched_points, s.point_weights, s.points, s.targets),

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from anchorkit.geometry.grid import GridTables
 from anchorkit.kernels.dispatch import operator
-from anchorkit.kernels.reference import dynamic, losses, matching, selection, windows
+from anchorkit.kernels.reference import dynamic, losses, matching, selection, windows, yolo
 from anchorkit.kernels.types import Maps, Targets
 
 
@@ -88,6 +88,27 @@ def _rows(maps: Maps, images: Tensor, _: Tensor, column: int) -> tuple[Tensor, T
     return _empty(maps[0], torch.float32, images.shape[0], maps[0].shape[3]), dense
 
 
+def _links(images: Tensor, _: Tensor, __: Tensor, targets: Targets, num_anchors: int) -> tuple[Tensor, ...]:
+    matched = _empty(images, torch.int32, targets.batch_size, num_anchors)
+    return matched, torch.empty_like(matched), _empty(images, torch.int32, images.shape[0])
+
+
+def _ignoring(_: Maps, __: Maps, matched: Tensor, *___: Any) -> Tensor:
+    return _rematched(matched)
+
+
+def _level_sums(maps: Maps, _: bool, __: Tensor, ___: Any, grid: GridTables, *____: Any) -> Tensor:
+    return _empty(maps[0], torch.float32, 4, grid.num_levels)
+
+
+def _scales(matched: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+    return _empty(matched, torch.float32, 2, matched.shape[0]), _empty(matched, torch.float32)
+
+
+def _two_scalars(maps: Maps, *_: Any) -> tuple[Tensor, Tensor]:
+    return _empty(maps[0], torch.float32), _empty(maps[0], torch.float32)
+
+
 def _selected(maps: Maps, *_: Any) -> tuple[Tensor, ...]:
     count = torch.library.get_ctx().new_dynamic_size()
     return tuple(_empty(maps[0], dtype, count) for dtype in (torch.int64, torch.int64, torch.float32))
@@ -105,6 +126,8 @@ best_anchors = operator(matching.best_anchors, _best_anchors)
 best_boxes = operator(matching.best_boxes, _best_boxes)
 nearest_anchors = operator(matching.nearest_anchors, _nearest)
 pair_cells = operator(matching.pair_cells, _cells)
+link_pairs = operator(yolo.link_pairs, _links)
+ignore_predicted = operator(yolo.ignore_predicted, _ignoring)
 
 centre_windows = operator(windows.centre_windows, _windows)
 mark_windows = operator(windows.mark_windows, _marked)
@@ -116,6 +139,9 @@ match_simota = operator(dynamic.match_simota, _matched_with_quality)
 focal_loss = operator(losses.focal_loss, _per_image, gradients=1)
 softmax_loss = operator(losses.softmax_loss, _per_image, gradients=1)
 box_loss = operator(losses.box_loss, _per_image, gradients=1)
+loss_scales = operator(losses.loss_scales, _scales)
+focal_box_loss = operator(losses.focal_box_loss, _two_scalars, gradients=2)
+yolo_loss = operator(yolo.yolo_loss, _level_sums, gradients=1)
 quality_loss = operator(losses.quality_loss, _per_image, gradients=1)
 distance_loss = operator(losses.distance_loss, _two_per_image, gradients=2)
 background_loss = operator(losses.background_loss, _per_anchor)

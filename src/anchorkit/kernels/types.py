@@ -55,7 +55,12 @@ def refuse_invalid(boxes: Tensor, labels: Tensor, images: Tensor, roles: Tensor,
             raise AnchorkitError(f"{where}: {corners} is not a finite box in pixels. Remove or mend it.")
         if corners[2] <= corners[0] or corners[3] <= corners[1]:
             raise AnchorkitError(f"{where}: {corners} has no area. Boxes are xyxy, with x2 > x1 and y2 > y1.")
-        raise AnchorkitError(
-            f"{where}: label {int(labels[position])} is outside 0 to {num_classes - 1}. Labels count the "
-            "foreground classes from 0; mend the label or raise num_classes."
-        )
+        raise AnchorkitError(f"{where}: {label_fault(int(labels[position]), num_classes)}")
+
+
+def label_fault(label: int, num_classes: int) -> str:
+    """Say what is wrong with a label that is no class."""
+    return (
+        f"label {label} is outside 0 to {num_classes - 1}. Labels count the foreground classes from 0; mend "
+        "the label or raise num_classes."
+    )

@@ -10,6 +10,7 @@ from anchorkit.assign.samplers import BalancedSampler, HardNegativeMiner
 from anchorkit.errors import AnchorkitError
 from anchorkit.geometry.coders import DeltaCoder
 from anchorkit.kernels import operators
+from anchorkit.kernels.dispatch import backend_for
 from anchorkit.kernels.types import IGNORED
 from anchorkit.losses.classification import FocalLoss, SoftmaxLoss
 from anchorkit.losses.criterion import Step
@@ -20,6 +21,7 @@ from anchorkit.predictions import HeadSpec
 Normalizer = Literal[
     "running-positives", "image-positives", "batch-positives", "sampled", "budget", "locations"
 ]
+_Regression = tuple[list[float], float, str, float]  # the last four arguments of `box_loss`
 
 
 @dataclass(frozen=True)
@@ -69,12 +71,35 @@ class AnchorLoss(Part):
         logits, matched = step.predictions.logit_maps, step.assignment.matched
         if self.sampler is not None:
             matched = self.sampler.keep(matched, logits, step.generator)
+        regression = _regression(step)
+        by_positives = self.normalizer.endswith("-positives")
+        # On a GPU the host's time is the cost, and normalising in PyTorch takes more launches than the losses.
+        on_gpu = backend_for(matched.device) == "triton"
+        if on_gpu and by_positives and regression and type(self.classification) is FocalLoss:
+            return self._in_few_launches(matched, step, self.classification, regression)
+
         class_divisor, box_divisor = self._divisors(matched, step)
         classes = self.classification.per_image(logits, matched, step.targets)
         return {
             "cls": (classes * (self.class_weight / class_divisor)).sum(),
-            "box": (_box_loss_per_image(matched, step) * (self.box_weight / box_divisor)).sum(),
+            "box": (_box_loss_per_image(matched, step, regression) * (self.box_weight / box_divisor)).sum(),
         }
+
+    def _in_few_launches(
+        self, matched: Tensor, step: Step, focal: FocalLoss, regression: _Regression
+    ) -> dict[str, Tensor]:
+        running, rate = step.running_positives, 1 - self.momentum if step.training else 0.0
+        scales, count = operators.loss_scales(
+            matched, running, rate, self.normalizer == "image-positives", self.class_weight, self.box_weight
+        )
+        if running is not None and step.training:
+            running.copy_(count)
+        maps = [*step.predictions.logit_maps, *step.predictions.delta_maps]
+        alpha = -1.0 if focal.alpha is None else focal.alpha
+        classes, boxes = operators.focal_box_loss(
+            maps, scales, matched, step.anchors.tables, step.targets, alpha, focal.gamma, *regression
+        )
+        return {"cls": classes, "box": boxes}
 
     def _divisors(self, matched: Tensor, step: Step) -> tuple[Tensor | int, Tensor | int]:
         """Return what divides each image's class sum and box sum."""
@@ -97,21 +122,20 @@ class AnchorLoss(Part):
         return count, count
 
 
-def _box_loss_per_image(matched: Tensor, step: Step) -> Tensor:
-    coder, loss, targets = step.coder, step.box_loss, step.targets
+def _regression(step: Step) -> _Regression | None:
+    """Describe the coder and the box loss to the kernels, or return None if they do not know the formulas."""
+    coder, loss = step.coder, step.box_loss
     # Exact types, because a subclass may have changed the formula that the kernel repeats.
     if type(coder) is DeltaCoder and (type(loss) is SmoothL1Loss or type(loss) is IoULoss):
         kind, beta = (loss.kind, 0.0) if isinstance(loss, IoULoss) else ("smooth-l1", loss.beta)
-        return operators.box_loss(
-            step.predictions.delta_maps,
-            matched,
-            step.anchors.tables,
-            targets,
-            list(coder.weights),
-            coder.cap,
-            kind,
-            beta,
-        )
+        return list(coder.weights), coder.cap, kind, beta
+    return None
+
+
+def _box_loss_per_image(matched: Tensor, step: Step, regression: _Regression | None) -> Tensor:
+    if regression:
+        deltas = step.predictions.delta_maps
+        return operators.box_loss(deltas, matched, step.anchors.tables, step.targets, *regression)
     sampled = Assignment(matched, most_positives=step.assignment.most_positives)
     positives = replace(step, assignment=sampled).positives()
     losses = step.box_losses(positives) * positives.used

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from anchorkit.geometry.boxes import centres_and_sides
-from anchorkit.geometry.coders import constant
+from anchorkit.geometry.constants import constant
 from anchorkit.geometry.grid import Size
 from anchorkit.geometry.points import DistanceCoder
 from anchorkit.kernels import operators

@@ -16,7 +16,8 @@ from anchorkit.detect.selectors import UNLIMITED
 from anchorkit.detect.suppression import NMS
 from anchorkit.errors import AnchorkitError
 from anchorkit.geometry.boxes import area, extend
-from anchorkit.geometry.coders import DeltaCoder, constant
+from anchorkit.geometry.coders import DeltaCoder
+from anchorkit.geometry.constants import constant, upload
 from anchorkit.geometry.grid import Anchors
 from anchorkit.geometry.iou import intersection
 from anchorkit.kernels import operators
@@ -101,7 +102,7 @@ class BoxHead(Part):
         class_sum = functional.cross_entropy(logits.float(), columns, ignore_index=-100, reduction="sum")
 
         # Background regions may have no area, so they learn a unit box from itself, at no weight.
-        unit = constant([0, 0, 1, 1], logits)
+        unit = constant((0, 0, 1, 1), logits)
         proposed, wanted = (
             torch.where(positive[:, None], extend(boxes, self.plus_one), unit)
             for boxes in (torch.cat(regions.boxes), regions.target_boxes)
@@ -138,7 +139,7 @@ def _boxes_of(proposals: Proposals, batch_size: int) -> list[Tensor]:
 
 
 def _offsets(proposed: list[Tensor]) -> Tensor:
-    return constant([0, *accumulate(map(len, proposed))], proposed[0], torch.int64)
+    return upload([0, *accumulate(map(len, proposed))], proposed[0], torch.int64)
 
 
 def _side_by_side(boxes: Tensor, proposed: list[Tensor], targets: Targets) -> tuple[Tensor, Tensor]:

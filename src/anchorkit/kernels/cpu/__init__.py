@@ -8,13 +8,17 @@ from anchorkit.kernels.cpu.claims import best_anchors, claim_anchors
 from anchorkit.kernels.cpu.distances import decode_distances, distance_loss, distance_loss_backward
 from anchorkit.kernels.cpu.focal import focal_loss, focal_loss_backward
 from anchorkit.kernels.cpu.gather import gather_rows, gather_rows_backward
+from anchorkit.kernels.cpu.ignoring import ignore_predicted
+from anchorkit.kernels.cpu.links import link_pairs
 from anchorkit.kernels.cpu.matching import best_boxes, ignore_crowds, match_iou
 from anchorkit.kernels.cpu.quality import quality_loss, quality_loss_backward
+from anchorkit.kernels.cpu.scaled import focal_box_loss, focal_box_loss_backward, loss_scales
 from anchorkit.kernels.cpu.screening import screen_boxes
 from anchorkit.kernels.cpu.selection import select_per_class, select_top, subsample
 from anchorkit.kernels.cpu.simota import match_simota
 from anchorkit.kernels.cpu.softmax import background_loss, softmax_loss, softmax_loss_backward
 from anchorkit.kernels.cpu.suppression import nms
+from anchorkit.kernels.cpu.yolo import yolo_loss, yolo_loss_backward
 
 __all__ = [
     "background_loss",
@@ -27,11 +31,16 @@ __all__ = [
     "decode_distances",
     "distance_loss",
     "distance_loss_backward",
+    "focal_box_loss",
+    "focal_box_loss_backward",
     "focal_loss",
     "focal_loss_backward",
     "gather_rows",
     "gather_rows_backward",
     "ignore_crowds",
+    "ignore_predicted",
+    "link_pairs",
+    "loss_scales",
     "mark_windows",
     "match_aligned",
     "match_iou",
@@ -48,4 +57,6 @@ __all__ = [
     "softmax_loss",
     "softmax_loss_backward",
     "subsample",
+    "yolo_loss",
+    "yolo_loss_backward",
 ]

@@ -8,10 +8,17 @@ from torch import Tensor
 from anchorkit.kernels.cpu.compiler import Array, kernel, prefetch
 from anchorkit.kernels.cpu.floats import ONE, load, store
 from anchorkit.kernels.cpu.threads import Job, run
-from anchorkit.kernels.cpu.views import Head, add_to_row, array, gradients_like, heads, read_row, row_start
+from anchorkit.kernels.cpu.views import (
+    CELLS_AHEAD,
+    Head,
+    add_to_row,
+    array,
+    gradients_like,
+    heads,
+    read_row,
+    row_start,
+)
 from anchorkit.kernels.types import Maps
-
-_CELLS_AHEAD = 48
 
 
 def gather_rows(maps: Maps, images: Tensor, anchors: Tensor, column: int) -> tuple[Tensor, Tensor]:
@@ -65,7 +72,7 @@ def _move_images(
             at = row_start(head, image, head.first + slot) + column * head.column_stride
             for cell in range(head.cells):
                 anchor = head.first + cell * head.per_cell + slot
-                prefetch(values, at + (cell + _CELLS_AHEAD) * head.cell_stride)
+                prefetch(values, at + (cell + CELLS_AHEAD) * head.cell_stride)
                 if backward:
                     store(values, at + cell * head.cell_stride, dense[image, anchor])
                 else:

@@ -175,7 +175,7 @@ def _promote(
         for place in range(weak_count):
             for side, edge in enumerate(anchor_corners(grid, weak[place])):
                 queries[place, side] = edge
-        _best_boxes(queries, boxes, roles, np.empty(weak_count, float32), owners)
+        match_queries(queries, boxes, roles, np.empty(weak_count, float32), owners)
         for place in range(weak_count):
             matched[weak[place]] = owners[place]
 
@@ -216,13 +216,14 @@ def _best_boxes_of_images(
 ) -> None:
     for image in range(start, stop):
         first, last = batch.offsets[image], batch.offsets[image + 1]
-        _best_boxes(
+        match_queries(
             queries[image], batch.boxes[first:last], batch.roles[first:last], best[image], index[image]
         )
 
 
 @kernel
-def _best_boxes(queries: Array, boxes: Array, roles: Array, best: Array, index: Array) -> None:
+def match_queries(queries: Array, boxes: Array, roles: Array, best: Array, index: Array) -> None:
+    """Fill in what `best_boxes` gives for one image."""
     # One array for each edge, so that the inner loop vectorises over queries.
     block = np.empty((4, _QUERY_BLOCK), float32)
     lefts, tops, rights, bottoms = block[0], block[1], block[2], block[3]

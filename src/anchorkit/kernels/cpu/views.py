@@ -11,6 +11,7 @@ from anchorkit.kernels.cpu.compiler import Array, inline
 from anchorkit.kernels.cpu.floats import load, store
 from anchorkit.kernels.types import Maps, Targets
 
+CELLS_AHEAD = 48  # how far a walk over one output of every cell prefetches
 _HELD_AS = {torch.float32: torch.float32, torch.bfloat16: torch.uint16, torch.float16: torch.int16}
 _NO_BOUNDS = np.empty((0, 4), np.float32)
 

@@ -67,6 +67,13 @@ def anchor_index(entry: Pointer, row: Block, column: Block) -> Block:
 @triton.jit
 def anchor_by_index(edges: Pointer, layout: Pointer, levels: Block, index: Block) -> Blocks:
     """Read the anchors at `index`, all of which must exist."""
+    shape, row, column = find_cell(layout, levels, index)
+    return anchor_at(edges, layout + shape * LAYOUT_WIDTH, row, column)
+
+
+@triton.jit
+def find_cell(layout: Pointer, levels: Block, index: Block) -> Blocks:
+    """Return the shapes, rows and columns of the anchors at `index`, all of which must exist."""
     first_shape = tl.full(index.shape, 0, tl.int32)
     shape = 0
     for _ in range(levels):
@@ -76,7 +83,7 @@ def anchor_by_index(edges: Pointer, layout: Pointer, levels: Block, index: Block
     per_cell, columns = tl.load(entry + PER_CELL), tl.load(entry + COLUMNS)
     place = index - tl.load(entry + FIRST)
     cell = place // per_cell
-    return anchor_at(edges, entry + place % per_cell * LAYOUT_WIDTH, cell // columns, cell % columns)
+    return first_shape + place % per_cell, cell // columns, cell % columns
 
 
 @triton.jit

@@ -16,33 +16,34 @@ PLAIN_BCE = -1.0, 0.0  # alpha and gamma
 
 
 def focal_loss(logits: Maps, matched: Tensor, targets: Targets, alpha: float, gamma: float) -> Tensor:
-    return _loss(logits, matched, None, targets, alpha, gamma)
+    return focal_sums(logits, None, matched, None, targets, alpha, gamma).sum(dim=1)
 
 
 def focal_loss_backward(
     upstream: Tensor, logits: Maps, matched: Tensor, targets: Targets, alpha: float, gamma: float
 ) -> Maps:
-    return _gradients(upstream, logits, matched, None, targets, alpha, gamma)
+    return focal_gradients(upstream, logits, None, matched, None, targets, alpha, gamma)
 
 
 def quality_loss(logits: Maps, matched: Tensor, quality: Tensor, targets: Targets) -> Tensor:
-    return _loss(logits, matched, quality, targets, *PLAIN_BCE)
+    return focal_sums(logits, None, matched, quality, targets, *PLAIN_BCE).sum(dim=1)
 
 
 def quality_loss_backward(
     upstream: Tensor, logits: Maps, matched: Tensor, quality: Tensor, targets: Targets
 ) -> Maps:
-    return _gradients(upstream, logits, matched, quality, targets, *PLAIN_BCE)
+    return focal_gradients(upstream, logits, None, matched, quality, targets, *PLAIN_BCE)
 
 
-def _loss(logits: Maps, *arguments: Any) -> Tensor:
+def focal_sums(logits: Maps, *arguments: Any) -> Tensor:
+    """Return (B, tiles). The first of the `arguments` is (B,) contiguous factors on the images, or None."""
     tiling = Tiling(logits)
     sums = tiling.new_sums()
     _launch(tiling, (sums, None, None, 0), *arguments)
-    return sums.sum(dim=1)
+    return sums
 
 
-def _gradients(upstream: Tensor, logits: Maps, *arguments: Any) -> Maps:
+def focal_gradients(upstream: Tensor, logits: Maps, *arguments: Any) -> Maps:
     tiling = Tiling(logits)
     gradients = tiling.new_gradients()
     _launch(tiling, (gradients[0], places(gradients), upstream, upstream.stride(0)), *arguments)
@@ -52,6 +53,7 @@ def _gradients(upstream: Tensor, logits: Maps, *arguments: Any) -> Maps:
 def _launch(
     tiling: Tiling,
     output: tuple[object, ...],
+    scales: Tensor | None,
     matched: Tensor,
     quality: Tensor | None,
     targets: Targets,
@@ -62,7 +64,7 @@ def _launch(
     tiling.launch(
         _focal,
         *dense(matched, quality, targets.labels, targets.offsets),
-        *(*weights, gamma, *output),
+        *(*weights, gamma, scales, *output),
         POWER={0.0: "none", 2.0: "square"}.get(gamma, "any"),
         exact=False,
     )
@@ -83,6 +85,7 @@ def _focal(
     target_weight: float,
     other_weight: float,
     gamma: float,
+    scales: Pointer,
     output: Pointer,
     output_table: Blocks,
     upstream: Pointer,
@@ -100,9 +103,10 @@ def _focal(
     label = tl.load(labels + index, positive, -1).to(tl.int32)
     if quality is not None:
         shortfall = 1 - tl.load(quality + spot[0] * anchors + anchor, positive, 1)
+    factor = 1.0 if scales is None else tl.load(scales + spot[0])
     if upstream is not None:
         output_rows, output_stride = find_rows(output, output_table, spot)
-        scale = tl.where(counted, tl.load(upstream + spot[0] * upstream_stride), 0.0)
+        scale = tl.where(counted, tl.load(upstream + spot[0] * upstream_stride) * factor, 0.0)
 
     total = tl.full((anchor + column_block(0, WIDTH, AXIS)).shape, 0, tl.float32)
     for start in range(0, columns, WIDTH):
@@ -120,7 +124,7 @@ def _focal(
             gradient = slope * tl.where(is_target, -target_weight, other_weight) * scale
             tl.store(output_rows + column * output_stride, gradient, present & (column < columns))
     if upstream is None:
-        tl.store(output + tl.program_id(0), tl.sum(total))
+        tl.store(output + tl.program_id(0), tl.sum(total) * factor)
 
 
 @triton.jit
@@ -128,7 +132,7 @@ def _loss_and_slope(error: Block, gamma: Block, POWER: tl.constexpr) -> Blocks:
     """Return σ(error)^γ · softplus(error), and its derivative."""
     # `exp2` and `rsqrt` are one instruction each, where `exp` and a division are four.
     small = tl.exp2(tl.abs(error) * -LOG2_E)
-    tail = _log1p(small)
+    tail = log1p(small)
     entropy = tl.maximum(error, 0.0) + tail
     root = tl.rsqrt(1 + small)
     likelier = root * root
@@ -143,7 +147,7 @@ def _loss_and_slope(error: Block, gamma: Block, POWER: tl.constexpr) -> Blocks:
 
 
 @triton.jit
-def _log1p(x: Block) -> Block:
+def log1p(x: Block) -> Block:
     """Return log(1 + x) for x in [0, 1], by a Chebyshev fit that is within 4e-8 of it in relative terms.
 
     `tl.log(1 + x)` takes more instructions, and rounds away the small x of nearly every background logit.

@@ -1,5 +1,7 @@
 """The box loss and its gradient. Only the positives' deltas are read."""
 
+from typing import Any
+
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -14,31 +16,33 @@ from anchorkit.kernels.types import Maps, Targets
 TILE = 256
 
 
-def box_loss(
-    deltas: Maps,
-    matched: Tensor,
-    grid: GridTables,
-    targets: Targets,
-    weights: list[float],
-    cap: float,
-    kind: str,
-    beta: float,
-) -> Tensor:
+def box_loss(deltas: Maps, *arguments: Any) -> Tensor:
+    return box_sums(deltas, None, *arguments).sum(dim=1)
+
+
+def box_loss_backward(upstream: Tensor, deltas: Maps, *arguments: Any) -> Maps:
+    return box_gradients(upstream, deltas, None, *arguments)
+
+
+def box_sums(deltas: Maps, *arguments: Any) -> Tensor:
+    """Return (B, tiles). The first of the `arguments` is (B,) contiguous factors on the images, or None."""
     tiling = Tiling(deltas, TILE, widest=1)
     sums = tiling.new_sums()
-    tiling.launch(
-        _regress,
-        *dense(matched, targets.boxes, targets.offsets, grid.edges, grid.layout),
-        *(grid.num_levels, tuple(map(float, weights)), cap, beta, sums, None, None, 0),
-        KIND=kind,
-        num_warps=8,
-    )
-    return sums.sum(dim=1)
+    _launch(tiling, (sums, None, None, 0), *arguments)
+    return sums
 
 
-def box_loss_backward(
-    upstream: Tensor,
-    deltas: Maps,
+def box_gradients(upstream: Tensor, deltas: Maps, *arguments: Any) -> Maps:
+    tiling = Tiling(deltas, TILE, widest=1)
+    gradients = tiling.new_gradients()
+    _launch(tiling, (gradients[0], places(gradients), upstream, upstream.stride(0)), *arguments)
+    return tiling.restore_dtypes(gradients)
+
+
+def _launch(
+    tiling: Tiling,
+    output: tuple[object, ...],
+    scales: Tensor | None,
     matched: Tensor,
     grid: GridTables,
     targets: Targets,
@@ -46,18 +50,14 @@ def box_loss_backward(
     cap: float,
     kind: str,
     beta: float,
-) -> Maps:
-    tiling = Tiling(deltas, TILE, widest=1)
-    gradients = tiling.new_gradients()
+) -> None:
     tiling.launch(
         _regress,
         *dense(matched, targets.boxes, targets.offsets, grid.edges, grid.layout),
-        *(grid.num_levels, tuple(map(float, weights)), cap, beta),
-        *(gradients[0], places(gradients), upstream, upstream.stride(0)),
+        *(grid.num_levels, tuple(map(float, weights)), cap, beta, scales, *output),
         KIND=kind,
         num_warps=8,
     )
-    return tiling.restore_dtypes(gradients)
 
 
 @kernel
@@ -77,6 +77,7 @@ def _regress(
     weights: Blocks,
     cap: float,
     beta: float,
+    scales: Pointer,
     output: Pointer,
     output_table: Blocks,
     upstream: Pointer,
@@ -107,11 +108,12 @@ def _regress(
         else:
             loss, slopes = _overlap_loss(predicted, prior, box, weights, cap, KIND)
 
+    factor = 1.0 if scales is None else tl.load(scales + spot[0])
     if upstream is None:
-        tl.store(output + tl.program_id(0), tl.sum(tl.where(positive, loss, 0.0)))
+        tl.store(output + tl.program_id(0), tl.sum(tl.where(positive, loss, 0.0)) * factor)
     else:
         output_rows, output_stride = find_rows(output, output_table, spot)
-        scale = tl.load(upstream + spot[0] * upstream_stride)
+        scale = tl.load(upstream + spot[0] * upstream_stride) * factor
         for column in tl.static_range(4):
             gradient = tl.where(positive, slopes[column] * scale, 0.0)
             tl.store(output_rows + output_stride * column, gradient, present)
