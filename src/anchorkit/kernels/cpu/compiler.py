@@ -41,6 +41,11 @@ def loose_inline(function: Callable[..., Any]) -> Any:
     return numba.njit(function, error_model="numpy", forceinline=True, fastmath={"reassoc", "contract"})
 
 
+def fusing_inline(function: Callable[..., Any]) -> Any:
+    """`inline`, which may fuse multiplies but keeps the order of sums."""
+    return numba.njit(function, error_model="numpy", forceinline=True, fastmath={"contract"})
+
+
 @intrinsic
 def prefetch(_: Any, values: Any, index: Any) -> Any:
     """Hint that `values[index]` will be needed. Nothing is read, so the index may be past the end."""

@@ -10,25 +10,27 @@ from typing import Any
 import numpy as np
 from numba import types
 from numba.extending import overload
-from numpy import float32, int32
+from numpy import float32, int32, uint32
 from numpy.polynomial import Chebyshev, Polynomial
 
-from anchorkit.kernels.cpu.compiler import Array, inline, loose_inline
+from anchorkit.kernels.cpu.compiler import Array, fusing_inline, inline, loose_inline
 
 ZERO, HALF, ONE = float32(0), float32(0.5), float32(1)
 
 
-def _fit(function: Callable[[Array], Array], degree: int, low: float, high: float) -> tuple[Any, ...]:
+def fit(function: Callable[[Array], Array], degree: int, low: float, high: float) -> tuple[Any, ...]:
+    """Return the float32 coefficients, highest first, of a polynomial that is near `function` on a range."""
     series = Chebyshev.interpolate(function, degree, domain=[low, high]).convert(kind=Polynomial)
     return tuple(series.coef[::-1].astype(float32))
 
 
 # All are within 2e-7 of the function, relatively.
-_EXP2 = _fit(np.exp2, 5, -0.5, 0.5)
-_LOG1P_OVER_X = _fit(lambda x: np.log1p(x) / x, 8, 0, 1)
-_ATAN_OVER_X = _fit(lambda square: np.arctan(square**0.5) / square**0.5, 8, 0, 1)
+_EXP2 = fit(np.exp2, 5, -0.5, 0.5)
+_LOG1P_OVER_X = fit(lambda x: np.log1p(x) / x, 8, 0, 1)
+_ATAN_OVER_X = fit(lambda square: np.arctan(square**0.5) / square**0.5, 8, 0, 1)
 _LOG2_E, _LN_2, _RIGHT_ANGLE = float32(math.log2(math.e)), float32(math.log(2)), float32(math.pi / 2)
 _EXP_LIMIT = float32(87)
+_ROUNDER = float32(1.5 * 2**23)  # added to a small number, leaves the nearest integer in the low bits
 
 
 @inline
@@ -49,6 +51,16 @@ def exp(x: Any) -> Any:
     c, f = _EXP2, power - whole
     fraction = ((((c[0] * f + c[1]) * f + c[2]) * f + c[3]) * f + c[4]) * f + c[5]
     return fraction * from_bits((int32(whole) + 127) << 23)
+
+
+@fusing_inline
+def falling_exp(x: Any, limit: Any) -> Any:
+    """e^−min(|x|, limit) for a float32 limit up to 80, which NaN counts as. In half the steps of `exp`."""
+    x = from_bits(min(uint32(bits_of(x) | 0x80000000), uint32(bits_of(-limit))))
+    shifted = x * _LOG2_E + _ROUNDER
+    c, f = _EXP2, x * _LOG2_E - (shifted - _ROUNDER)
+    fraction = ((((c[0] * f + c[1]) * f + c[2]) * f + c[3]) * f + c[4]) * f + c[5]
+    return from_bits(bits_of(fraction) + (bits_of(shifted) << 23))
 
 
 @loose_inline

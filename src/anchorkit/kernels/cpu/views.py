@@ -9,6 +9,7 @@ from torch import Tensor
 from anchorkit.geometry.grid import GridTables
 from anchorkit.kernels.cpu.compiler import Array, inline
 from anchorkit.kernels.cpu.floats import load, store
+from anchorkit.kernels.cpu.memory import borrow
 from anchorkit.kernels.types import Maps, Targets
 
 CELLS_AHEAD = 48  # how far a walk over one output of every cell prefetches
@@ -135,14 +136,14 @@ def dense(maps: Maps) -> Maps:
 
 
 def gradients_like(maps: Maps, zeroed: bool) -> Maps:
-    """Return what `torch.empty_like` would, but in NumPy's huge pages, which fault far less often."""
+    """Return what `torch.empty_like` would, but in memory that an earlier gradient may have left mapped."""
     gradients = []
     for view in maps:
-        memory = (np.zeros if zeroed else np.empty)(max(view.numel(), 1), f"i{view.element_size()}")
+        memory = torch.from_numpy(borrow(max(view.numel(), 1) * view.element_size()))
+        if zeroed:
+            memory.zero_()
         strides = torch.empty_like(view, device="meta").stride()
-        gradients.append(
-            view.new_empty(0).set_(torch.from_numpy(memory).untyped_storage(), 0, view.shape, strides)
-        )
+        gradients.append(view.new_empty(0).set_(memory.untyped_storage(), 0, view.shape, strides))
     return gradients
 
 

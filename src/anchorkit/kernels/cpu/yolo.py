@@ -12,7 +12,7 @@ from torch import Tensor
 
 from anchorkit.geometry.grid import GridTables
 from anchorkit.kernels.cpu.compiler import Array, inline, kernel, loose_inline, loose_kernel, prefetch
-from anchorkit.kernels.cpu.floats import HALF, ONE, ZERO, exp, load, log1p, store
+from anchorkit.kernels.cpu.floats import HALF, ONE, ZERO, falling_exp, load, log1p, store
 from anchorkit.kernels.cpu.ignoring import decode_axis
 from anchorkit.kernels.cpu.overlap import KINDS, Four, iou_loss_and_slopes
 from anchorkit.kernels.cpu.threads import Job, run
@@ -56,7 +56,7 @@ _DARKNET = -1
 _MATCHED, _LAST, _BEST = range(3)
 _TARGETS = {"matched": _MATCHED, "last": _LAST, "best": _BEST}
 _NO_UPSTREAM = np.empty((0, 0), float32)
-_SATURATED, _ALPHA, _LEAST_MISS = float32(60), float32(FOCAL_ALPHA), float32(LEAST_MISS)
+_SATURATED, _ALPHA, _LEAST_MISS = float32(40), float32(FOCAL_ALPHA), float32(LEAST_MISS)
 _ROWS_AHEAD = 4
 
 
@@ -359,9 +359,8 @@ def _objectness_terms(
 @loose_inline
 def _cross_entropy(logit: Any, wanted: Any, positive_weight: Any, gamma: Any) -> tuple[Any, Any]:
     """Return the BCE, which is focal if `gamma` is above 0, and its derivative by the logit."""
-    small = exp(-abs(logit) if abs(logit) < _SATURATED else -_SATURATED)
-    likelier, tail = ONE / (ONE + small), log1p(small) if logit == logit else logit
-    likelier = likelier if logit == logit else logit
+    small = falling_exp(logit, _SATURATED)
+    likelier, tail = ONE / (ONE + small) if logit == logit else logit, log1p(small)
     yes, no = (small * likelier, likelier) if logit < 0 else (likelier, small * likelier)
     on_yes, on_no = positive_weight * wanted, ONE - wanted
     loss = (on_yes + on_no) * tail + (-on_yes * logit if logit < 0 else on_no * logit)
