@@ -18,6 +18,7 @@ from anchorkit.kernels.cpu.selection import select_per_class, select_top, subsam
 from anchorkit.kernels.cpu.simota import match_simota
 from anchorkit.kernels.cpu.softmax import background_loss, softmax_loss, softmax_loss_backward
 from anchorkit.kernels.cpu.suppression import nms
+from anchorkit.kernels.cpu.tally import tally_positives
 from anchorkit.kernels.cpu.yolo import yolo_loss, yolo_loss_backward
 
 __all__ = [
@@ -57,6 +58,7 @@ __all__ = [
     "softmax_loss",
     "softmax_loss_backward",
     "subsample",
+    "tally_positives",
     "yolo_loss",
     "yolo_loss_backward",
 ]
