@@ -21,7 +21,7 @@ def may_count(device: torch.device) -> bool:
 
 
 def used_slots(anchors: Tensor) -> Tensor:
-    """Return the int64 places of the (P,) `anchors` that are not -1 or, where counting is not free, of all."""
+    """Return the int64 places of the (P,) `anchors` that are not -1, or of all if counting would wait."""
     if not may_count(anchors.device):
         return torch.arange(anchors.shape[0], device=anchors.device)
     if anchors.device.type == "cpu":

@@ -16,6 +16,7 @@ from anchorkit.geometry.constants import constant, is_traced
 from anchorkit.geometry.grid import Size
 from anchorkit.geometry.layout import as_size
 from anchorkit.kernels import operators
+from anchorkit.kernels.dispatch import backend_for
 from anchorkit.kernels.types import MAX_COORDINATE, Targets
 from anchorkit.part import NonNegative, Part
 
@@ -74,7 +75,8 @@ def pack_targets(
     sizes = _stacked([default_size if size is None else size for size in given]) if has_sizes else None
 
     on_host = all(column is None or column.device.type == "cpu" for column in (packed, labels, crowds))
-    if on_host and device.type != "cpu" and not is_traced(packed):
+    screened_on_host = device.type == "cpu" and backend_for(device) != "triton"
+    if on_host and not screened_on_host and not is_traced(packed):
         refuse_on_host(packed, labels, crowds, offsets, num_classes)
     offsets, labels, packed, sizes, crowds = _move_together([offsets, labels, packed, sizes, crowds], device)
     result = screened(

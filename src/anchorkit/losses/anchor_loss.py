@@ -73,7 +73,7 @@ class AnchorLoss(Part):
             matched = self.sampler.keep(matched, logits, step.generator)
         regression = _regression(step)
         by_positives = self.normalizer.endswith("-positives")
-        # On a GPU the host's time is the cost, and normalising in PyTorch takes more launches than the losses.
+        # A GPU's step is bound by launches, and normalising in PyTorch takes more than the losses do.
         on_gpu = backend_for(matched.device) == "triton"
         if on_gpu and by_positives and regression and type(self.classification) is FocalLoss:
             return self._in_few_launches(matched, step, self.classification, regression)

@@ -19,6 +19,7 @@ from anchorkit.geometry.generators import SizeRatioAnchors
 from anchorkit.geometry.layout import anchor_grid
 from anchorkit.kernels import gpu
 from anchorkit.kernels.types import Targets
+from anchorkit.kernels.yolo import CellCoding, LinkedPairs, YoloRule
 
 GENERATOR = SizeRatioAnchors(sizes=((32,), (64,), (128,)), ratios=(0.5, 1, 2), strides=(8, 16, 32))
 META = torch.device("meta")
@@ -90,6 +91,8 @@ def calls(batch, count, size, shift, everything):
     marked, weights = new(*matched.shape, dtype=torch.bool), new(*matched.shape)
     scene = new(*matched.shape, 4), grid, targets, windows
     picks = min(count, 128)
+    pairs = LinkedPairs(*picked, integers(count), matched, new(count, dtype=torch.int32))
+    cells, squared = CellCoding([1.2, 1.1, 1.05], False), CellCoding([2.0] * 3, True)
 
     yield "screen_boxes", boxes, labels, None, offsets, new(batch, 2), 80
     yield "match_iou", grid, targets, 0.4, 0.5, "ties", 0.0
@@ -104,6 +107,36 @@ def calls(batch, count, size, shift, everything):
     yield "background_loss", planes(91)
     yield "box_loss", planes(4), matched, grid, targets, *coder, "smooth-l1", 0.0
     yield "box_loss_backward", new(batch), planes(4), matched, grid, targets, *coder, "ciou", 0.0
+    yield "link_pairs", *pairs[:3], targets, len(anchors)
+    yield "ignore_predicted", planes(4), planes(80), matched, grid, targets, cells, 0.7, 0.25
+    yolov5 = (
+        rows(85),
+        True,
+        matched,
+        pairs,
+        grid,
+        targets,
+        squared,
+        "ciou",
+        YoloRule(True, False, "last", 0.0),
+    )
+    yield "yolo_loss", *yolov5
+    yield "yolo_loss_backward", new(4, 3), *yolov5
+    yield "loss_scales", matched, new(), 0.1, False, 1.0, 1.0
+    both = (
+        [*planes(80), *planes(4)],
+        new(2, batch),
+        matched,
+        grid,
+        targets,
+        0.25,
+        2.0,
+        *coder,
+        "smooth-l1",
+        0.0,
+    )
+    yield "focal_box_loss", *both
+    yield "focal_box_loss_backward", new(), new(), *both
     yield "gather_rows", rows(85), *picked, 4
     yield "gather_rows_backward", new(count, 85), new(*matched.shape), rows(85), *picked, 4
     yield "centre_windows", grid, targets, True, 16.0, 16.0, torch.inf, False
@@ -140,6 +173,15 @@ def calls(batch, count, size, shift, everything):
     for kind in ("smooth-l1", "iou", "giou", "diou", "ciou"):
         yield from with_backward("box_loss", rows(4), matched, grid, targets, *coder, kind, 0.1)
     yield "gather_rows_backward", new(count, 4), new(batch, 0), planes(4), *picked, -1
+    yield "ignore_predicted", rows(4), rows(80), matched, grid, targets, squared, 0.7, -1.0
+    yield "loss_scales", matched, None, 0.0, True, 1.0, 1.0
+    for kind, rule in [
+        ("darknet", YoloRule(False, True, "matched", 0.1, 1e4)),
+        ("giou", YoloRule(True, False, "best", 0.0, gamma=1.5)),
+    ]:
+        apart = [*planes(80), *planes(4), *planes(1)], False, matched, pairs, grid, targets, cells, kind, rule
+        yield "yolo_loss", *apart
+        yield "yolo_loss_backward", new(4, 3), *apart
     yield "centre_windows", grid, bounded, False, 0.0, 0.0, 1.5, True
     yield "match_smallest", grid, targets, windows, ranges, True, False
     yield "match_aligned", rows(80), *scene, picks, 1.0, 6.0, False, True

@@ -36,6 +36,11 @@ def loose_kernel(function: Callable[..., Any]) -> Any:
     return kernel(function, fastmath={"reassoc", "contract"})
 
 
+def uncounted_kernel(function: Callable[..., Any]) -> Any:
+    """A `loose_kernel` that allocates nothing, and so need not count references at each slice that it takes."""
+    return kernel(function, fastmath={"reassoc", "contract"}, _nrt=False)
+
+
 def loose_inline(function: Callable[..., Any]) -> Any:
     """`inline`, with the freedoms of `loose_kernel`."""
     return numba.njit(function, error_model="numpy", forceinline=True, fastmath={"reassoc", "contract"})

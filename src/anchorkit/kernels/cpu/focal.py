@@ -14,7 +14,14 @@ import torch
 from numpy import float32, uint32
 from torch import Tensor
 
-from anchorkit.kernels.cpu.compiler import Array, inline, loose_inline, loose_kernel, prefetch_span
+from anchorkit.kernels.cpu.compiler import (
+    Array,
+    inline,
+    loose_inline,
+    loose_kernel,
+    prefetch_span,
+    uncounted_kernel,
+)
 from anchorkit.kernels.cpu.floats import ONE, ZERO, bits_of, exp, falling_exp, fit, load, log1p, store
 from anchorkit.kernels.cpu.threads import Job, run
 from anchorkit.kernels.cpu.views import (
@@ -30,7 +37,7 @@ from anchorkit.kernels.cpu.views import (
 from anchorkit.kernels.types import BACKGROUND, IGNORED, Maps, Targets
 
 _BLOCK = 4096  # logits beside one buffer of signs, which stays in the first-level cache
-_CHUNK = 512  # logits between prefetches, which run two chunks ahead
+_CHUNK = 512  # logits that are tested together for being easy. Prefetches run two chunks ahead
 # e^−|logit| stops falling here, at 2e-9 or 4e-18, before the powers taken of it turn subnormal and slow.
 _SATURATED, _SATURATED_BCE = float32(20), float32(40)
 _EASY = float32(-1)  # a negative's logit is below this
@@ -180,7 +187,7 @@ def _sweep_planes(
                 )
 
 
-@loose_kernel
+@uncounted_kernel
 def _span(
     head: Head,
     gradient: Head,
@@ -198,7 +205,7 @@ def _span(
             head.values[image * head.image_stride + offset + first :],
             signs[first : first + _CHUNK],
         )
-        prefetch_span(logits, 2 * _CHUNK, len(chunk))
+        prefetch_span(logits, 2 * _CHUNK, 0 if len(upstream) else len(chunk))  # Beside writes, it slows them.
         easy = _exponentiate(logits, chunk, _SATURATED if gamma else _SATURATED_BCE, smalls)
         # A constant γ lets the compiler drop the power from the usual cases.
         if len(upstream) == 0:
@@ -215,7 +222,6 @@ def _span(
             continue
         result = gradient.values[image * gradient.image_stride + offset + first :]
         on_one, on_zero = -upstream[image] * positive, upstream[image] * negative
-        prefetch_span(result, 2 * _CHUNK, len(chunk))
         if easy and gamma == 2:
             _write_easy(smalls, len(chunk), _FOCAL_SLOPE, True, on_zero, result)
         elif easy and gamma == 0:

@@ -118,7 +118,7 @@ def _decode(deltas: ByShape, grid: Grid, image: int, shape: int, reach: Any, squ
 def decode_axis(
     shift: Any, scale: Any, low: Any, high: Any, stride: Any, reach: Any, squared: bool
 ) -> tuple[Any, Any, Any, Any]:
-    """Return one axis's edges under a `CellCoder`, and how fast its centre and side move with their deltas."""
+    """Return one axis's edges under a `CellCoder`, and its centre's and side's slopes by their deltas."""
     place, anchor_side = _sigmoid(shift), high - low
     centre = (low + HALF * anchor_side) + (place - HALF) * reach * stride
     if squared:

@@ -90,7 +90,7 @@ def _ignore(
         near |= usable & (
             iou_of(load_box(boxes, box + tl.full((), 0, tl.int64), usable), predicted) > min_iou
         )
-    near &= (match == BACKGROUND) & (predicted[2] >= predicted[0]) & (predicted[3] >= predicted[1])
+    near &= match == BACKGROUND
 
     rows, stride = find_rows(logits, logit_table, spot)
     top = tl.full(anchor.shape, float("-inf"), tl.float32)

@@ -22,7 +22,7 @@ def link_pairs(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Chain the pairs on each anchor. Return `matched`, and the `last` and `previous` of `LinkedPairs`.
 
-    `matched` holds each anchor's last pair's box. A pair whose image, anchor or box does not exist is padding.
+    `matched` has each anchor's last pair's box. A pair whose image, anchor or box is absent is padding.
 
     Args:
         images, anchors, boxes: (P,) int64. The boxes count among the packed targets.
