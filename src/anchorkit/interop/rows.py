@@ -3,9 +3,10 @@
 import torch
 from torch import Tensor
 
+from anchorkit.assign.screening import check_labels
 from anchorkit.assign.targets import off_image_unless_valid, screened
 from anchorkit.errors import AnchorkitError
-from anchorkit.geometry.coders import constant
+from anchorkit.geometry.constants import constant
 from anchorkit.geometry.grid import Size
 from anchorkit.kernels.types import Targets
 
@@ -26,4 +27,6 @@ def pack_rows(
     labels = labels.long()[order] * (boxes[:, 2] > 0)
     numbers = torch.arange(batch_size + 1, device=boxes.device)
     offsets = torch.searchsorted(images.clamp(0, batch_size - 1), numbers)
+    if labels.device.type != "cpu":
+        check_labels(labels, None, offsets, num_classes)
     return screened(boxes, labels, None, offsets, constant((size,) * batch_size, boxes), num_classes)

@@ -12,7 +12,7 @@ from anchorkit.detect.selectors import ObjectnessGate
 from anchorkit.detect.suppression import NMS
 from anchorkit.errors import AnchorkitError
 from anchorkit.geometry.boxes import corners
-from anchorkit.geometry.coders import constant
+from anchorkit.geometry.constants import constant, upload
 from anchorkit.geometry.generators import ShapeAnchors
 from anchorkit.geometry.grid import Size
 from anchorkit.interop.rows import pack_rows
@@ -78,8 +78,9 @@ class ComputeLoss:
         packed = _pack(targets.to(anchors.device), predictions.batch_size, anchors.image_size, self.nc)
         classes, boxes, by_level = criterion.terms(recipe.step(predictions, anchors, packed))
 
-        objectness = (by_level * constant(self.balance[: self.nl], by_level)).sum()
-        gains = constant([self.hyp["box"], self.hyp["obj"], self.hyp["cls"]], by_level)
+        balance = (upload if self.autobalance else constant)(tuple(self.balance[: self.nl]), by_level)
+        objectness = (by_level * balance).sum()
+        gains = constant((self.hyp["box"], self.hyp["obj"], self.hyp["cls"]), by_level)
         terms = torch.stack([boxes, objectness, classes]) * gains
         if self.autobalance:
             self._rebalance((by_level / predictions.batch_size).tolist())
@@ -155,7 +156,7 @@ def non_max_suppression(
     weighted = rows[:, _FIRST_CLASS:].mul_(rows[:, _OBJECTNESS, None])  # the coefficients too, as in YOLOv5
     sources, found, scores = gate.passing(weighted[:, :num_classes])
     if classes is not None:
-        wanted = torch.isin(found, constant(classes, found, torch.int64))
+        wanted = torch.isin(found, upload(classes, found, torch.int64))
         sources, found, scores = sources[wanted], found[wanted], scores[wanted]
 
     if not len(sources):

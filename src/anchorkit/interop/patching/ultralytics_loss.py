@@ -17,7 +17,7 @@ from anchorkit.assign.account import Account
 from anchorkit.assign.dynamic import TaskAlignedAssigner
 from anchorkit.errors import AnchorkitError
 from anchorkit.geometry.boxes import corners
-from anchorkit.geometry.coders import constant
+from anchorkit.geometry.constants import constant
 from anchorkit.geometry.grid import Size
 from anchorkit.interop.patching.settings import grid_sizes
 from anchorkit.interop.patching.swap import outside_graphs

@@ -36,9 +36,19 @@ def loose_kernel(function: Callable[..., Any]) -> Any:
     return kernel(function, fastmath={"reassoc", "contract"})
 
 
+def uncounted_kernel(function: Callable[..., Any]) -> Any:
+    """A `loose_kernel` that allocates nothing, and so need not count references at each slice that it takes."""
+    return kernel(function, fastmath={"reassoc", "contract"}, _nrt=False)
+
+
 def loose_inline(function: Callable[..., Any]) -> Any:
     """`inline`, with the freedoms of `loose_kernel`."""
     return numba.njit(function, error_model="numpy", forceinline=True, fastmath={"reassoc", "contract"})
+
+
+def fusing_inline(function: Callable[..., Any]) -> Any:
+    """`inline`, which may fuse multiplies but keeps the order of sums."""
+    return numba.njit(function, error_model="numpy", forceinline=True, fastmath={"contract"})
 
 
 @intrinsic
