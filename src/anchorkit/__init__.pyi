@@ -8,6 +8,7 @@ from .assign.atss import ATSSAssigner as ATSSAssigner
 from .assign.dynamic import SimOTAAssigner as SimOTAAssigner
 from .assign.dynamic import TaskAlignedAssigner as TaskAlignedAssigner
 from .assign.fcos import FCOSAssigner as FCOSAssigner
+from .assign.grid import GridAssigner as GridAssigner
 from .assign.iou import IoUAssigner as IoUAssigner
 from .assign.samplers import BalancedSampler as BalancedSampler
 from .assign.samplers import HardNegativeMiner as HardNegativeMiner
@@ -43,6 +44,8 @@ from .geometry.points import CornerCoder as CornerCoder
 from .geometry.points import DistanceCoder as DistanceCoder
 from .geometry.resize import CornerLetterbox as CornerLetterbox
 from .geometry.resize import Letterbox as Letterbox
+from .geometry.resize import PaddedStretch as PaddedStretch
+from .geometry.resize import Rescale as Rescale
 from .geometry.resize import ShortSide as ShortSide
 from .geometry.resize import Stretch as Stretch
 from .interop.configs import export_config as export_config

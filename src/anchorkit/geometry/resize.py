@@ -48,7 +48,7 @@ class Resize(Protocol):
     def place(self, image_sizes: ArrayLike) -> Placement:
         """Apply the rule to (N, 2) heights and widths, each image as a batch of one."""
 
-    def at(self, size: int | tuple[int, int]) -> Self:
+    def at(self, size: int | tuple[int, int]) -> "Resize":
         """Return the same rule for another size: one number, or (height, width)."""
 
 
@@ -83,8 +83,7 @@ class ShortSide(Part):
         sizes = _as_rows(image_sizes)
         scale = np.minimum(self.short_side / sizes.min(axis=1), self.max_long_side / sizes.max(axis=1))
         resized = _whole(sizes * scale[:, None] + (0.5 if self.round_sides == "nearest" else 0))
-        padded = -(-resized // self.pad_multiple) * self.pad_multiple
-        return Placement(sizes, resized, padded, np.zeros_like(sizes))
+        return _padded(sizes, resized, self.pad_multiple)
 
     def at(self, size: int | tuple[int, int]) -> Self:
         if isinstance(size, int):
@@ -142,6 +141,70 @@ class CornerLetterbox(_FixedInput):
         padded = np.tile(self.input_size, (len(sizes), 1))
         resized = _whole(sizes * (padded / sizes).min(axis=1, keepdims=True))
         return Placement(sizes, resized, padded, np.zeros_like(sizes))
+
+
+@dataclass(frozen=True)
+class PaddedStretch(Part):
+    """Stretch every image to `size` (height, width), then pad right and below to multiples of a number."""
+
+    size: tuple[Side, Side]
+    pad_multiple: Side = 32
+
+    @property
+    def input_size(self) -> tuple[int, int]:
+        height, width = self.place([self.size]).padded[0].tolist()
+        return height, width
+
+    @property
+    def description(self) -> str:
+        return "stretched to {} × {}, and padded to {} × {}".format(*self.size, *self.input_size)
+
+    def place(self, image_sizes: ArrayLike) -> Placement:
+        sizes = _as_rows(image_sizes)
+        return _padded(sizes, np.tile(self.size, (len(sizes), 1)), self.pad_multiple)
+
+    def at(self, size: int | tuple[int, int]) -> Self:
+        return replace(self, size=(size, size) if isinstance(size, int) else size)
+
+
+@dataclass(frozen=True)
+class Rescale(Part):
+    """Scale every image by `factor`, whatever its size, then pad. A factor of 1 is no resize at all.
+
+    It has no largest input, so `input_size` is that of an 800 × 1333 image. Given a size, it is `ShortSide`.
+    """
+
+    factor: Annotated[float, msgspec.Meta(gt=0, le=16)] = 1.0
+    pad_multiple: Side = 32
+
+    @property
+    def input_size(self) -> tuple[int, int]:
+        height, width = self.place([(800, 1333)]).padded[0].tolist()
+        return height, width
+
+    @property
+    def nominal_size(self) -> int:
+        return self.input_size[0]
+
+    @property
+    def description(self) -> str:
+        return "not resized" if self.factor == 1 else f"scaled by {self.factor:g}"
+
+    def place(self, image_sizes: ArrayLike) -> Placement:
+        sizes = _as_rows(image_sizes)
+        return _padded(sizes, _whole(sizes * self.factor + 0.5), self.pad_multiple)
+
+    def at(self, size: int | tuple[int, int]) -> ShortSide:
+        return ShortSide(pad_multiple=self.pad_multiple).at(size)
+
+
+def stretch(size: tuple[int, int], pad_multiple: int = 1) -> Stretch | PaddedStretch:
+    """Return the plainest rule that stretches to `size` (height, width), and pads to multiples."""
+    return PaddedStretch(size, pad_multiple) if any(side % pad_multiple for side in size) else Stretch(size)
+
+
+def _padded(sizes: NDArray[np.int64], resized: NDArray[np.int64], multiple: int) -> Placement:
+    return Placement(sizes, resized, -(-resized // multiple) * multiple, np.zeros_like(sizes))
 
 
 def _as_rows(image_sizes: ArrayLike) -> NDArray[np.int64]:

@@ -10,6 +10,7 @@ import yaml
 from anchorkit.assign.atss import ATSSAssigner
 from anchorkit.assign.dynamic import SimOTAAssigner, TaskAlignedAssigner
 from anchorkit.assign.fcos import FCOSAssigner
+from anchorkit.assign.grid import GridAssigner
 from anchorkit.assign.iou import IoUAssigner
 from anchorkit.assign.samplers import BalancedSampler, HardNegativeMiner
 from anchorkit.assign.targets import Border
@@ -23,7 +24,7 @@ from anchorkit.files import YamlLoader, write_atomically
 from anchorkit.geometry.coders import CellCoder, DeltaCoder
 from anchorkit.geometry.generators import ShapeAnchors, SizeRatioAnchors, SSDPriors
 from anchorkit.geometry.points import AnchorPoints, CornerCoder, DistanceCoder
-from anchorkit.geometry.resize import CornerLetterbox, Letterbox, ShortSide, Stretch
+from anchorkit.geometry.resize import CornerLetterbox, Letterbox, PaddedStretch, Rescale, ShortSide, Stretch
 from anchorkit.losses.anchor_loss import AnchorLoss
 from anchorkit.losses.classification import FocalLoss, SoftmaxLoss
 from anchorkit.losses.points import FCOSLoss, YoloV8Loss, YoloXLoss
@@ -44,6 +45,7 @@ _PARTS: dict[str, type] = {
     part.__name__: part
     for part in (
         *(ShortSide, Stretch, Letterbox, SizeRatioAnchors, SSDPriors, ShapeAnchors, Border),
+        *(PaddedStretch, Rescale, GridAssigner),
         *(IoUAssigner, ATSSAssigner, WassersteinAssigner, ShapeAssigner, SideRatioAssigner),
         *(DeltaCoder, CellCoder, SmoothL1Loss, IoULoss, DarknetBoxLoss, FocalLoss, SoftmaxLoss),
         *(AnchorLoss, DarknetLoss, YoloV5Loss, BalancedSampler, HardNegativeMiner),

@@ -219,7 +219,7 @@ def export(recipe: Recipe) -> Export:
         ]
         sections.append("\n".join(lines) + "\n")
         first += count
-    net = f"[net]\nwidth={width}\nheight={height}\n"
+    net = f"[net]\nwidth={width}\nheight={height}\n{_letter_box(recipe)}\n"
     usage = (
         "# Copy each section's lines over those of your [yolo] layer of that stride.\n"
         "# The coarsest comes first in yolov3.cfg and the tiny models, and last in yolov4.cfg.\n"
@@ -227,6 +227,14 @@ def export(recipe: Recipe) -> Export:
     )
     notes = () if type(recipe.assigner) is ShapeAssigner else writing.other_rule(recipe, "darknet")
     return Export("\n".join([usage + net, *sections]), anchors, notes)
+
+
+def _letter_box(recipe: Recipe) -> str:
+    """Return the line on resizing. The key is the fork's, so a cfg that has it reads back as the fork's."""
+    letterboxes = not isinstance(recipe.resize, Stretch)
+    if letterboxes and not recipe.rule.shares_anchors:
+        return "# pjreddie's darknet always letterboxes. AlexeyAB's stretches, unless you add letter_box=1."
+    return f"letter_box={letterboxes:d}"
 
 
 def _rules(recipe: Recipe, level: int) -> list[str]:

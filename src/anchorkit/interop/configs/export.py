@@ -7,7 +7,7 @@ import torch
 
 from anchorkit.errors import AnchorkitError, suggest
 from anchorkit.geometry.grid import Level
-from anchorkit.interop.configs import darknet, detectron2_export, mmdet_export, torchvision, yolov5
+from anchorkit.interop.configs import darknet, detectron2_export, mmdet_export, torchvision, yolov5_export
 from anchorkit.interop.configs.load import load_recipe
 from anchorkit.recipes.recipe import Recipe
 
@@ -15,7 +15,7 @@ _WRITERS = {
     "detectron2": detectron2_export.export,
     "torchvision": torchvision.export,
     "mmdet": mmdet_export.export,
-    "yolov5": yolov5.export,
+    "yolov5": yolov5_export.export,
     "darknet": darknet.export,
 }
 _NOISE = 0.005  # pixels; float32 alone moves an edge by less

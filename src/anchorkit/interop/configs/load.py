@@ -9,8 +9,9 @@ from typing import Any
 
 from anchorkit.errors import AnchorkitError, suggest
 from anchorkit.files import load_yaml, read_text
-from anchorkit.interop.configs import darknet, detectron2, mmdet, yolov5
+from anchorkit.interop.configs import autoanchor, darknet, detectron2, mmdet, ultralytics, yolov5
 from anchorkit.interop.configs.darknet_cfg import parse_cfg
+from anchorkit.interop.configs.layers import in_lower_case, read_layers
 from anchorkit.interop.configs.python_config import read_python_config
 from anchorkit.interop.configs.section import Section
 from anchorkit.recipes.file import VERSION_KEY, recipe_from_document
@@ -24,7 +25,9 @@ _PYTHON = re.compile(r"^(model|_base_)[ \t]*=|^from [\w.]+ import ", re.MULTILIN
 def load_recipe(source: str | os.PathLike[str] | Recipe) -> Recipe:
     """Return the recipe that a preset's name, a recipe file or a framework's config describes.
 
-    It reads detectron2 YAML, mmdetection's Python, YOLOv5 model YAML and darknet cfg, and executes none.
+    It reads detectron2 YAML, mmdetection's and mmyolo's Python, the model YAML of Ultralytics, YOLOv5 and
+    YOLOv7, AutoAnchor's line and darknet cfg, and executes none.
+
     A setting that would change the anchors or their assignment, and that no part expresses, is refused. One
     that would change only a loss or the inference gets a warning. A `Recipe` is returned as it is.
     """
@@ -39,6 +42,8 @@ def load_recipe(source: str | os.PathLike[str] | Recipe) -> Recipe:
         )
 
     text, suffix = read_text(path), path.suffix.lower()
+    if anchors := autoanchor.parse(text):
+        return _converted(autoanchor.to_recipe, anchors, path)
     if suffix == ".cfg" or _DARKNET.search(text):
         return _converted(darknet.to_recipe, {"sections": parse_cfg(text, path)}, path)
     if suffix == ".py" or _PYTHON.search(text):
@@ -49,13 +54,20 @@ def load_recipe(source: str | os.PathLike[str] | Recipe) -> Recipe:
     if keys & {VERSION_KEY, "generator", "assigner"}:
         return recipe_from_document(document, path)
     if keys & {"anchors", "backbone", "head"}:
-        return _converted(yolov5.to_recipe, document, path)
+        return _converted(_from_model_yaml, document, path)
     if keys & {"model", "_base_"}:
         return _converted(detectron2.to_recipe, detectron2.with_bases(document, path), path)
     raise AnchorkitError(
-        f"{path}: describes no detector. Give a recipe file, a detectron2 or mmdetection config, a YOLOv5 "
+        f"{path}: describes no detector. Give a recipe file, a detectron2 or mmdetection config, a YOLO "
         "model YAML or a darknet cfg."
     )
+
+
+def _from_model_yaml(config: Section) -> Recipe:
+    config = in_lower_case(config)
+    layers = read_layers(config)
+    read = yolov5.to_recipe if yolov5.takes_anchors(config, layers) else ultralytics.to_recipe
+    return read(config, layers)
 
 
 def _converted(to_recipe: Callable[[Section], Recipe], values: dict[str, Any], path: Path) -> Recipe:

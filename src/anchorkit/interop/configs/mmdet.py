@@ -1,31 +1,60 @@
 """mmdetection's configs, in. Where one has no train_cfg or test_cfg, those of the stock model apply."""
 
+import re
+from dataclasses import replace
 from typing import Any
 
 from anchorkit.assign.atss import ATSSAssigner
+from anchorkit.assign.dynamic import TaskAlignedAssigner
+from anchorkit.assign.grid import GridAssigner
 from anchorkit.assign.iou import IoUAssigner
 from anchorkit.assign.samplers import BalancedSampler, HardNegativeMiner
 from anchorkit.assign.targets import Border
+from anchorkit.assign.yolo import ShapeAssigner
 from anchorkit.detect.postprocess import Postprocess
 from anchorkit.detect.selectors import ObjectnessGate, TopPerLevel
-from anchorkit.detect.suppression import NMS
 from anchorkit.errors import AnchorkitError
 from anchorkit.geometry.coders import DeltaCoder
 from anchorkit.geometry.resize import ShortSide, Stretch
-from anchorkit.interop.configs.mmdet_anchors import read_generator, read_resize
+from anchorkit.interop.configs import mmdet_parts as parts
+from anchorkit.interop.configs import mmdet_points, mmyolo
+from anchorkit.interop.configs.mmdet_anchors import read_generator
+from anchorkit.interop.configs.mmdet_resize import read_resize
 from anchorkit.interop.configs.section import Section
 from anchorkit.losses.anchor_loss import AnchorLoss
 from anchorkit.losses.classification import FocalLoss, SoftmaxLoss
-from anchorkit.losses.regression import IoULoss, SmoothL1Loss
+from anchorkit.losses.regression import BoxLoss, SmoothL1Loss
 from anchorkit.losses.yolo import DarknetLoss
 from anchorkit.part import Count, Fraction, NonNegative, Positive, Threshold
 from anchorkit.recipes.box_head import BoxHead
 from anchorkit.recipes.presets import preset
 from anchorkit.recipes.recipe import Recipe, TrainingProposals
 
-# Heads that assign by their train_cfg alone. Others, such as PAAHead, choose again among its positives.
-_HEADS = "RetinaHead", "RetinaSepBNHead", "AnchorHead", "ATSSHead", "SSDHead", "YOLOV3Head"
-_IOU_LOSSES: dict[str, Any] = {"GIoULoss": "giou", "DIoULoss": "diou", "CIoULoss": "ciou"}
+_REWEIGHED = "The recipe has its anchors and assignment, but does not weigh the samples again."
+_NARROWED = "It picks its positives among the assigner's, by their losses, so an audit counts candidates."
+# Heads that assign by their train_cfg, and where the recipe departs from each.
+_ANCHOR_HEADS = {
+    **dict.fromkeys(
+        ("RetinaHead", "RetinaSepBNHead", "AnchorHead", "SSDHead", "GFLHead", "LDHead", "VFNetHead")
+    ),
+    **dict.fromkeys(("PISARetinaHead", "PISASSDHead"), _REWEIGHED),
+    **dict.fromkeys(("PAAHead", "LADHead"), _NARROWED),
+    "ATSSHead": "The recipe has its anchors and assignment, but no centerness in the loss or the scores.",
+    "ATSSVLFusionHead": "In training, its sides are one pixel off the recipe's, which can tip a match.",
+    "TOODHead": "It picks its best anchors before it drops those outside the box, so it may keep fewer.",
+    "YOLACTHead": "The recipe has its boxes and classes alone.",
+}
+_OWN_CODER_HEADS = "GFLHead", "LDHead", "VFNetHead", "ATSSVLFusionHead", "TOODHead"
+_ATSS_HEADS = "ATSSHead", "GFLHead", "LDHead", "VFNetHead", "ATSSVLFusionHead"
+_MINING_HEADS = "SSDHead", "PISASSDHead", "YOLACTHead"
+_MASK_HEADS = "CondInstBboxHead", "BoxInstBboxHead"
+_FCOS_HEADS = "FCOSHead", "NASFCOSHead", *_MASK_HEADS
+_VFNET_ANCHORS = {"type": "AnchorGenerator", "ratios": [1], "scales": [8], "strides": [8, 16, 32, 64, 128]}
+_SCOPE = re.compile(r"^(mmdet|mmyolo|mmcv)\.")
+_TRAINING_KEYS = (
+    *("assigner", "sampler", "allowed_border", "pos_weight", "debug", "smoothl1_beta", "neg_pos_ratio"),
+    *("isr", "carl", "initial_epoch", "initial_assigner", "alpha", "beta"),
+)
 _MAX_IOU_KEYS = (
     *("type", "pos_iou_thr", "neg_iou_thr", "min_pos_iou", "gt_max_assign_all", "match_low_quality"),
     *("ignore_iof_thr", "ignore_wrt_candidates", "gpu_assign_thr", "iou_calculator"),
@@ -34,18 +63,44 @@ _MAX_IOU_KEYS = (
 
 def to_recipe(config: Section) -> Recipe:
     """Return the recipe of a config's `model`."""
-    model = config["model"]
+    config = Section(_unscoped(config.values), notes=config.notes)
+    return _read(config, parts.detector(config)).replace(framework="mmdet")
+
+
+def _read(config: Section, model: Section) -> Recipe:
     if "rpn_head" in model:
-        recipe = _two_stage(config)
-    elif "bbox_head" in model:
-        head = model["bbox_head"]
-        kind = head.choice("type", _HEADS, _implied_head(head))
-        recipe = _yolo(config) if kind == "YOLOV3Head" else _one_stage(config, kind)
-    else:
+        head = model["rpn_head"]
+        if head.choice("type", ("RPNHead", "FCOSHead"), "RPNHead") == "RPNHead":
+            return _two_stage(config, head)
+        head.note("type", "The recipe is that first stage alone.")
+        return mmdet_points.fcos(config, head)
+    if "bbox_head" not in model:
         raise AnchorkitError(
             "has no model with a bbox_head or an rpn_head, so no anchors. Give a detector's config."
         )
-    return recipe.replace(framework="mmdet")
+    head = model["bbox_head"]
+    if "head_module" in head:
+        return mmyolo.to_recipe(config, head)
+    kind = head.choice("type", (*_ANCHOR_HEADS, *_FCOS_HEADS, "YOLOV3Head", "YOLOXHead"), _implied_head(head))
+    if kind in _MASK_HEADS:
+        head.note("type", "The recipe has no masks, so it samples about a box's centre and not its mask's.")
+    if kind == "VFNetHead" and not head.get("use_atss", bool, True):
+        anchors = head.get("anchor_generator", dict, _VFNET_ANCHORS)
+        head, kind = replace(head, values={**head.values, "strides": anchors.get("strides")}), "FCOSHead"
+    if kind in _FCOS_HEADS:
+        return mmdet_points.fcos(config, head)
+    if kind == "YOLOXHead":
+        return mmdet_points.yolox(config, head)
+    return _yolo(config, head) if kind == "YOLOV3Head" else _one_stage(config, head, kind)
+
+
+def _unscoped(value: Any) -> Any:
+    """Drop the package from the names of types, as in 'mmdet.FocalLoss'."""
+    if isinstance(value, dict):
+        return {key: _unscoped(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return type(value)(map(_unscoped, value))
+    return _SCOPE.sub("", value) if isinstance(value, str) else value
 
 
 def _implied_head(head: Section) -> str:
@@ -55,69 +110,78 @@ def _implied_head(head: Section) -> str:
     return "SSDHead" if head["anchor_generator"].values.get("type") == "SSDAnchorGenerator" else "RetinaHead"
 
 
-def _stage(config: Section, key: str) -> Section:
-    """Return train_cfg or test_cfg, which stood beside the model before version 2.9."""
-    beside = key not in config["model"] and "type" not in config[key]
-    return config[key] if beside and key in config else config["model"][key]
-
-
-def _one_stage(config: Section, kind: str) -> Recipe:
-    head, train, test = config["model"]["bbox_head"], _stage(config, "train_cfg"), _stage(config, "test_cfg")
-    generator = read_generator(head["anchor_generator"])
-    if kind == "SSDHead":
+def _one_stage(config: Section, head: Section, kind: str) -> Recipe:
+    train, test = parts.stage(config, "train_cfg"), parts.stage(config, "test_cfg")
+    by_default = kind == "VFNetHead" and "anchor_generator" not in head
+    generator = read_generator(Section(_VFNET_ANCHORS) if by_default else head["anchor_generator"])
+    if kind in _MINING_HEADS:
         side = head["anchor_generator"].get("input_size", Count, max(generator.strides))
         resize = read_resize(config, Stretch((side, side)))
         stock: Any = IoUAssigner(0.5, 0.5, "claim-first")
-        box_loss: Any = SmoothL1Loss(train.get("smoothl1_beta", NonNegative, 1))
-        criterion = AnchorLoss(SoftmaxLoss(), HardNegativeMiner(train.get("neg_pos_ratio", Positive, 3)))
+        box_loss: BoxLoss = SmoothL1Loss(train.get("smoothl1_beta", NonNegative, 1))
+        miner = HardNegativeMiner(train.get("neg_pos_ratio", Positive, 3))
+        criterion = AnchorLoss(SoftmaxLoss(), miner, box_weight=parts.weight(head, "loss_bbox", 1))
     else:
         resize = read_resize(config, ShortSide())
-        stock = ATSSAssigner() if kind == "ATSSHead" else IoUAssigner(0.4, 0.5, "claim-ties")
+        stock = ATSSAssigner() if kind in _ATSS_HEADS else IoUAssigner(0.4, 0.5, "claim-ties")
         box_loss, criterion = _box_loss(head), _criterion(head, train, FocalLoss(), None)
-    if kind == "ATSSHead":
-        head.note(
-            "type", "The recipe has its anchors and assignment, but no centerness in the loss or the scores."
+    if departure := _ANCHOR_HEADS[kind]:
+        head.note("type", departure)
+    if kind in _OWN_CODER_HEADS:
+        head.note("type", "The recipe has its anchors and assignment, with RetinaNet's coder and scores.")
+    rule = train["assigner"]
+    if kind == "ATSSVLFusionHead":  # Its IoU adds that pixel back, and one to the box.
+        rule = replace(
+            rule, values={key: value for key, value in rule.values.items() if key != "iou_calculator"}
         )
+    assigner = _task_aligned(train) if kind == "TOODHead" else _assigner(rule, stock)
     softmax = isinstance(criterion.classification, SoftmaxLoss)
     return Recipe(
         num_classes=head.get("num_classes", Count, 80),
         resize=resize,
         generator=generator,
-        **_matching(train, stock),
-        coder=_coder(head),
+        assigner=assigner,
+        border=_border(train),
+        coder=DeltaCoder((10, 10, 5, 5)) if kind in _OWN_CODER_HEADS else _coder(head),
         box_loss=box_loss,
         criterion=criterion,
         selector=TopPerLevel(
             test.get("score_thr", Fraction, 0.05),
-            _cap(test, "nms_pre", 1000),
+            parts.cap(test, "nms_pre", 1000),
             "softmax" if softmax else "sigmoid",
         ),
-        postprocess=_postprocess(head, test, "class", 100),
-        nms=_nms(test, 0.5),
+        postprocess=parts.postprocess(head, test, "class", 100),
+        nms=parts.nms(test, 0.5),
     )
 
 
-def _two_stage(config: Section) -> Recipe:
-    model, train, test = config["model"], _stage(config, "train_cfg"), _stage(config, "test_cfg")
-    head, proposals = model["rpn_head"], train["rpn_proposal"]
-    head.choice("type", ["RPNHead"], "RPNHead")
+def _two_stage(config: Section, head: Section) -> Recipe:
+    model, train, test = (
+        parts.detector(config),
+        parts.stage(config, "train_cfg"),
+        parts.stage(config, "test_cfg"),
+    )
+    proposals = train["rpn_proposal"]
     criterion = _criterion(head, train["rpn"], FocalLoss(None, 0), BalancedSampler(256, 0.5))
-    softmax, nms = isinstance(criterion.classification, SoftmaxLoss), _nms(test["rpn"], 0.7)
+    softmax, nms = isinstance(criterion.classification, SoftmaxLoss), parts.nms(test["rpn"], 0.7)
     proposals["nms"].expect("iou_threshold", nms.iou_threshold)
     num_classes, box_head = _box_head(model["roi_head"], train, test["rcnn"])
     return Recipe(
         num_classes=num_classes,
         resize=read_resize(config, ShortSide()),
         generator=read_generator(head["anchor_generator"]),
-        **_matching(train["rpn"], IoUAssigner(0.3, 0.7, "claim-ties", 0.3)),
+        assigner=_assigner(train["rpn"]["assigner"], IoUAssigner(0.3, 0.7, "claim-ties", 0.3)),
+        border=_border(train["rpn"]),
         coder=_coder(head),
         box_loss=_box_loss(head),
         criterion=criterion,
-        selector=TopPerLevel(None, _cap(test["rpn"], "nms_pre", 1000), "softmax" if softmax else "sigmoid"),
-        postprocess=_postprocess(head, test["rpn"], "level", 1000),
+        selector=TopPerLevel(
+            None, parts.cap(test["rpn"], "nms_pre", 1000), "softmax" if softmax else "sigmoid"
+        ),
+        postprocess=parts.postprocess(head, test["rpn"], "level", 1000),
         nms=nms,
         training_proposals=TrainingProposals(
-            _cap(proposals, "nms_pre", 2000), None, proposals.get("max_per_img", Count, 1000)
+            parts.cap(proposals, "nms_pre", 2000), None, proposals.get("max_per_img", Count, 1000)
         ),
         box_head=box_head,
     )
@@ -151,8 +215,8 @@ def _box_head(roi: Section, train: Section, test: Section) -> tuple[int, BoxHead
             coder=_coder(head, (0.1, 0.1, 0.2, 0.2)),
             box_loss=_box_loss(head, 1),
             score_threshold=test.get("score_thr", Fraction, 0.05),
-            postprocess=Postprocess(max_detections=_cap(test, "max_per_img", 100)),
-            nms=_nms(test, 0.5),
+            postprocess=Postprocess(max_detections=parts.cap(test, "max_per_img", 100)),
+            nms=parts.nms(test, 0.5),
         )
     except AnchorkitError as error:
         roi.notes.append(f"The RPN is read in full, but box_head is the standard one, because {error}")
@@ -165,21 +229,18 @@ def _first_of(section: Section, key: str) -> Section:
     return Section({**section.values, key: first}, section.prefix, section.notes)
 
 
-def _yolo(config: Section) -> Recipe:
-    head, test = config["model"]["bbox_head"], _stage(config, "test_cfg")
-    if "assigner" in (train := _stage(config, "train_cfg")):
-        raise train["assigner"].refusal(
-            "type",
-            "anchorkit cannot express mmdetection's YOLO assignment. To study these anchors under "
-            "darknet's, set the model's train_cfg to None.",
-        )
+def _yolo(config: Section, head: Section) -> Recipe:
+    rule, test = parts.stage(config, "train_cfg")["assigner"], parts.stage(config, "test_cfg")
     head["anchor_generator"].choice("type", ["YOLOAnchorGenerator"])
-    config.notes.append("The recipe has this YOLOV3Head's anchors, with darknet's assignment and box loss.")
+    if not rule.values:
+        config.notes.append("The config has no train_cfg, so the recipe has darknet's assignment.")
+    config.notes.append("The recipe has darknet's box loss, which weighs the sides half as much as this one.")
     return preset(
         "yolov3",
         num_classes=head.get("num_classes", Count, 80),
         resize=read_resize(config, ShortSide(608, 608)),
         generator=read_generator(head["anchor_generator"]),
+        assigner=_grid_assigner(rule) if rule.values else ShapeAssigner(),
         criterion=DarknetLoss(
             box_weight=head["loss_xy"].get("loss_weight", NonNegative, 1),
             objectness_weight=head["loss_conf"].get("loss_weight", NonNegative, 1),
@@ -187,21 +248,37 @@ def _yolo(config: Section) -> Recipe:
             favour_small_boxes=False,
         ),
         selector=ObjectnessGate(test.get("score_thr", Fraction, 0.05), multi_label=True),
-        max_detections=_cap(test, "max_per_img", 100),
-        nms=_nms(test, 0.45),
+        max_detections=parts.cap(test, "max_per_img", 100),
+        nms=parts.nms(test, 0.45),
     )
 
 
-def _matching(train: Section, stock: IoUAssigner | ATSSAssigner) -> dict[str, Any]:
-    train.allow_only(
-        ("assigner", "sampler", "allowed_border", "pos_weight", "debug", "smoothl1_beta", "neg_pos_ratio")
+def _grid_assigner(rule: Section) -> GridAssigner:
+    rule.choice("type", ["GridAssigner"], "GridAssigner")
+    rule.allow_only(
+        ("type", "pos_iou_thr", "neg_iou_thr", "min_pos_iou", "gt_max_assign_all", "iou_calculator")
     )
+    rule.require("gt_max_assign_all", True)
+    rule.require("iou_calculator", {"type": "BboxOverlaps2D"})
+    return GridAssigner(
+        rule.get("neg_iou_thr", Fraction),
+        rule.get("pos_iou_thr", Fraction),
+        rule.get("min_pos_iou", Fraction, 0),
+    )
+
+
+def _task_aligned(train: Section) -> TaskAlignedAssigner:
+    train["assigner"].choice("type", ["TaskAlignedAssigner"], "TaskAlignedAssigner")
+    parts.note_warm_up(train)
+    powers = train.get("alpha", NonNegative, 1), train.get("beta", Positive, 6)
+    return TaskAlignedAssigner(train["assigner"].get("topk", Count, 13), *powers, "iou", min_side=0)
+
+
+def _border(train: Section) -> Border | None:
+    train.allow_only(_TRAINING_KEYS)
     train.expect("pos_weight", -1)
     margin = train.get("allowed_border", float, -1)
-    return {
-        "assigner": _assigner(train["assigner"], stock),
-        "border": Border(margin, before_matching=True) if margin >= 0 else None,
-    }
+    return Border(margin, before_matching=True) if margin >= 0 else None
 
 
 def _assigner(rule: Section, stock: IoUAssigner | ATSSAssigner) -> IoUAssigner | ATSSAssigner:
@@ -236,20 +313,13 @@ def _coder(head: Section, stds: tuple[float, ...] = (1, 1, 1, 1)) -> DeltaCoder:
     return DeltaCoder((1 / x, 1 / y, 1 / width, 1 / height))
 
 
-def _box_loss(head: Section, default_beta: float = 1 / 9) -> SmoothL1Loss | IoULoss:
+def _box_loss(head: Section, default_beta: float = 1 / 9) -> BoxLoss:
     loss = head["loss_bbox"]
     kind = loss.get("type", str, None)
-    if kind in _IOU_LOSSES:
-        return IoULoss(_IOU_LOSSES[kind])
-    if kind == "IoULoss" and (loss.values.get("mode") == "linear" or loss.values.get("linear")):
-        return IoULoss("iou")
-    if kind in (None, "SmoothL1Loss", "L1Loss"):
-        head.expect("reg_decoded_bbox", False)
-        return SmoothL1Loss(
-            0 if kind == "L1Loss" else loss.get("beta", NonNegative, 1 if kind else default_beta)
-        )
-    loss.note("type", "The recipe uses L1 instead.")
-    return SmoothL1Loss(0)
+    if kind not in (None, "SmoothL1Loss", "L1Loss"):
+        return parts.iou_loss(loss, SmoothL1Loss(0))
+    head.expect("reg_decoded_bbox", False)
+    return SmoothL1Loss(0 if kind == "L1Loss" else loss.get("beta", NonNegative, 1 if kind else default_beta))
 
 
 def _criterion(
@@ -284,24 +354,3 @@ def _sampler(train: Section, stock: BalancedSampler | None) -> BalancedSampler |
     sampler.expect("type", "RandomSampler")
     sampler.expect("neg_pos_ub", -1)
     return BalancedSampler(sampler.get("num", Count), sampler.get("pos_fraction", Fraction))
-
-
-def _postprocess(head: Section, test: Section, within: Any, cap: int) -> Postprocess:
-    min_side = test.get("min_bbox_size", float, 0)
-    return Postprocess(
-        clip="before-nms" if head["bbox_coder"].get("clip_border", bool, True) else "never",
-        min_side=min_side if min_side >= 0 else None,
-        suppress_within="image" if test["nms"].get("class_agnostic", bool, False) else within,
-        max_detections=_cap(test, "max_per_img", cap),
-    )
-
-
-def _nms(test: Section, threshold: float) -> NMS:
-    test["nms"].expect("type", "nms")
-    return NMS(test["nms"].get("iou_threshold", Fraction, test.get("nms_thr", Fraction, threshold)))
-
-
-def _cap(section: Section, key: str, default: int) -> int | None:
-    """Return a limit on a count. -1 means none."""
-    count: int = section.get(key, int, default)
-    return count if count > 0 else None

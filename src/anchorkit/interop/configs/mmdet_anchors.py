@@ -1,20 +1,17 @@
-"""What an mmdetection config says of the anchors: its generator, and the resize in its pipelines."""
+"""mmdetection's anchor generators."""
 
-from collections.abc import Iterator
 from typing import Annotated, Any
 
 import msgspec
 
 from anchorkit.geometry.generators import Numbers, ShapeAnchors, Shapes, SizeRatioAnchors, SSDPriors
-from anchorkit.geometry.resize import ShortSide, Side, Stretch
+from anchorkit.geometry.resize import Side
 from anchorkit.interop.configs.section import Section
 from anchorkit.part import Count, Fraction, NonNegative, Positive
 
 # A list, because msgspec crashes on a union of a bounded number and a tuple of fixed length.
 _Pair = Annotated[list[Count], msgspec.Meta(min_length=2, max_length=2)]
 _Strides = Annotated[list[Count | _Pair], msgspec.Meta(min_length=1, max_length=32)]
-_Scale = tuple[Side, Side]
-_Scales = Annotated[list[_Scale], msgspec.Meta(min_length=1)]
 
 _KEYS = {
     "AnchorGenerator": (
@@ -33,12 +30,14 @@ _KEYS = {
 }
 # The first level's size in hundredths of the input, by the input's size and the second level's.
 _FIRST_SSD_SIZE = {(300, 15): 7, (300, 20): 10, (512, 10): 4, (512, 15): 7}
-_RESIZES = "Resize", "RandomResize", "RandomChoiceResize", "FixScaleResize", "MultiScaleFlipAug"
 
 
 def read_generator(generator: Section) -> SizeRatioAnchors | SSDPriors | ShapeAnchors:
     kind = generator.choice("type", _KEYS)
     generator.allow_only(("type", "strides", "use_box_type", *_KEYS[kind]))
+    listed = generator.get("strides", list[Any])
+    if any(isinstance(step, float) and step % 1 for step in listed):
+        raise generator.refusal("strides", "anchorkit's strides are whole pixels. Round them.")
     pairs = [step if isinstance(step, list) else (step, step) for step in generator.get("strides", _Strides)]
     if any(x != y for x, y in pairs):
         raise generator.refusal("strides", "anchorkit has one stride for both axes. Make them equal.")
@@ -115,62 +114,3 @@ def _priors(generator: Section, strides: tuple[int, ...]) -> SSDPriors:
     step = (high - low) // (len(strides) - 2)
     hundredths = _FIRST_SSD_SIZE[side, low], *range(low, high + step + 1, step)
     return SSDPriors(tuple(side * share // 100 for share in hundredths), ratios, strides)
-
-
-def read_resize(config: Section, default: ShortSide | Stretch) -> ShortSide | Stretch:
-    """Return the test pipeline's resize, unless training never uses that size."""
-    tested = _resizes(config, "test_dataloader", "val_dataloader", "data.test", "test_pipeline")
-    trained = _resizes(config, "train_dataloader", "data.train", "train_pipeline")
-    if not tested and not trained:
-        if any(key in config for key in ("train_dataloader", "test_dataloader", "data")):
-            config.notes.append(f"No pipeline has a Resize with a scale, so the recipe takes {default}.")
-        return default
-    step, scales = (tested or trained)[0]
-    scale = max(scales, key=min)
-    # A ratio_range spreads the sizes, and a later resize rescales crops, so only a plain one can be compared.
-    if len(trained) == 1 and "ratio_range" not in trained[0][0]:
-        sides = [min(size) for size in trained[0][1]]
-        if not min(sides) <= min(scale) <= max(sides):
-            step, scale = trained[0][0], max(trained[0][1], key=min)
-            config.notes.append(
-                f"Training and testing resize differently, and the recipe takes training's {scale}."
-            )
-    if step.get("keep_ratio", bool, "img_scale" in step):  # The default changed with the key's name, in 3.0.
-        multiple = config["model"]["data_preprocessor"].get("pad_size_divisor", Side, None)
-        padding = multiple or (1 if "data_preprocessor" in config["model"] else 32)
-        return ShortSide(min(scale), max(scale), pad_multiple=padding)
-    return Stretch((scale[1], scale[0]))
-
-
-def _resizes(config: Section, *places: str) -> list[tuple[Section, list[tuple[int, int]]]]:
-    """Return each resizing step and its (width, height) scales, from the first of `places` that has any."""
-    for place in places:
-        outer, _, inner = place.rpartition(".")
-        found = []
-        for values in _mappings((config[outer] if outer else config).values.get(inner)):
-            if values.get("type") in _RESIZES:
-                # In version 2, MultiScaleFlipAug holds the scale and the Resize inside it holds keep_ratio.
-                nested = [m for m in _mappings(values.get("transforms")) if m.get("type") == "Resize"]
-                step = Section({**(nested[0] if nested else {}), **values}, f"{place}: {values['type']}.")
-                for key in ("scale", "scales", "img_scale"):
-                    if key in step:
-                        found.append((step, _scales(step, key)))
-        if found:
-            return found
-    return []
-
-
-def _scales(step: Section, key: str) -> list[tuple[int, int]]:
-    value = step.values[key]
-    if isinstance(value, int):
-        return [(step.get(key, Side),) * 2]
-    several = isinstance(value, list | tuple) and any(isinstance(item, list | tuple) for item in value)
-    return step.get(key, _Scales) if several else [step.get(key, _Scale)]
-
-
-def _mappings(value: Any) -> Iterator[dict[str, Any]]:
-    if isinstance(value, dict):
-        yield value
-        value = list(value.values())
-    for item in value if isinstance(value, list | tuple) else ():
-        yield from _mappings(item)

@@ -2,16 +2,24 @@
 
 import dataclasses
 import textwrap
+from collections.abc import Collection
 
 import numpy as np
 
 from anchorkit.assign.atss import ATSSAssigner
+from anchorkit.assign.grid import GridAssigner
+from anchorkit.assign.iou import IoUAssigner
 from anchorkit.errors import AnchorkitError
 from anchorkit.geometry.generators import AnchorGenerator, ShapeAnchors, SizeRatioAnchors, SSDPriors
 from anchorkit.interop.configs import writing
 from anchorkit.interop.configs.writing import Export, block, literal
 from anchorkit.recipes.recipe import Recipe
 
+_STAGES = 4, 8, 16, 32
+_YOLO_STRIDES = 8, 16, 32
+_RETINA_STRIDES = 8, 16, 32, 64, 128
+_RPN_STRIDES = [(4, 8, 16, 32, 64), (16,)]  # on an FPN, and on C4 or DC5
+_SSD_STRIDES = [(8, 16, 32, 64, 100, 300), (8, 16, 32, 64, 128, 256, 512), (16, 32, 64, 107, 160, 320)]
 _USAGE = "# Save this beside your config, and name that here:\n# _base_ = 'your_config.py'\n"
 
 
@@ -27,7 +35,11 @@ def export(recipe: Recipe) -> Export:
             _call("anchor_generator", *generator),
             f"featmap_strides={literal(shapes.strides[::-1])}",
         )
-        return Export(_model(head), shapes, writing.other_rule(recipe, "mmdet"))
+        notes = _unknown_neck(shapes.strides, [_YOLO_STRIDES])
+        if type(rule := recipe.assigner) is not GridAssigner:
+            return Export(_model(head), shapes, (*writing.other_rule(recipe, "mmdet"), *notes))
+        assigner = _call("assigner", "type='GridAssigner'", *_thresholds(rule))
+        return Export(_model(head, _call("train_cfg", assigner)), shapes, notes)
 
     built: AnchorGenerator
     if type(anchors) is SSDPriors:
@@ -39,16 +51,48 @@ def export(recipe: Recipe) -> Export:
         raise AnchorkitError(
             f"it has nothing like {type(anchors).__name__}. Use one of anchorkit's generators."
         )
-    notes: tuple[str, ...] = ()
+    neck, notes = _neck(recipe)
     if isinstance(built, ShapeAnchors) and getattr(anchors, "offset", 0.5) != 0.5:
-        notes = (
+        notes += (
             "Only mmdet's YOLOAnchorGenerator takes other shapes on each level, and it centres them in their "
             "cells. Fit a recipe with offset=0.5 to get the very same anchors there.",
         )
     head = _call("rpn_head" if recipe.box_head else "bbox_head", _call("anchor_generator", *generator))
     rules = _rules(recipe)
     train = _call("train_cfg", *([_call("rpn", *rules)] if recipe.box_head else rules))
-    return Export(_model(head, train), built, notes)
+    return Export(_model(*neck, head, train), built, notes)
+
+
+def _neck(recipe: Recipe) -> tuple[list[str], tuple[str, ...]]:
+    """Return the settings under which the model's maps have the recipe's strides, or else a warning."""
+    strides = recipe.generator.strides
+    if type(recipe.generator) is SSDPriors:
+        return [], _unknown_neck(strides, _SSD_STRIDES)
+    stock = _RPN_STRIDES if recipe.box_head else [_RETINA_STRIDES]
+    doubling = strides == tuple(strides[0] << level for level in range(len(strides)))
+    if strides in stock or not doubling or strides[0] not in _STAGES:
+        return [], _unknown_neck(strides, stock)
+    used = [stride for stride in _STAGES if stride in strides]
+    first, last = _STAGES.index(used[0]), _STAGES.index(used[-1])
+    settings = [
+        f"# For an FPN on four stages, of strides {literal(_STAGES)}. Any other neck must give these maps too.",
+        _call("neck", f"start_level={first}", f"end_level={last}", f"num_outs={len(strides)}"),
+    ]
+    if recipe.box_head:  # A model with no masks passes over the second extractor.
+        maps = f"featmap_strides={literal(used)}"
+        settings.append(
+            _call("roi_head", _call("bbox_roi_extractor", maps), _call("mask_roi_extractor", maps))
+        )
+    return settings, ()
+
+
+def _unknown_neck(strides: tuple[int, ...], stock: Collection[tuple[int, ...]]) -> tuple[str, ...]:
+    if strides in stock:
+        return ()
+    return (
+        f"No stock model of this kind has the strides {list(strides)}, and the export cannot set them. Make "
+        "your backbone and neck give those maps: mmdetection does not check, and would misplace the anchors.",
+    )
 
 
 def _call(name: str, *arguments: str) -> str:
@@ -128,6 +172,14 @@ def _priors(recipe: Recipe, priors: SSDPriors) -> tuple[list[str], SSDPriors]:
     return arguments, SSDPriors(sizes, priors.ratios, priors.strides)
 
 
+def _thresholds(assigner: IoUAssigner | GridAssigner) -> list[str]:
+    return [
+        f"pos_iou_thr={assigner.positive_iou!r}",
+        f"neg_iou_thr={assigner.background_iou!r}",  # It must be a float: an integer is silently passed over.
+        f"min_pos_iou={assigner.min_promoted_iou!r}",
+    ]
+
+
 def _rules(recipe: Recipe) -> list[str]:
     border = recipe.border
     if border is not None and not border.before_matching:
@@ -139,9 +191,7 @@ def _rules(recipe: Recipe) -> list[str]:
     assigner = writing.iou_assigner(recipe, ("ties", "claim-ties", "claim-first", "bipartite", "none"))
     arguments = [
         "type='MaxIoUAssigner'",
-        f"pos_iou_thr={assigner.positive_iou!r}",
-        f"neg_iou_thr={assigner.background_iou!r}",  # It must be a float: an integer is silently passed over.
-        f"min_pos_iou={assigner.min_promoted_iou!r}",
+        *_thresholds(assigner),
         f"match_low_quality={assigner.promotion != 'none'}",
         f"gt_max_assign_all={assigner.promotion not in ('claim-first', 'bipartite')}",
     ]

@@ -1,10 +1,11 @@
 """A recipe's anchors as Python that builds torchvision's generator. `recipe_from_model` is the way in."""
 
 import dataclasses
+from typing import Any
 
 from anchorkit.errors import AnchorkitError
 from anchorkit.geometry.generators import SizeRatioAnchors, SSDPriors
-from anchorkit.geometry.resize import ShortSide, Stretch
+from anchorkit.geometry.resize import PaddedStretch, Rescale, Resize, ShortSide, Stretch
 from anchorkit.interop.configs import writing
 from anchorkit.interop.configs.writing import Export, block, literal
 from anchorkit.recipes.recipe import Recipe
@@ -13,33 +14,53 @@ _RETINANET = """\
 # Pass it to the constructor, which sizes the head for its {count} anchors a cell:
 #   from torchvision.models.detection import RetinaNet
 #   model = RetinaNet(backbone, num_classes, anchor_generator=anchor_generator,
-#                     bg_iou_thresh={low}, fg_iou_thresh={high}, {size})
-# A ready-made model, such as retinanet_resnet50_fpn({size}), needs a new head as well:
+#                     bg_iou_thresh={low}, fg_iou_thresh={high},
+#                     {keywords})
+# A ready-made model, such as retinanet_resnet50_fpn() or its v2, keeps all but its head's last layers:
 #   from torchvision.models.detection.retinanet import RetinaNetHead
 #   model.anchor_generator = anchor_generator
-#   model.head = RetinaNetHead(model.backbone.out_channels, {count}, num_classes)
+#   model.proposal_matcher.low_threshold, model.proposal_matcher.high_threshold = {low}, {high}
+{transform}
+#   new = RetinaNetHead(model.backbone.out_channels, {count}, num_classes)
+#   classes = model.head.classification_head
+#   classes.num_anchors, classes.num_classes = {count}, num_classes
+#   classes.cls_logits = new.classification_head.cls_logits
+#   model.head.regression_head.bbox_reg = new.regression_head.bbox_reg
 """
 _FASTER_RCNN = """\
 # Pass it to the constructor, which sizes the head for its {count} anchors a cell:
 #   from torchvision.models.detection import FasterRCNN
 #   model = FasterRCNN(backbone, num_classes, rpn_anchor_generator=anchor_generator,
-#                      rpn_bg_iou_thresh={low}, rpn_fg_iou_thresh={high}, {size})
-# A ready-made model, such as fasterrcnn_resnet50_fpn({size}), needs a new head as well:
+#                      rpn_bg_iou_thresh={low}, rpn_fg_iou_thresh={high},
+#                      {keywords})
+# A ready-made model, such as fasterrcnn_resnet50_fpn() or its v2, keeps all but its RPN's last layers:
 #   from torchvision.models.detection.rpn import RPNHead
 #   model.rpn.anchor_generator = anchor_generator
-#   model.rpn.head = RPNHead(model.backbone.out_channels, {count})
+#   model.rpn.proposal_matcher.low_threshold, model.rpn.proposal_matcher.high_threshold = {low}, {high}
+{transform}
+#   new = RPNHead(model.backbone.out_channels, {count})
+#   model.rpn.head.cls_logits, model.rpn.head.bbox_pred = new.cls_logits, new.bbox_pred
 """
 _SSD = """\
 # Pass it to the constructor, which sizes the head for its {counts} anchors a cell:
 #   from torchvision.models.detection.ssd import SSD
 #   model = SSD(backbone, anchor_generator, ({width}, {height}), num_classes, iou_thresh={high})
-# A ready-made model, such as ssd300_vgg16(), needs a new head as well:
+# A ready-made model, such as ssd300_vgg16() or ssdlite320_mobilenet_v3_large(), needs a new head as well:
+#   from functools import partial
+#   from torch import nn
 #   from torchvision.models.detection.ssd import SSDHead
+#   from torchvision.models.detection.ssdlite import SSDLiteHead
 #   model.anchor_generator = anchor_generator
+#   model.proposal_matcher.low_threshold = model.proposal_matcher.high_threshold = {high}
 #   model.transform.fixed_size = ({width}, {height})
-#   channels = [layer.in_channels for layer in model.head.regression_head.module_list]
-#   model.head = SSDHead(channels, {counts}, num_classes)
+#   levels = model.head.regression_head.module_list
+#   if isinstance(model.head, SSDLiteHead):
+#       norm = partial(nn.BatchNorm2d, eps=0.001, momentum=0.03)
+#       model.head = SSDLiteHead([level[-1].in_channels for level in levels], {counts}, num_classes, norm)
+#   else:
+#       model.head = SSDHead([level.in_channels for level in levels], {counts}, num_classes)
 """
+_STILL_RESIZES = "torchvision skips the resize only in training. Set min_size and max_size for testing."
 
 
 def export(recipe: Recipe) -> Export:
@@ -51,11 +72,13 @@ def export(recipe: Recipe) -> Export:
     writing.no_border(recipe)
     if anchors.offset:
         raise AnchorkitError("its anchors lie on their cells' corners. Set offset=0.")
+    transform = _transform(recipe.resize)
     usage = (_FASTER_RCNN if recipe.box_head else _RETINANET).format(
         count=writing.anchors_per_cell(anchors),
         low=assigner.background_iou,
         high=assigner.positive_iou,
-        size=_size_keywords(recipe),
+        keywords=", ".join(f"{name}={value}" for name, value in transform.items()),
+        transform="\n".join(f"#   model.transform.{name} = {value}" for name, value in transform.items()),
     )
     text = f"""\
 from torchvision.models.detection.anchor_utils import AnchorGenerator
@@ -68,20 +91,22 @@ anchor_generator = AnchorGenerator(
 
 # The backbone must give one map for each of the strides {literal(anchors.strides)}.
 {usage}"""
-    return Export(
-        text, dataclasses.replace(anchors, order="ratio-first", rounding="corners", infer_strides=True)
-    )
+    built = dataclasses.replace(anchors, order="ratio-first", rounding="corners", infer_strides=True)
+    return Export(text, built, (_STILL_RESIZES,) if "_skip_resize" in transform else ())
 
 
-def _size_keywords(recipe: Recipe) -> str:
-    """Return the keywords that scale images as the recipe does. Its anchors suit only that scale."""
-    resize = recipe.resize
-    if isinstance(resize, ShortSide):
-        return f"min_size={resize.short_side}, max_size={resize.max_long_side}"
-    height, width = resize.input_size
-    if isinstance(resize, Stretch):
-        return f"fixed_size=({width}, {height})"
-    return f"min_size={min(height, width)}, max_size={max(height, width)}"
+def _transform(resize: Resize) -> dict[str, Any]:
+    """Return the transform's settings that scale and pad as the rule does. The anchors suit only that scale."""
+    padding = getattr(resize, "pad_multiple", 1 if isinstance(resize, Stretch) else 32)
+    settings = {"fixed_size": None, "size_divisible": padding}
+    if isinstance(resize, Stretch | PaddedStretch):
+        return settings | {"fixed_size": tuple(resize.place([(1, 1)]).resized[0, ::-1].tolist())}
+    if isinstance(resize, Rescale):
+        if resize.factor != 1:
+            raise AnchorkitError("it scales images to a size, and not by a factor. Set image_size.")
+        return settings | {"_skip_resize": True}
+    sides = (resize.short_side, resize.max_long_side) if isinstance(resize, ShortSide) else resize.input_size
+    return {"min_size": (min(sides),), "max_size": max(sides), **settings}
 
 
 def _default_boxes(recipe: Recipe, priors: SSDPriors) -> Export:

@@ -37,7 +37,7 @@ class SSDPatch(Patch, SSD):
     @staticmethod
     def describe(module: Any, owner: Any) -> Recipe:
         seen = _FAMILY.probe(module)
-        priors, size = _read_priors(module.anchor_generator), seen.resize.input_size
+        priors, size = _read_priors(module.anchor_generator), parts.read_resize(module.transform).input_size
         # In pixels of the model's own input. Rounding at the 14th digit only hides the product's last bit.
         sizes = [float(f"{scale * min(size):.14g}") for scale in priors.sizes]
         strides = seen.strides if priors.infer_strides else priors.strides

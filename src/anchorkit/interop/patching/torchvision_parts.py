@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -17,7 +18,7 @@ from anchorkit.errors import AnchorkitError
 from anchorkit.geometry.coders import DeltaCoder
 from anchorkit.geometry.generators import ShapeAnchors, SizeRatioAnchors
 from anchorkit.geometry.grid import AnchorGrid, Size
-from anchorkit.geometry.resize import ShortSide, Stretch
+from anchorkit.geometry.resize import PaddedStretch, Rescale, Resize, ShortSide, Stretch, stretch
 from anchorkit.interop.patching.cells import CellAnchors, read_cells
 from anchorkit.interop.patching.settings import grid_sizes
 from anchorkit.interop.patching.stock import require_stock
@@ -78,12 +79,12 @@ def describe_anchors(generator: Any, strides: tuple[int, ...]) -> SizeRatioAncho
     return cells.named(likely)
 
 
-def read_resize(transform: Any) -> ShortSide | Stretch:
+def read_resize(transform: Any) -> ShortSide | Stretch | PaddedStretch:
     """Return the transform's rule. Of several training sizes, the last, which is also the one for testing."""
     require_stock(transform, GeneralizedRCNNTransform)
     if transform.fixed_size is not None:
         width, height = transform.fixed_size
-        return Stretch((height, width))
+        return stretch((height, width), transform.size_divisible)
     return ShortSide(transform.min_size[-1], transform.max_size, "down", transform.size_divisible)
 
 
@@ -123,7 +124,7 @@ def anchors_under_head(
 class Probe(NamedTuple):
     """What a blank image shows about a model."""
 
-    resize: ShortSide | Stretch
+    resize: Resize
     strides: tuple[int, ...]
     grid_sizes: list[Size]
     num_logits: int
@@ -148,7 +149,11 @@ def probe(model: Any, count_logits: Callable[[Any, Size], int]) -> Probe:
         for module, training in modes:
             module.training = training
     grids = grid_sizes(feature_maps(features))
-    return Probe(resize, tuple(_stride(size, grid) for grid in grids), grids, num_logits)
+    trained: Resize = resize
+    if model.transform._skip_resize:
+        trained = Rescale(1, model.transform.size_divisible)
+        warnings.warn(f"The recipe has training's size: no resize. Testing uses {resize}.", stacklevel=5)
+    return Probe(trained, tuple(_stride(size, grid) for grid in grids), grids, num_logits)
 
 
 def _stride(size: Sequence[int], grid: Sequence[int]) -> int:

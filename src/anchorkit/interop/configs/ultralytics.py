@@ -1,0 +1,58 @@
+"""Ultralytics' model YAML, in: YOLOv8 to YOLO26, and its remakes of YOLOv3, v5 and v6."""
+
+from dataclasses import replace
+
+from anchorkit.errors import AnchorkitError
+from anchorkit.geometry.points import AnchorPoints
+from anchorkit.interop.configs.layers import Layer, check_levels, head_strides
+from anchorkit.interop.configs.section import Section
+from anchorkit.part import Count
+from anchorkit.recipes.presets import preset
+from anchorkit.recipes.recipe import Recipe
+
+# The heads that assign as Detect does, and what else each has.
+_HEADS = {
+    **dict.fromkeys(("detect", "v10detect")),
+    **dict.fromkeys(("segment", "segment26"), "masks"),
+    **dict.fromkeys(("pose", "pose26"), "keypoints"),
+    **dict.fromkeys(("worlddetect", "yoloedetect"), "prompts"),
+    **dict.fromkeys(("yoloesegment", "yoloesegment26"), "prompts or masks"),
+}
+_REFUSED = {
+    **dict.fromkeys(("obb", "obb26"), "assigns rotated boxes, and anchorkit's are upright"),
+    **dict.fromkeys(("classify", "depth", "semanticsegment"), "predicts no boxes"),
+    "rtdetrdecoder": "matches queries, and has no anchors",
+}
+
+
+def to_recipe(config: Section, layers: list[Layer]) -> Recipe:
+    """Return the recipe of a model YAML. `scales` changes only widths and depths, so one serves them all."""
+    head = layers[-1]
+    if head.kind not in _HEADS:
+        reason = _REFUSED.get(head.kind, "may assign otherwise")
+        raise AnchorkitError(
+            f"the last layer is {head.module!r:.60}, which {reason}. Give a detect, segment or pose model."
+        )
+    if not head.arguments or str(head.arguments[0]).lower() != "nc":
+        raise AnchorkitError(f"{head.module} must start its arguments with nc. Move its value to that key.")
+    if extra := _HEADS[head.kind]:
+        config.notes.append(f"The recipe has the boxes and classes of {head.module}, but no {extra}.")
+    if "anchors" in config:
+        config.note("anchors", f"{head.module} is not given them, so the recipe has anchor points.")
+
+    strides = head_strides(config, layers)
+    check_levels(config, strides)
+    always_two_heads = head.kind == "v10detect"  # It reads neither key.
+    two_heads = always_two_heads or config.get("end2end", bool, False)
+    min_side = strides[:2][-1]  # The second in the head's own order, or the only one.
+    recipe = preset(
+        "yolo26" if two_heads else "yolov8",
+        num_classes=config.get("nc", Count),
+        generator=AnchorPoints(tuple(sorted(strides))),
+        min_side=min_side,
+        bins=16 if always_two_heads else config.get("reg_max", Count, 16),
+    )
+    if recipe.one_to_one is None:
+        return recipe
+    second = replace(recipe.one_to_one.assigner, min_side=min_side)  # type: ignore[type-var]
+    return recipe.replace(one_to_one=replace(recipe.one_to_one, assigner=second))
