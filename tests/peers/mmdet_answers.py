@@ -1,4 +1,4 @@
-"""Ask the real mmdetection 3.3 about configs and assignments. mmcv-lite 2.1 is enough."""
+"""Ask the real mmdetection 3.3 about configs and assignments. mmcv-lite 2.0 is enough."""
 
 import importlib.machinery
 import importlib.util
@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 from unittest.mock import MagicMock
 
+import numpy as np
 import torch
 
 # mmdet imports mmcv's compiled operators, which mmcv-lite lacks and nothing here calls.
@@ -16,8 +17,10 @@ import mmdet
 from mmdet.models.task_modules import anchor_inside_flags
 from mmdet.registry import MODELS, TASK_UTILS
 from mmdet.structures import DetDataSample
+from mmdet.structures.bbox import HorizontalBoxes
 from mmdet.utils import register_all_modules
-from mmengine import Config
+from mmengine import Config, build_from_cfg
+from mmengine.dataset import Compose
 from mmengine.structures import InstanceData
 
 register_all_modules()
@@ -59,10 +62,61 @@ def matched(assigner, allowed_border, anchors, boxes):
 
 
 def stock_anchors(config, image_size):
-    head = config.model.get("rpn_head") or config.model.bbox_head
-    generator = TASK_UTILS.build(head.anchor_generator)
-    grids = [[-(-side // stride) for side in image_size] for stride, _ in generator.strides]
-    return torch.cat(generator.grid_priors(grids, device="cpu"))
+    """Return (A, 4) boxes or (A, 2) points, finest first."""
+    model = config.model.get("detector", config.model)
+    head = model.get("rpn_head") or model.bbox_head
+    if listed := head.get("anchor_generator") or head.get("prior_generator"):
+        generator = TASK_UTILS.build(listed)
+    else:
+        built = build_from_cfg(head, MODELS.parent.children[config.get("default_scope", "mmdet")])
+        generator = getattr(built, "atss_prior_generator", built.prior_generator)
+    levels = _priors(generator, image_size)
+    if "YOLOX" in head.type:  # It moves its points to the middle of their cells when it assigns.
+        levels = [level + stride / 2 for level, (stride, _) in zip(levels, generator.strides, strict=True)]
+    return torch.cat([level for _, level in sorted(zip(generator.strides, levels, strict=True))])
+
+
+def _priors(generator, image_size, **keywords):
+    return generator.grid_priors(_grids(generator, image_size), device="cpu", **keywords)
+
+
+def _grids(generator, image_size):
+    return [[-(-side // stride) for side in image_size] for stride, _ in generator.strides]
+
+
+def _head(model):
+    return MODELS.build(Config({**model["bbox_head"], "train_cfg": model.get("train_cfg")})._cfg_dict)
+
+
+def head_matched(model, boxes, image_size):
+    """Return (A,) box indices, finest first, from the targets of a FCOSHead or a YOLOV3Head."""
+    head, truth = _head(model), [InstanceData(bboxes=boxes, labels=torch.arange(len(boxes)))]
+    priors = _priors(head.prior_generator, image_size)
+    if model["bbox_head"]["type"] == "FCOSHead":
+        labels = torch.cat(head.get_targets(priors, truth)[0])
+        return labels.masked_fill(labels == head.num_classes, -1)
+    flags = head.responsible_flags(_grids(head.prior_generator, image_size), boxes, "cpu")
+    [wanted], [background] = head.get_targets([priors], [flags], truth)
+    matched = torch.where(wanted[:, 4] > 0, wanted[:, 5:].argmax(dim=1), background.long() - 2)
+    return torch.cat(matched.split([len(level) for level in priors])[::-1])
+
+
+def simota_preferred(model, boxes, image_size):
+    """Return (G,): how many cells a YOLOXHead's assigner does not penalise, for each box."""
+    head = _head(model)
+    priors = torch.cat(_priors(head.prior_generator, image_size, with_stride=True))
+    priors[:, :2] += priors[:, 2:] / 2
+    return head.assigner.get_in_gt_and_in_center_info(priors, boxes)[1].sum(dim=0)
+
+
+def resized(pipeline, image_size):
+    """Return the image's height and width, as a box around all of it shows them, and then with padding."""
+    box = HorizontalBoxes([[0, 0, *image_size[::-1]]], torch.float32)
+    results = Compose(pipeline)(
+        {"img": np.zeros((*image_size, 3), np.uint8), "img_shape": image_size, "gt_bboxes": box}
+    )
+    left, top, right, bottom = results["gt_bboxes"].tensor[0].tolist()
+    return bottom - top, right - left, *results["img"].shape[:2]
 
 
 def head_losses(config, logits, deltas, targets, image_size):

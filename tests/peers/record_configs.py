@@ -2,7 +2,7 @@
 
     PYTHONPATH=tests python tests/peers/record_configs.py DETECTRON2_PYTHON
 
-mmdetection must be importable. docs/configs.md says how to install both.
+mmdetection must be importable. docs/contributing.md says how to install both.
 """
 
 import json
@@ -58,6 +58,21 @@ def record_mmdet(folder):
         rows = [mmdet_answers.matched(assigner, border, grid, image) for image in boxes]
         matches[case] = torch.stack(rows).to(torch.int8).numpy()
     np.savez_compressed(RECORDED / "mmdet-assigners.npz", boxes=boxes.numpy(), **matches)
+
+    boxes, size = cases.head_boxes(), cases.ASSIGNER_IMAGE_SIZE
+    answers = {
+        case: torch.stack([mmdet_answers.head_matched(model, image, size) for image in boxes]).to(torch.int8)
+        for case, model in cases.HEADS.items()
+    }
+    answers["yolox"] = torch.stack(
+        [mmdet_answers.simota_preferred(cases.YOLOX, image, size) for image in boxes]
+    )
+    np.savez_compressed(RECORDED / "mmdet-heads.npz", boxes=boxes, **answers)
+    sizes = {
+        case: [mmdet_answers.resized(steps, photo) for photo in cases.PHOTOS]
+        for case, steps in cases.RESIZES.items()
+    }
+    np.savez_compressed(RECORDED / "mmdet-resizes.npz", **sizes)
 
 
 if __name__ == "__main__":

@@ -17,6 +17,7 @@ _ONE_LEVEL = {"sizes": [24, 100.5, 300], "strides": [16]}
 
 _D2 = "COCO-Detection/{}_1x.yaml".format
 _RETINA = "retinanet/retinanet_r18_fpn_1x_coco.py"
+_YOLO = "yolo/yolov3_mobilenetv2_8xb24-320-300e_coco.py"
 _RPN = "rpn/rpn_r50_fpn_1x_coco.py"
 
 # For each framework and case: its stock config that the export is merged over, a preset, and keywords.
@@ -44,8 +45,12 @@ EXPORTS = {
             {"assigner": ak.ATSSAssigner(5)},
         ),
         "rpn": (_RPN, "faster-rcnn", {"border": ak.Border(0, before_matching=True)}),
+        "finer": (_RETINA, "retinanet", {"strides": [4, 8, 16, 32, 64]}),
+        "fewer": (_RETINA, "retinanet", {"sizes": [[32], [64]], "strides": [8, 16]}),
+        "coarser-rpn": (_RPN, "faster-rcnn", {"strides": [8, 16, 32, 64, 128]}),
+        "grid": (_YOLO, "yolov3", {"assigner": ak.GridAssigner(0.3, 0.6)}),
         "ssd": ("ssd/ssd300_coco.py", "ssd300", {}),
-        "yolo": ("yolo/yolov3_mobilenetv2_8xb24-320-300e_coco.py", "yolov4", {}),
+        "yolo": (_YOLO, "yolov4", {}),
     },
 }
 
@@ -94,6 +99,76 @@ ASSIGNERS = {
 }
 ASSIGNER_IMAGE_SIZE = 192, 256
 
+_FCOS = {"type": "FCOSHead", "num_classes": 40, "in_channels": 32, "feat_channels": 32}
+_SHAPES = [
+    [(116, 90), (156, 198), (90, 116)],
+    [(30, 61), (62, 45), (59, 119)],
+    [(10, 13), (16, 30), (33, 23)],
+]
+_YOLOV3 = {
+    "type": "YOLOV3Head",
+    "num_classes": 40,
+    "in_channels": [8] * 3,
+    "out_channels": [8] * 3,
+    "anchor_generator": {"type": "YOLOAnchorGenerator", "base_sizes": _SHAPES, "strides": [32, 16, 8]},
+}
+# Models whose heads assign by more than an assigner. Each box is given its index as its class.
+HEADS = {
+    "fcos": {"bbox_head": _FCOS},
+    "fcos-sampled": {"bbox_head": _FCOS | {"strides": [8, 16, 32, 64, 128], "center_sampling": True}},
+    "fcos-ranges": {
+        "bbox_head": _FCOS
+        | {"strides": [8, 16], "regress_ranges": ((8, 24), (24, 60))}
+        | {"center_sampling": True, "center_sample_radius": 1.0}
+    },
+    **{
+        f"grid-{low}": {
+            "bbox_head": _YOLOV3,
+            "train_cfg": {"assigner": _max_iou(low, high, min_pos_iou=least) | {"type": "GridAssigner"}},
+        }
+        for low, high, least in ((0.5, 0.5, 0), (0.25, 0.6, 0.3))
+    },
+}
+YOLOX = {
+    "bbox_head": {"type": "YOLOXHead", "num_classes": 40, "in_channels": 8},
+    "train_cfg": {"assigner": {"type": "SimOTAAssigner", "center_radius": 2.5}},
+}
+
+# Training pipelines' resizing steps, beside a test pipeline of (1333, 800).
+RESIZES = {
+    "square": [{"type": "Resize", "scale": (800, 800), "keep_ratio": True}],
+    "stretched": [{"type": "Resize", "scale": (1333, 800), "keep_ratio": False}],
+    "stretched-by-default": [{"type": "Resize", "scale": (800, 800)}],
+    "factor": [{"type": "Resize", "scale_factor": 0.75, "keep_ratio": True}],
+    "fixed": [{"type": "FixShapeResize", "width": 640, "height": 384}],
+    "fixed-with-ratio": [{"type": "FixShapeResize", "width": 640, "height": 384, "keep_ratio": True}],
+    "shortest-edge": [{"type": "ResizeShortestEdge", "scale": 500, "max_size": 700}],
+    "shortest-edge-alone": [{"type": "ResizeShortestEdge", "scale": (500, 900)}],
+    "halved": [{"type": "RandomResize", "scale": (1333, 800), "ratio_range": (0.5, 0.5), "keep_ratio": True}],
+    "padded": [
+        {"type": "Resize", "scale": (500, 300), "keep_ratio": True},
+        {"type": "Pad", "size_divisor": 128},
+    ],
+    "none": [{"type": "RandomFlip", "prob": 0.5}],
+}
+PHOTOS = (480, 640), (1000, 600), (333, 1000)
+
+YOLOV5_STRIDES = (4, 8, 16, 32, 64), (4, 8, 16), (16, 32), (8, 32), (8, 16, 32, 64, 128), (64,), (8, 16, 32)
+
+
+def yolov5_with_strides(strides):
+    shapes = [[(stride, 2.5 * stride), (3 * stride, stride)] for stride in strides]
+    return ak.preset("yolov5", shapes=shapes, strides=strides, level_weights=[1] * len(strides))
+
+
+def as_ultralytics_builds(recipe):
+    assigners = [recipe.assigner, *([recipe.one_to_one.assigner] if recipe.one_to_one else [])]
+    return {
+        "strides": list(recipe.generator.strides),
+        "bins": recipe.coder.bins,
+        "assigners": [[one.anchors_per_box, one.min_side] for one in assigners],
+    }
+
 
 def export_recipe(framework, case):
     _, name, keywords = EXPORTS[framework][case]
@@ -102,6 +177,13 @@ def export_recipe(framework, case):
 
 def export_image_size(recipe):
     return recipe.resize.input_size if isinstance(recipe.generator, ak.SSDPriors) else IMAGE_SIZE
+
+
+def head_boxes():
+    """Return `assigner_boxes`, inside the image, and with each image's first ten too small for most cells."""
+    boxes = assigner_boxes()
+    boxes[:, :10, 2:] = boxes[:, :10, :2].clamp(min=0) + torch.arange(1, 11)[:, None]
+    return boxes.clamp(min=0).minimum(torch.tensor(ASSIGNER_IMAGE_SIZE[::-1] * 2))
 
 
 def settings_of(text):

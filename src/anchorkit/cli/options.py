@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from anchorkit.data import Dataset
     from anchorkit.recipes.recipe import Recipe
 
-RECIPE_HELP = "A preset's name, a recipe file, or a detectron2, mmdetection, YOLOv5 or darknet config."
+RECIPE_HELP = "A preset's name, a recipe file, or a detectron2, mmdetection, YOLO or darknet config."
 
 Data = Annotated[Path, Parameter(help="A file or folder of COCO, Pascal VOC, YOLO or CSV annotations.")]
 RecipeOption = Annotated[str, Parameter(help=RECIPE_HELP)]

@@ -5,9 +5,11 @@ import warnings
 import pytest
 import torch
 import yaml
-from support.config_cases import FREE, settings_of
+from support import hosts
+from support.config_cases import FREE, YOLOV5_STRIDES, settings_of, yolov5_with_strides
 from torch import nn
 from torchvision.models.detection.image_list import ImageList
+from torchvision.models.detection.rpn import RPNHead
 
 import anchorkit as ak
 
@@ -137,17 +139,70 @@ def test_the_comments_build_a_working_torchvision_model(name):
 @pytest.mark.parametrize(
     ("resize", "expected"),
     [
-        (ak.ShortSide(60, 999), (60, 120)),
-        (ak.Stretch((64, 96)), (64, 96)),
-        (ak.Letterbox((96, 96)), (48, 96)),
+        (ak.ShortSide(60, 999), (60, 120, 64, 128)),
+        (ak.ShortSide(40, 999, pad_multiple=128), (40, 80, 128, 128)),
+        (ak.Stretch((70, 96)), (70, 96, 70, 96)),
+        (ak.PaddedStretch((70, 96)), (70, 96, 96, 96)),
+        (ak.Rescale(), (100, 200, 128, 224)),
+        (ak.Letterbox((96, 96)), (48, 96, 64, 96)),
     ],
 )
 def test_the_torchvision_model_scales_images_as_the_recipe_does(name, resize, expected):
     recipe = ak.preset(name, resize=resize)
     text = ak.export_config(recipe, "torchvision")
     names = run(text, {"backbone": Pyramid(recipe.generator.strides), "num_classes": 2})
-    images, _ = run(commented_code(text)[0], names)["model"].transform([torch.rand(3, 100, 200)])
-    assert images.image_sizes == [expected]
+    constructor, ready_made = commented_code(text)
+    stock = hosts.build(name, fixed_size=(50, 50))
+    for model in (run(constructor, names)["model"], run(ready_made, names | {"model": stock})["model"]):
+        images, _ = model.transform([torch.rand(3, 100, 200)])
+        assert (*images.image_sizes[0], *images.tensors.shape[2:]) == expected
+
+
+@pytest.mark.parametrize("family", ["retinanet-v2", "faster-rcnn", "ssd", "ssdlite"])
+def test_a_ready_made_model_takes_the_thresholds_and_keeps_its_kind_of_head(family):
+    model = hosts.build(family)
+    if family == "faster-rcnn":
+        model.rpn.head = RPNHead(hosts.WIDTH, 6, conv_depth=2)
+    low, ratios = (0.35, [[2, 3]] * 3) if family.startswith("ssd") else (0.2, [0.25, 1, 2, 4])
+    recipe = ak.recipe_from_model(model).replace(ratios=ratios, background_iou=low, positive_iou=0.35)
+    layers = [type(layer) for layer in model.modules()]
+    names = run(ak.export_config(recipe, "torchvision"), {"model": model, "num_classes": hosts.CLASSES})
+    run(commented_code(ak.export_config(recipe, "torchvision"))[1], names)
+    assert ak.recipe_from_model(model) == recipe
+    assert [type(layer) for layer in model.modules()] == layers
+    assert sum(model(*hosts.batch()).values()).isfinite()
+
+
+@pytest.mark.parametrize("strides", YOLOV5_STRIDES, ids=str)
+def test_yolov5_gets_layers_that_give_its_strides(write, strides):
+    recipe = yolov5_with_strides(strides)
+    text = ak.export_config(recipe, "yolov5")
+    assert "--cfg" in text and "anchors: line from the hyperparameter file" in text
+    document = yaml.safe_load(text)
+    assert ("head" in document) == (strides != (8, 16, 32))
+    del document["strides"]
+    assert ak.load_recipe(write("model.yaml", yaml.safe_dump(document))).generator == recipe.generator
+
+
+@pytest.mark.parametrize(
+    ("name", "keywords"),
+    [
+        ("retinanet", {"strides": [6, 12, 24, 48, 96]}),
+        ("ssd300", {"strides": [4, 8, 16, 32, 64, 128]}),
+        ("yolov3", {"strides": [4, 8, 16], "assigner": ak.GridAssigner()}),
+    ],
+)
+def test_a_neck_that_the_export_cannot_set_is_a_warning(name, keywords):
+    with pytest.warns(UserWarning, match="Make your backbone and neck give those maps"):
+        ak.export_config(ak.preset(name, **keywords), "mmdet")
+
+
+@pytest.mark.parametrize("resize", [ak.Letterbox((416, 416)), ak.Stretch((416, 416))])
+@pytest.mark.parametrize("name", ["yolov3", "yolov4"])
+def test_darknet_is_told_how_to_resize(write, name, resize):
+    text = ak.export_config(ak.preset(name, resize=resize), "darknet")
+    assert ("letter_box=1" in text) == isinstance(resize, ak.Letterbox)
+    assert ak.load_recipe(write("a.cfg", text)).resize == resize
 
 
 @pytest.mark.parametrize(
@@ -169,6 +224,8 @@ def test_the_torchvision_model_scales_images_as_the_recipe_does(name, resize, ex
         ("retinanet", {"sizes": [0.5]}, "torchvision", "larger sizes"),
         ("ssd300", {"image_size": (300, 400)}, "torchvision", "square"),
         ("yolov5", {"shapes": [[(90, 90)], [(30, 30)], [(9, 9)]]}, "yolov5", "reverse"),
+        ("yolov5", {"strides": [6, 12, 24]}, "yolov5", "Change strides"),
+        ("retinanet", {"resize": ak.Rescale(0.5)}, "torchvision", "image_size"),
         ("yolov3", {"image_size": 600}, "darknet", "multiple"),
         ("yolov3", {}, "darknt", "Did you mean 'darknet'"),
     ],

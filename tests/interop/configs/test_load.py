@@ -5,7 +5,16 @@ import pytest
 
 import anchorkit as ak
 
-SAMPLES = "detectron2.yaml", "mmdet.py", "yolov5.yaml", "darknet.cfg"
+SAMPLES = (
+    "detectron2.yaml",
+    "mmdet.py",
+    "yolov5.yaml",
+    "darknet.cfg",
+    "ultralytics.yaml",
+    "mmyolo.py",
+    "autoanchor.log",
+)
+pytestmark = pytest.mark.filterwarnings("ignore:.*names no model")
 AS_SAVED = {
     "bom": lambda text: "\ufeff" + text,
     "crlf": lambda text: text.replace("\n", "\r\n"),
@@ -45,7 +54,12 @@ def test_a_config_reads_the_same_however_it_was_saved(sample, write, name, chang
 
 @pytest.mark.parametrize(
     ("name", "change"),
-    [("darknet.cfg", str.upper), ("yolov5.yaml", str.upper), ("detectron2.yaml", str.lower)],
+    [
+        ("darknet.cfg", str.upper),
+        ("yolov5.yaml", str.upper),
+        ("ultralytics.yaml", str.upper),
+        ("detectron2.yaml", str.lower),
+    ],
 )
 def test_letter_case_does_not_matter(sample, write, name, change):
     path = sample(name)

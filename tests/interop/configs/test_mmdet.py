@@ -69,17 +69,65 @@ model = dict(bbox_head=dict(type='ATSSHead'),
     assert (recipe.assigner, recipe.num_classes) == (ak.ATSSAssigner(7), 7)
 
 
-def test_yolo_loads_only_without_mmdetections_own_assigner(write, refusal):
-    assert "GridAssigner" in refusal(write("a.py", YOLO.format("dict(assigner=dict(type='GridAssigner'))")))
-    with pytest.warns(UserWarning, match="darknet's assignment"):
-        recipe = ak.load_recipe(write("a.py", YOLO.format(None)))
+GRID = "dict(assigner=dict(type='GridAssigner', pos_iou_thr=0.6, neg_iou_thr=0.4))"
+
+
+@pytest.mark.filterwarnings("ignore:.*darknet's box loss")
+def test_yolo_has_mmdetections_assigner_or_without_one_darknets(write):
+    recipe = ak.load_recipe(write("a.py", YOLO.format(GRID)))
     assert recipe.generator == ak.ShapeAnchors([[(10, 20)], [(90, 60)]], [16, 32])
+    assert recipe.assigner == ak.GridAssigner(0.4, 0.6)
+    ak.save_recipe(recipe, stored := write("stored.yaml", ""))
+    assert ak.load_recipe(stored) == recipe
+    with pytest.warns(UserWarning, match="darknet's assignment"):
+        assert ak.load_recipe(write("a.py", YOLO.format(None))).assigner == ak.ShapeAssigner()
+
+
+@pytest.mark.filterwarnings("ignore:.*darknet's box loss")
+def test_an_early_config_keeps_its_stages_beside_the_model(write):
+    text = YOLO.replace("train_cfg={}, ", "") + f"train_cfg = {GRID}\ntest_cfg = dict(nms=dict(iou_thr=0.3))"
+    recipe = ak.load_recipe(write("a.py", text))
+    assert (recipe.assigner, recipe.nms) == (ak.GridAssigner(0.4, 0.6), ak.NMS(0.3))
+
+
+@pytest.mark.parametrize(
+    ("head", "warning"),
+    [("GFLHead", "RetinaNet's coder"), ("PISARetinaHead", "weigh the samples"), ("PAAHead", "candidates")],
+)
+def test_other_heads_on_the_same_rules_say_what_is_left_out(sample, head, warning):
+    plain = ak.load_recipe(sample("mmdet.py"))
+    with pytest.warns(UserWarning, match=warning):
+        recipe = ak.load_recipe(sample("mmdet.py", "RetinaHead", head))
+    assert (recipe.generator, recipe.assigner) == (plain.generator, plain.assigner)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_heads_whose_own_settings_choose_the_rule(write):
+    def read(head, train=""):
+        return ak.load_recipe(write("a.py", f"model = dict(bbox_head=dict({head}), train_cfg=dict({train}))"))
+
+    vfnet = read("type='VFNetHead'")
+    assert (vfnet.assigner, vfnet.generator.sizes[0]) == (ak.ATSSAssigner(9), (64,))
+    assert read("type='VFNetHead', use_atss=False").generator == ak.AnchorPoints((8, 16, 32, 64, 128))
+    anchors = "anchor_generator=dict(type='AnchorGenerator', scales=[8], ratios=[1], strides=[8])"
+    tood = read(f"type='TOODHead', {anchors}", "alpha=2, assigner=dict(type='TaskAlignedAssigner', topk=11)")
+    assert tood.assigner == ak.TaskAlignedAssigner(11, 2, 6, "iou", min_side=0)
+    yolox = read("type='YOLOXHead'", "assigner=dict(type='SimOTAAssigner', candidate_topk=7, cls_weight=2)")
+    assert yolox.assigner == ak.SimOTAAssigner(2.5, 7, 1.5)
+
+
+def test_a_trackers_detector_is_read(sample):
+    plain = ak.load_recipe(sample("mmdet.py"))
+    wrapped = sample("mmdet.py")
+    wrapped.write_text(wrapped.read_text() + "\nmodel = dict(type='ByteTrack', detector=model)")
+    assert ak.load_recipe(wrapped) == plain
 
 
 @pytest.mark.parametrize(
     ("step", "resize"),
     [
-        ("type='Resize', scale=(640, 480)", ak.Stretch((480, 640))),
+        ("type='Resize', scale=(640, 448)", ak.Stretch((448, 640))),
+        ("type='Resize', scale=(640, 480)", ak.PaddedStretch((480, 640), 64)),
         (
             "type='MultiScaleFlipAug', img_scale=(900, 500), "
             "transforms=[dict(type='Resize', keep_ratio=True)]",
@@ -90,6 +138,28 @@ def test_yolo_loads_only_without_mmdetections_own_assigner(write, refusal):
 def test_resize(sample, step, resize):
     path = sample("mmdet.py", "type='Resize', scale=(1000, size), keep_ratio=True", step)
     assert ak.load_recipe(path).resize == resize
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        "type='RandomResize', scale=[(1000, 480), (1000, 800)], keep_ratio=True",
+        "type='RandomResize', scale=(1024, 1024), ratio_range=(0.1, 2.0), keep_ratio=True",
+        "type='RandomChoiceResize', scales=[480, 600], resize_type='ResizeShortestEdge', max_size=1000",
+    ],
+)
+@pytest.mark.filterwarnings("error")
+def test_a_test_size_among_trainings_stands(sample, step):
+    path = sample("mmdet.py", "size =", f"train_pipeline = [dict({step})]\nsize =")
+    assert ak.load_recipe(path).resize == ak.ShortSide(600, 1000, pad_multiple=64)
+
+
+def test_an_unknown_resize_is_not_taken_for_none(sample):
+    with pytest.warns(UserWarning, match="MyResize"):
+        recipe = ak.load_recipe(
+            sample("mmdet.py", "size =", "train_pipeline = [dict(type='MyResize')]\nsize =")
+        )
+    assert recipe.resize.short_side == 600
 
 
 def test_a_test_size_that_training_never_uses_gives_way(sample):
@@ -127,7 +197,11 @@ a = dict(f=f'{x}.json')
 @pytest.mark.parametrize(
     ("old", "new", "named"),
     [
-        ("'RetinaHead'", "'PAAHead'", "bbox_head.type is 'PAAHead'"),
+        ("'RetinaHead'", "'FSAFHead'", "bbox_head.type is 'FSAFHead'"),
+        ("'RetinaHead'", "'FCOSHead', strides=[8, 16]", "regress_ranges is not set"),
+        ("'RetinaHead'", "'YOLOXHead'", "assigner.type is 'MaxIoUAssigner'"),
+        ("[8, 16]", "[7.97, 16]", "whole pixels"),
+        ("scale=(1000, size)", "scale_factor=(1.0, 2.0)", "one factor for both axes"),
         ("'AnchorGenerator'", "'LegacyAnchorGenerator'", "LegacyAnchorGenerator"),
         ("'MaxIoUAssigner'", "'HungarianAssigner'", "HungarianAssigner"),
         ("min_pos_iou=0.2", "ignore_iof_thr=0.5", "ignore_iof_thr is 0.5"),

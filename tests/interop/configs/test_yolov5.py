@@ -33,6 +33,25 @@ def test_a_p6_model_is_told_of_its_input_size(sample):
     assert recipe.generator.strides == (16, 64)
 
 
+def test_the_first_releases_name_no_sources_for_detect(sample):
+    outputs = (
+        "  - [-1, 1, nn.Conv2d, [na * (nc + 5), 1, 1]]\n  - [4, 1, nn.Conv2d, [na*(nc+5), 1, 1, 0]]\n  - [[]"
+    )
+    recipe = ak.load_recipe(sample("yolov5.yaml", "  - [[6, 4]", outputs, "C3", "BottleneckCSP"))
+    assert recipe.generator == ANCHORS
+
+
+def test_yolov7s_layers_and_its_auxiliary_head(sample):
+    layers = "Focus, [16, 3]", "ReOrg, []", "GhostConv, [64, 3, 2]", "DownC, [64]", "C3, [32]", "SP, [5]"
+    path = sample("yolov5.yaml", *layers, "[[6, 4], 1, Detect", "[[6, 4, 2, 4], 1, IAuxDetect")
+    with pytest.warns(UserWarning, match="OTA"):
+        assert ak.load_recipe(path).generator == ANCHORS
+
+
+def test_a_hyperparameter_file_is_told_apart(write, refusal):
+    assert "hyperparameter file" in refusal(write("hyp.yaml", "anchor_t: 4.0\nanchors: 3.412"))
+
+
 def test_three_bare_rows_get_the_usual_strides(write):
     with pytest.warns(UserWarning, match="8, 16 and 32"):
         assert ak.load_recipe(write("a.yaml", "anchors: [[1, 2], [3, 4], [5, 6]]")).generator.strides == (
@@ -51,7 +70,7 @@ def test_three_bare_rows_get_the_usual_strides(write):
         ("5,6", "5,-6", "anchors is"),
         ("nc: 7", "", "nc is missing"),
         ("C3", "CBAM", "layer 2 is 'CBAM'"),
-        ("Detect", "IDetect", "'IDetect'"),
+        ("Detect", "IBin", "'IBin'"),
         ("[nc, anchors]", "[3, anchors]", "nc and anchors"),
         ("[[-1, 2]", "[[-1, 3]", "layer 6 (Concat)"),
         ("[[6, 4]", "[[6, 40]", "not all earlier layers"),

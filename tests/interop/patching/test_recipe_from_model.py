@@ -67,6 +67,25 @@ def test_modes_statistics_and_random_numbers_are_undisturbed(family):
     assert torch.equal(torch.get_rng_state(), random)
 
 
+def test_a_fixed_size_is_padded_as_torchvision_pads_it(tmp_path):
+    model = build("retinanet", fixed_size=(100, 70))
+    recipe = ak.recipe_from_model(model)
+    assert recipe.resize.input_size == (96, 128)
+    assert_same_anchors(recipe, model, batch()[0][0])
+    ak.save_recipe(recipe, tmp_path / "recipe.yaml")
+    assert ak.load_recipe(tmp_path / "recipe.yaml") == recipe
+
+
+def test_a_model_that_skips_the_resize_trains_on_the_images_own_sizes(tmp_path):
+    model = build("faster-rcnn", _skip_resize=True)
+    with pytest.warns(UserWarning, match="Testing uses ShortSide"):
+        recipe = ak.recipe_from_model(model)
+    assert_same_anchors(recipe, model, batch()[0][1])
+    assert recipe.replace(image_size=(64, 90)).resize == ak.ShortSide(64, 90)
+    ak.save_recipe(recipe, tmp_path / "recipe.yaml")
+    assert ak.load_recipe(tmp_path / "recipe.yaml") == recipe
+
+
 def test_custom_settings_arrive():
     model = build("faster-rcnn", min_size=(64, 80), rpn_fg_iou_thresh=0.6, box_nms_thresh=0.4)
     recipe = ak.recipe_from_model(model)

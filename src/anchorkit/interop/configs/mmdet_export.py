@@ -75,7 +75,7 @@ def _neck(recipe: Recipe) -> tuple[list[str], tuple[str, ...]]:
     used = [stride for stride in _STAGES if stride in strides]
     first, last = _STAGES.index(used[0]), _STAGES.index(used[-1])
     settings = [
-        f"# For an FPN on four stages, of strides {literal(_STAGES)}. Any other neck must give these maps too.",
+        f"# For an FPN on four stages, of strides {literal(_STAGES)}. Another neck must give the same maps.",
         _call("neck", f"start_level={first}", f"end_level={last}", f"num_outs={len(strides)}"),
     ]
     if recipe.box_head:  # A model with no masks passes over the second extractor.

@@ -25,7 +25,7 @@ _RESIZES = (
 _MAY_RESIZE = re.compile("Resize|Rescale|MaxSize|SizedCrop|Letter", re.IGNORECASE)
 _ABOUT_THE_SIZE = "BatchSyncRandomResize", "YOLOXBatchSyncRandomResize", "PPYOLOEBatchRandomResize"
 _LONGEST_ASPECT = 4
-_PHOTOS = (480, 640), (640, 480), (1080, 1920)  # on which two rules are compared
+_PHOTOS = (480, 640), (640, 480), (1080, 1920), (375, 1242)  # on which two rules are compared
 
 
 class _Step(NamedTuple):
@@ -89,7 +89,7 @@ def _transforms(owner: Section, key: str) -> list[Section]:
 
 
 def _steps(transforms: list[Section], preprocessor: Section) -> list[_Step]:
-    """Return a pipeline's resizing steps, of which the last sets the size; or none, if that cannot be known."""
+    """Return a pipeline's resizing steps, of which the last sets the size; or none, if it is unknown."""
     divisors = [preprocessor.get("pad_size_divisor", Side, 1)] if preprocessor.values else []
     divisors += [
         t.get(key, Side) for t in transforms for key in ("size_divisor", "pad_size_divisor") if key in t
@@ -98,10 +98,12 @@ def _steps(transforms: list[Section], preprocessor: Section) -> list[_Step]:
     for transform in transforms:
         kind = transform.get("type", str)
         if kind in _RESIZES:
-            if rules := _rules(kind, transform, padding):
+            low, high = transform.get("ratio_range", tuple[Positive, Positive], (1, 1))
+            typical = min(max(1, low), high)
+            if rules := _rules(kind, transform, typical, padding):
                 if steps and isinstance(rules[0], Rescale) and steps[-1].rules != rules:
                     raise transform.refusal("scale_factor", "It follows another resize. Give one scale.")
-                steps.append(_Step(rules, transform.get("ratio_range", tuple[Positive, Positive], (1, 1))))
+                steps.append(_Step(rules, (low / typical, high / typical)))
         elif kind in _ABOUT_THE_SIZE:
             known = known and bool(steps)
         elif _MAY_RESIZE.search(kind):
@@ -110,8 +112,8 @@ def _steps(transforms: list[Section], preprocessor: Section) -> list[_Step]:
     return steps or ([_Step([Rescale(1, padding or 1)])] if known else [])
 
 
-def _rules(kind: str, step: Section, padding: int | None) -> list[Resize]:
-    """Return a rule for each of the step's scales. `padding` is None where the config names none."""
+def _rules(kind: str, step: Section, ratio: float, padding: int | None) -> list[Resize]:
+    """Return a rule for each of the step's scales, times `ratio`. `padding` is None if none is named."""
     if kind == "MultiScaleFlipAug":  # In version 2, it holds the scale and its Resize holds keep_ratio.
         inner = [
             values for values in _mappings(step.values.get("transforms")) if values.get("type") == "Resize"
@@ -126,7 +128,7 @@ def _rules(kind: str, step: Section, padding: int | None) -> list[Resize]:
     key = next((key for key in ("scale", "scales", "img_scale") if key in step), None)
     if key is None:
         return [Rescale(_factor(step), padding or 1)] if "scale_factor" in step else []
-    scales = _scales(step, key)
+    scales = [(int(width * ratio), int(height * ratio)) for width, height in _scales(step, key)]
     if "ResizeShortestEdge" in (kind, step.values.get("resize_type")):
         if "max_size" not in step:
             step.note("max_size", f"The recipe caps the long side at {_LONGEST_ASPECT} times the short one.")

@@ -96,7 +96,7 @@ anchor_generator = AnchorGenerator(
 
 
 def _transform(resize: Resize) -> dict[str, Any]:
-    """Return the transform's settings that scale and pad as the rule does. The anchors suit only that scale."""
+    """Return the transform's settings that scale and pad as the rule does. Anchors suit only one scale."""
     padding = getattr(resize, "pad_multiple", 1 if isinstance(resize, Stretch) else 32)
     settings = {"fixed_size": None, "size_divisible": padding}
     if isinstance(resize, Stretch | PaddedStretch):
