@@ -96,9 +96,10 @@ def head_matched(model, boxes, image_size):
         labels = torch.cat(head.get_targets(priors, truth)[0])
         return labels.masked_fill(labels == head.num_classes, -1)
     flags = head.responsible_flags(_grids(head.prior_generator, image_size), boxes, "cpu")
-    [wanted], [background] = head.get_targets([priors], [flags], truth)
-    matched = torch.where(wanted[:, 4] > 0, wanted[:, 5:].argmax(dim=1), background.long() - 2)
-    return torch.cat(matched.split([len(level) for level in priors])[::-1])
+    wanted, background = (
+        torch.cat(maps[::-1], dim=1)[0] for maps in head.get_targets([priors], [flags], truth)
+    )
+    return torch.where(wanted[:, 4] > 0, wanted[:, 5:].argmax(dim=1), background.long() - 2)
 
 
 def simota_preferred(model, boxes, image_size):

@@ -59,6 +59,8 @@ def record_mmdet(folder):
         matches[case] = torch.stack(rows).to(torch.int8).numpy()
     np.savez_compressed(RECORDED / "mmdet-assigners.npz", boxes=boxes.numpy(), **matches)
 
+
+def record_mmdet_heads_and_resizes():
     boxes, size = cases.head_boxes(), cases.ASSIGNER_IMAGE_SIZE
     answers = {
         case: torch.stack([mmdet_answers.head_matched(model, image, size) for image in boxes]).to(torch.int8)
@@ -79,3 +81,4 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
         record_detectron2(sys.argv[1], Path(scratch))
         record_mmdet(Path(scratch))
+    record_mmdet_heads_and_resizes()
