@@ -6,8 +6,16 @@ import pytest
 
 from anchorkit import files
 from anchorkit.errors import AnchorkitError
-from anchorkit.files import YamlLoader, check_output, load_yaml, read_bytes, read_text, write_atomically
-from anchorkit.limits import MAX_CONFIG_BYTES, MAX_DATASET_BYTES, MAX_YAML_DEPTH
+from anchorkit.files import (
+    YamlLoader,
+    check_output,
+    load_yaml,
+    new_folder,
+    read_bytes,
+    read_text,
+    write_atomically,
+)
+from anchorkit.limits import MAX_CONFIG_BYTES, MAX_DATASET_BYTES, MAX_YAML_DEPTH, MAX_YAML_NODES
 
 
 @pytest.fixture
@@ -72,6 +80,7 @@ BAD_YAML = {
     "line 3: the key 'a' is given twice": "a: 1\nb: 2\na: 3",
     "nested deeper": "[" * (MAX_YAML_DEPTH + 1) + "]" * (MAX_YAML_DEPTH + 1),
     "values, with aliases expanded": LAUGHS,
+    "over the limit of 200,000 values": "[" + "1," * MAX_YAML_NODES + "]",
     "line 1: over the limit": "a: &a [*a]",
     "line 2: .*python/name": "a: 1\nb: !!python/name:math.pi",
     "line 1: not a valid timestamp": "a: 2024-13-45",
@@ -86,6 +95,15 @@ def test_bad_yaml_gets_one_line(file, message):
     with pytest.raises(AnchorkitError, match=f"input.*{message}") as refusal:
         load_yaml(file(BAD_YAML[message]))
     assert "\n" not in str(refusal.value)
+
+
+def test_a_new_folder_is_filled_whole_or_not_at_all(tmp_path):
+    with pytest.raises(KeyboardInterrupt), new_folder(tmp_path / "out") as draft:
+        (draft / "half").write_text("")
+        raise KeyboardInterrupt
+    with new_folder(tmp_path / "out") as draft:
+        (draft / "whole").write_text("")
+    assert [path.name for path in (tmp_path / "out").iterdir()] == ["whole"]
 
 
 def test_a_subclass_adds_a_tag_for_itself_alone(file):

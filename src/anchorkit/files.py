@@ -8,8 +8,8 @@ import secrets
 import shutil
 import stat
 import zlib
-from collections.abc import Iterable
-from contextlib import suppress
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -75,14 +75,16 @@ def read_text(path: StrPath, limit: int = MAX_CONFIG_BYTES) -> str:
         raise AnchorkitError(f"{path}, line {line}: not UTF-8 text. Save the file as UTF-8.") from None
 
 
-class YamlLoader(yaml.SafeLoader):
+class YamlLoader(yaml.composer.Composer, yaml.CSafeLoader):  # type: ignore[misc]
     """A safe loader that bounds nesting and aliases, refuses repeated keys, and reads 1e-3 as a float.
 
+    libyaml parses, for speed, and the composer is Python's, so that it can count.
     To accept another tag, subclass it and call `add_constructor` on the subclass.
     """
 
     def __init__(self, stream: str) -> None:
-        super().__init__(stream)
+        yaml.CSafeLoader.__init__(self, stream)
+        yaml.composer.Composer.__init__(self)
         self._depth = 0
         self._nodes = 0
         self._expanded_sizes: dict[yaml.Node | None, int] = {}
@@ -141,7 +143,7 @@ def load_yaml(path: StrPath, loader: type[YamlLoader] = YamlLoader) -> Any:
         problem = ", ".join(filter(None, [error.context, error.problem]))
         raise AnchorkitError(f"{path}, line {line}: {problem}. Correct the YAML there.") from None
     except yaml.reader.ReaderError as error:
-        line = text.count("\n", 0, error.position) + 1
+        line = text.encode().count(b"\n", 0, error.position) + 1
         raise AnchorkitError(f"{path}, line {line}: holds a control character. Remove it.") from None
 
 
@@ -184,6 +186,28 @@ def write_atomically(path: StrPath, data: str | bytes, *, inputs: Iterable[StrPa
     finally:
         with suppress(OSError):
             draft.unlink()
+
+
+def check_new_folder(path: Path) -> None:
+    """Refuse a path that holds anything already."""
+    if path.exists() and (not path.is_dir() or any(path.iterdir())):
+        raise AnchorkitError(f"{path}: exists, and is not an empty folder. Give a new one.")
+
+
+@contextmanager
+def new_folder(path: Path) -> Iterator[Path]:
+    """Yield a draft folder to fill. Once whole, its content goes to `path`, which must be new or empty."""
+    check_new_folder(path)
+    draft = path / f".anchorkit-{secrets.token_hex(8)}.tmp"
+    try:
+        draft.mkdir(parents=True)
+        yield draft
+        for entry in list(draft.iterdir()):
+            entry.rename(path / entry.name)
+    except OSError as error:
+        raise _unwritable(path, f"{error.strerror}: {Path(error.filename or path).name}") from None
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
 
 
 def _unwritable(path: StrPath, cause: str | None) -> AnchorkitError:

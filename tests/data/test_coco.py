@@ -158,3 +158,18 @@ def test_reading_does_not_look_for_images(tree, monkeypatch):
     assert not any("1.jpg" in path for path in asked)
     assert dataset.image_paths[0] is None
     assert any("1.jpg" in path for path in asked)
+
+
+def test_cvats_rotation_turns_only_rectangles(tree):
+    turned = {"bbox": [40, 40, 20, 20], "attributes": {"rotation": 45}}
+    annotations = [box(**turned, segmentation=[]), box(**turned, segmentation=[[40, 40, 60, 40, 60, 60]])]
+    boxes = read_dataset(tree({"a.json": coco(annotations)})).boxes
+    reach = 10 * 2**0.5
+    assert boxes.ravel().tolist() == pytest.approx([*[50 - reach] * 2, *[50 + reach] * 2, 40, 40, 60, 60])
+
+
+def test_ignored_records_are_crowd_regions(tree):
+    dataset = read_dataset(
+        tree({"a.json": coco([box(ignore=flag) for flag in (1, True, "1", 0, "0", None)])})
+    )
+    assert (len(dataset.boxes), len(dataset.crowd_boxes)) == (3, 3)

@@ -77,3 +77,14 @@ def test_finding_an_image(tree, name, found):
 def test_an_image_of_another_split_is_not_borrowed(tree):
     root = tree({"test/1.jpg": ""})
     assert ImageFinder(root / "train", ImageFolder(root), "train").find("1.jpg") is None
+
+
+def test_namesakes_are_told_apart_in_work_that_grows_with_their_number(tree, monkeypatch):
+    root = tree({f"clip_{n}/img1/1.jpg": "" for n in range(100)})
+    folder, calls, folded = ImageFolder(root), [], images._folded
+    monkeypatch.setattr(images, "_folded", lambda name: calls.append(name) or folded(name))
+    for n in range(100):
+        expected = root / f"clip_{n}/img1/1.jpg"
+        assert ImageFinder(root, folder).find(f"D:/old/clip_{n}/img1/1.jpg") == expected
+        assert ImageFinder(root / f"clip_{n}/gt", folder).find("1.jpg") == expected
+    assert len(calls) < 100 * 10 * len(expected.parts)  # Comparing each with each would take ten times that.

@@ -5,6 +5,7 @@ import sys
 
 import numpy as np
 import pytest
+from support.labels import FORMAT_SAMPLES
 
 from anchorkit.data import layout, read_dataset
 from anchorkit.errors import AnchorkitError
@@ -28,6 +29,10 @@ SAMPLES = {
     "data.yaml": "path: set\ntrain: images\nval: [list.txt]\nnc: 1\nnames: {0: cat}\n",
     "obj.data": "classes = 1\ntrain = list.txt\nnames = obj.names\n",
     "list.txt": "images/b.png\nimages/c.png\n",
+    "cells.csv": 'image,width,height,bbox\na,64,48,"[30, 20, 10, 5]"\n' + "b,64,48,40 30 4 4;9 9 2 2\n",
+    "centres.csv": "file,cx,cy,w,h,iscrowd\n" + "a.png,20,20,10,10,0\n" * 2,
+    "b.txt": "0 0.5 0.5 0.2 0.2 0.45 0.45 2 0.55 0.45 1\n" * 2,
+    **{f"{name}/{file}": text for name, (file, text) in FORMAT_SAMPLES.items()},
 }
 SPLINTERS = [*'-.,;:"<>[]{}&*!#/\\ \t\r\n\0é²', "NaN", "1e999", "1e38", "null", "9" * 30, "x" * 300, "\udcff"]
 
@@ -84,19 +89,22 @@ def test_reading_needs_no_torch():
 def test_mangled_files_give_sound_boxes_or_one_clear_line(tree, name):
     extras = {
         "a.png": (48, 64),
+        "b.png": (48, 64),
         "images/b.png": (48, 64),
         "labels/b.txt": "0 .5 .5 .5 .5",
         "obj.names": "cat",
     }
     root, rng, read = tree(SAMPLES | extras), random.Random(name), 0
-    for _ in range(150):
+    options = {"default_image_size": (100, 200)} if "/" in name else {}
+    for attempt in range(150):
         text = SAMPLES[name]
         for _ in range(rng.randint(1, 3)):
             at = rng.randrange(len(text))
             text = text[:at] + rng.choice(SPLINTERS) + text[at + rng.randrange(4) :]
         (root / name).write_bytes(text.encode(errors="surrogateescape"))
         try:
-            dataset = read_dataset(root / name)
+            forced = name.partition("/")[0] if options and attempt % 2 else None
+            dataset = read_dataset(root / name, format=forced, **options)
         except AnchorkitError as error:
             assert "\n" not in str(error), text
             continue

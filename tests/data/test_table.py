@@ -69,7 +69,7 @@ def test_doubtful_rows_are_warned_of(tree):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        ("file,x,y,w,h,class\n" + KERAS, "line 1: unknown columns file, x, y, w, h"),
+        ("file,a,b,c,d,class\n" + KERAS, "line 1: unknown columns file, a, b, c, d"),
         (HEADER + 'a.jpg,200,100,"ant,1,2,3,4\n' + ROWS, "line 2: .*quotes"),
         (HEADER + "a.jpg,200,100,ant,0.1,0.2,0.3,0.4", "line 2: .*normalised"),
         ((HEADER + ROWS).encode("gbk"), "line 2: not UTF-8"),
@@ -80,3 +80,63 @@ def test_doubtful_rows_are_warned_of(tree):
 def test_files_that_cannot_be_used(tree, content, message):
     with pytest.raises(AnchorkitError, match=f"a.csv.*{message}"):
         read_dataset(tree({"a.csv": content}) / "a.csv")
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "file,left,top,width,height\na.jpg,120,60,40,30",
+        "file,x_center,y_center,w,h\na.jpg,140,75,40,30",
+        "file,width,height,x,y,width,height\na.jpg,200,100,140,75,40,30\nb.jpg,200,100,190,90,20,20",
+        "image_id,width,height,x,y,w,h\na,200,100,120,60,40,30\nb,200,100,0,0,40,30",
+        "label_name,bbox_x,bbox_y,bbox_width,bbox_height,image_name\ncat,120,60,40,30,a.jpg",
+        'image_id,width,height,bbox,source\na,200,100,"[120.0, 60.0, 40.0, 30.0]",usask',
+        'image,box\na.jpg,"(120, 60, 160, 90)"',
+        'image,boxes\na.jpg,"[[120, 60, 160, 90], [1, 2, 3, 4]]"',
+        "image,x0,y0,x1,y1\na.jpg,120,60,160,90",
+        "image,x0,y0,x1,y1,x2,y2,x3,y3\na.jpg,130,60,160,70,150,90,120,80",
+        "image,x1,x2,x3,x4,y1,y2,y3,y4\na.jpg,130,160,150,120,60,70,90,80",
+        "a.jpg,130,60,160,70,150,90,120,80,cat",
+        "a.jpg,120,60,160,90,3,200,100",
+        "a.jpg,200,100,3,120,60,160,90",
+        "a.jpg,120,60,40,30,cat\nb.jpg,9,5,4,40,cat",
+    ],
+)
+def test_the_header_or_the_values_settle_what_a_box_means(tree, text):
+    dataset = read_dataset(tree({"a.csv": text}), default_image_size=(100, 200))
+    assert (dataset.boxes[0].tolist(), dataset.skipped) == ([120, 60, 160, 90], ())
+    assert dataset.image_sizes[0].tolist() == [100, 200]
+
+
+@pytest.mark.parametrize(
+    ("text", "box_format", "box"),
+    [
+        ("file,x,y,w,h\na.jpg,50,40,20,10", "cxcywh", [40, 35, 60, 45]),
+        ("file,bbox\na.jpg,10 20 30 40", "XYWH", [10, 20, 40, 60]),
+        ("a.jpg,50,40,20,10,cat", "xywh", [50, 40, 70, 50]),
+        ("file,x1,y1,x2,y2\na.jpg,50,40,20,10", "xywh", [50, 40, 70, 50]),
+    ],
+)
+def test_otherwise_the_option_does(tree, text, box_format, box):
+    root = tree({"a.csv": text, "a.jpg": (100, 200)})
+    with pytest.raises(AnchorkitError, match="--box-format"):
+        read_dataset(root)
+    assert read_dataset(root, box_format=box_format).boxes.tolist() == [box]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("x1,y1,x2,y2,slide\n1,2,3,4,a", "no image column among x1, y1, x2, y2, slide"),
+        (HEADER + "a.jpg,200001,100,ant,1,2,3,4", "200,001 wide and 100 high, past the limit of 200,000"),
+        (HEADER + "a.jpg,200,100,ant,a,b,c,d", "none of its 1 records .* line 2 is skipped as malformed"),
+    ],
+)
+def test_refusals_name_their_cause(tree, text, message):
+    with pytest.raises(AnchorkitError, match=message):
+        read_dataset(tree({"a.csv": text}) / "a.csv")
+
+
+def test_a_namesake_that_puts_boxes_outside_is_named(tree):
+    root = tree({"a.csv": KERAS + "a.jpg,300,300,400,400,ant", "icons/a.jpg": (64, 32), "b.jpg": (9, 9)})
+    assert "puts boxes outside (see --images): icons/a.jpg (64x32)" in read_dataset(root).warnings[0]

@@ -79,10 +79,41 @@ def test_bad_objects_and_broken_files_are_counted(tree):
     ("content", "message"),
     [
         ('<!DOCTYPE a [<!ENTITY e "x">]><annotation>&e;</annotation>', "declares entities"),
-        ("<annotations><image/></annotations>", "starts with <annotations>"),
+        ("<dataset><image/></dataset>", "starts with <dataset>"),
         ("", "no element found"),
     ],
 )
 def test_files_that_cannot_be_used(tree, content, message):
     with pytest.raises(AnchorkitError, match=f"a.xml: .*{message}"):
         read_dataset(tree({"a.xml": content}) / "a.xml")
+
+
+@pytest.mark.parametrize(
+    ("folders", "train", "test"),
+    [(("a", "b"), "a\\0.jpg", "/old/JPEGImages/b/0.jpg"), (("train", "test"), "0", "0")],
+)
+def test_one_stem_in_two_splits(tree, folders, train, test):
+    files = {f"Annotations/{folder}/0.xml": voc("0.jpg") for folder in folders}
+    files |= {f"JPEGImages/{folder}/0.jpg": (100, 200) for folder in folders}
+    root = tree(files | {"ImageSets/Main/train.txt": train, "ImageSets/Main/test.txt": test})
+    for folder, split in zip(folders, ("train", "test"), strict=True):
+        assert list(read_dataset(root, split=split).image_paths) == [root / f"JPEGImages/{folder}/0.jpg"]
+
+
+def test_a_stem_that_could_mean_either_folder_is_refused(tree):
+    files = {f"Annotations/{folder}/0.xml": voc("0.jpg") for folder in "ab"}
+    with pytest.raises(AnchorkitError, match="several splits list '0'"):
+        read_dataset(tree(files | {"ImageSets/Main/train.txt": "0", "ImageSets/Main/test.txt": "0"}))
+
+
+def test_one_transposed_size_has_the_others_checked(tree):
+    low = thing().replace(">60<", ">190<").replace(">20<", ">150<")
+    files = {
+        "a.xml": voc(things=low),
+        "b.xml": voc("b.jpg"),
+        "c.xml": voc("c.jpg"),
+        "d.xml": voc("d.jpg", low),
+    }
+    dataset = read_dataset(tree(files | {"a.jpg": (200, 100), "b.jpg": (200, 100), "c.jpg": (100, 200)}))
+    assert dataset.image_sizes.tolist() == [[200, 100], [200, 100], [100, 200], [100, 200]]
+    assert dataset.warnings[0].endswith("is used: a.jpg, b.jpg.") and "transposed" in dataset.warnings[1]

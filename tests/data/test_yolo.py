@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 
 from anchorkit.data import read_dataset
@@ -146,3 +147,42 @@ def test_images_kept_elsewhere(tree):
 def test_datasets_that_cannot_be_used(tree, files, message):
     with pytest.raises(AnchorkitError, match=message):
         read_dataset(tree({"a.png": SIZE, **files}))
+
+
+@pytest.mark.parametrize(
+    "points",
+    [
+        "0.45 0.2 0.55 0.2 0.5 0.3 0.45 0.4 0.55 0.4",
+        "0.45 0.2 2 0.55 0.2 1 0 0 0",
+        "0.45 0.2 1 0.55 0.2 1",
+        "-1 -1 -1 -1",
+    ],
+    ids=["landmarks", "visibilities", "flags of one", "absent"],
+)
+def test_keypoints_are_recognised_without_a_config(tree, points):
+    dataset = read_dataset(tree({"a.txt": f"{ROW.strip()} {points}", "a.png": SIZE}))
+    assert dataset.boxes.tolist() == [BOX] and "box and its keypoints" in dataset.warnings[0]
+
+
+def test_small_polygons_and_turned_boxes_are_not_taken_for_keypoints(tree):
+    rng = np.random.default_rng(0)
+    for vertices in rng.choice([3, 4, 8], 60):
+        angles = rng.uniform(0, 7) + np.arange(vertices) * 2 * np.pi / vertices
+        points = rng.uniform(0.3, 0.7, 2) + rng.uniform(0.01, 0.2, 2) * np.c_[np.cos(angles), np.sin(angles)]
+        root = tree({"a.txt": "0 " + " ".join(map(str, points.ravel())), "a.png": (10, 10)})
+        assert np.allclose(read_dataset(root).boxes, 10 * np.r_[points.min(0), points.max(0)])
+
+
+def test_missing_folders_are_named(tree):
+    files = {name: content for name, content in ULTRALYTICS.items() if name != "labels/val/a.TXT"}
+    root = tree({**files, "data.yaml": "train: images/train\nval: images/val\ntest: extra/images" + NAMES})
+    assert read_dataset(root).splits == ("train", "val")
+    for finding in ("not found: test (extra/images)", "labels folder may be missing: val (images/val)"):
+        assert finding in " ".join(read_dataset(root).warnings)
+    with pytest.raises(AnchorkitError, match="no label file was found for val"):
+        read_dataset(tree({"data.yaml": "val: images/val" + NAMES}))
+
+
+def test_a_lone_namesake_is_doubted(tree):
+    root = tree({"labels/a.txt": ROW, "labels/b.txt": ROW, "icons/a.png": (8, 8)})
+    assert "by name alone" in read_dataset(root, default_image_size=SIZE).warnings[0]

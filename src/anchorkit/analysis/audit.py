@@ -13,6 +13,7 @@ from anchorkit.analysis.outcomes import MISSED, VERDICTS, Outcomes, Progress, me
 from anchorkit.analysis.rules import covered_means
 from anchorkit.analysis.tally import SIZE_BANDS, SIZE_EDGES, Tally, tally, tally_by
 from anchorkit.data import Dataset, Skipped, read_dataset
+from anchorkit.data.dropped import Dropped, dropped_images
 from anchorkit.files import StrPath
 from anchorkit.interop.configs import load_recipe
 from anchorkit.recipes.recipe import Recipe
@@ -90,6 +91,19 @@ class Audit:
     def skipped(self) -> dict[str, int]:
         """Annotations that are not usable boxes, by reason. `dataset.skipped` locates each."""
         return {str(reason): count for reason, count in self.dataset.skipped_counts.items()}
+
+    @cached_property
+    def dropped(self) -> list[Dropped]:
+        """The images that YOLOv5's or Ultralytics' own loader leaves out for a line of their YOLO labels.
+
+        Their boxes still have verdicts, which say what becomes of them once the line is corrected.
+        """
+        return dropped_images(self.dataset, self.recipe.framework)
+
+    @property
+    def dropped_boxes(self) -> int:
+        """The usable boxes of the `dropped` images. That trainer never sees them."""
+        return sum(image.boxes for image in self.dropped)
 
     @property
     def sharing(self) -> int:
@@ -265,6 +279,8 @@ class Audit:
                 }
                 for record in first_skipped(self.dataset, _EXAMPLES)
             ],
+            "dropped_boxes": self.dropped_boxes,
+            "dropped_images": [image._asdict() for image in self.dropped],
             "advice": self.advice and self.advice.to_dict(),
             "warnings": list(self.dataset.warnings),
         }

@@ -23,6 +23,7 @@ _COMMANDS = {
     "show": ("show", "Print a recipe's levels, strides and anchors."),
     "audit": ("audit", "Say which boxes training will never see, and why."),
     "fit": ("fit", "Fit a recipe's anchors to a dataset."),
+    "convert": ("convert", "Write a dataset as COCO or YOLO."),
     "export": ("export", "Print a recipe's anchors as a framework's config."),
     "train": ("train", "Train a detector."),
     "eval": ("evaluate", "Measure a trained run's COCO AP."),

@@ -18,7 +18,9 @@ if TYPE_CHECKING:
 
 RECIPE_HELP = "A preset's name, a recipe file, or a detectron2, mmdetection, YOLOv5 or darknet config."
 
-Data = Annotated[Path, Parameter(help="A file or folder of COCO, Pascal VOC, YOLO or CSV annotations.")]
+Data = Annotated[
+    Path, Parameter(help="A file or folder of annotations, such as COCO, Pascal VOC, YOLO or CSV.")
+]
 RecipeOption = Annotated[str, Parameter(help=RECIPE_HELP)]
 ImageSize = Annotated[
     str | None,
@@ -34,16 +36,20 @@ class DataOptions:
     """How to read a dataset.
 
     Attributes:
-        format: coco, voc, yolo or csv. By default it is recognised.
+        format: coco, voc, yolo, csv, cvat, labelme, labelstudio, huggingface, openimages, widerface,
+            visdrone, dota, kitti or crowdhuman. By default it is recognised.
         split: Read only this split, such as train or val.
         images: The folder of the images, if they are not near the annotations.
         default_image_size: N or HxW: the size of images that have neither a stated size nor a file.
+        box_format: xyxy, xywh or cxcywh: what a box's values mean, in a CSV or metadata.jsonl that does not
+            show it.
     """
 
     format: str | None = None
     split: str | None = None
     images: Path | None = None
     default_image_size: str | None = None
+    box_format: str | None = None
 
     def read(self, path: Path) -> "Dataset":
         """Read the dataset, and pass its warnings on."""
@@ -56,6 +62,7 @@ class DataOptions:
             split=self.split,
             images=self.images,
             default_image_size=(size, size) if isinstance(size, int) else size,
+            box_format=self.box_format,
         )
         for warning in dataset.warnings:
             warnings.warn(warning, stacklevel=2)

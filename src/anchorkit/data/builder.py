@@ -14,14 +14,17 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from anchorkit.data.dropped import LabelFile
 from anchorkit.data.images import ImageFinder, ImagePaths, read_image_size
 from anchorkit.data.layout import examples, ordered_splits
 from anchorkit.data.screen import Reason, Skipped, geometry_faults, overhanging
+from anchorkit.data.sizes import ImageRecord, review_sizes
 from anchorkit.data.text import number as parse_number
 from anchorkit.errors import AnchorkitError
 from anchorkit.limits import MAX_IMAGE_SIDE
 
 SIZE_ADVICE = "Give --images DIR to read sizes from the images, or --default-image-size HxW."
+ANY_CLASS = -1  # The label of an ignore region that names no class.
 
 
 def parse_size(height: object, width: object) -> tuple[int, int] | None:
@@ -31,17 +34,6 @@ def parse_size(height: object, width: object) -> tuple[int, int] | None:
     except (ValueError, OverflowError):
         return None
     return size if min(size) > 0 else None
-
-
-@dataclass(slots=True)
-class ImageRecord:
-    name: str
-    size: tuple[int, int] | None
-    """Height and width. An image that has none is left out of the dataset."""
-    place: Path | ImageFinder | None
-    splits: tuple[str, ...]
-    id: int | str | None
-    repeated: bool = False
 
 
 @dataclass
@@ -58,6 +50,10 @@ class Builder:
     """The label of each name that `label_of` has seen."""
     category_ids: list[int] = field(default_factory=list)
     sources: list[Path] = field(default_factory=list)
+    label_files: dict[int, LabelFile] = field(default_factory=dict)
+    """By image, for YOLO."""
+    oversized: str | None = None
+    """An image whose size is past the limit."""
     _skipped: list[tuple[int, int, Skipped]] = field(default_factory=list)
     _notes: dict[str, dict[str, None]] = field(default_factory=lambda: defaultdict(dict))
     _corners: "array[float]" = field(default_factory=lambda: array("f"))
@@ -65,7 +61,7 @@ class Builder:
 
     def add_origin(self, prefix: str) -> int:
         """Register the start of a location, such as "a.txt, line", which a box's number completes."""
-        self.origins.append(self._relative(prefix))
+        self.origins.append(self.relative(prefix))
         return len(self.origins) - 1
 
     def add_image(
@@ -78,12 +74,16 @@ class Builder:
         image_id: int | str | None = None,
     ) -> int:
         """Add an image. Without a usable size it takes its file's, or else the default."""
-        size = self._checked_size(name, height, width) or self._size_on_disk(name, place)
-        if size is None and (size := self.default_image_size):
-            self.note("Images given the default size", name)
+        size = self._checked_size(name, height, width)
+        record = ImageRecord(name, size, place, (split,) if split else (), image_id, stated=size is not None)
         if size is None:
+            self._measure(record)
+        if record.size is None and self.default_image_size:
+            record.size = self.default_image_size
+            self.note("Images given the default size", name)
+        if record.size is None:
             self.note("Images left out, as they have no size (see --images and --default-image-size)", name)
-        self.images.append(ImageRecord(name, size, place, (split,) if split else (), image_id))
+        self.images.append(record)
         return len(self.images) - 1
 
     def list_again(self, image: int, split: str) -> None:
@@ -100,12 +100,16 @@ class Builder:
             self.class_names.append(class_name)
         return self.labels[class_name]
 
+    def rename_classes(self, names: list[str]) -> None:
+        """Give each label a new name, which must be distinct."""
+        self.class_names, self.labels = names, {name: label for label, name in enumerate(names)}
+
     def sort_classes(self) -> None:
         """Number the classes by name, so that labels do not depend on the order of the records."""
         self.class_names.sort(key=lambda name: (len(name) if name.isdecimal() else math.inf, name))
         old_labels = np.array([self.labels[name] for name in self.class_names], np.int64)
         label = np.frombuffer(self._facts, np.int64)[1::5]
-        label[:] = np.argsort(old_labels)[label]
+        label[:] = np.append(np.argsort(old_labels), ANY_CLASS)[label]
         spellings = defaultdict(list)
         for name in self.class_names:
             spellings[re.sub(r"[\s._-]", "", unicodedata.normalize("NFKC", name).casefold())].append(name)
@@ -119,6 +123,11 @@ class Builder:
         self._corners.extend(xyxy)
         self._facts.extend((image, label, origin, number, crowd))
 
+    def add_boxes(self, xyxy: NDArray[np.float32], facts: NDArray[np.int64]) -> None:
+        """Add (G, 4) boxes, each with the other five arguments of `add_box` in a row of (G, 5) `facts`."""
+        self._corners.frombytes(xyxy.tobytes())
+        self._facts.frombytes(facts.tobytes())
+
     def skip(
         self, reason: Reason, detail: str, origin: int, number: int, image: int | None, split: str = ""
     ) -> None:
@@ -130,7 +139,7 @@ class Builder:
 
     def note(self, finding: str, example: object) -> None:
         """Warn. Equal findings make one warning, with their first few examples."""
-        self._notes[finding][self._relative(example)] = None
+        self._notes[finding][self.relative(example)] = None
 
     def columns(self) -> dict[str, Any]:
         """Screen the boxes, and return the fields of their `Dataset`."""
@@ -138,11 +147,16 @@ class Builder:
         facts = np.frombuffer(self._facts, np.int64).reshape(-1, 5)
         image, label = facts[:, 0], facts[:, 1]
         order = np.argsort(image, kind="stable")
+        if self.root:  # Arrays come with their sizes, and have no files to check them against.
+            review_sizes(self.images, image, corners, self.default_image_size, self.note)
         self._mark_copies(corners, label, order, _offsets(image, len(self.images)))
         sizes = np.array([record.size or (0, 0) for record in self.images], np.int64).reshape(-1, 2)
         usable, crowd = self._screen(corners, facts, sizes.astype(np.float32)[image])
         self._skipped.sort(key=lambda entry: entry[:2])
         rows, crowd_rows = order[usable[order]], order[crowd[order]]
+
+        if len(crowd_rows) and not self.class_names:
+            self.class_names.append("object")
 
         kept = [i for i, record in enumerate(self.images) if record.size and not record.repeated]
         records = [self.images[i] for i in kept]
@@ -161,32 +175,38 @@ class Builder:
             "box_origins": facts[rows, 2:4],
             "origins": tuple(self.origins),
             "crowd_boxes": corners[crowd_rows],
-            "crowd_labels": label[crowd_rows],
+            "crowd_labels": label[crowd_rows].clip(0),
             "crowd_offsets": _offsets(new_index[image[crowd_rows]], len(kept)),
             "class_names": tuple(self.class_names),
             "category_ids": tuple(self.category_ids or range(len(self.class_names))),
             "skipped": tuple(self._renumbered(record, new_index) for *_, record in self._skipped),
             "warnings": tuple(f"{finding}: {examples(found)}." for finding, found in self._notes.items()),
             "sources": tuple(dict.fromkeys(self.sources)),
+            "_label_files": tuple(map(self.label_files.get, kept)) if self.label_files else (),
         }
 
-    def _relative(self, text: object) -> str:
+    def relative(self, text: object) -> str:
+        """Return a path, or a text that starts with one, as locations give it."""
         return str(text).removeprefix(f"{self.root}{os.sep}")
 
     def _checked_size(self, name: str, height: object, width: object) -> tuple[int, int] | None:
         size = parse_size(height, width)
         if size and max(size) > MAX_IMAGE_SIDE:
             self.note(f"Sizes ignored for passing the limit of {MAX_IMAGE_SIDE:,} pixels a side", name)
+            self.oversized = self.oversized or f"{name!r} is {size[1]:,} wide and {size[0]:,} high"
             return None
         return size
 
-    def _size_on_disk(self, name: str, place: Path | ImageFinder | None) -> tuple[int, int] | None:
-        path = place.find(name) if isinstance(place, ImageFinder) else place
+    def _measure(self, record: ImageRecord) -> None:
+        """Give an image the size of its file."""
+        place, searched = record.place, None
+        if isinstance(place, ImageFinder):
+            place = place.as_written(record.name) or (searched := place.search(record.name))
         try:
-            return self._checked_size(name, *read_image_size(path)) if path else None
+            record.size = self._checked_size(record.name, *read_image_size(place)) if place else None
         except AnchorkitError as error:
             self.note("Unreadable images", str(error).rpartition(". ")[0])
-            return None
+        record.namesake = searched if record.size else None
 
     def _mark_copies(
         self,
@@ -230,7 +250,8 @@ class Builder:
             usable &= ~mask
             for row in np.flatnonzero(mask).tolist():
                 box = ", ".join(f"{value:g}" for value in corners[row].tolist())
-                detail = f"{self.class_names[label[row]]} at [{box}]"
+                name = "ignore region" if label[row] == ANY_CLASS else self.class_names[label[row]]
+                detail = f"{name} at [{box}]"
                 if reason is Reason.NO_IMAGE_SIZE:
                     detail = SIZE_ADVICE
                 self.skip(reason, detail, origin[row], number[row], int(image[row]))

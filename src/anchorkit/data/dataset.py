@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from anchorkit.data.arrays import read_arrays
+from anchorkit.data.dropped import LabelFile
 from anchorkit.data.images import ImagePaths
 from anchorkit.data.layout import canonical_split, lists_split, ordered_splits
 from anchorkit.data.screen import Skipped
@@ -59,6 +60,8 @@ class Dataset:
     warnings: tuple[str, ...]
     sources: tuple[Path, ...]
     """The annotation files that were read."""
+    _label_files: tuple[LabelFile | None, ...] = ()
+    """Each image's, if the labels are YOLO's."""
 
     @staticmethod
     def from_arrays(
@@ -151,6 +154,7 @@ class Dataset:
             crowd_boxes=self.crowd_boxes[crowd_rows],
             crowd_labels=self.crowd_labels[crowd_rows],
             crowd_offsets=crowd_offsets,
+            _label_files=self._label_files and pick(self._label_files),
             skipped=tuple(
                 record._replace(image_index=new_index[record.image_index])
                 for record in self.skipped

@@ -1,13 +1,14 @@
 """Finding images on disk, and opening them upright."""
 
 import os
+import re
 import struct
 import unicodedata
 import warnings
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -15,7 +16,7 @@ from typing import Any
 import numpy as np
 from PIL import ExifTags, Image
 
-from anchorkit.data.layout import split_of, walk
+from anchorkit.data.layout import file_name, split_of, walk
 from anchorkit.errors import AnchorkitError
 from anchorkit.files import StrPath
 from anchorkit.limits import MAX_IMAGE_PIXELS
@@ -89,26 +90,80 @@ def image_key(name: str) -> str:
     return _folded(stem if dot and f".{extension.lower()}" in IMAGE_SUFFIXES else name)
 
 
+def path_key(parts: Sequence[str]) -> tuple[str, ...]:
+    """Return the folders of a path and its `image_key`, in the same form."""
+    return (*map(_folded, parts[:-1]), *map(image_key, parts[-1:]))
+
+
+def label_stem(path: Path) -> str:
+    """Return the name that a file of one image's labels shares with the image."""
+    return re.sub(r"(?i)\.(xml|json|txt)(\.gz)?$", "", path.name)
+
+
 def _folded(name: str) -> str:
     return unicodedata.normalize("NFC", name).casefold()
 
 
+_Index = dict[tuple[str, ...], list[Path]]
+
+
 @dataclass(frozen=True)
 class ImageFolder:
-    """A folder of images, which is listed only when one is not where its name says."""
+    """A folder of images, which is listed only when one is not where its name says.
+
+    The frames of thousands of videos may share a name, so each step of the search is a look-up in an index.
+    """
 
     root: Path
     depth: int | None = None
+    _shortlists: dict[object, _Index] = field(default_factory=dict, compare=False, repr=False)
+
+    def best(self, wanted: PurePosixPath, base: Path, split: str) -> Path | None:
+        """Return the image whose path ends most like `wanted`; of several, one of `split`, nearest `base`."""
+        key, own_split = path_key(wanted.parts[-50:]), split_of(base, self.root)
+        tails = [key[start:] for start in range(len(key)) if key[start:] in self._by_tail]
+        for tail in tails[: max(len(tails) - 1, 1)]:  # Once a folder's name fits, the name alone will not do.
+            if len(paths := self._by_tail[tail]) == 1:
+                if self._may_belong(paths[0], own_split):
+                    return paths[0]
+            elif by_head := self._shortlist(tail, _folded(wanted.name), own_split, split):
+                head = tuple(map(_folded, base.parts))
+                head = next(head[:end] for end in range(len(head), -1, -1) if head[:end] in by_head)
+                # Annotations/cam1 describes JPEGImages/cam1.
+                paths = by_head.get((*head, "", _folded(base.name)), by_head[head])
+                return paths[0] if len(paths) == 1 else None
+        return None
 
     @cached_property
-    def by_key(self) -> dict[str, list[Path]]:
-        """The images by name, and by folder/name, since frames of many videos share their names."""
+    def _by_tail(self) -> _Index:
+        """The images by each ending of their path: name, folder/name, and so on."""
         index = defaultdict(list)
         for path in walk(self.root, self.depth):
             if path.suffix.lower() in IMAGE_SUFFIXES:
-                index[image_key(path.name)].append(path)
-                index[image_key(f"{path.parent.name}/{path.name}")].append(path)
+                key = path_key(path.parts[len(self.root.parts) - 1 :])
+                for start in range(len(key)):
+                    index[key[start:]].append(path)
         return dict(index)
+
+    def _may_belong(self, path: Path, own_split: str) -> bool:
+        """train/1.xml never describes test/1.jpg."""
+        return not own_split or split_of(path.parent, self.root) in ("", own_split)
+
+    def _shortlist(self, tail: tuple[str, ...], name: str, own_split: str, split: str) -> _Index:
+        """Return the best of the images with this ending, by each start of their path, and by that and ""
+        and their folder's name."""
+        if (key := (tail, name, own_split, split)) not in self._shortlists:
+            paths = [path for path in self._by_tail[tail] if self._may_belong(path, own_split)]
+            paths = [path for path in paths if _folded(path.name) == name] or paths
+            paths = [path for path in paths if split_of(path.parent, self.root) == split] or paths
+            index = defaultdict(list)
+            for path in paths:
+                folders = tuple(map(_folded, path.parts[:-1]))
+                for end in range(len(folders) + 1):
+                    index[folders[:end]].append(path)
+                    index[*folders[:end], "", folders[-1]].append(path)
+            self._shortlists[key] = dict(index)
+        return self._shortlists[key]
 
 
 @dataclass(frozen=True)
@@ -123,33 +178,25 @@ class ImageFinder:
 
     def find(self, name: str) -> Path | None:
         """Return the one file that fits `name` best, or None."""
-        wanted = PurePosixPath(name.replace("\\", "/"))
+        return self.as_written(name) or self.search(name)
+
+    def as_written(self, name: str) -> Path | None:
+        wanted = name.replace("\\", "/")
         for folder in (self.base, self.base / "images", self.base.parent / "JPEGImages"):
             if os.path.isfile(folder / wanted):  # noqa: PTH113 (Path.is_file raises for an overlong name)
                 return folder / wanted
-        if self.folder is None:
-            return None
-        root, index = self.folder.root, self.folder.by_key
-        found = index.get(image_key("/".join(wanted.parts[-2:]))) or index.get(image_key(wanted.name), [])
-        if own_split := split_of(self.base, root):  # train/1.xml never describes test/1.jpg.
-            found = [path for path in found if split_of(path.parent, root) in ("", own_split)]
+        return None
 
-        def fit(path: Path) -> tuple[int, bool, int]:
-            return (
-                _common_length(path.parts[::-1], wanted.parts[::-1]),
-                split_of(path.parent, root) == self.split,
-                _common_length(path.parts, self.base.parts),
-            )
+    def search(self, name: str) -> Path | None:
+        wanted = PurePosixPath(name.replace("\\", "/"))
+        return self.folder.best(wanted, self.base, self.split) if self.folder else None
 
-        if len(found) > 1:
-            best = max(map(fit, found))
-            found = [path for path in found if fit(path) == best]
-        return found[0] if len(found) == 1 else None
-
-
-def _common_length(first: Sequence[str], second: Sequence[str]) -> int:
-    same = [_folded(a) == _folded(b) for a, b in zip(first, second, strict=False)]
-    return [*same, False].index(False)
+    def name_for(self, label_file: Path, declared: str) -> str:
+        """Prefer the image named like its label file: people rename the pair, and leave the name inside."""
+        if image_key(file_name(declared)) == image_key(label_stem(label_file)):
+            return declared
+        namesake = self.find(label_file.stem)
+        return namesake.name if namesake else declared or label_file.stem
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,7 @@ SPLITS = {
     **dict.fromkeys(["test", "testing"], "test"),
     "trainval": "trainval",
 }
+_CLASS_LISTS = ("classes.txt", "_classes.txt", "_darknet.labels")
 
 
 def canonical_split(name: str) -> str:
@@ -44,6 +45,16 @@ def split_of(path: PurePath, root: PurePath) -> str:
 def lists_split(listing: Iterable[str], split: str) -> bool:
     """Tell whether an image of these splits is in `split`. "trainval" takes in both of its halves."""
     return any(name == split or (split == "trainval" and name in ("train", "val")) for name in listing)
+
+
+def is_class_list(path: Path) -> bool:
+    return path.name.lower() in _CLASS_LISTS or suffix_of(path) == ".names"
+
+
+def is_about_dataset(path: Path) -> bool:
+    """Tell whether a text file is named like a list or a note, rather than like one image's labels."""
+    stem = path.stem.lower()
+    return is_class_list(path) or stem in SPLITS or stem.startswith(("readme", "licen", "notes", "require"))
 
 
 def locate(written: PurePosixPath, base: Path, exists: Callable[[Path], bool]) -> Path | None:

@@ -11,6 +11,7 @@ class Reason(StrEnum):
     """docs/datasets.md explains each."""
 
     MALFORMED = "malformed"
+    NOT_A_BOX = "not a box"
     UNKNOWN_IMAGE = "unknown image"
     REPEATED_IMAGE = "repeated image"
     NO_IMAGE_SIZE = "no image size"

@@ -1,10 +1,11 @@
 """What the user pointed at, as a reader sees it."""
 
-from collections import defaultdict
+import re
+from collections import Counter, defaultdict
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
 from anchorkit.data.builder import Builder
 from anchorkit.data.dataset import no_such_split
@@ -12,7 +13,8 @@ from anchorkit.data.images import ImageFinder, ImageFolder
 from anchorkit.data.layout import examples, lists_split, ordered_splits, split_of, suffix_of, walk
 from anchorkit.errors import AnchorkitError
 
-_ANNOTATION_FOLDERS = ("annotations", "annotation", "labels", "images")
+_ANNOTATION_FOLDERS = re.compile(r"(?i)annotations?|labels|images|labeltxt.*|label_2|wider_face_split")
+_LONE_FILES = 20
 _IMAGE_SEARCH_DEPTH = 3  # Reaches data/train/images, without searching a whole home folder.
 
 
@@ -23,6 +25,9 @@ class Source:
     path: Path
     split: str | None
     images: Path | None
+    box_format: str | None = None
+    claimed: set[Path] = field(default_factory=set)
+    """The files that are known to be of another format, which a reader is not shown."""
 
     @cached_property
     def is_folder(self) -> bool:
@@ -32,7 +37,7 @@ class Source:
     def root(self) -> Path:
         """The dataset's folder: the one given, or the one around "annotations" if that was given."""
         folder = self.path if self.is_folder else self.path.parent
-        return folder.parent if folder.name.lower() in _ANNOTATION_FOLDERS else folder
+        return folder.parent if _ANNOTATION_FOLDERS.fullmatch(folder.name) else folder
 
     @cached_property
     def _files(self) -> dict[str, list[Path]]:
@@ -43,7 +48,22 @@ class Source:
 
     def files(self, *suffixes: str) -> list[Path]:
         """Return the files given that have one of these extensions."""
-        return [path for suffix in suffixes for path in self._files[suffix]]
+        return [path for suffix in suffixes for path in self._files[suffix] if path not in self.claimed]
+
+    def lone_files(self, *suffixes: str) -> list[Path]:
+        """Return those files that may hold a whole split: opening every image's labels to see would be slow.
+
+        They are those in a folder with few of their kind, and those named for a split or for annotations.
+        """
+        files = self.files(*suffixes)
+        folders = [str(path)[: -len(path.name)] for path in files]
+        counts = Counter(folders)
+        return [
+            path
+            for path, folder in zip(files, folders, strict=True)
+            if counts[folder] <= _LONE_FILES
+            or re.search(r"(?i)annotations|_gt\b|^(train|val|test)\D", path.name)
+        ]
 
     @cached_property
     def image_folder(self) -> ImageFolder:
@@ -52,6 +72,10 @@ class Source:
     def finder(self, folder: Path, split: str) -> ImageFinder:
         """Return the finder of the images that annotations in `folder` name."""
         return ImageFinder(self.images or folder, self.image_folder, split)
+
+    def split_in(self, name: str) -> str:
+        """Return the split that the folders in an image's name give it, or ""."""
+        return split_of(PurePosixPath(name.replace("\\", "/")).parent, PurePosixPath())
 
     def note_unread(self, suffixes: tuple[str, ...], recognised: list[Path], builder: Builder) -> None:
         """Warn of the other files with these extensions, since one may be a damaged part of the dataset."""
@@ -67,13 +91,21 @@ class Source:
             raise AnchorkitError(f"{self.path}: {no_such_split(self.split, ordered_splits(splits))}")
         return {split for split in splits if lists_split([split], self.split)}
 
-    def with_splits(self, files: list[Path]) -> dict[Path, str]:
+    def chosen(self, files: list[Path]) -> dict[Path, str]:
+        """Like `with_splits`, but only the files that the split option selects."""
+        splits = self.with_splits(files)
+        wanted = self.splits_to_read(splits.values())
+        return {file: split for file, split in splits.items() if split in wanted}
+
+    def with_splits(self, files: list[Path], may_list_splits: bool = False) -> dict[Path, str]:
         """Return the split of each file that holds many images' annotations, train first.
 
         Two files of one split in one folder are more often two versions than two halves, so that is refused.
+        With `may_list_splits`, the split that was asked for may be named inside a file.
         """
         splits = {file: split_of(file, self.root) for file in files}
-        wanted, rivals = self.splits_to_read(splits.values()), defaultdict(list)
+        wanted = set(splits.values()) if may_list_splits else self.splits_to_read(splits.values())
+        rivals = defaultdict(list)
         for file, split in splits.items():
             rivals[file.parent, split].append(file.name)
         for (folder, split), names in rivals.items():

@@ -1,7 +1,7 @@
 """Lines and numbers as people type them."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 _LINE = re.compile(r"([^\r\n]*)(?:\r\n?|\n|\Z)")
 _THOUSANDS_OR_DECIMAL = re.compile(r"\s*-?[1-9]\d{0,2},\d{3}\s*")
@@ -15,6 +15,28 @@ def lines(text: str) -> Iterator[str]:
 def filled_lines(text: str) -> list[str]:
     """Return the lines that are not blank, stripped."""
     return [stripped for line in lines(text) if (stripped := line.strip())]
+
+
+def split_row(text: str) -> list[str]:
+    """Split a row of a label file. Commas are decimal if spaces or semicolons already part the values."""
+    text = text.partition("#")[0]
+    if "," not in text and ";" not in text:
+        return text.split()
+    fields = [field for part in re.split(r"[\s;]+", text) if (field := part.strip(","))]
+    if len(fields) >= 5:
+        return [field.replace(",", ".") for field in fields]
+    return re.findall(r"[^\s;,]+", text)
+
+
+def is_set(flag: object) -> bool:
+    """Read a flag. Anything but a yes is a no, as is the -1 that some formats write for "unknown"."""
+    return bool(flag) and str(flag).strip().lower() in ("1", "1.0", "1,0", "1.00", "true", "yes")
+
+
+def marks_ignore(attributes: Mapping[str, object]) -> bool:
+    """Tell whether a shape's own attributes make it an ignore region."""
+    names = ("ignore", "ignored", "iscrowd", "is_crowd", "crowd")
+    return any(is_set(value) for name, value in attributes.items() if name.lower() in names)
 
 
 def number(text: str) -> float:

@@ -8,6 +8,7 @@ from anchorkit.analysis.advice import Advice
 from anchorkit.analysis.audit import Audit, first_skipped, largest_missed
 from anchorkit.analysis.causes import CAUSES
 from anchorkit.analysis.fit import Fit
+from anchorkit.data.dropped import TRAINERS
 from anchorkit.data.screen import Reason
 from anchorkit.recipes.recipe import Recipe
 from anchorkit.report.text import counted, percent, printable
@@ -21,7 +22,17 @@ def goes_by_centres(audit: Audit) -> bool:
 
 
 def lead(audit: Audit) -> str:
-    """Return the finding in one sentence."""
+    """Return the finding in one sentence, after another if the trainer drops images."""
+    if not audit.dropped:
+        return _coverage(audit)
+    return (
+        f"{TRAINERS[str(audit.recipe.framework)]} drops {counted(len(audit.dropped), 'image')} whole for "
+        f"faulty labels, so it never sees {audit.dropped_boxes:,} of {counted(audit.boxes, 'box')} and "
+        f"trains on {audit.boxes - audit.dropped_boxes:,}. With those corrected: {_coverage(audit)}"
+    )
+
+
+def _coverage(audit: Audit) -> str:
     total = audit.boxes
     if not total:
         return "There are no usable boxes to audit."
@@ -176,6 +187,15 @@ def skipped_records(audit: Audit, limit: int) -> Iterator[tuple[str, str]]:
         if record.reason != Reason.CROWD:
             place = f"{record.location} ({record.image})" if record.image else record.location
             yield printable(place), printable(": ".join(filter(None, [record.reason, record.detail])))
+
+
+def dropped_images(audit: Audit, limit: int) -> Iterator[tuple[str, str]]:
+    """Yield the line at fault in the first images that the trainer drops, and what is wrong with it."""
+    for image in audit.dropped[:limit]:
+        what = f"{image.detail}, which costs {counted(image.boxes, 'box')}"
+        yield printable(f"{image.location} ({image.image})"), what
+    if len(audit.dropped) > limit:
+        yield f"{len(audit.dropped) - limit:,} more", "--json lists every one"
 
 
 def skipped_summary(audit: Audit) -> str:

@@ -100,6 +100,7 @@ def _render(audits: Sequence[Audit], source: str, **content: Any) -> str:
         idle=list(findings.idle_anchors(last)),
         pictures=worst_images(audits, _PICTURES // len(audits)),
         missed=list(findings.missed_boxes(last, 10)),
+        dropped=list(findings.dropped_images(first, 20)),
         skipped=list(findings.skipped_records(first, 20)),
         skipped_summary=findings.skipped_summary(first),
         **content,

@@ -54,6 +54,7 @@ def audit_blocks(audit: Audit, source: str) -> Blocks:
         yield from (_note(line) for line in findings.idle_anchors(audit))
         yield from _table(tables.by_cause([audit]))
     yield from _listing("The largest missed boxes", findings.missed_boxes(audit, _MISSED_LISTED))
+    yield from _dropped(audit)
     yield from _skipped(audit)
     if audit.advice:
         yield from _table(tables.remedies(audit.advice))
@@ -72,6 +73,8 @@ def comparison_blocks(audits: Sequence[Audit], source: str) -> Blocks:
         yield _note(f"{name}: {resize}; covered by {audit.covered_means}.")
     if first.skipped:
         yield _note(f"Skipped: {findings.skipped_summary(first)}.")
+    for audit in audits:
+        yield from _dropped(audit)
     yield from _skipped(first)
 
 
@@ -141,6 +144,11 @@ def _cell_anchors(anchors: AnchorGrid) -> Blocks:
         (f"level {index}", "  ".join(f"{round(w, 1):g}×{round(h, 1):g}" for w, h in level))
         for index, level in enumerate(sides)
     )
+
+
+def _dropped(audit: Audit) -> Blocks:
+    title = f"Images that the trainer of {printable(audit.recipe.name)} drops whole"
+    yield from _listing(title, findings.dropped_images(audit, _SKIPPED_LISTED))
 
 
 def _skipped(audit: Audit) -> Blocks:

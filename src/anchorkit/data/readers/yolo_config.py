@@ -1,12 +1,12 @@
 """What describes a YOLO dataset: Ultralytics' data.yaml, darknet's obj.data, or a bare list of classes."""
 
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePosixPath
 from typing import Any, ClassVar
 
 from anchorkit.data.builder import Builder
-from anchorkit.data.layout import SPLITS, canonical_split, examples, locate, suffix_of, walk
+from anchorkit.data.layout import SPLITS, canonical_split, examples, is_class_list, locate, suffix_of, walk
 from anchorkit.data.source import Source
 from anchorkit.data.text import filled_lines
 from anchorkit.errors import AnchorkitError
@@ -14,7 +14,6 @@ from anchorkit.files import YamlLoader, load_yaml, read_head, read_text
 from anchorkit.limits import MAX_CLASSES, MAX_LABEL_BYTES
 
 _CONFIG_SUFFIXES = (".yaml", ".yml", ".data")
-_CLASS_LISTS = ("classes.txt", "_classes.txt", "_darknet.labels")
 
 
 @dataclass(frozen=True)
@@ -27,6 +26,8 @@ class Config:
     prefix: str = ""
     """What the entries are relative to, as written."""
     has_keypoints: bool = False
+    keypoint_values: int = 0
+    """How many values follow each box, if kpt_shape says."""
 
 
 class _TextLoader(YamlLoader):
@@ -55,10 +56,6 @@ def read_config(files: list[Path], source: Source, builder: Builder) -> Config:
         return _read(configs[0], builder)
     source.note_unread(_CONFIG_SUFFIXES, [], builder)
     return _nearby_classes(source, builder)
-
-
-def is_class_list(path: Path) -> bool:
-    return path.name.lower() in _CLASS_LISTS or suffix_of(path) == ".names"
 
 
 def _is_config(path: Path) -> bool:
@@ -96,7 +93,11 @@ def _read(path: Path, builder: Builder) -> Config:
             "The names are used, though their number is not the one declared", f"{path} says {count}"
         )
     names = names or [str(label) for label in range(count)]
-    return Config(names, path, entries, str(settings.get("path", "")), "kpt_shape" in settings)
+    shape = [int(side) for side in re.findall(r"[0-9]{1,9}", str(settings.get("kpt_shape", "")))]
+    keypoint_values = shape[0] * shape[1] if len(shape) == 2 else 0
+    return Config(
+        names, path, entries, str(settings.get("path", "")), "kpt_shape" in settings, keypoint_values
+    )
 
 
 def _class_names(path: Path, names: object, builder: Builder) -> list[str]:
@@ -136,7 +137,7 @@ def _nearby_classes(source: Source, builder: Builder) -> Config:
         files = list(walk(folder, depth=0))
         if configs := list(filter(_is_config, files)):
             config = _read(configs[0], builder)
-            return Config(config.class_names, has_keypoints=config.has_keypoints)
+            return replace(config, path=None, entries=[], prefix="")
         if canonical_split(folder.resolve().name) not in (*SPLITS, "images", "labels"):
             break
         folder = folder.resolve().parent

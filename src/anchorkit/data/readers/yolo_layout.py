@@ -1,18 +1,30 @@
 """Which images and label files make up a YOLO dataset, and which belong together."""
 
+import os
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from functools import cache
+from itertools import takewhile
+from operator import eq
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
 from anchorkit.data.builder import Builder
 from anchorkit.data.images import IMAGE_SUFFIXES, image_key
-from anchorkit.data.layout import SPLITS, canonical_split, locate, ordered_splits, split_of, walk
+from anchorkit.data.layout import (
+    SPLITS,
+    canonical_split,
+    is_about_dataset,
+    locate,
+    ordered_splits,
+    split_of,
+    walk,
+)
+from anchorkit.data.readers.yolo_config import Config
+from anchorkit.data.sizes import DOUBTFUL
 from anchorkit.data.source import Source
 from anchorkit.data.text import filled_lines
-from anchorkit.data.yolo_config import Config, is_class_list
 from anchorkit.errors import AnchorkitError
 from anchorkit.files import read_head, read_text
 from anchorkit.limits import MAX_DATASET_BYTES, MAX_LABEL_BYTES
@@ -30,7 +42,7 @@ class Sample(NamedTuple):
 
 def has_labels(source: Source) -> bool:
     files = source.files(".txt")
-    if not files and source.images is None:
+    if not files and not source.claimed and source.images is None:
         files = [path for path in _with_twin(source.path) if path.suffix.lower() == ".txt"]
     return any(map(_has_label_rows, files))
 
@@ -52,15 +64,27 @@ def _configured(config: Config, source: Source, builder: Builder) -> dict[str, l
     listed: dict[str, list[Sample]] = defaultdict(list)
     if config.path is None:
         return listed
-    for split, entry in config.entries:
-        written = PurePosixPath(config.prefix.replace("\\", "/"), entry.replace("\\", "/"))
-        place = locate(written, config.path.parent, lambda path: path.exists() or bool(_twins(path)))
+    unlabelled = []
+    for (split, entry), place in zip(
+        config.entries, _places(config, config.path.parent, builder), strict=True
+    ):
         if place is None:
             builder.note(f"Splits of {config.path.name} that were not found", f"{split} ({entry})")
-        elif place.is_file():
-            listed[split] += _read_list(place, source, builder)
+            continue
+        if place.is_file():
+            samples = _read_list(place, source, builder)
         else:
-            listed[split] += _pair(_with_twin(place), source, builder, every_image=True)
+            samples = _pair(_with_twin(place), source, builder, every_image=True)
+        listed[split] += samples
+        if not any(sample.label for sample in samples):
+            unlabelled.append(f"{split} ({entry})")
+    if unlabelled and not any(sample.label for samples in listed.values() for sample in samples):
+        raise AnchorkitError(
+            f"{config.path}: no label file was found for {unlabelled[0]}. Put them beside the images, or in "
+            "a labels folder that mirrors the images folder, or name another --format."
+        )
+    for entry in unlabelled:
+        builder.note("Splits without any label file, whose labels folder may be missing", entry)
     if config.entries and not listed and not (source.is_folder and has_labels(source)):
         raise AnchorkitError(
             f"{config.path}: {config.entries[0][1]} was not found. Correct it, or give the labels' folder."
@@ -71,6 +95,38 @@ def _configured(config: Config, source: Source, builder: Builder) -> dict[str, l
             if path not in read and _has_label_rows(path):
                 builder.note("Label files that no split lists, and so were not read", path)
     return listed
+
+
+def _places(config: Config, base: Path, builder: Builder) -> list[Path | None]:
+    """Find each entry of the config, or None.
+
+    Dropping leading folders finds a path from another machine, but it also makes a folder that is simply
+    missing look like another entry's. So where two paths lead to one place, only the closer fit is there.
+    """
+    paths = [PurePosixPath(config.prefix.replace("\\", "/"), e.replace("\\", "/")) for _, e in config.entries]
+    found = {path: locate(path, base, lambda place: place.exists() or bool(_twins(place))) for path in paths}
+    places = {path: place for path, place in found.items() if place}
+    dropped = {path: _dropped_folders(path, place, base) for path, place in places.items()}
+    first_at: dict[Path, PurePosixPath] = {}
+    for path in sorted(places, key=lambda path: len(dropped[path])):
+        first_at.setdefault(places[path], path)
+    around = {parent: path for place, path in first_at.items() for parent in place.parents}
+    usual = min(dropped.values(), key=len, default=())
+    for path, place in places.items():
+        rival = first_at[place] if first_at[place] != path else around.get(place, path)
+        if len(dropped[path]) >= len(dropped[rival]) and dropped[path] != dropped[rival]:
+            found[path] = None
+        elif dropped[path] != usual:
+            builder.note("Folders that are missing, for which another was read", f"{path} as {place}")
+    return [found[path] for path in paths]
+
+
+def _dropped_folders(written: PurePosixPath, place: Path, base: Path) -> tuple[str, ...]:
+    """Return the leading folders of a path that are not part of where it was found."""
+    if Path(os.path.normpath(base / written)) == place:
+        return ()
+    kept = len(list(takewhile(bool, map(eq, reversed(written.parts), reversed(place.parts)))))
+    return tuple(part for part in written.parts[: len(written.parts) - kept] if part != "..")
 
 
 def _unconfigured(config: Config, source: Source, builder: Builder) -> list[tuple[Sample, str]]:
@@ -115,6 +171,8 @@ def _pair(files: Iterable[Path], source: Source, builder: Builder, every_image: 
     images: dict[tuple[str, str], Path] = {}
     texts = []
     for path in files:
+        if path in source.claimed:
+            continue
         if path.suffix.lower() == ".txt":
             texts.append(path)
         elif path.suffix.lower() in IMAGE_SUFFIXES and images.setdefault(_key(path), path) != path:
@@ -135,6 +193,10 @@ def _pair(files: Iterable[Path], source: Source, builder: Builder, every_image: 
             if found and _key(found) in keys_with_text:  # A namesake, with labels of its own.
                 found = None
             samples[key] = Sample(path, found or images.get(key), path)
+    strays = [sample.image for key, sample in samples.items() if key not in images]
+    if not source.images and 2 * strays.count(None) >= len(strays):
+        for path in filter(None, strays):
+            builder.note(DOUBTFUL, path)
     taken, labelled = {sample.image for sample in samples.values()}, {folder for folder, _ in samples}
     unlabelled = {key: path for key, path in images.items() if key not in samples and path not in taken}
     samples |= {
@@ -153,9 +215,7 @@ def _has_label_rows(path: Path) -> bool:
 
 def _is_about_dataset(path: Path) -> bool:
     """Tell a list or a note from the labels of an image that is absent."""
-    stem = canonical_split(path.stem)
-    known = is_class_list(path) or stem in SPLITS or stem.startswith(("readme", "licen", "notes", "require"))
-    return known and not _has_label_rows(path)
+    return (is_about_dataset(path) or canonical_split(path.stem) in SPLITS) and not _has_label_rows(path)
 
 
 def _key(path: Path) -> tuple[str, str]:

@@ -1,8 +1,6 @@
 """The reader of Pascal VOC XML, one file an image."""
 
 import re
-from collections import defaultdict
-from itertools import groupby
 from pathlib import Path
 from xml.etree.ElementTree import Element
 
@@ -10,14 +8,15 @@ from defusedxml import DefusedXmlException
 from defusedxml.ElementTree import ParseError, fromstring
 
 from anchorkit.data.builder import Builder
-from anchorkit.data.images import ImageFinder, image_key
-from anchorkit.data.layout import canonical_split, file_name, ordered_splits, split_of, suffix_of, walk
+from anchorkit.data.images import ImageFinder
+from anchorkit.data.layout import split_of
+from anchorkit.data.readers.voc_splits import read_image_sets
 from anchorkit.data.screen import Reason
 from anchorkit.data.source import Source
-from anchorkit.data.text import filled_lines, number
+from anchorkit.data.text import number
 from anchorkit.errors import AnchorkitError
-from anchorkit.files import read_bytes, read_head, read_text
-from anchorkit.limits import MAX_DATASET_BYTES, MAX_LABEL_BYTES
+from anchorkit.files import read_bytes, read_head
+from anchorkit.limits import MAX_LABEL_BYTES
 
 SUFFIXES = (".xml",)
 
@@ -29,50 +28,18 @@ def find(source: Source) -> list[Path]:
 
 
 def read(files: list[Path], source: Source, builder: Builder) -> None:
-    listings: dict[Path, dict[str, list[str]]] = {}
-    found, problems = set(), []
-    for folder, paths in groupby(files, lambda path: path.parent):
-        home = _home_of(folder, source.root)
-        if home not in listings:
-            listings[home] = _read_image_sets(home, builder)
-        for path in paths:
-            found.add((home, key := _stem_key(path)))
-            splits = listings[home].get(key) or [split_of(folder, source.root)]
-            problems.append(_read_file(path, source.finder(folder, splits[0]), splits, builder))
+    listings, unmatched = read_image_sets(files, source.root, builder)
+    problems = []
+    for path in files:
+        splits = listings.get(path) or [split_of(path.parent, source.root)]
+        problems.append(_read_file(path, source.finder(path.parent, splits[0]), splits, builder))
     if all(problems):
         raise AnchorkitError(f"{problems[0]}. Correct the file, or export it again as Pascal VOC.")
     for problem in filter(None, problems):
         builder.note("Files that could not be read", problem)
-    for home, listing in listings.items():
-        for key in listing:
-            if source.is_folder and (home, key) not in found:
-                builder.note("Images in ImageSets/Main that have no XML file", key)
+    for name in unmatched if source.is_folder else ():
+        builder.note("Images in ImageSets/Main that have no XML file", name)
     builder.sort_classes()
-
-
-def _stem_key(path: Path) -> str:
-    return image_key(re.sub(r"(?i)\.xml(\.gz)?$", "", path.name))
-
-
-def _home_of(folder: Path, root: Path) -> Path:
-    """Return the nearest folder, up to `root`, that has ImageSets."""
-    around = (home for home in (folder, *folder.parents) if home.is_relative_to(root))
-    return next((home for home in around if (home / "ImageSets").is_dir()), root)
-
-
-def _read_image_sets(home: Path, builder: Builder) -> dict[str, list[str]]:
-    """Return the splits that list each image, by `image_key`."""
-    listed = defaultdict(list)
-    for path in walk(home / "ImageSets" / "Main", depth=0):
-        if suffix_of(path) == ".txt" and "_" not in path.name:  # "cat_train.txt" is a list for one class.
-            builder.sources.append(path)
-            for line in filled_lines(read_text(path, MAX_DATASET_BYTES)):
-                listed[image_key(file_name(line))].append(canonical_split(path.stem))
-    for splits in listed.values():
-        if "trainval" in splits and ("train" in splits or "val" in splits):
-            splits.remove("trainval")
-        splits.sort(key=ordered_splits(splits).index)
-    return listed
 
 
 def _read_file(path: Path, finder: ImageFinder, splits: list[str], builder: Builder) -> str:
@@ -92,7 +59,7 @@ def _read_file(path: Path, finder: ImageFinder, splits: list[str], builder: Buil
 
     fields = _children(root)
     size = _texts(fields.get("size"))
-    name = _image_name(path, _texts(root).get("filename", ""), finder)
+    name = finder.name_for(path, _texts(root).get("filename", ""))
     image = builder.add_image(name, size.get("height"), size.get("width"), finder, splits[0])
     for split in splits[1:]:
         builder.list_again(image, split)
@@ -112,14 +79,6 @@ def _read_file(path: Path, finder: ImageFinder, splits: list[str], builder: Buil
             else:
                 builder.skip(Reason.UNKNOWN_CLASS, "no <name>", origin, position, image)
     return ""
-
-
-def _image_name(path: Path, declared: str, finder: ImageFinder) -> str:
-    """Prefer the image named like the XML file: people rename the pair and leave <filename> behind."""
-    if image_key(file_name(declared)) == _stem_key(path):
-        return declared
-    namesake = finder.find(path.stem)
-    return namesake.name if namesake else declared or path.stem
 
 
 def _tag(element: Element) -> str:

@@ -12,7 +12,9 @@ import msgspec
 from anchorkit.data.builder import Builder
 from anchorkit.data.images import ImageFinder
 from anchorkit.data.screen import Reason
+from anchorkit.data.shapes import Box, around_turned, from_xywh
 from anchorkit.data.source import Source
+from anchorkit.data.text import is_number, is_set
 from anchorkit.errors import AnchorkitError
 from anchorkit.files import read_bytes, read_head
 from anchorkit.limits import MAX_DATASET_BYTES
@@ -46,12 +48,15 @@ class _Annotation(msgspec.Struct, gc=False):
     bbox: tuple[float, float, float, float]
     id: Any = None
     iscrowd: float | bool | None = None
+    ignore: Any = None
+    attributes: Any = None
 
 
 _decode_image = msgspec.json.Decoder(_Image, strict=False).decode
 _decode_annotation = msgspec.json.Decoder(_Annotation, strict=False).decode
 _BAD_RECORD = (msgspec.DecodeError, UnicodeDecodeError)
 
+_HAS_OUTLINE = re.compile(rb'"segmentation"\s*:[\s\[]*[-\d{]')
 # Everything up to the next NaN or Infinity that is not inside a string.
 _UP_TO_CONSTANT = re.compile(rb'(?:[^"NI-]++|-(?!I)|"(?:[^"\\]++|\\.)*+")*+(NaN|-?Infinity)', re.DOTALL)
 
@@ -202,8 +207,17 @@ def _read_annotations(
         elif label is None:
             builder.skip(Reason.UNKNOWN_CLASS, f"category_id {record.category_id!r}", origin, number, image)
         else:
-            x, y, width, height = record.bbox
-            builder.add_box(image, label, (x, y, x + width, y + height), origin, number, bool(record.iscrowd))
+            crowd = bool(record.iscrowd) or is_set(record.ignore)
+            builder.add_box(image, label, _box_of(record, raw), origin, number, crowd)
+
+
+def _box_of(record: _Annotation, raw: msgspec.Raw) -> Box:
+    """CVAT gives a turned rectangle as it was before it turned. A polygon's or a mask's box is final."""
+    box = from_xywh(*record.bbox)
+    rotation = record.attributes.get("rotation") if isinstance(record.attributes, dict) else None
+    if rotation and is_number(str(rotation)) and not _HAS_OUTLINE.search(raw):
+        return around_turned(box, float(str(rotation).replace(",", ".")))
+    return box
 
 
 def _salvage(raw: msgspec.Raw, problem: str) -> tuple[_Annotation, str]:

@@ -1,0 +1,152 @@
+"""Which column of a CSV holds what, from its header or else from its first sound row."""
+
+import csv
+import re
+from collections.abc import Iterator
+from itertools import count, islice, takewhile
+from pathlib import Path
+from typing import NamedTuple
+
+from anchorkit.data.box_format import BOX_FORMATS
+from anchorkit.data.text import is_number, lines
+from anchorkit.errors import AnchorkitError
+
+DELIMITERS = ",;\t|"
+
+_PREAMBLE_ROWS = 50
+_HEADINGS = {  # In lower case and without punctuation, the likeliest first.
+    "filename": "filename file imagepath filepath path imagename image imageid imagefilename imagefile img "
+    "imgname imgpath imgid fname imageindex patientid frame frameid",
+    "class": "class classname label labelname category name classid categoryname categoryid",
+    "width": "imagewidth imgwidth imagew imgw width",
+    "height": "imageheight imgheight imageh imgh height",
+    "crowd": "iscrowd ignore isgroupof",
+    "angle": "angle rotation theta",
+}
+_WIDTHS, _HEIGHTS = "w bboxwidth boxwidth bboxw boxw width", "h bboxheight boxheight bboxh boxh height"
+_FOUR_COLUMNS = {  # The headings of a box's four values, and the box formats that they allow.
+    ("xmin x1 left", "ymin y1 top", "xmax x2 right", "ymax y2 bottom"): ("xyxy",),
+    ("x0", "y0", "x1", "y1"): ("xyxy",),
+    ("xtl minx", "ytl miny", "xbr maxx", "ybr maxy"): ("xyxy",),
+    ("xmin x1 x0 left bboxx bboxleft", "ymin y1 y0 top bboxy bboxtop", _WIDTHS, _HEIGHTS): ("xywh",),
+    (
+        "cx xc xcenter xcentre centerx centrex",
+        "cy yc ycenter ycentre centery centrey",
+        _WIDTHS,
+        _HEIGHTS,
+    ): ("cxcywh",),
+    ("x boxx", "y boxy", _WIDTHS, _HEIGHTS): ("xywh", "cxcywh"),
+}
+_ONE_COLUMN = {
+    "boxesstring": ("xyxy",),  # Global Wheat Head's.
+    **{f"{word}{name}": (name,) for name in BOX_FORMATS for word in ("", "box", "bbox")},
+    **dict.fromkeys(["bbox", "box", "bboxes", "boxes", "boundingbox", "boundingboxes"], ("xyxy", "xywh")),
+}
+_HEADERLESS = (  # keras-retinanet's, TensorFlow's, SKU-110K's, and four corners.
+    "filename x y x y class",
+    "filename width height class x y x y",
+    "filename x y x y class width height",
+    "filename x y x y x y x y class",
+)
+
+
+class Layout(NamedTuple):
+    delimiter: str
+    columns: dict[str, int]
+    """Where the file name is, and the class, the image's size and the crowd flag if there are any."""
+    box_columns: list[int]
+    """One that holds whole boxes, the four of a box's values, or those of a polygon's points."""
+    box_formats: tuple[str, ...]
+    """What the values may mean."""
+    width: int
+    header: list[str] | None
+    first_line: int
+    """Where the header or the first sound row is."""
+
+    def cell(self, cells: list[str], key: str) -> str:
+        at = self.columns.get(key, len(cells))
+        return cells[at] if at < len(cells) else ""
+
+
+def rows(path: Path, text: str, delimiter: str) -> Iterator[tuple[int, list[str]]]:
+    """Yield the line number and the stripped cells of each row that is not blank."""
+    trimmed = (line.rstrip(" ") + "\n" for line in lines(text))
+    # Strict, or one stray quote would swallow the rows after it.
+    reader, line = csv.reader(trimmed, delimiter=delimiter, skipinitialspace=True, strict=True), 1
+    try:
+        for cells in reader:
+            if any(cells := [cell.strip() for cell in cells]):
+                yield line, cells
+            line = reader.line_num + 1
+    except csv.Error as error:
+        raise AnchorkitError(f"{path}, line {line}: {error}. Check the quotes in that row.") from None
+
+
+def layout_of(text: str) -> Layout | None:
+    """Find the delimiter and the columns. A header of boxes that names no image gives no "filename"."""
+    nameless = None
+    for line, content in enumerate(islice(lines(text), _PREAMBLE_ROWS), 1):
+        for delimiter in DELIMITERS:
+            row = next(csv.reader([content[:10_000]], delimiter=delimiter, skipinitialspace=True), [])
+            cells = [cell.strip() for cell in row]
+            layout = _from_header(cells, delimiter, line) or _from_row(cells, delimiter, line)
+            if layout and "filename" in layout.columns:
+                return layout
+            nameless = nameless or layout
+    return nameless
+
+
+def heading_of(cell: str) -> str:
+    return re.sub(r"\([^()]*\)|[^a-z0-9]", "", cell.lower())
+
+
+def _from_header(cells: list[str], delimiter: str, line: int) -> Layout | None:
+    headings = list(map(heading_of, cells))
+    box_columns, box_formats = _box_columns(headings)
+    if not box_columns:
+        return None
+    others = ["" if at in box_columns else heading for at, heading in enumerate(headings)]
+    columns = {key: at for key, names in _HEADINGS.items() if (at := _first(names, others)) is not None}
+    return Layout(delimiter, columns, box_columns, box_formats, len(cells), cells, line)
+
+
+def _first(names: str, headings: list[str], start: int = 0) -> int | None:
+    """Find the likeliest of the names. Where it heads two columns, prefer one from `start` on."""
+    name = next((name for name in names.split() if name in headings), None)
+    return None if name is None else headings.index(name, start if name in headings[start:] else 0)
+
+
+def _box_columns(headings: list[str]) -> tuple[list[int], tuple[str, ...]]:
+    pairs = ((f"x{n}", f"y{n}") for n in count(0 if "x0" in headings else 1))
+    points = [headings.index(name) for pair in takewhile(set(headings).issuperset, pairs) for name in pair]
+    if len(points) > 4 and not {"xmin", "ymin", "xmax", "ymax"} <= set(headings):
+        return points, ("xyxy",)
+    for names, box_formats in _FOUR_COLUMNS.items():
+        start = 0 if box_formats == ("xyxy",) else _first(names[0], headings) or 0
+        found = [at for name in names if (at := _first(name, headings, start)) is not None]
+        if len(found) == 4:
+            return found, box_formats
+    name = next((name for name in _ONE_COLUMN if name in headings), None)
+    return ([headings.index(name)], _ONE_COLUMN[name]) if name else ([], ())
+
+
+def _from_row(cells: list[str], delimiter: str, line: int) -> Layout | None:
+    layouts = []
+    for keys in map(str.split, _HEADERLESS):
+        columns = {key: at for at, key in enumerate(keys) if key not in ("x", "y")}
+        box_columns = [at for at in range(len(keys)) if at not in columns.values()]
+        fits = len(cells) >= len(keys) and all(cells[: len(keys)]) and not any(cells[len(keys) :])
+        if fits and all(is_number(cells[at]) for at in box_columns) and not is_number(cells[0]):
+            box_formats = tuple(BOX_FORMATS) if len(box_columns) == 4 else ("xyxy",)
+            layouts.append(Layout(delimiter, columns, box_columns, box_formats, len(keys), None, line))
+    # With a numbered class, the sizes could be first or last. The box lies inside the right ones.
+    return max(layouts, key=lambda layout: _box_is_inside(layout, cells), default=None)
+
+
+def _box_is_inside(layout: Layout, cells: list[str]) -> bool:
+    values = [layout.cell(cells, "width"), layout.cell(cells, "height")]
+    values += [cells[at] for at in layout.box_columns[:4]]
+    if not all(map(is_number, values)):
+        return False
+    width, height, x1, y1, x2, y2 = (float(value.replace(",", ".")) for value in values)
+    return x1 < x2 <= 1.05 * width and y1 < y2 <= 1.05 * height

@@ -1,0 +1,49 @@
+"""The upright box around each shape that people draw. Boxes are xyxy, and angles are clockwise degrees."""
+
+import math
+from collections.abc import Sequence
+
+Box = tuple[float, float, float, float]
+
+_UNDEFINED = (math.nan,) * 4
+
+
+def from_xywh(x: float, y: float, width: float, height: float) -> Box:
+    return x, y, x + width, y + height
+
+
+def from_centre(x: float, y: float, width: float, height: float) -> Box:
+    return x - width / 2, y - height / 2, x + width / 2, y + height / 2
+
+
+def around(points: Sequence[float]) -> Box:
+    """Return the box around x1, y1, x2, y2, and so on."""
+    if len(points) < 4 or len(points) % 2:
+        raise ValueError(f"{len(points)} coordinates do not make a shape")
+    if math.isnan(sum(points)):  # min and max would pass over a NaN.
+        return _UNDEFINED
+    xs, ys = points[::2], points[1::2]
+    return min(xs), min(ys), max(xs), max(ys)
+
+
+def around_turned(box: Box, degrees: float, pivot: tuple[float, float] | None = None) -> Box:
+    """Return the box around a rectangle that is turned about `pivot`, which by default is its centre."""
+    x1, y1, x2, y2 = box
+    if not degrees or x2 <= x1 or y2 <= y1:  # Turning would hide that it is reversed or empty.
+        return box
+    x0, y0 = pivot or ((x1 + x2) / 2, (y1 + y2) / 2)
+    cos, sin = _direction(degrees)
+    offsets = [(x - x0, y - y0) for x in (x1, x2) for y in (y1, y2)]
+    return around([v for x, y in offsets for v in (x0 + x * cos - y * sin, y0 + x * sin + y * cos)])
+
+
+def around_ellipse(x: float, y: float, radius_x: float, radius_y: float, degrees: float = 0) -> Box:
+    cos, sin = _direction(degrees)
+    half_width = math.hypot(radius_x * cos, radius_y * sin)
+    half_height = math.hypot(radius_x * sin, radius_y * cos)
+    return from_centre(x, y, 2 * half_width, 2 * half_height)
+
+
+def _direction(degrees: float) -> tuple[float, float]:
+    angle = math.radians(degrees % 360)  # NaN for an infinite angle, where cos would raise.
+    return math.cos(angle), math.sin(angle)

@@ -1,0 +1,115 @@
+"""Checking images' sizes against their boxes, which show when a size is transposed or another picture's."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from anchorkit.data.images import ImageFinder, read_image_size
+from anchorkit.errors import AnchorkitError
+
+_SLACK = 2  # Pixels by which rounding, or counting from 1, may carry a box past the edge.
+
+DOUBTFUL = "Pictures found by name alone, where most are absent, which may be others (see --images)"
+
+Note = Callable[[str, object], None]
+
+
+@dataclass(slots=True)
+class ImageRecord:
+    name: str
+    size: tuple[int, int] | None
+    """Height and width. An image that has none is left out of the dataset."""
+    place: Path | ImageFinder | None
+    splits: tuple[str, ...]
+    id: int | str | None
+    stated: bool = False
+    """Whether the size is from the annotations."""
+    namesake: Path | None = None
+    """The file that gave the size, if it was not where the name says and had to be searched for."""
+    repeated: bool = False
+
+
+def review_sizes(
+    images: list[ImageRecord],
+    owners: NDArray[np.int64],
+    boxes: NDArray[np.float32],
+    default: tuple[int, int] | None,
+    note: Note,
+) -> None:
+    """Correct the sizes that (G, 4) xyxy boxes disprove, or warn. `owners` (G,) gives each box's image."""
+    finite = np.isfinite(boxes).all(axis=1)
+    owners, boxes = owners[finite], boxes[finite]
+    sizes = np.array([record.size or (0, 0) for record in images]).reshape(-1, 2)
+    reach = np.zeros((len(images), 2), np.float32)  # The height and width that each image's boxes need.
+    np.maximum.at(reach, owners, boxes[:, [3, 2]])
+    reach -= _SLACK
+    outside = (boxes[:, [1, 0]] >= sizes[owners]).any(axis=1)
+    lost = np.bincount(owners[outside], minlength=len(images))
+    _undo_transposes(images, sizes, reach, lost > 0, note)
+    _doubt_namesakes(images, reach, lost, np.bincount(owners, minlength=len(images)), default, note)
+
+
+def _undo_transposes(
+    images: list[ImageRecord],
+    sizes: NDArray[np.int64],
+    reach: NDArray[np.float32],
+    loses_boxes: NDArray[np.bool_],
+    note: Note,
+) -> None:
+    """Tools often state a photograph's stored size, though its boxes were drawn on the upright picture."""
+    may_turn = (reach <= sizes[:, ::-1]).all(axis=1) & (sizes[:, 0] != sizes[:, 1])
+    may_turn &= np.array([record.stated for record in images], bool)
+    must_turn = may_turn & (reach > sizes).any(axis=1)
+
+    def turn(index: int) -> bool:
+        record, (height, width) = images[index], sizes[index].tolist()
+        upright = _upright_size(record)
+        if upright == (width, height):
+            record.size = upright
+            note("Stated sizes that are transposed, as by EXIF rotation, so the file's is used", record.name)
+        elif upright is None and loses_boxes[index]:
+            note("Images whose boxes fit only if their size is transposed (--images settles it)", record.name)
+        return record.size != (height, width)
+
+    if sum(map(turn, np.flatnonzero(must_turn).tolist())):
+        # The same tool wrote the other sizes, so their files are now worth opening too.
+        for index in np.flatnonzero(may_turn & ~must_turn).tolist():
+            turn(index)
+
+
+def _upright_size(record: ImageRecord) -> tuple[int, int] | None:
+    path = record.place.find(record.name) if isinstance(record.place, ImageFinder) else record.place
+    try:
+        return read_image_size(path) if path else None
+    except AnchorkitError:
+        return None
+
+
+def _doubt_namesakes(
+    images: list[ImageRecord],
+    reach: NDArray[np.float32],
+    lost: NDArray[np.int64],
+    counts: NDArray[np.int64],
+    default: tuple[int, int] | None,
+    note: Note,
+) -> None:
+    searched = [index for index, record in enumerate(images) if record.namesake]
+    absent = sum(
+        not (record.stated or record.namesake) and record.size in (None, default) for record in images
+    )
+    for index in searched:
+        record = images[index]
+        assert record.size
+        file = f"{record.namesake} ({record.size[0]}x{record.size[1]})"
+        if default and 0 < lost[index] == counts[index] and (reach[index] <= default).all():
+            record.size, record.place = default, None
+            note(
+                "Pictures passed over for the default size, as their namesakes' boxes lie outside them", file
+            )
+        elif lost[index] or (reach[index] > 1.5 * np.array(record.size)).any():
+            note("Pictures found by name alone, whose size puts boxes outside (see --images)", file)
+        elif absent >= len(searched) and record.size != default:
+            note(DOUBTFUL, file)
