@@ -25,7 +25,8 @@ def main():
         print(*warm_step(chosen, from_maps=True).operations, sep="\n")
         return
     print(
-        "| Preset | Flat outputs | Maps | Our kernels among those | Uploads | Packed targets | Their uploads |"
+        "| Preset | Flat outputs | Maps | Our kernels among those | Uploads "
+        "| Packed targets | Their uploads |"
     )
     print("|---|" + "--:|" * 6)
     for name in ak.presets():

@@ -37,7 +37,7 @@ def loose_kernel(function: Callable[..., Any]) -> Any:
 
 
 def uncounted_kernel(function: Callable[..., Any]) -> Any:
-    """A `loose_kernel` that allocates nothing, and so need not count references at each slice that it takes."""
+    """A `loose_kernel` that allocates nothing, and so need not count references at each slice."""
     return kernel(function, fastmath={"reassoc", "contract"}, _nrt=False)
 
 
