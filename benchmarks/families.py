@@ -1,6 +1,6 @@
 """The steps that `kernels.py` times: ours, the peer's and the dense formula's, on the same inputs."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import dense
@@ -30,6 +30,7 @@ class Step:
     bytes_written: int
     anchors: int = 0  # where the rivals build a boxes × anchors matrix
     tolerance: float = 0.0  # relative
+    logits: Sequence[torch.Tensor] = ()  # of a loss, whose time is also given in copies of them
 
 
 def random_targets(count, batch_size, image_size, device):
@@ -82,6 +83,7 @@ def _anchor_steps(recipe, anchors, outputs, box_counts, matcher, peer_loss, tole
         bytes_written=sum(output.nbytes for output in outputs),
         anchors=len(anchors),
         tolerance=tolerance,
+        logits=outputs[:1],
     )
 
 
@@ -209,9 +211,8 @@ def _yolo_training(name, maps, box_counts, peer):
         return trained(sum(recipe.loss(ak.Predictions.from_maps(maps), anchors, batch[0]).values()), maps)
 
     written = sum(level.nbytes for level in maps)
-    return Step(
-        "assign + loss + backward", box_counts, new_input, ours, peer, None, 0, written, tolerance=0.01
-    )
+    name = "assign + loss + backward"
+    return Step(name, box_counts, new_input, ours, peer, None, 0, written, tolerance=0.01, logits=maps)
 
 
 def yolov5(device, _batch_size, dtype, peer):

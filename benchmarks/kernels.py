@@ -25,6 +25,7 @@ HEADER = (
     "Speed-up",
     "Dense compiled, ms",
     "Floor, ms",
+    "Copies",
     "Ours, MB",
     "Peer, MB",
 )
@@ -49,6 +50,13 @@ def run_row(step, count, device, with_dense):
         )
     new_input = functools.partial(step.new_input, count)
     return {side: measure.median_ms(call, new_input, device) for side, call in sides.items()}, peaks
+
+
+def copy_ms(tensors, device):
+    """Return the time of copying the tensors into buffers that exist."""
+    sources = [tensor.detach() for tensor in tensors]
+    buffers = [source.clone() for source in sources]
+    return measure.median_ms(lambda _: list(map(torch.Tensor.copy_, buffers, sources)), lambda: None, device)
 
 
 def number(value):
@@ -120,7 +128,8 @@ def main():
                     number(times.get("peer")),
                     speed_up,
                 ]
-                cells += map(number, (times.get("dense"), floor, peaks["ours"], peaks.get("peer")))
+                copies = times["ours"] / copy_ms(step.logits, device) if step.logits else None
+                cells += map(number, (times.get("dense"), floor, copies, peaks["ours"], peaks.get("peer")))
                 print("|", " | ".join(cells), "|", flush=True)
                 if (family, step.name) == ("retinanet", "assign"):
                     plotted.append((count, times))

@@ -10,6 +10,8 @@ from pathlib import Path
 
 import torch
 
+from anchorkit.kernels.cpu import memory
+
 
 def wait(device):
     if device.type == "cuda":
@@ -40,7 +42,7 @@ def with_peak_mb(call, argument, device):
         torch.cuda.reset_peak_memory_stats(device)
         before = torch.cuda.memory_allocated(device)
         return call(argument), (torch.cuda.max_memory_allocated(device) - before) / 1e6
-    ctypes.CDLL("libc.so.6").malloc_trim(0)  # or freed memory would be used again unseen
+    _give_back()  # or freed memory would be used again unseen
     Path("/proc/self/clear_refs").write_text("5")  # resets this process's high-water mark
     before = _resident("VmRSS")
     return call(argument), (_resident("VmHWM") - before) / 1e6
@@ -48,8 +50,13 @@ def with_peak_mb(call, argument, device):
 
 def data_bytes():
     """Return what RLIMIT_DATA counts, once freed memory is given back."""
-    ctypes.CDLL("libc.so.6").malloc_trim(0)
+    _give_back()
     return _resident("VmData")
+
+
+def _give_back():
+    memory.release()
+    ctypes.CDLL("libc.so.6").malloc_trim(0)
 
 
 def _resident(field):

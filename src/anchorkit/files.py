@@ -75,7 +75,7 @@ def read_text(path: StrPath, limit: int = MAX_CONFIG_BYTES) -> str:
         raise AnchorkitError(f"{path}, line {line}: not UTF-8 text. Save the file as UTF-8.") from None
 
 
-class YamlLoader(yaml.composer.Composer, yaml.CSafeLoader):  # type: ignore[misc]
+class YamlLoader(yaml.composer.Composer, yaml.CSafeLoader):
     """A safe loader that bounds nesting and aliases, refuses repeated keys, and reads 1e-3 as a float.
 
     libyaml parses, for speed, and the composer is Python's, so that it can count.

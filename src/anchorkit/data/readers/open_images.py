@@ -76,7 +76,7 @@ def _parse(layout: Layout, height: int, width: int, cells: list[str]) -> Record:
 
 def _display_names(folder: Path, builder: Builder) -> dict[str, str]:
     """Return the names of the classes in use, from a class-descriptions file beside the boxes."""
-    names = {}
+    names: dict[str, str] = {}
     for path in walk(folder, depth=0):
         if "class-descriptions" in path.name.lower():
             builder.sources.append(path)

@@ -94,7 +94,8 @@ def _steps(transforms: list[Section], preprocessor: Section) -> list[_Step]:
     divisors += [
         t.get(key, Side) for t in transforms for key in ("size_divisor", "pad_size_divisor") if key in t
     ]
-    padding, steps, known = math.lcm(*divisors) if divisors else None, [], bool(transforms)
+    padding, known = math.lcm(*divisors) if divisors else None, bool(transforms)
+    steps: list[_Step] = []
     for transform in transforms:
         kind = transform.get("type", str)
         if kind in _RESIZES:

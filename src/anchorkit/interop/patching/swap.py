@@ -12,7 +12,7 @@ import importlib
 import sys
 import weakref
 from collections.abc import Callable, Iterator
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -69,7 +69,7 @@ class Patch:
         # A class made at run time cannot be pickled by name.
         return blank_patched, (self._unpatched,), self.__getstate__()
 
-    def __prepare_scriptable__(self) -> None:
+    def __prepare_scriptable__(self) -> Any:
         raise AnchorkitError(
             "TorchScript cannot run anchorkit's kernels. Call anchorkit.unpatch(model) first."
         )
@@ -89,7 +89,7 @@ class Portable:
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         return copyreg._reconstructor, (host_class(self), object, None), self.__getstate__()  # type: ignore[attr-defined]
 
-    def __prepare_scriptable__(self) -> Self:
+    def __prepare_scriptable__(self) -> Any:
         return self  # Only the loss is patched.
 
 

@@ -16,7 +16,7 @@ SIZE = 128, 256  # not square, and powers of two, so that fractions of it are ex
 _TOLERANCE = 2e-4
 
 # By image. Between them: sides under each of the first strides, a crowd, twins, and one too long for 16 bins.
-_BOXES = (
+_BOXES: tuple[list[tuple[float, float, float, float]], ...] = (
     [(93, 45, 99, 51), (149, 60.5, 154, 90), (30, 70, 41.5, 82), (201, 21, 204, 24), (2, 98, 254, 126)],
     [(60, 30, 130, 100), (64, 34, 128, 94), (60, 30, 130, 100), (90, 50, 150, 110), (80, 60, 104, 84)],
     [],

@@ -145,7 +145,8 @@ def read_recipe(criterion: Any) -> Recipe:
         raise AnchorkitError(
             f"Its assigner keeps {kept} of its top {assigner.topk}; anchorkit keeps one or all."
         )
-    widening = _widening(type(assigner), strides, getattr(assigner, "stride_val", None))
+    kind: Any = type(assigner)
+    widening = _widening(kind, strides, getattr(assigner, "stride_val", None))
     return cached_preset(
         "yolov8",
         num_classes=criterion.nc,

@@ -22,10 +22,11 @@ class _Patching:
     """Put in front of a trainer's class."""
 
     anchorkit_account: Account  # of the whole run
+    anchorkit_epoch: Account  # of the last epoch
 
     def __init__(self: Any, *arguments: Any, **keywords: Any) -> None:
         super().__init__(*arguments, **keywords)
-        self.anchorkit_account = Account()
+        self.anchorkit_account, self.anchorkit_epoch = Account(), Account()
 
     def save_model(self: Any) -> Any:
         with unpatched(self.ema.ema):
@@ -90,7 +91,7 @@ def _finish(trainer: Any) -> None:
 
 def _epoch_account(trainer: Any) -> Account:
     # Under distillation, the teacher is patched too, but does not train.
-    patched = [module for module in trainer.model.modules() if isinstance(module, Patch)]
+    patched: list[Any] = [module for module in trainer.model.modules() if isinstance(module, Patch)]
     return account_for(next(m for m in patched if any(weight.requires_grad for weight in m.parameters())))
 
 

@@ -170,7 +170,7 @@ def _shortlist(
     held_ious: Array,
     anchors: Array,
     found: int,
-) -> int:
+) -> Any:
     """Append the window's anchors that could be picked by this box, or go to it. Return the new length."""
     top, bottom, left, right = window
     first, per_cell, columns = layout[shape, FIRST], layout[shape, PER_CELL], layout[shape, COLUMNS]

@@ -383,7 +383,7 @@ def _read(values: Array, start: int, step: int, row: Array) -> None:
 
 @inline
 def _write(values: Array, start: int, step: int, row: Array, scale: Any) -> None:
-    first = np.uint64(start)
+    first: Any = np.uint64(start)
     for column in range(len(row) if step == 1 else 0):
         store(values, first + np.uint64(column), scale * row[column])
     for column in range(0 if step == 1 else len(row)):
