@@ -22,6 +22,7 @@ RESULTS = {
     "geometry.resize": "Placement",
     "losses.criterion": "Positives",
     "assign.assignment": "Pairs",
+    "assign.account": "Count",
     "recipes.box_head": "Regions",
     "analysis.audit": "Audit",
     "analysis.advice": "Advice Remedy",
@@ -48,6 +49,8 @@ INTERNAL = {
     *("budget", "needs_softmax", "plain", "only", "within", "from_pairs"),
     *("every_pair", "trained_pairs", "widths", "for_evaluation", "nominal_size", "description"),
     *("compacted", "last_on_anchor", "highest_on_anchor", "spread"),
+    *("quota", "score_table", "linked_pairs", "most_positives", "is_points", "centre_reach"),
+    *("yolo_maps", "distance_loss", "add_counts", "write_epoch"),
 }
 
 

@@ -83,6 +83,24 @@ def test_loss_compiles_as_one_graph(name):
     torch.testing.assert_close(*results)
 
 
+@pytest.mark.parametrize("name", ["fcos", "yolox", "yolov8", "yolo26"])
+def test_the_loss_of_points_compiles_as_one_graph(name):
+    recipe, size = small_preset(name)
+    anchors, targets = recipe.anchors(size), awkward_targets((5, 0), size, 0)
+    outputs = head_outputs(recipe, anchors, 2)
+
+    def loss(outputs):
+        second = ak.Predictions(**outputs) if recipe.head.heads == 2 else None
+        return recipe.loss(ak.Predictions(**outputs, one_to_one=second), anchors, targets)
+
+    torch.compiler.reset()
+    results = []
+    for function in (loss, torch.compile(loss, fullgraph=ONE_GRAPH, backend="aot_eager")):
+        losses = function(outputs)
+        results.append((losses, torch.autograd.grad(sum(losses.values()), list(outputs.values()))))
+    torch.testing.assert_close(*results)
+
+
 def test_the_operators_show_in_a_profile_unless_the_reference_runs():
     recipe, anchors, targets, maps = step("retinanet")
     for backend, expected in (

@@ -62,7 +62,9 @@ def assert_same_step(found, expected):
     torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-6, check_device=False)
 
 
-@pytest.mark.parametrize(("setting", "layout"), zip(SETTINGS, ["flat", "maps", "maps"] * 2, strict=True))
+@pytest.mark.parametrize(
+    ("setting", "layout"), list(zip(SETTINGS, ["flat", "maps", "maps"] * 2, strict=True))
+)
 def test_a_step_equals_the_references(setting, layout, fast_device):
     name, keywords = SETTINGS[setting]
     recipe, size = small_preset(name, **keywords)

@@ -23,7 +23,7 @@ from anchorkit.geometry.iou import intersection
 from anchorkit.kernels import operators
 from anchorkit.kernels.types import BACKGROUND, CROWD, IGNORED, MAX_COORDINATE, Targets
 from anchorkit.limits import MAX_IMAGE_SIDE
-from anchorkit.losses.regression import IoULoss, SmoothL1Loss
+from anchorkit.losses.regression import IoULoss, SmoothL1Loss, SquaredIoULoss
 from anchorkit.part import Fraction, Part, Threshold
 
 Proposals = Sequence[Tensor] | Detections
@@ -56,7 +56,7 @@ class BoxHead(Part):
     background_iou: tuple[Fraction, Fraction] = (0.0, 0.5)
     sampler: BalancedSampler = field(default_factory=lambda: BalancedSampler(512, 0.25))
     coder: DeltaCoder = field(default_factory=lambda: DeltaCoder((10.0, 10.0, 5.0, 5.0)))
-    box_loss: SmoothL1Loss | IoULoss = field(default_factory=SmoothL1Loss)
+    box_loss: SmoothL1Loss | IoULoss | SquaredIoULoss = field(default_factory=SmoothL1Loss)
     score_threshold: Fraction = 0.05
     postprocess: Postprocess = field(default_factory=Postprocess)
     nms: NMS = field(default_factory=NMS)

@@ -19,20 +19,23 @@ def random_targets(batch_size, count, size, device):
 
 
 @pytest.mark.parametrize(
-    ("preset", "columns"), [("retinanet", 3), ("faster-rcnn", 1), ("ssd300", 4), ("yolov4", 3), ("yolov5", 3)]
+    "preset", ["retinanet", "faster-rcnn", "ssd300", "yolov4", "yolov5", "fcos", "yolox", "yolov8", "yolo26"]
 )
-def test_a_training_step_never_waits_for_the_device(preset, columns):
+def test_a_training_step_never_waits_for_the_device(preset):
     size = (300, 300) if preset == "ssd300" else (320, 320)
     recipe = ak.preset(preset, num_classes=3).cuda()
     anchors, targets = recipe.anchors(size, device="cuda"), random_targets(2, 9, size, "cuda")
-    shapes = {"logits": (columns,), "deltas": (4,)} | ({"objectness": ()} if "yolo" in preset else {})
+    head = recipe.head
+    shapes = {"logits": (head.logits,), "deltas": (head.box_channels,)}
+    shapes |= {"objectness": ()} if head.confidence else {}
     outputs = {
         name: torch.randn(2, len(anchors), *shape, device="cuda", requires_grad=True)
         for name, shape in shapes.items()
     }
 
     def step():
-        sum(recipe.loss(ak.Predictions(**outputs), anchors, targets).values()).backward()
+        predictions = ak.Predictions(**outputs, one_to_one=recipe.one_to_one and ak.Predictions(**outputs))
+        sum(recipe.loss(predictions, anchors, targets).values()).backward()
 
     step()  # What happens only on first use may wait.
     torch.cuda.set_sync_debug_mode("error")

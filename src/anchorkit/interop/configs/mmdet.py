@@ -313,7 +313,7 @@ def _coder(head: Section, stds: tuple[float, ...] = (1, 1, 1, 1)) -> DeltaCoder:
     return DeltaCoder((1 / x, 1 / y, 1 / width, 1 / height))
 
 
-def _box_loss(head: Section, default_beta: float = 1 / 9) -> BoxLoss:
+def _box_loss(head: Section, default_beta: float = 1 / 9) -> parts.StockLoss:
     loss = head["loss_bbox"]
     kind = loss.get("type", str, None)
     if kind not in (None, "SmoothL1Loss", "L1Loss"):

@@ -5,8 +5,10 @@ from typing import Any
 from anchorkit.detect.postprocess import Postprocess
 from anchorkit.detect.suppression import NMS
 from anchorkit.interop.configs.section import Section
-from anchorkit.losses.regression import BoxLoss, IoULoss, SquaredIoULoss
+from anchorkit.losses.regression import IoULoss, SmoothL1Loss, SquaredIoULoss
 from anchorkit.part import Fraction, NonNegative
+
+StockLoss = SmoothL1Loss | IoULoss | SquaredIoULoss
 
 _IOU_LOSSES: dict[str, Any] = {"GIoULoss": "giou", "DIoULoss": "diou", "CIoULoss": "ciou"}
 
@@ -28,7 +30,7 @@ def weight(head: Section, key: str, default: float) -> float:
     return float(head[key].get("loss_weight", NonNegative, 1 if key in head else default))
 
 
-def iou_loss(loss: Section, stock: BoxLoss) -> BoxLoss:
+def iou_loss(loss: Section, stock: StockLoss) -> StockLoss:
     """Return a loss on decoded boxes. `stock` stands in for any other, with a warning."""
     kind, mode = (
         loss.get("type", str, None),
