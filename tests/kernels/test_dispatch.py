@@ -90,7 +90,7 @@ def test_the_loss_of_points_compiles_as_one_graph(name):
     outputs = head_outputs(recipe, anchors, 2)
 
     def loss(outputs):
-        second = ak.Predictions(**outputs) if recipe.head.heads == 2 else None
+        second = ak.Predictions(**outputs) if recipe.one_to_one else None
         return recipe.loss(ak.Predictions(**outputs, one_to_one=second), anchors, targets)
 
     torch.compiler.reset()
