@@ -235,6 +235,7 @@ def test_wider_as_retinaface_has_it(tree):
     [
         ("visdrone", {"1,1,5,5,0,11,0,0,": "crowd", "1,1,5,5,0,4,0,0": "crowd", "1,1,5": "malformed"}),
         ("visdrone", {"1,1,5,5,0.9,4,-1,-1": "prediction", "1,1,5,5,1,12,0,0": "unknown class"}),
+        ("visdrone", {"#N/A,1,5,5,1,4,0,0": "malformed", '"1","1","5","5","0","4","0","0"': "crowd"}),
         ("dota", {"1 1 5 1 5 5 1 5 ship 2": "crowd", "1 1 5 1 5 5 1 ship 0": "malformed"}),
         ("kitti", {"Car 0 0 0 1 1 5 5 0 0 0 0 0 0 0 0.9": "prediction", "Car 0 0 1 1 5 5": "malformed"}),
     ],

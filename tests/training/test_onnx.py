@@ -53,7 +53,7 @@ class OneLayerNeck(nn.Module):
         ("yolov4", {}),
         ("yolov5", {"max_candidates": 40}),
         ("fcos", {"top_k": 20}),
-        ("yolox", {"score_threshold": 0.02}),
+        ("yolox", {"score_threshold": 0.001}),
         ("yolov8", {"top_k": 60, "score_threshold": 0.02}),
         ("yolo26", {"max_detections": 30, "score_threshold": 0.02}),
     ],

@@ -78,7 +78,8 @@ def test_a_killed_run_resumes_to_the_same_weights(shapes, tmp_path):
     assert weights(tmp_path / "killed")["recipe.running_positives"] != 100
     assert [row | {"seconds": 0} for row in resumed] == [row | {"seconds": 0} for row in whole]
     files = {file.name for file in (tmp_path / "killed").iterdir()}
-    assert files == {"run.json", "recipe.yaml", "weights.safetensors", "metrics.csv", "training.png"}
+    results = {"metrics.csv", "training.png", "assignment.csv"}
+    assert files == {"run.json", "recipe.yaml", "weights.safetensors", *results}
 
 
 @pytest.mark.parametrize(
@@ -193,8 +194,8 @@ def test_a_run_without_any_image_leaves_its_folder_free(shapes, tmp_path):
 def test_divergence_stops_the_run_and_keeps_the_checkpoint(factor, message, shapes, tmp_path, monkeypatch):
     real, checkpoint, saved = ak.Recipe.loss, tmp_path / "run" / "checkpoint.safetensors", []
 
-    def poisoned(*arguments):
-        losses = real(*arguments)
+    def poisoned(*arguments, **keywords):
+        losses = real(*arguments, **keywords)
         if not checkpoint.exists():
             return losses
         saved.append(checkpoint.read_bytes())

@@ -70,7 +70,8 @@ def _opened(path: StrPath) -> Iterator[tuple[Image.Image, int | None]]:
         raise AnchorkitError(
             f"{path}: has more than the limit of {MAX_IMAGE_PIXELS:,} pixels. Cut it into tiles."
         ) from None
-    except (OSError, ValueError, SyntaxError, EOFError) as error:
+    # Ultralytics replaces Image.open, with one that imports a plug-in when a file is not recognised.
+    except (OSError, ValueError, SyntaxError, EOFError, ImportError) as error:
         cause = getattr(error, "strerror", None) or "damaged, or not an image"
         raise AnchorkitError(f"{path}: cannot be opened ({cause}). Replace or remove it.") from None
 

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator, Mapping
 
 _LINE = re.compile(r"([^\r\n]*)(?:\r\n?|\n|\Z)")
+_REMARK = re.compile(r"#(?!N/A|[A-Z/0]+[!?]).*")  # A spreadsheet's errors, such as #REF!, are bad values.
 _THOUSANDS_OR_DECIMAL = re.compile(r"\s*-?[1-9]\d{0,2},\d{3}\s*")
 
 
@@ -19,7 +20,9 @@ def filled_lines(text: str) -> list[str]:
 
 def split_row(text: str) -> list[str]:
     """Split a row of a label file. Commas are decimal if spaces or semicolons already part the values."""
-    text = text.partition("#")[0]
+    if "#" in text:
+        text = _REMARK.sub("", text)
+    text = text.replace('"', "")
     if "," not in text and ";" not in text:
         return text.split()
     fields = [field for part in re.split(r"[\s;]+", text) if (field := part.strip(","))]

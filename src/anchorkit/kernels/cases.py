@@ -47,7 +47,7 @@ class Scene:
 
     def uniform(self, *shape: int) -> Tensor:
         """Return float32 values from 0 to 1, which depend on the shape alone: not on PyTorch or its seed."""
-        return torch.from_numpy(np.random.RandomState(shape).random_sample(shape).astype(np.float32))
+        return torch.from_numpy(np.random.RandomState(shape or 0).random_sample(shape).astype(np.float32))
 
     def normal(self, *shape: int) -> Tensor:
         """Likewise, from the standard normal distribution."""

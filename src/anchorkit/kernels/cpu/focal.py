@@ -286,7 +286,8 @@ def _write_gradients(
 ) -> None:
     for index in range(len(signs)):
         wrong, right, entropy, focus = _terms(load(logits, index), signs[index], smalls[index], gamma)
-        slope = focus * (gamma * right * entropy + wrong) if gamma else wrong
+        plain = wrong if entropy == entropy else entropy  # A gradient scaler must see a NaN.
+        slope = focus * (gamma * right * entropy + wrong) if gamma else plain
         store(result, index, (positive if signs[index] < 0 else negative) * slope)
 
 
