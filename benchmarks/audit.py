@@ -1,6 +1,7 @@
-"""Holds the audit to torchvision on a real dataset, and times it as whole processes.
+"""Holds the audit to torchvision and to Ultralytics on a real dataset, and times it as whole processes.
 
     python benchmarks/audit.py check DATA [--images 40]
+    python benchmarks/audit.py points DATA [--images 40]
     python benchmarks/audit.py time COCO_VAL.json[.gz]
 
 `time` also tiles the file to the size of COCO's training set, and to a tenth of that. It needs Unix.
@@ -72,6 +73,33 @@ def check(path, images):
     return int(different > 0)
 
 
+def check_points(path, images):
+    """Count the boxes of a sample whose candidates differ from those of Ultralytics' assigner."""
+    import numpy as np
+    import torch
+    from point_peers import Ultralytics
+
+    import anchorkit as ak
+
+    dataset, recipe = ak.read_dataset(path), ak.preset("yolov8")
+    whole = ak.audit(dataset, recipe, advice=False)
+    print(f"{path.name}: {whole.boxes:,} boxes, {whole.covered:,} covered, {whole.fallback:,} fallback,")
+    print(f"{whole.missed:,} missed, {whole.crowded_out:,} crowded out, {whole.too_large.sum():,} too large")
+
+    anchors, different, compared = recipe.anchors(), 0, 0
+    centres = (anchors.boxes[:, :2] + anchors.boxes[:, 2:]) / 2
+    assigner = Ultralytics(1, anchors.image_size).criterion.assigner
+    for image in np.random.default_rng(0).permutation(len(dataset))[:images]:
+        rows = slice(*dataset.offsets[image : image + 2])
+        placement = recipe.resize.place(dataset.image_sizes[image])
+        boxes = torch.as_tensor(placement.to_input(dataset.boxes[rows]))[None]
+        theirs = assigner.select_candidates_in_gts(centres, boxes, torch.ones_like(boxes[..., :1]))[0]
+        different += int((theirs.sum(dim=1).numpy() != whole.positives[rows]).sum())
+        compared += len(theirs)
+    print(f"Boxes whose count of candidates differs from Ultralytics': {different} of {compared:,}")
+    return int(different > 0)
+
+
 def tile(source, target, images, boxes):
     """Repeat a COCO file's images up to these counts. Any boxes still lacking repeat the first ones."""
     from anchorkit.files import read_bytes
@@ -120,8 +148,10 @@ def time_processes(path):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("job", choices=["check", "time"])
+    parser.add_argument("job", choices=["check", "points", "time"])
     parser.add_argument("data", type=Path)
-    parser.add_argument("--images", type=int, default=40, help="the size of the sample for check")
+    parser.add_argument("--images", type=int, default=40, help="the size of the sample")
     given = parser.parse_args()
-    sys.exit(check(given.data, given.images) if given.job == "check" else time_processes(given.data))
+    if given.job == "time":
+        sys.exit(time_processes(given.data))
+    sys.exit({"check": check, "points": check_points}[given.job](given.data, given.images))
