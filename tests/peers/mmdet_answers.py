@@ -68,6 +68,8 @@ def stock_anchors(config, image_size):
     if listed := head.get("anchor_generator") or head.get("prior_generator"):
         generator = TASK_UTILS.build(listed)
     else:
+        if head.pop("loss_pose", None):  # It would need mmpose. Its base class has the same points.
+            head.type = "YOLOXHead"
         built = build_from_cfg(head, MODELS.parent.children[config.get("default_scope", "mmdet")])
         generator = getattr(built, "atss_prior_generator", built.prior_generator)
     levels = _priors(generator, image_size)
