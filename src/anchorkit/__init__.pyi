@@ -16,6 +16,7 @@ from .assign.samplers import HardNegativeMiner as HardNegativeMiner
 from .assign.targets import Border as Border
 from .assign.wasserstein import WassersteinAssigner as WassersteinAssigner
 from .assign.windows import Windows as Windows
+from .assign.yolo import MaskedShapeAssigner as MaskedShapeAssigner
 from .assign.yolo import ShapeAssigner as ShapeAssigner
 from .assign.yolo import SideRatioAssigner as SideRatioAssigner
 from .data import Dataset as Dataset
@@ -81,8 +82,9 @@ from .recipes.presets import presets as presets
 from .recipes.recipe import Recipe as Recipe
 from .recipes.recipe import TrainingProposals as TrainingProposals
 from .training.detector import Detector as Detector
+from .training.loading import load_model as load_model
+from .training.loading import load_run as load_run
 from .training.prediction import Run as Run
-from .training.prediction import load_run as load_run
 from .training.session import train as train
 
 __version__: str

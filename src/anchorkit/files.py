@@ -1,5 +1,6 @@
 """Reading files within limits, and writing them whole or not at all."""
 
+import functools
 import gzip
 import io
 import os
@@ -7,11 +8,12 @@ import re
 import secrets
 import shutil
 import stat
+import time
 import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import yaml
 
@@ -21,6 +23,7 @@ from anchorkit.limits import MAX_CONFIG_BYTES, MAX_GZIP_RATIO, MAX_YAML_DEPTH, M
 StrPath = str | os.PathLike[str]
 
 _CHUNK_BYTES = 2**20
+_DRAFTS, _ABANDONED_SECONDS = ".anchorkit-*.tmp", 600
 _RATIO_EXEMPT_BYTES = 32 * 2**20  # A small file does no harm, however well it packs.
 
 
@@ -170,12 +173,19 @@ def check_output(path: StrPath, inputs: Iterable[StrPath] = ()) -> None:
 def write_atomically(path: StrPath, data: str | bytes, *, inputs: Iterable[StrPath] = ()) -> None:
     """Write `data` (text as UTF-8), so that `path` holds either all of it or what it held before."""
     check_output(path, inputs)
+    with draft_of(path) as file:
+        file.write(data.encode(errors="backslashreplace") if isinstance(data, str) else data)
+
+
+@contextmanager
+def draft_of(path: StrPath) -> Iterator[BinaryIO]:
+    """Yield a file to fill. Once whole, it takes the place of `path`."""
     target = Path(os.path.realpath(path))
-    draft = target.with_name(f".anchorkit-{secrets.token_hex(8)}.tmp")
+    draft = _new_draft(target.parent)
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
         with draft.open("xb") as file:
-            file.write(data.encode(errors="backslashreplace") if isinstance(data, str) else data)
+            yield file
             file.flush()
             os.fsync(file.fileno())
         if target.exists():
@@ -188,9 +198,27 @@ def write_atomically(path: StrPath, data: str | bytes, *, inputs: Iterable[StrPa
             draft.unlink()
 
 
+def remove_drafts(folder: Path, idle_seconds: float = 0) -> None:
+    """Remove the drafts that killed processes left, if nothing has been written to them for this long."""
+    with suppress(OSError):
+        for draft in folder.glob(_DRAFTS):
+            if all(time.time() - path.stat().st_mtime >= idle_seconds for path in [draft, *draft.rglob("*")]):
+                shutil.rmtree(draft) if draft.is_dir() else draft.unlink()
+
+
+def _new_draft(folder: Path) -> Path:
+    _tidy_once(folder)
+    return folder / _DRAFTS.replace("*", secrets.token_hex(8))
+
+
+@functools.cache
+def _tidy_once(folder: Path) -> None:
+    remove_drafts(folder, _ABANDONED_SECONDS)
+
+
 def check_new_folder(path: Path) -> None:
     """Refuse a path that holds anything already."""
-    if path.exists() and (not path.is_dir() or any(path.iterdir())):
+    if path.exists() and (not path.is_dir() or any(not entry.match(_DRAFTS) for entry in path.iterdir())):
         raise AnchorkitError(f"{path}: exists, and is not an empty folder. Give a new one.")
 
 
@@ -198,7 +226,7 @@ def check_new_folder(path: Path) -> None:
 def new_folder(path: Path) -> Iterator[Path]:
     """Yield a draft folder to fill. Once whole, its content goes to `path`, which must be new or empty."""
     check_new_folder(path)
-    draft = path / f".anchorkit-{secrets.token_hex(8)}.tmp"
+    draft = _new_draft(path)
     try:
         draft.mkdir(parents=True)
         yield draft

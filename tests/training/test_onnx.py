@@ -7,7 +7,7 @@ from support.shapes import small_recipe
 from torch import nn
 
 import anchorkit as ak
-from anchorkit.training.onnx_export import export_onnx
+from anchorkit.training.onnx.export import export_onnx
 
 
 def assert_same_detections(file, detector, images):

@@ -2,11 +2,12 @@
 
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
+from anchorkit import notebook
 from anchorkit.analysis import causes
 from anchorkit.analysis.advice import Advice, advise
 from anchorkit.analysis.models import RecipeSource, predictor_for, recipe_of
@@ -16,7 +17,8 @@ from anchorkit.analysis.tally import Tally, tally, tally_by
 from anchorkit.assign.assigner import MatchRule
 from anchorkit.data import Dataset, Skipped, read_dataset
 from anchorkit.data.dropped import Dropped, dropped_images
-from anchorkit.files import StrPath
+from anchorkit.errors import AnchorkitError
+from anchorkit.files import StrPath, write_atomically
 from anchorkit.geometry.boxes import SIZE_BANDS, SIZE_EDGES
 from anchorkit.recipes.recipe import Recipe
 
@@ -258,6 +260,35 @@ class Audit:
             for level, stride in enumerate(self.recipe.generator.strides)
         ]
 
+    def table(self, by: Literal["box", "class", "size", "level"] = "box") -> dict[str, Any]:
+        """Return columns as `pandas.DataFrame` takes them, with a row for each box or for each group."""
+        dataset = self.dataset
+        if by == "box":
+            return {
+                "image": np.array(dataset.image_names, object)[dataset.box_images],
+                "class": np.array(dataset.class_names, object)[dataset.labels],
+                **dict(zip(("x1", "y1", "x2", "y2"), dataset.boxes.T, strict=True)),
+                **dict(zip(("input_width", "input_height"), self.sides.T, strict=True)),
+                "verdict": self.verdicts, "cause": self.causes, "best_iou": self.best_iou,
+                self.counted: self.positives,
+            }
+        if by not in ("class", "size", "level"):
+            raise AnchorkitError(f"A table is by 'box', 'class', 'size' or 'level', not {by!r}.")
+        rows = [{by: name, **asdict(counts)} for name, counts in getattr(self, f"by_{by}").items()]
+        return {key: [row[key] for row in rows] for key in (rows[0] if rows else [by])}
+
+    def save_report(self, path: StrPath) -> None:
+        """Write the HTML page that `--report` writes."""
+        write_atomically(path, self._page(), inputs=self.dataset.sources)
+
+    def _repr_html_(self) -> str:
+        return notebook.framed(self._page())
+
+    def _page(self) -> str:
+        from anchorkit.report.page import audit_page
+
+        return audit_page([self], "the dataset")
+
     def to_dict(self) -> dict[str, Any]:
         """Return the plain data that `anchorkit audit --json` prints."""
         tables = {"by_class": self.by_class, "by_size": self.by_size, "by_level": self.by_level}
@@ -338,7 +369,7 @@ def audit(
         advice: also measure a few remedies, on a seeded sample of at most 1,000 images.
         progress: called now and then with a stage's name, the work done and the work in all.
     """
-    source, recipe = recipe, recipe_of(recipe)
+    source, recipe, progress = recipe, recipe_of(recipe), progress or notebook.progress_bar()
     dataset = data if isinstance(data, Dataset) else read_dataset(data)
     predictor = predictor_for(source, dataset, recipe)
     recipe = recipe.replace(num_classes=max(len(dataset.class_names), 1))

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from anchorkit import notebook
 from anchorkit.analysis.audit import Audit, audit
 from anchorkit.analysis.fitting import judging
 from anchorkit.analysis.fitting.holdout import divide
@@ -13,7 +14,7 @@ from anchorkit.analysis.models import RecipeSource
 from anchorkit.analysis.outcomes import Progress
 from anchorkit.data import Dataset
 from anchorkit.errors import AnchorkitError
-from anchorkit.files import StrPath
+from anchorkit.files import StrPath, write_atomically
 from anchorkit.recipes.recipe import Recipe
 
 __all__ = ["Fit", "fit", "fit_anchors"]
@@ -41,6 +42,18 @@ class Fit:
     summary: str
     notes: tuple[str, ...]
     warnings: tuple[str, ...]
+
+    def save_report(self, path: StrPath) -> None:
+        """Write the HTML page that `--report` writes."""
+        write_atomically(path, self._page(), inputs=self.before.dataset.sources)
+
+    def _repr_html_(self) -> str:
+        return notebook.framed(self._page())
+
+    def _page(self) -> str:
+        from anchorkit.report.page import fit_page
+
+        return fit_page(self, "the dataset")
 
     def __repr__(self) -> str:
         return f"Fit({self.summary!r})"
@@ -72,7 +85,7 @@ def fit(
     if held_out is not None and not (isinstance(held_out, numbers.Real) and 0 < held_out < 1):
         raise AnchorkitError(f"held_out is a share of the images, above 0 and below 1, not {held_out!r}.")
     dataset, current = load_inputs(data, recipe)
-    images = divide(dataset, held_out, seed)
+    images, progress = divide(dataset, held_out, seed), progress or notebook.progress_bar()
     fitted = fit_anchors(
         images.fitting,
         current,

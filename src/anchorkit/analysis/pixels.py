@@ -36,9 +36,12 @@ def resized_pixels(image: Image.Image, size: Sequence[int]) -> Tensor:
     return functional.pil_to_tensor(image.resize((int(size[1]), int(size[0])), Image.Resampling.BILINEAR))
 
 
-def padded_batch(images: Sequence[Tensor], origins: Sequence[Size], size: Size) -> Tensor:
-    """Return (B, 3, *size) uint8, with each (3, h, w) image's top left corner at its (top, left) origin."""
-    batch = torch.empty(len(images), 3, *size, dtype=torch.uint8, memory_format=torch.channels_last)
-    for canvas, image, (top, left) in zip(batch.fill_(GREY), images, origins, strict=True):
+def padded_batch(
+    images: Sequence[Tensor], origins: Sequence[Size], size: Size, fill: Sequence[float] = (GREY,) * 3
+) -> Tensor:
+    """Return (B, 3, *size), with each (3, h, w) image's top left corner at its (top, left) origin."""
+    batch = torch.empty(len(images), 3, *size, dtype=images[0].dtype, memory_format=torch.channels_last)
+    batch[:] = batch.new_tensor(fill)[:, None, None]
+    for canvas, image, (top, left) in zip(batch, images, origins, strict=True):
         canvas[:, top : top + image.shape[1], left : left + image.shape[2]] = image
     return batch

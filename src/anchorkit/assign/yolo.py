@@ -15,7 +15,7 @@ from anchorkit.geometry.grid import AnchorGrid
 from anchorkit.kernels import operators
 from anchorkit.kernels.types import BACKGROUND, IGNORED, Targets
 from anchorkit.kernels.yolo import cell_coding
-from anchorkit.part import Fraction, Part
+from anchorkit.part import Fraction, Part, Positive
 from anchorkit.predictions import Predictions
 
 
@@ -48,9 +48,7 @@ class ShapeAssigner(Part):
     def assign(
         self, anchors: AnchorGrid, targets: Targets, predictions: Predictions | None, coder: BoxCoder
     ) -> Assignment:
-        threshold = torch.inf if self.extra_shape_iou is None else self.extra_shape_iou
-        cells = operators.pair_cells(anchors.tables, targets, *anchors.image_size, "iou", threshold, False)
-        pairs = _pairs(cells.flatten(1), targets, box_axis=0)
+        pairs = _pairs(self._cells(anchors, targets), targets, box_axis=0)
         assignment = Assignment.from_pairs(pairs, anchors, targets, self.share_anchors)
         if predictions is None or self.ignore_iou is None:
             return assignment
@@ -71,6 +69,41 @@ class ShapeAssigner(Part):
             if score is not None:
                 ignored = _confident(ignored, predictions, score)
         return replace(assignment, matched=matched.masked_fill(ignored & (matched == BACKGROUND), IGNORED))
+
+    def _cells(self, anchors: AnchorGrid, targets: Targets) -> Tensor:
+        """Return (N, S) int64: the anchor of each shape that each box takes, or -1."""
+        threshold = torch.inf if self.extra_shape_iou is None else self.extra_shape_iou
+        return _cells_above(threshold, anchors, targets)
+
+
+@dataclass(frozen=True)
+class MaskedShapeAssigner(ShapeAssigner):
+    """darknet, where the levels' masks do not hold each shape once, as in the tiny models.
+
+    A shape that is on several levels trains on all of them.
+
+    Attributes:
+        unmasked: the (width, height) of shapes that are on no level. A box that is nearest to one has no best.
+    """
+
+    unmasked: tuple[tuple[Positive, Positive], ...] = ()
+
+    def for_new_shapes(self) -> ShapeAssigner:
+        """Return the rule for shapes that were fitted afresh, each of which is on one level."""
+        return ShapeAssigner(
+            self.extra_shape_iou, self.share_anchors, self.ignore_iou, self.ignore_class_score
+        )
+
+    def _cells(self, anchors: AnchorGrid, targets: Targets) -> Tensor:
+        own = torch.cat([level.cell_anchors for level in anchors.levels])
+        shapes = torch.cat([own[:, 2:] - own[:, :2], own.new_tensor(self.unmasked).view(-1, 2)])
+        sides = (targets.boxes[:, 2:] - targets.boxes[:, :2])[:, None]
+        shared = torch.minimum(sides, shapes).prod(dim=2)
+        iou = shared / (sides.prod(dim=2) + shapes.prod(dim=1) - shared)
+        taken = (shapes[iou.argmax(dim=1), None] == shapes).all(dim=2)
+        if self.extra_shape_iou is not None:
+            taken |= iou > self.extra_shape_iou
+        return _cells_above(-1.0, anchors, targets).masked_fill(~taken[:, : len(own)], -1)
 
 
 @dataclass(frozen=True)
@@ -111,6 +144,12 @@ class SideRatioAssigner(Part):
         return Assignment.from_pairs(
             _pairs(table, targets, box_axis=1), anchors, targets, shares_anchors=True
         )
+
+
+def _cells_above(shape_iou: float, anchors: AnchorGrid, targets: Targets) -> Tensor:
+    return operators.pair_cells(
+        anchors.tables, targets, *anchors.image_size, "iou", shape_iou, False
+    ).flatten(1)
 
 
 def _confident(among: Tensor, predictions: Predictions, score: float) -> Tensor:

@@ -24,10 +24,10 @@ _COMMANDS = {
     "audit": ("audit", "Say which boxes training will never see, and why."),
     "fit": ("fit", "Fit a recipe's anchors to a dataset."),
     "convert": ("convert", "Write a dataset as COCO or YOLO."),
-    "export": ("export", "Print a recipe's anchors as a framework's config."),
+    "export": ("export", "Print a recipe's anchors as a framework's config, or write a model as ONNX."),
     "train": ("train", "Train a detector."),
-    "eval": ("evaluate", "Measure a trained run's COCO AP."),
-    "predict": ("predict", "Draw a trained run's detections, and write them as JSON."),
+    "eval": ("evaluate", "Measure a trained model's COCO AP."),
+    "predict": ("predict", "Draw a trained model's detections, and write them as JSON."),
     "check": ("check", "Test every kernel on a device, beside the reference."),
 }
 

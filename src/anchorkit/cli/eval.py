@@ -1,7 +1,6 @@
 """anchorkit eval"""
 
 import json
-from pathlib import Path
 from typing import Annotated, Any
 
 from cyclopts import Parameter
@@ -9,38 +8,50 @@ from rich.console import Console
 from rich.table import Column, Table
 
 from anchorkit.cli.console import progress_bar, say
-from anchorkit.cli.options import AS_FOUND, Data, DataOptions
-from anchorkit.cli.train import Device
+from anchorkit.cli.options import (
+    AS_FOUND,
+    BESIDE_IT,
+    Data,
+    DataOptions,
+    Device,
+    ImageSize,
+    ModelArgument,
+    ModelOptions,
+    NmsThreshold,
+    parse_size,
+)
 from anchorkit.text import counted, printable
-from anchorkit.training.extra import require_extra
-
-RunArgument = Annotated[Path, Parameter(help="The folder that train wrote.")]
 
 
 def evaluate(
-    run: RunArgument,
+    run: ModelArgument,
     data: Data,
     /,
     *,
     as_json: Annotated[bool, Parameter(name="--json", show_default=False)] = False,
     max_detections: int | None = None,
+    image_size: ImageSize = None,
+    nms_threshold: NmsThreshold = None,
     device: Device = None,
     reading: DataOptions = AS_FOUND,
+    model: ModelOptions = BESIDE_IT,
 ) -> None:
-    """Measure a run's COCO AP on the test split, or else val, or else all images.
+    """Measure a model's COCO AP on the test split, or else val, or else all images.
 
     Args:
         as_json: Print the metrics as JSON.
         max_detections: The most that an image gives. By default the run's, which is 100 unless raised.
     """
-    require_extra()
-    from anchorkit.training.prediction import load_run
-
-    opened = load_run(run, device=device)
+    size, opened = parse_size(image_size), model.open(run, device)
     dataset = reading.read(data)
     with progress_bar() as progress:
         scores = opened.evaluate(
-            dataset, split=reading.split, max_detections=max_detections, progress=progress
+            dataset,
+            split=reading.split,
+            max_detections=max_detections,
+            image_size=size,
+            nms_threshold=nms_threshold,
+            progress=progress,
         )
     where = "all splits" if scores["split"] == "all" else f"the {scores['split']} split"
     say(f"Evaluated on {where}: {counted(scores['images'], 'image')}.")

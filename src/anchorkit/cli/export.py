@@ -1,22 +1,52 @@
 """anchorkit export"""
 
-from typing import Literal
+from pathlib import Path
+from typing import Annotated, Literal
 
-from anchorkit.cli.options import ImageSize, RecipeOption, open_recipe
+from cyclopts import Parameter
+
+from anchorkit.cli.options import (
+    BESIDE_IT,
+    RECIPE_HELP,
+    ImageSize,
+    ModelOptions,
+    check_outputs,
+    open_recipe,
+    parse_size,
+)
+from anchorkit.errors import AnchorkitError
+from anchorkit.files import write_atomically
+from anchorkit.text import printable
 
 
 def export(
-    recipe: RecipeOption,
+    recipe: Annotated[str, Parameter(help=f"{RECIPE_HELP} For ONNX, a model as predict takes it.")],
     /,
     *,
-    to: Literal["detectron2", "torchvision", "mmdet", "yolov5", "darknet"],
+    to: Literal["detectron2", "torchvision", "mmdet", "yolov5", "darknet", "onnx"],
     image_size: ImageSize = None,
+    out: Path | None = None,
+    free_batch: bool = False,
+    model: ModelOptions = BESIDE_IT,
 ) -> None:
-    """Print a recipe's anchors as a framework's config.
+    """Print a recipe's anchors as a framework's config, or write a trained model as ONNX.
 
     Args:
         to: The framework.
+        out: The file to write. ONNX needs one.
+        free_batch: The ONNX model takes any number of images at once.
     """
-    from anchorkit.interop.configs import export_config
+    check_outputs([out], [recipe, *filter(None, [model.config, model.names])])
+    if to == "onnx":
+        if out is None:
+            raise AnchorkitError("--to onnx writes a file. Name it, as in --out model.onnx.")
+        size = parse_size(image_size)
+        model.open(Path(recipe), "cpu").export_onnx(out, size, free_batch=free_batch)
+    else:
+        from anchorkit.interop.configs import export_config
 
-    print(export_config(open_recipe(recipe, image_size), to).rstrip("\n"))
+        text = export_config(open_recipe(str(model.config or recipe), image_size), to).rstrip("\n")
+        if out is None:
+            return print(text)
+        write_atomically(out, f"{text}\n")
+    return print(printable(f"Wrote {out}"))

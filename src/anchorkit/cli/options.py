@@ -15,8 +15,9 @@ from anchorkit.files import StrPath, check_output, read_head
 if TYPE_CHECKING:
     from anchorkit.data import Dataset
     from anchorkit.recipes.recipe import Recipe
+    from anchorkit.training.prediction import Run
 
-RECIPE_HELP = "A preset's name, a recipe file, or a detectron2, mmdetection, YOLO or darknet config."
+RECIPE_HELP = "A preset's name, a recipe file, a detectron2, mmdetection, YOLO or darknet config, a run folder or a .pt."
 
 Data = Annotated[
     Path, Parameter(help="A file or folder of annotations, such as COCO, Pascal VOC, YOLO or CSV.")
@@ -70,6 +71,42 @@ class DataOptions:
 
 
 AS_FOUND = DataOptions()
+
+ModelArgument = Annotated[
+    Path, Parameter(help="The folder that train wrote, darknet's .weights, or a YOLOv5 .pt.")
+]
+Device = Annotated[
+    str | None, Parameter(help="cpu, or a GPU such as cuda:1. By default a GPU if there is one.")
+]
+NmsThreshold = Annotated[
+    float | None,
+    Parameter(help="NMS drops a box that overlaps a better one by more. By default the recipe's."),
+]
+
+
+@Parameter(name="*", group=Group("Reading darknet's weights", sort_key=2))
+@dataclass(frozen=True, kw_only=True)
+class ModelOptions:
+    """What lies beside a model.
+
+    Attributes:
+        config: The cfg, if it does not lie beside the weights.
+        names: A file with a class's name on each line. By default a .names file beside the weights.
+    """
+
+    config: Path | None = None
+    names: Path | None = None
+
+    def open(self, path: Path, device: str | None) -> "Run":
+        from anchorkit.training.extra import require_extra
+
+        require_extra()
+        from anchorkit.training.loading import load_model
+
+        return load_model(path, config=self.config, names=self.names, device=device)
+
+
+BESIDE_IT = ModelOptions()
 
 
 def parse_size(text: str | None, flag: str = "--image-size") -> int | tuple[int, int] | None:

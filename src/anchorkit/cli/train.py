@@ -8,14 +8,22 @@ from typing import Annotated, Literal
 from cyclopts import Group, Parameter
 
 from anchorkit.cli.console import progress_bar, say
-from anchorkit.cli.options import AS_FOUND, RECIPE_HELP, Data, DataOptions, ImageSize, open_recipe
+from anchorkit.cli.options import (
+    AS_FOUND,
+    BESIDE_IT,
+    RECIPE_HELP,
+    Data,
+    DataOptions,
+    Device,
+    ImageSize,
+    ModelOptions,
+    open_recipe,
+    parse_size,
+)
 from anchorkit.text import printable
 from anchorkit.training.extra import require_extra
 from anchorkit.training.settings import ArchitectureName, Precision
 
-Device = Annotated[
-    str | None, Parameter(help="cpu, or a GPU such as cuda:1. By default a GPU if there is one.")
-]
 OnByDefault = Annotated[bool | None, Parameter(negative_bool="no-", negative=None)]
 
 
@@ -27,7 +35,8 @@ class SettingOptions:
     Attributes:
         epochs: Passes over the training images. [default: 30]
         backbone: The name of a timm model. [default: resnet18]
-        pretrained: Start from the backbone's published weights, which are downloaded. [default: on]
+        pretrained: Start from the backbone's published weights, which are downloaded. Beside --weights, turning
+            it off takes that network with random weights. [default: on]
         freeze_stem: Do not train a pretrained backbone's layers up to stride 4. [default: on]
         width: The channels of the neck and the heads, a multiple of 8. [default: 128]
         architecture: The neck and the head. By default those of the recipe's family.
@@ -43,6 +52,7 @@ class SettingOptions:
         mosaic: The share of samples made of four images. [default: 0.5 for YOLO, otherwise 0]
         self_adversarial: YOLOv4's self-adversarial training, on half of the steps.
         validate_every: Epochs between validations. [default: 1]
+        patience: Stop once validation AP has not risen for this many epochs. [default: never]
         max_detections: The most that an image gives when AP is measured. [default: 100]
     """
 
@@ -64,6 +74,7 @@ class SettingOptions:
     mosaic: float | None = None
     self_adversarial: bool | None = None
     validate_every: int | None = None
+    patience: int | None = None
     max_detections: int | None = None
 
 
@@ -72,19 +83,26 @@ def train(
     /,
     *,
     out: Path,
-    recipe: Annotated[str | None, Parameter(help=f"{RECIPE_HELP} By default retinanet.")] = None,
+    recipe: Annotated[
+        str | None, Parameter(help=f"{RECIPE_HELP} By default that of --weights, or retinanet.")
+    ] = None,
+    weights: Path | None = None,
     image_size: ImageSize = None,
     resume: bool = False,
+    accept_changes: bool = False,
     device: Device = None,
     workers: int | None = None,
     settings: SettingOptions = SettingOptions(),
     reading: DataOptions = AS_FOUND,
+    model: ModelOptions = BESIDE_IT,
 ) -> None:
     """Train a detector on a dataset. Under torchrun, the processes train together.
 
     Args:
         out: The run's folder, which must be new or empty.
-        resume: Continue the run in --out from its last checkpoint.
+        weights: Fine-tune this model: a run folder, darknet's .weights, or a YOLOv5 .pt.
+        resume: Continue the run in --out from its last checkpoint. A finished run takes a higher --epochs.
+        accept_changes: Resume although images or boxes have changed.
         workers: Processes that load images. By default none on a CPU, and up to 8 beside a GPU.
     """
     require_extra()
@@ -96,7 +114,7 @@ def train(
     if not resume:
         folder.refuse_if_used()
     given = {name: value for name, value in dataclasses.asdict(settings).items() if value is not None}
-    chosen = open_recipe(recipe or "retinanet", image_size) if recipe or image_size else None
+    size, chosen = parse_size(image_size), open_recipe(recipe) if recipe else None
     dataset = reading.read(data)
     try:
         with progress_bar() as progress:
@@ -104,7 +122,12 @@ def train(
                 dataset,
                 chosen,
                 out=out,
+                weights=weights,
+                config=model.config,
+                names=model.names,
+                image_size=size,
                 resume=resume,
+                accept_changes=accept_changes,
                 device=device,
                 workers=workers,
                 log=say,

@@ -15,7 +15,7 @@ from anchorkit.assign.iou import IoUAssigner
 from anchorkit.assign.samplers import BalancedSampler, HardNegativeMiner
 from anchorkit.assign.targets import Border
 from anchorkit.assign.wasserstein import WassersteinAssigner
-from anchorkit.assign.yolo import ShapeAssigner, SideRatioAssigner
+from anchorkit.assign.yolo import MaskedShapeAssigner, ShapeAssigner, SideRatioAssigner
 from anchorkit.detect.postprocess import Postprocess
 from anchorkit.detect.selectors import CenternessGate, ObjectnessGate, TopPerClass, TopPerImage, TopPerLevel
 from anchorkit.detect.suppression import NMS
@@ -47,6 +47,7 @@ _PARTS: dict[str, type] = {
         *(ShortSide, Stretch, Letterbox, SizeRatioAnchors, SSDPriors, ShapeAnchors, Border),
         *(PaddedStretch, Rescale, GridAssigner),
         *(IoUAssigner, ATSSAssigner, WassersteinAssigner, ShapeAssigner, SideRatioAssigner),
+        MaskedShapeAssigner,
         *(DeltaCoder, CellCoder, SmoothL1Loss, IoULoss, DarknetBoxLoss, FocalLoss, SoftmaxLoss),
         *(AnchorLoss, DarknetLoss, YoloV5Loss, BalancedSampler, HardNegativeMiner),
         *(TopPerLevel, TopPerClass, ObjectnessGate, Postprocess, NMS, TrainingProposals, BoxHead),

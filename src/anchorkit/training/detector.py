@@ -13,6 +13,7 @@ from anchorkit.detect.postprocess import Detections
 from anchorkit.errors import AnchorkitError
 from anchorkit.geometry.grid import AnchorGrid, Size
 from anchorkit.interop.configs import load_recipe
+from anchorkit.interop.weights.trained import Pixels
 from anchorkit.predictions import Predictions
 from anchorkit.recipes.recipe import Recipe
 from anchorkit.training.architectures import ARCHITECTURES, default_architecture
@@ -40,6 +41,7 @@ class Detector(nn.Module):
 
     Attributes:
         account: what the assignment has given each box, over the steps taken in training mode.
+        pixels: how `Run` resizes and pads a picture for it.
     """
 
     def __init__(
@@ -56,10 +58,11 @@ class Detector(nn.Module):
         super().__init__()
         self.recipe = recipe = load_recipe(recipe)
         self.account = Account()
+        self.pixels = Pixels()
         self.network = network
         self.region_head: RegionHead | None = None
         if network is not None:
-            if recipe.box_head:
+            if recipe.box_head and not hasattr(network, "classify"):
                 raise AnchorkitError("A network of your own needs a recipe of one stage. Set box_head=None.")
             return
 
@@ -112,10 +115,10 @@ class Detector(nn.Module):
         losses = self.recipe.loss(
             predictions, anchors, targets, progress=progress, account=self.account if self.training else None
         )
-        if self.recipe.box_head and self.region_head:
+        if self.recipe.box_head:
             sizes = [target.get("image_size", anchors.image_size) for target in targets]
             regions = self.recipe.box_head.sample(self.recipe.propose(predictions, anchors, sizes), targets)
-            logits, deltas = self.region_head(levels, regions.boxes)
+            logits, deltas = self._second_stage(levels, regions.boxes)
             second = self.recipe.box_head.loss(logits, deltas, regions)
             losses |= {f"roi_{name}": loss for name, loss in second.items()}
         return losses
@@ -129,11 +132,18 @@ class Detector(nn.Module):
         levels, predictions, anchors = self._first_stage(images)
         sizes = [anchors.image_size] * len(images) if image_sizes is None else image_sizes
         found = recipe.detect(predictions, anchors, sizes)
-        if recipe.box_head and self.region_head:
+        if recipe.box_head:
             proposals = [image["boxes"] for image in found]
-            logits, deltas = self.region_head(levels, proposals)
+            logits, deltas = self._second_stage(levels, proposals)
             return recipe.box_head.detect(logits, deltas, proposals, sizes)
         return found
+
+    @property
+    def _region_head(self) -> Any:
+        return self.network if self.region_head is None else self.region_head
+
+    def _second_stage(self, levels: list[Tensor], regions: Sequence[Tensor]) -> Any:
+        return self._region_head.classify(self._region_head.pooling.pool(levels, regions))
 
     def _first_stage(self, images: Tensor) -> tuple[list[Tensor], Predictions, AnchorGrid]:
         if not isinstance(images, Tensor) or images.ndim != 4 or images.shape[1] != 3:
@@ -149,6 +159,8 @@ class Detector(nn.Module):
         if self.network is None:
             levels = self.neck(self.backbone(images), (images.shape[2], images.shape[3]))
             return levels, self.head(levels)
+        if self.recipe.box_head:
+            return self.network.first_stage(images)  # type: ignore[no-any-return,operator]
         predictions = self.network(images)
         if not isinstance(predictions, Predictions):
             raise AnchorkitError(f"The network must return Predictions, not {type(predictions).__name__}.")

@@ -15,10 +15,10 @@ from anchorkit.analysis.pixels import open_dataset_image
 from anchorkit.data import Dataset
 from anchorkit.errors import AnchorkitError
 from anchorkit.recipes.recipe import Recipe
+from anchorkit.training.class_names import listed, same_classes
 from anchorkit.training.detector import Detector
 from anchorkit.training.inference import detect_in_images, with_limits
 
-# YOLO's own selection is for display, and would cut off the tail of the precision-recall curve. Like YOLOv5's
 _IOU_50, _IOU_75 = 0, 5
 _SIZES = {"AP_small": 1, "AP_medium": 2, "AP_large": 3}
 
@@ -33,20 +33,37 @@ def scoring_recipe(recipe: Recipe, max_detections: int) -> Recipe:
     return with_limits(recipe, None, max_detections)
 
 
-def match_classes(class_names: Sequence[str], dataset: Dataset) -> NDArray[np.int64]:
-    """Return the dataset's label for each of a detector's classes, or -1. Case matters only for ties."""
-    if tuple(class_names) == dataset.class_names:
-        return np.arange(len(class_names))
-    exact = {name: label for label, name in enumerate(dataset.class_names)}
-    folded = {name.casefold(): label for name, label in exact.items() if name not in class_names}
-    labels = np.array([exact.get(name, folded.get(name.casefold(), -1)) for name in class_names])
+def dataset_labels(
+    class_names: Sequence[str], category_ids: Sequence[int], dataset: Dataset
+) -> NDArray[np.int64]:
+    """Return the dataset's label for each of a model's classes, or -1. They match by name.
+
+    Classes known only by number go by the order, if the counts agree, and otherwise by the dataset's ids.
+    """
+    labels = same_classes(class_names, dataset.class_names)
+    if (labels >= 0).any() or tuple(class_names) != tuple(map(str, category_ids)):
+        return labels
+    in_order = len(class_names) == len(dataset.class_names)
+    warnings.warn(
+        f"The model's classes have no names, so they are matched by {'order' if in_order else 'id'}.",
+        stacklevel=4,
+    )
+    ids = {number: label for label, number in enumerate(dataset.category_ids)}
+    return np.arange(len(class_names)) if in_order else np.array([ids.get(own, -1) for own in category_ids])
+
+
+def match_classes(
+    class_names: Sequence[str], category_ids: Sequence[int], dataset: Dataset
+) -> NDArray[np.int64]:
+    """Return `dataset_labels`, and say if boxes are left out."""
+    labels = dataset_labels(class_names, category_ids, dataset)
     if (labels < 0).all():
         raise AnchorkitError(
-            f"The run knows {_listed(class_names)}, and the data has {_listed(dataset.class_names)}. "
+            f"The run knows {listed(class_names)}, and the data has {listed(dataset.class_names)}. "
             "Classes are matched by name, so give data with the same names."
         )
     if unknown := [dataset.class_names[label] for label in np.setdiff1d(dataset.labels, labels)]:
-        warnings.warn(f"The run does not know {_listed(unknown)}. AP leaves those boxes out.", stacklevel=3)
+        warnings.warn(f"The run does not know {listed(unknown)}. AP leaves those boxes out.", stacklevel=3)
     return labels
 
 
@@ -166,7 +183,3 @@ def _as_coco(dataset: Dataset, images: list[int], classes: list[int]) -> dict[st
 def _mean(values: NDArray[np.float64]) -> float | None:
     measured = values[values >= 0]  # COCO writes -1 where there is no box.
     return float(measured.mean()) if measured.size else None
-
-
-def _listed(names: Sequence[str]) -> str:
-    return ", ".join(map(repr, names[:5])) + (f" and {len(names) - 5} more" if len(names) > 5 else "")

@@ -3,19 +3,25 @@
 import csv
 import dataclasses
 import io
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Literal
 
+import filelock
 import msgspec
 from torch import Tensor
 
 from anchorkit.assign.account import ACCOUNT_FILE
 from anchorkit.errors import AnchorkitError
-from anchorkit.files import StrPath, load_yaml, read_text, write_atomically
-from anchorkit.limits import MAX_LABEL_BYTES
+from anchorkit.files import StrPath, load_yaml, read_text, remove_drafts, write_atomically
+from anchorkit.interop.weights.graph import Blueprint
+from anchorkit.limits import MAX_DATASET_BYTES, MAX_LABEL_BYTES
 from anchorkit.recipes.file import recipe_from_document, recipe_to_yaml
 from anchorkit.recipes.recipe import Recipe
 from anchorkit.training.architectures import architecture_of_format_1
+from anchorkit.training.changes import Listing
 from anchorkit.training.detector import Detector
 from anchorkit.training.settings import Settings
 
@@ -54,6 +60,13 @@ class State(msgspec.Struct):
     assigned: list[list[list[int]]] = []  # the `Account.counts` of the epoch under way
     backbone_share: float = 1.0  # of the learning rate, decided from the first weights
     loss_scaler: dict[str, int | float] = {}  # float16's
+    first_epoch: int = 0  # the epochs that were done when the learning rate's schedule began
+    finished_with: int = 0  # the --epochs under which the run finished, perhaps early
+
+    def best_epochs(self) -> list[int]:
+        """Return the epochs that share the highest validation AP."""
+        best = max((row.get("AP", -1) for row in self.history), default=-1)
+        return [int(row["epoch"]) for row in self.history if row.get("AP") == best]
 
 
 class RunFolder:
@@ -68,6 +81,12 @@ class RunFolder:
         self.metrics_file = self.path / "metrics.csv"
         self.account_file = self.path / ACCOUNT_FILE
         self.plot_file = self.path / "training.png"
+        self.best_file = self.path / "best.safetensors"
+        self.network_file = self.path / "network.json"
+        self.listing_file = self.path / "images.json"
+        self.batch_picture = self.path / "batch.jpg"
+        self.validation_picture = self.path / "validation.jpg"
+        self.tensorboard_folder = self.path / "tensorboard"
 
     @property
     def stage(self) -> Literal["none", "begun", "checkpointed", "finished"]:
@@ -78,28 +97,57 @@ class RunFolder:
         return "checkpointed" if self.checkpoint_file.exists() else "begun"
 
     def refuse_if_used(self) -> None:
-        if self.stage != "none":
+        """A run that never saved any weights leaves nothing to lose, so its folder is free."""
+        if self.stage in ("checkpointed", "finished"):
             raise AnchorkitError(
                 f"{self.path}: already holds a run. Continue it with --resume, or choose another --out."
             )
-        if self.path.is_file() or any(self.path.glob("[!.]*")):
+        if self.stage == "none" and (self.path.is_file() or any(self.path.glob("[!.]*"))):
             raise AnchorkitError(f"{self.path}: is not an empty folder. Choose another --out.")
 
-    def begin(self, manifest: Manifest, recipe: Recipe) -> None:
-        write_atomically(self.manifest_file, msgspec.json.format(msgspec.json.encode(manifest)) + b"\n")
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """Keep other trainings out. The system frees the lock when its process ends, however it ends."""
+        self.path.mkdir(parents=True, exist_ok=True)
+        try:
+            held = filelock.FileLock(self.path / ".lock").acquire(blocking=False)
+        except filelock.Timeout:
+            raise AnchorkitError(
+                f"{self.path}: another training is running in it. Wait for that one, or choose another --out."
+            ) from None
+        with held:
+            remove_drafts(self.path)
+            yield
+
+    def begin(
+        self, manifest: Manifest, listing: Listing, recipe: Recipe, blueprint: Blueprint | None
+    ) -> None:
+        self.describe(manifest, listing)
+        if blueprint is not None:
+            write_atomically(self.network_file, msgspec.json.encode(blueprint) + b"\n")
         write_atomically(self.recipe_file, recipe_to_yaml(recipe, name_own_parts=True))
 
+    def describe(self, manifest: Manifest, listing: Listing) -> None:
+        write_atomically(self.manifest_file, msgspec.json.format(msgspec.json.encode(manifest)) + b"\n")
+        write_atomically(self.listing_file, msgspec.json.encode(listing))
+
     def abandon_if_empty(self) -> None:
-        """Undo `begin` if no weights were saved, so that a corrected command can use the same folder."""
+        """Undo `begin` if no checkpoint was saved, so that a corrected command can use the same folder."""
         if self.stage == "begun":
+            shutil.rmtree(self.tensorboard_folder, ignore_errors=True)
             for file in (
-                self.recipe_file,
-                self.metrics_file,
-                self.account_file,
-                self.plot_file,
+                *(self.recipe_file, self.network_file, self.listing_file, self.best_file, self.metrics_file),
+                *(self.account_file, self.plot_file, self.batch_picture, self.validation_picture),
                 self.manifest_file,
             ):
                 file.unlink(missing_ok=True)
+
+    def read_listing(self) -> Listing | None:
+        return _decoded(self.listing_file, Listing)  # type: ignore[no-any-return]
+
+    def read_blueprint(self) -> Blueprint | None:
+        """Return the layers of a network that came from darknet or YOLOv5. Others follow from the settings."""
+        return _decoded(self.network_file, Blueprint)  # type: ignore[no-any-return]
 
     def read_manifest(self) -> Manifest:
         if self.stage == "none":
@@ -124,17 +172,34 @@ class RunFolder:
         weights = {_MODEL + name: tensor for name, tensor in detector.state_dict().items()}
         _save(self.checkpoint_file, weights | optimizer_state, state)
 
+    def save_best(self, detector: Detector, state: State) -> None:
+        _save(self.best_file, detector.state_dict(), state)
+
     def finish(self, detector: Detector, state: State) -> None:
         _save(self.weights_file, detector.state_dict(), state)
         self.checkpoint_file.unlink(missing_ok=True)
+        if state.best_epochs()[-1:] == [len(state.history)]:
+            self.best_file.unlink(missing_ok=True)
 
-    def restore(self, detector: Detector) -> tuple[dict[str, Tensor], State]:
-        """Load the newest weights into the detector. Return any optimiser's tensors, and the state."""
+    def reopen(self) -> None:
+        """Make a finished run unfinished, once it has a checkpoint again. Its best weights are kept."""
+        if self.stage == "finished":
+            self.weights_file.unlink() if self.best_file.exists() else self.weights_file.rename(
+                self.best_file
+            )
+
+    def best_weights(self) -> Path | None:
+        """Return the file of a finished run's best epoch, if that is not its last."""
+        return self.best_file if self.stage == "finished" and self.best_file.exists() else None
+
+    def restore(self, detector: Detector, path: Path | None = None) -> tuple[dict[str, Tensor], State]:
+        """Load a file's weights, or else the newest. Return any optimiser's tensors, and the state."""
         from safetensors import SafetensorError, safe_open
 
         if self.stage == "begun":
             raise AnchorkitError(f"{self.path}: has no weights yet. Continue the run with train --resume.")
-        path, prefix = (self.weights_file, "") if self.stage == "finished" else (self.checkpoint_file, _MODEL)
+        path = path or (self.weights_file if self.stage == "finished" else self.checkpoint_file)
+        prefix = _MODEL if path == self.checkpoint_file else ""
         try:
             with safe_open(path, "pt") as file:
                 tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
@@ -164,6 +229,13 @@ def _save(path: Path, tensors: dict[str, Tensor], state: State) -> None:
 
     plain = {name: tensor.cpu().contiguous() for name, tensor in tensors.items()}
     write_atomically(path, save(plain, {"state": msgspec.json.encode(state).decode()}))
+
+
+def _decoded(path: Path, kind: Any) -> Any:
+    try:
+        return msgspec.json.decode(read_text(path, MAX_DATASET_BYTES), type=kind) if path.exists() else None
+    except (msgspec.DecodeError, RecursionError) as error:
+        raise _damaged(path, error) from None
 
 
 def _damaged(path: Path, cause: Exception) -> AnchorkitError:

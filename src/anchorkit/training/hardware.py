@@ -1,6 +1,7 @@
 """Where a network runs, and in which floating-point type."""
 
 import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -89,6 +90,22 @@ class Team(NamedTuple):
 
     def parallel(self, model: torch.nn.Module) -> Any:
         return torch.nn.parallel.DistributedDataParallel(model) if self.size > 1 else model
+
+
+@contextmanager
+def enough_memory(options: str) -> Iterator[None]:
+    """Turn running out of memory, on any device, into advice to lower these options."""
+    try:
+        yield
+    except (MemoryError, RuntimeError) as error:
+        on_gpu = isinstance(error, torch.OutOfMemoryError) and "CPU" not in str(error)
+        # PyTorch's CPU allocator, oneDNN and a loader's killed worker raise plain RuntimeErrors.
+        words = "allocate memory|not enough memory|bad_alloc|could not create a (memory|primitive)$|signal: Killed"
+        if not (isinstance(error, MemoryError | torch.OutOfMemoryError) or re.search(words, str(error))):
+            raise
+        raise AnchorkitError(
+            f"The {'GPU' if on_gpu else 'machine'} ran out of memory. Use a smaller {options}."
+        ) from None
 
 
 @contextmanager

@@ -2,13 +2,14 @@
 
 import copy
 import math
-from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torchvision.ops import roi_align
 
 from anchorkit.errors import AnchorkitError
+from anchorkit.interop.weights.graph import BOX_AND_OBJECTNESS
+from anchorkit.interop.weights.pooling import Pooling
 from anchorkit.predictions import Predictions
 from anchorkit.recipes.recipe import Recipe
 from anchorkit.training.neck import conv_block
@@ -17,9 +18,17 @@ from anchorkit.training.neck import conv_block
 _OBJECT_PRIOR = 0.01
 _OBJECT_LOGIT = math.log(_OBJECT_PRIOR / (1 - _OBJECT_PRIOR))
 
-_POOLED_SIDE = 7
-_CELLS_PER_REGION = 14  # FPN pools a region of 224 pixels at stride 16.
 _COARSEST_POOLED_STRIDE = 32
+
+
+class ClassRows(NamedTuple):
+    """An output layer's rows for one anchor: `before` that are no class's, and then `each` for every class.
+
+    A layer that has such rows says so in its `class_rows`, so that fine-tuning can keep them by name.
+    """
+
+    before: int
+    each: int = 1
 
 
 class AnchorHead(nn.Module):
@@ -37,7 +46,7 @@ class AnchorHead(nn.Module):
             counts = counts[:1]
         self.class_tower = nn.Sequential(*(conv_block(width, width) for _ in range(depth)))
         self.box_tower = nn.Sequential(*(conv_block(width, width) for _ in range(depth)))
-        self.logits = nn.ModuleList(_output(width, _class_prior(recipe) * count, 3) for count in counts)
+        self.logits = nn.ModuleList(_class_output(recipe, width, count, 3) for count in counts)
         self.deltas = nn.ModuleList(_output(width, _box_prior(recipe) * count, 3) for count in counts)
         self.confidence = nn.ModuleList(
             _output(width, _confidence_prior(recipe) * count, 3) for count in counts if recipe.has_objectness
@@ -68,7 +77,7 @@ class DecoupledHead(nn.Module):
         counts = recipe.generator.anchors_per_cell
         self.box_channels = recipe.head.box_channels
         self.class_branches = nn.ModuleList(
-            nn.Sequential(conv_block(width, width), _output(width, _class_prior(recipe) * count, 1))
+            nn.Sequential(conv_block(width, width), _class_output(recipe, width, count, 1))
             for count in counts
         )
         self.box_towers = nn.ModuleList(conv_block(width, width) for _ in counts)
@@ -110,12 +119,11 @@ class YoloHead(nn.Module):
                 "YOLO's head gives four deltas, objectness and sigmoid classes, which this recipe does not "
                 "take. Use --architecture decoupled."
             )
-        self.num_classes = classes = recipe.num_classes
-        # YOLOv5 never trains a lone class's logit, so it has to start out certain.
-        class_logit = -math.log(classes - 1) if classes > 1 else 10.0
-        prior = _box_prior(recipe) + [_OBJECT_LOGIT] + [class_logit] * classes
+        self.num_classes, prior, rows = recipe.num_classes, yolo_prior(recipe), ClassRows(BOX_AND_OBJECTNESS)
         self.levels = nn.ModuleList(
-            nn.Sequential(conv_block(width, 2 * width), _output(2 * width, prior * count, 1))
+            nn.Sequential(
+                conv_block(width, 2 * width), _with_rows(_output(2 * width, prior * count, 1), rows)
+            )
             for count in recipe.generator.anchors_per_cell
         )
 
@@ -129,31 +137,44 @@ class RegionHead(nn.Module):
     def __init__(self, recipe: Recipe, width: int) -> None:
         super().__init__()
         strides, hidden = recipe.generator.strides, 4 * width
-        self.strides = [stride for stride in strides if stride <= _COARSEST_POOLED_STRIDE] or [strides[0]]
+        pooled = [stride for stride in strides if stride <= _COARSEST_POOLED_STRIDE] or [strides[0]]
+        self.pooling = Pooling(tuple(pooled))
         self.hidden = nn.Sequential(
-            nn.Linear(width * _POOLED_SIDE**2, hidden),
+            nn.Linear(width * self.pooling.side**2, hidden),
             nn.LayerNorm(hidden),
             nn.ReLU(inplace=True),
             nn.Linear(hidden, hidden),
             nn.ReLU(inplace=True),
         )
-        self.logits = nn.Linear(hidden, recipe.num_classes + 1)
-        self.deltas = nn.Linear(hidden, 4 * recipe.num_classes)
+        self.logits = _with_rows(nn.Linear(hidden, recipe.num_classes + 1), ClassRows(1))
+        self.deltas = _with_rows(nn.Linear(hidden, 4 * recipe.num_classes), ClassRows(0, 4))
         for layer, deviation in ((self.logits, 0.01), (self.deltas, 0.001)):
             nn.init.normal_(layer.weight, std=deviation)
             nn.init.zeros_(layer.bias)
 
-    def forward(self, levels: list[Tensor], regions: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
-        """Return (R, C + 1) logits and (R, 4 · C) deltas, given each image's (r, 4) xyxy pixel regions."""
-        rois = torch.cat([nn.functional.pad(boxes, (1, 0), value=i) for i, boxes in enumerate(regions)])
-        sides = (rois[:, 3:] - rois[:, 1:3]).prod(dim=1).sqrt()
-        homes = torch.bucketize(sides, sides.new_tensor(self.strides[1:]) * _CELLS_PER_REGION, right=True)
-        pooled = [
-            roi_align(level.float(), rois[homes == home], _POOLED_SIDE, 1 / stride, 2, aligned=True)
-            for home, (level, stride) in enumerate(zip(levels, self.strides, strict=False))
-        ]
-        hidden = self.hidden(torch.cat(pooled).flatten(1))[homes.argsort(stable=True).argsort()]
+    def classify(self, pooled: Tensor) -> tuple[Tensor, Tensor]:
+        """Return (R, C + 1) logits and (R, 4 · C) deltas, given (R, channels, side, side) pooled regions."""
+        hidden = self.hidden(pooled.flatten(1))
         return self.logits(hidden), self.deltas(hidden)
+
+
+def yolo_prior(recipe: Recipe) -> list[float]:
+    """Return what one anchor of a new YOLO head gives."""
+    classes = recipe.num_classes
+    # YOLOv5 never trains a lone class's logit, so it has to start out certain.
+    return _box_prior(recipe) + [_OBJECT_LOGIT] + [-math.log(classes - 1) if classes > 1 else 10.0] * classes
+
+
+def _class_output(recipe: Recipe, width: int, count: int, kernel: int) -> nn.Module:
+    layer = _output(width, _class_prior(recipe) * count, kernel)
+    return (
+        layer if recipe.box_head else _with_rows(layer, ClassRows(int(recipe.head.softmax)))
+    )  # An RPN has none.
+
+
+def _with_rows(layer: Any, rows: ClassRows) -> Any:
+    layer.class_rows = rows
+    return layer
 
 
 def _class_prior(recipe: Recipe) -> list[float]:

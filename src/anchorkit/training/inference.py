@@ -8,12 +8,16 @@ from typing import NamedTuple
 import torch
 from PIL import Image
 from torch import Tensor
+from torch.nn.functional import interpolate
+from torchvision.transforms.v2.functional import pil_to_tensor
 
 from anchorkit.analysis.pixels import padded_batch, resized_pixels
+from anchorkit.errors import AnchorkitError
+from anchorkit.geometry.grid import Size
 from anchorkit.geometry.resize import Placement
 from anchorkit.recipes.recipe import Recipe
 from anchorkit.training.detector import Detector
-from anchorkit.training.hardware import autocast
+from anchorkit.training.hardware import autocast, enough_memory
 
 _BATCH_SIZE = 8
 
@@ -45,6 +49,26 @@ def with_limits(recipe: Recipe, score_threshold: float | None, max_detections: i
     return recipe.replace(**{name: max(cap, max_detections) for name, cap in earlier.items() if cap})
 
 
+def for_inference(
+    recipe: Recipe,
+    score_threshold: float | None = None,
+    max_detections: int | None = None,
+    image_size: Size | int | None = None,
+    nms_threshold: float | None = None,
+) -> Recipe:
+    """Return the recipe with what a user may change after training. None leaves a setting as it is."""
+    if image_size is not None:
+        recipe = recipe.replace(resize=recipe.replace(image_size=image_size).resize)
+    if nms_threshold is not None:
+        last = recipe.box_head or recipe
+        if last.nms is None:
+            raise AnchorkitError("This model needs no NMS, so it has no --nms-threshold. Leave that out.")
+        nms = dataclasses.replace(last.nms, iou_threshold=nms_threshold)
+        head = recipe.box_head and dataclasses.replace(recipe.box_head, nms=nms)
+        recipe = recipe.replace(box_head=head) if head else recipe.replace(nms=nms)
+    return with_limits(recipe, score_threshold, max_detections)
+
+
 def detect_in_images(
     detector: Detector, recipe: Recipe, images: Iterable[Image.Image], dtype: torch.dtype = torch.float32
 ) -> Iterator[dict[str, Tensor]]:
@@ -54,8 +78,16 @@ def detect_in_images(
     """
 
     def prepared(image: Image.Image) -> _Input:
-        placement = recipe.resize.place([(image.height, image.width)])
-        return _Input(resized_pixels(image, placement.resized[0].tolist()), placement)
+        placement, pixels = recipe.resize.place([(image.height, image.width)]), detector.pixels
+        if pixels.trim_to:
+            spare = (placement.padded - placement.resized) % pixels.trim_to
+            placement = Placement(
+                placement.original, placement.resized, placement.resized + spare, spare // 2
+            )
+        size = placement.resized[0].tolist()
+        if pixels.antialias:
+            return _Input(resized_pixels(image, size) / 255, placement)
+        return _Input(interpolate(pil_to_tensor(image)[None] / 255, size, mode="bilinear")[0], placement)
 
     for _, alike in groupby(map(prepared, images), key=lambda one: one.placement.padded.tolist()):
         while batch := list(islice(alike, _BATCH_SIZE)):
@@ -69,8 +101,10 @@ def _detect(
     device = next(detector.parameters()).device
     origins = [one.placement.origin[0].tolist() for one in batch]
     sizes = [(one.placement.origin + one.placement.resized)[0].tolist() for one in batch]
-    images = padded_batch([one.pixels for one in batch], origins, batch[0].placement.padded[0].tolist())
-    with autocast(device, dtype):
+    images = padded_batch(
+        [one.pixels for one in batch], origins, batch[0].placement.padded[0].tolist(), detector.pixels.fill
+    )
+    with autocast(device, dtype), enough_memory("--image-size"):
         found = detector._detect(images.to(device), sizes, recipe)
 
     results = []

@@ -17,7 +17,7 @@ from anchorkit.assign.account import Account
 from anchorkit.data import Dataset
 from anchorkit.errors import AnchorkitError
 from anchorkit.files import write_atomically
-from anchorkit.training import evaluation
+from anchorkit.training import evaluation, monitor
 from anchorkit.training.batches import Batch, Batches
 from anchorkit.training.detector import Detector
 from anchorkit.training.folder import RunFolder, State
@@ -53,19 +53,34 @@ class Loop:
         self.optimizer = Optimizer(self.detector, self.settings, len(self.batches))
         self.dtype = compute_dtype(self.settings.precision, device)
         self.scaler = torch.amp.GradScaler(device.type, enabled=self.dtype == torch.float16)
-        self.state = State(
-            backbone_share=backbone_share(self.detector.backbone) if self.settings.pretrained else 1.0
-        )
+        self.state = State(backbone_share=backbone_share(self.detector) if self.settings.pretrained else 1.0)
         self._reported: set[str] = set()
 
-    def resume(self) -> None:
+    @property
+    def finished(self) -> bool:
+        return self.state.finished_with >= self.settings.epochs
+
+    def resume(self, *, new_data: bool) -> None:
+        """Restore the newest weights. With `new_data`, an epoch under way starts again."""
         tensors, self.state = self.folder.restore(self.detector)
+        state, per_epoch = self.state, self.batches.steps_per_epoch
         self.optimizer.restore(tensors)
-        if self.state.loss_scaler:
-            self.scaler.load_state_dict(self.state.loss_scaler)
-        done = self.state.step / self.batches.steps_per_epoch
-        resuming = f"Resuming after {round(done, 2):g} of {self.settings.epochs} epochs."
-        self.log("This run has already finished." if self.folder.stage == "finished" else resuming)
+        if state.loss_scaler:
+            self.scaler.load_state_dict(state.loss_scaler)
+        if self.folder.stage == "finished":
+            state.finished_with, state.first_epoch = (
+                state.finished_with or len(state.history),
+                len(state.history),
+            )
+        if new_data:
+            state.step, state.loss_sums, state.assigned = len(state.history) * per_epoch, {}, []
+        self.optimizer.first_step = state.first_epoch * per_epoch
+        resuming = f"Resuming after {round(state.step / per_epoch, 2):g} of {self.settings.epochs} epochs."
+        self.log(
+            "This run has already finished. A higher --epochs trains it further."
+            if self.finished
+            else resuming
+        )
 
     def run(self, workers: int) -> None:
         state, per_epoch = self.state, self.batches.steps_per_epoch
@@ -85,6 +100,8 @@ class Loop:
             if batch.images is None:
                 raise AnchorkitError(f"No training image can be read. {batch.problems[0]}")
             self._report(batch.problems)
+            if state.step == 0 and self.team.leads:
+                monitor.show_batch(self.folder, batch, self.training.class_names)
             unread.append(self._step(model, batch, batch.images))
             epoch, done = divmod(state.step, per_epoch)
             state.step += 1
@@ -97,6 +114,8 @@ class Loop:
                 elif overdue:
                     self._epoch_account()
                     self._save()
+            if self.finished:
+                break
 
     def _step(self, model: Any, batch: Batch, images: Tensor) -> dict[str, Tensor]:
         # Samplers and dropout draw from here, so the step's number stands for the whole random state.
@@ -106,16 +125,11 @@ class Loop:
         if self.settings.self_adversarial and random.random() < _ADVERSARIAL_SHARE:
             images = self._adversarial(images)
         criterion, epoch = self.detector.recipe.criterion, self.state.step // self.batches.steps_per_epoch
-        try:
-            with autocast(self.team.device, self.dtype):
-                losses = model(images, batch.targets, progress=epoch / max(self.settings.epochs - 1, 1))
-            if hasattr(criterion, "per_image"):
-                losses = criterion.per_image(losses, len(images), images.shape[2:])
-            self.optimizer.descend(_total(losses), self.state.step, self.state.backbone_share, self.scaler)
-        except torch.OutOfMemoryError:
-            raise AnchorkitError(
-                f"{self.team.device} ran out of memory. Use a smaller --batch-size or --image-size."
-            ) from None
+        with autocast(self.team.device, self.dtype):
+            losses = model(images, batch.targets, progress=epoch / max(self.settings.epochs - 1, 1))
+        if hasattr(criterion, "per_image"):
+            losses = criterion.per_image(losses, len(images), images.shape[2:])
+        self.optimizer.descend(_total(losses), self.state.step, self.state.backbone_share, self.scaler)
         return {name: loss.detach() for name, loss in losses.items()}
 
     def _adversarial(self, images: Tensor) -> Tensor:
@@ -150,13 +164,23 @@ class Loop:
         account = self._epoch_account()
         if self.team.leads:
             account.write_epoch(self.folder.account_file, epoch)
+            monitor.log_epoch(self.folder, state.history[-1])
         state.loss_sums, state.assigned = {}, []
-        self._save(with_plot=bool(scores) or epoch == epochs)
+        best, patience = state.best_epochs(), self.settings.patience
+        stalled = bool(scores and patience and epoch - max([*best[:1], state.first_epoch]) >= patience)
+        if stalled or epoch == epochs:
+            state.finished_with = epochs
+        self._save(with_plot=bool(scores) or self.finished, is_best=epoch in best)
         accuracy = "".join(f", {name} {score:.3f}" for name, score in scores.items())
         self.log(f"Epoch {epoch}: loss {row['loss']:.4g}{accuracy}, {state.seconds:.0f} s")
-        if epoch == epochs:
+        if self.finished:
             for line in f"In the last epoch: {account}".splitlines():
                 self.log(line)
+            if epoch < epochs:
+                self.log(f"Stopped early: AP has not risen since epoch {best[0]}.")
+            if best and best[-1] < epoch:
+                top = state.history[best[-1] - 1]["AP"]
+                self.log(f"Epoch {best[-1]} was the best, with AP {top:.3f}. The run opens with its weights.")
 
     def _epoch_account(self) -> Account:
         """Move every process's counts into the state, and return those of the epoch so far."""
@@ -187,10 +211,12 @@ class Loop:
         self._report(problems.values())
         if len(problems) == len(self.validation):
             return {}
+        if team.leads:
+            monitor.show_validation(self.folder, self.validation, rows)
         scores = evaluation.average_precision(self.validation, rows, labels, problems, cap)
         return {name: scores[name] for name in ("AP", "AP50", "AP75") if scores[name] is not None}
 
-    def _save(self, with_plot: bool = False) -> None:
+    def _save(self, with_plot: bool = False, is_best: bool = False) -> None:
         # A finite loss can still have had an infinite gradient.
         if not torch.stack([weight.detach().sum() for weight in self.detector.parameters()]).isfinite().all():
             raise self._diverged("The weights stopped being finite")
@@ -199,7 +225,9 @@ class Loop:
         if self.team.leads:
             if with_plot:
                 write_atomically(folder.plot_file, plot_history(state.history))
-            if state.step < len(self.batches):
+            if not self.finished:
+                if is_best:
+                    folder.save_best(self.detector, state)
                 folder.save_checkpoint(self.detector, self.optimizer.tensors(), state)
                 folder.write_metrics(state.history)
             else:  # The weights come last, since they mark the run as finished.

@@ -13,15 +13,17 @@ _WARM_UP_SHARE, _MAX_WARM_UP_STEPS = 0.1, 500
 _FINAL_RATE = 0.01
 _FULL_RATE_SPREAD = 0.2
 _PREFIX = "optimizer."
+_BACKBONES = "backbone.", "network.trunk."
 
 
-def backbone_share(backbone: nn.Module) -> float:
-    """Return the share of the learning rate that suits these pretrained weights.
+def backbone_share(model: nn.Module) -> float:
+    """Return the share of the learning rate that suits a model's pretrained backbone.
 
     Adam's step has the same size whatever the weight's, and published weights differ tenfold in scale. The
     rate that timm's ResNets need, with a spread above 0.2, would wipe out what smaller weights have learnt.
     """
-    spreads = [w.detach().std().item() for w in backbone.parameters() if w.requires_grad and w.ndim > 1]
+    weights = (weight for name, weight in model.named_parameters() if name.startswith(_BACKBONES))
+    spreads = [weight.detach().std().item() for weight in weights if weight.requires_grad and weight.ndim > 1]
     return min(statistics.median(spreads or [1.0]) / _FULL_RATE_SPREAD, 1.0)
 
 
@@ -30,13 +32,14 @@ class Optimizer:
 
     def __init__(self, model: nn.Module, settings: Settings, total_steps: int) -> None:
         self.peak_rate, self.total_steps = settings.learning_rate, total_steps
+        self.first_step = 0  # A finished run that is given more epochs warms up and decays once more.
         self.weights = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
         groups = [
             {
                 "params": [
                     weight
                     for name, weight in self.weights.items()
-                    if name.startswith("backbone.") == in_backbone and (weight.ndim > 1) == decays
+                    if name.startswith(_BACKBONES) == in_backbone and (weight.ndim > 1) == decays
                 ],
                 "in_backbone": in_backbone,
                 "weight_decay": settings.weight_decay * decays,  # Biases and norms do not.
@@ -46,8 +49,9 @@ class Optimizer:
         self.adam = torch.optim.AdamW(groups, betas=(0.9, 0.99), fused=True)
 
     def learning_rate(self, step: int) -> float:
-        warm_up = min(math.ceil(_WARM_UP_SHARE * self.total_steps), _MAX_WARM_UP_STEPS)
-        decay = (1 + math.cos(math.pi * step / self.total_steps)) / 2
+        step, steps = step - self.first_step, self.total_steps - self.first_step
+        warm_up = min(math.ceil(_WARM_UP_SHARE * steps), _MAX_WARM_UP_STEPS)
+        decay = (1 + math.cos(math.pi * step / steps)) / 2
         return self.peak_rate * min((step + 1) / warm_up, 1) * (_FINAL_RATE + (1 - _FINAL_RATE) * decay)
 
     def descend(self, loss: Tensor, step: int, backbone_share: float, scaler: torch.amp.GradScaler) -> None:

@@ -1,19 +1,16 @@
-"""A trained run, opened for use."""
+"""A trained model, opened for use."""
 
-import os
 import warnings
+from collections import deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
-import torch
-from PIL import Image, ImageOps
+from PIL import Image
 
+from anchorkit import notebook
 from anchorkit.analysis.outcomes import Progress
-from anchorkit.data import Dataset, open_image, read_dataset
-from anchorkit.data.images import IMAGE_SUFFIXES
-from anchorkit.data.layout import walk
+from anchorkit.data import Dataset, read_dataset
 from anchorkit.errors import AnchorkitError
 from anchorkit.files import StrPath
 from anchorkit.geometry.grid import Size
@@ -21,13 +18,11 @@ from anchorkit.recipes.recipe import Recipe
 from anchorkit.training import evaluation
 from anchorkit.training.detector import Detector
 from anchorkit.training.extra import require_extra
-from anchorkit.training.folder import RunFolder
-from anchorkit.training.hardware import choose_device
-from anchorkit.training.inference import detect_in_images, with_limits
+from anchorkit.training.found import Found, FoundInEach, found_in
+from anchorkit.training.inference import detect_in_images, for_inference
 from anchorkit.training.settings import Settings
+from anchorkit.training.sources import Origin, pictures
 from anchorkit.training.splits import evaluation_split
-
-ImageSource = StrPath | Image.Image
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -45,34 +40,26 @@ class Run:
 
     def predict(
         self,
-        images: ImageSource | Iterable[ImageSource],
+        images: Any,
         *,
         score_threshold: float | None = None,
         max_detections: int | None = None,
-    ) -> list[dict[str, Any]]:
-        """Return each image's detections, best first. The two limits are the recipe's by default.
+        image_size: Size | int | None = None,
+        nms_threshold: float | None = None,
+    ) -> FoundInEach:
+        """Return each image's detections, best first. The four settings are the recipe's by default.
 
         Args:
-            images: a file, a folder (its images, by path), a Pillow image, or a list of those.
+            images: a file, a folder (its images, by path), a glob, a video (its frames), a Pillow image, an
+                (H, W, 3) array or a (3, H, W) tensor; or a list or a batch of those. Pixels are RGB, as uint8 or
+                from 0 to 1.
 
         Returns:
-            For each image, "boxes" (k, 4) float32 xyxy in its own pixels, "scores" (k,), "labels" (k,), the
-            k class "names", and its "path" or None.
+            For each image a dict: "boxes" (k, 4) float32 xyxy in its own pixels, "scores" (k,), "labels" (k,),
+            the k class "names", its "path" or None, and a video's "frame". It also has `draw` and `table`.
         """
-        recipe = with_limits(self.recipe, score_threshold, max_detections)
-        sources = list(_expanded(images))
-        opened = (
-            open_image(source) if isinstance(source, Path) else ImageOps.exif_transpose(source).convert("RGB")
-            for source in sources
-        )
-        return [
-            {
-                **found,
-                "names": [self.class_names[label] for label in found["labels"].tolist()],
-                "path": source if isinstance(source, Path) else None,
-            }
-            for source, found in zip(sources, detect_in_images(self.detector, recipe, opened), strict=True)
-        ]
+        recipe = for_inference(self.recipe, score_threshold, max_detections, image_size, nms_threshold)
+        return FoundInEach(found for found, _ in detect_in(self, recipe, pictures(images)))
 
     def evaluate(
         self,
@@ -80,6 +67,8 @@ class Run:
         *,
         split: str | None = None,
         max_detections: int | None = None,
+        image_size: Size | int | None = None,
+        nms_threshold: float | None = None,
         progress: Progress | None = None,
     ) -> dict[str, Any]:
         """Return COCO's metrics from 0 to 1, as `anchorkit eval --json` prints them. Classes match by name.
@@ -87,14 +76,16 @@ class Run:
         Args:
             split: by default test, or else val, or else every image.
             max_detections: the most that an image gives; by default the run's, which is 100 unless raised.
+            image_size, nms_threshold: by default the recipe's.
         """
         cap = self.settings.max_detections if max_detections is None else max_detections
-        recipe = evaluation.scoring_recipe(self.recipe, cap)
+        recipe = for_inference(self.recipe, image_size=image_size, nms_threshold=nms_threshold)
+        recipe, progress = evaluation.scoring_recipe(recipe, cap), progress or notebook.progress_bar()
         dataset = data if isinstance(data, Dataset) else read_dataset(data)
         dataset, split = (dataset.split(split), split) if split else evaluation_split(dataset)
         if not len(dataset.boxes):
             raise AnchorkitError(f"There is no box to measure AP against (split: {split}).")
-        labels = evaluation.match_classes(self.class_names, dataset)
+        labels = evaluation.match_classes(self.class_names, self.category_ids, dataset)
         rows, problems = evaluation.detect_in_dataset(
             self.detector, recipe, dataset, range(len(dataset)), labels, progress=progress
         )
@@ -108,77 +99,40 @@ class Run:
             )
         return {"split": split, **scores}
 
-    def export_onnx(self, path: StrPath, input_size: Size | int | None = None) -> None:
-        """Write a one-stage detector as ONNX, with its decoding and NMS.
+    def export_onnx(
+        self, path: StrPath, input_size: Size | int | None = None, *, free_batch: bool = False
+    ) -> None:
+        """Write the model as ONNX, with its decoding and NMS.
 
-        The model takes "image", (1, 3, H, W) float32 RGB from 0 to 1, resized and padded as the recipe says.
-        It gives "boxes" (k, 4) xyxy input pixels, "scores" (k,) and "labels" (k,), best first.
+        It takes "image", (1, 3, H, W) float32 RGB from 0 to 1, resized and padded as its metadata says. It
+        gives "boxes" (k, 4) xyxy input pixels, "scores" (k,) and "labels" (k,), best first.
 
         Args:
-            input_size: (H, W); by default the resize rule's largest landscape input.
+            input_size: (H, W). By default the recipe's, which is free where that keeps each image's aspect.
+            free_batch: it takes (B, 3, H, W). Each output then has a row for each image, filled up with zeros,
+                and "counts" (B,) says how many of a row are detections.
         """
         require_extra("onnx", "onnxscript")
-        from anchorkit.training.onnx_export import export_onnx
+        from anchorkit.training.onnx.export import export_onnx
 
-        export_onnx(self.detector, path, input_size, self.class_names)
+        export_onnx(self.detector, path, input_size, self.class_names, free_batch=free_batch)
 
     def __repr__(self) -> str:
-        return f"Run({self.recipe.name!r} on {self.settings.backbone!r}, {len(self.class_names)} classes)"
+        backbone = f" on {self.settings.backbone!r}" if self.detector.network is None else ""
+        return f"Run({self.recipe.name!r}{backbone}, {len(self.class_names)} classes)"
 
 
-def load_run(
-    folder: StrPath, *, device: str | torch.device | None = None, recipe: Recipe | None = None
-) -> Run:
-    """Open the folder that `anchorkit train` wrote.
+def detect_in(
+    run: Run, recipe: Recipe, opened: Iterable[tuple[Origin, Image.Image]]
+) -> Iterator[tuple[Found, Image.Image]]:
+    """Yield each picture with its detections, holding no more of them than one batch."""
+    waiting: deque[tuple[Origin, Image.Image]] = deque()
 
-    Args:
-        device: by default a GPU, if there is one.
-        recipe: supplies any parts of your own that the run was trained with, since its files hold no code.
-            To detect, it needs only those that are not an assigner, a box loss or a criterion.
-    """
-    require_extra()
-    files = RunFolder(folder)
-    manifest = files.read_manifest()
-    recipe = files.read_recipe(recipe)
-    settings = manifest.settings_for(recipe)
-    if not len(manifest.class_names) == len(manifest.category_ids) == recipe.num_classes:
-        raise AnchorkitError(
-            f"{files.manifest_file}: needs a name and an id for each of the recipe's classes."
-        )
-    detector = Detector(
-        recipe, settings.backbone, pretrained=False, width=settings.width, architecture=settings.architecture
-    )
-    _, state = files.restore(detector)
-    if files.stage != "finished":
-        warnings.warn(
-            f"{files.path} is unfinished: it has done {len(state.history)} of {settings.epochs} epochs.",
-            stacklevel=2,
-        )
-    return Run(
-        detector.to(choose_device(device)).eval(), manifest.class_names, manifest.category_ids, settings
-    )
+    def images() -> Iterator[Image.Image]:
+        for picture in opened:
+            waiting.append(picture)
+            yield picture[1]
 
-
-def image_files(path: Path) -> list[Path]:
-    """Return the file itself, or the images in a folder and below it, in order."""
-    if not path.exists():
-        raise AnchorkitError(f"{path}: no such file or folder. Check the path.")
-    if not path.is_dir():
-        return [path]
-    files = sorted(file for file in walk(path, None) if file.suffix.lower() in IMAGE_SUFFIXES)
-    if not files:
-        raise AnchorkitError(f"{path}: holds no images. Give an image, or a folder of them.")
-    return files
-
-
-def _expanded(images: Any) -> Iterator[Path | Image.Image]:
-    for source in images if isinstance(images, Iterable) and not isinstance(images, str) else [images]:
-        if isinstance(source, Image.Image):
-            yield source
-        elif isinstance(source, str | os.PathLike):
-            yield from image_files(Path(source))
-        else:
-            raise AnchorkitError(
-                f"predict takes paths and Pillow images, not {type(source).__name__}. "
-                "For an RGB array, pass PIL.Image.fromarray(array)."
-            )
+    for detections in detect_in_images(run.detector, recipe, images()):
+        origin, image = waiting.popleft()
+        yield found_in(origin, detections, run.class_names), image

@@ -1,141 +1,169 @@
-"""What `anchorkit predict` writes: a drawn picture for each image, and COCO results."""
+"""What `anchorkit predict` writes: a drawn picture for each image, a drawn copy of each video, and COCO results."""
 
-import colorsys
-import functools
-import io
 import json
+import os
 import warnings
-from collections import deque
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from matplotlib import font_manager
-from PIL import Image, ImageDraw, ImageFont
-from torch import Tensor
+from PIL import Image
 
 from anchorkit.analysis.outcomes import Progress
-from anchorkit.data import open_image
+from anchorkit.data import Dataset
 from anchorkit.errors import AnchorkitError
 from anchorkit.files import check_output, write_atomically
-from anchorkit.text import printable
-from anchorkit.training.inference import detect_in_images, with_limits
-from anchorkit.training.prediction import Run, image_files
+from anchorkit.recipes.recipe import Recipe
+from anchorkit.training import drawing, video
+from anchorkit.training.class_names import listed
+from anchorkit.training.evaluation import dataset_labels
+from anchorkit.training.found import Found
+from anchorkit.training.inference import with_limits
+from anchorkit.training.prediction import Run, detect_in
+from anchorkit.training.sources import Origin, pictures
 
 RESULTS_NAME = "results.json"
-_MIN_PICTURE_SIDE = 640  # Smaller images are enlarged, so that the boxes do not hide them.
-_MAX_CAPTIONS = 40
-_GOLDEN_RATIO = 0.618  # Stepping the hue by this keeps neighbouring classes far apart.
+_SEARCHED_FOR_BEST, _FAINTEST = 8, 1e-3
+
+
+@dataclass
+class Written:
+    """`best_score` is the highest of any detection or, if there is none, of any candidate in the first images."""
+
+    pictures: int = 0
+    videos: int = 0
+    best_score: float = 0.0
+    results: list[dict[str, Any]] = field(default_factory=list)
 
 
 def write_results(
     run: Run,
-    source: Path,
+    recipe: Recipe,
+    files: list[Path],
+    root: Path | None,
+    dataset: Dataset | None,
     out: Path,
-    *,
-    score_threshold: float | None,
-    max_detections: int | None,
     draw_above: float,
     progress: Progress,
-) -> tuple[int, int]:
-    """Detect in a file or a folder. Return the count of pictures, and of detections in the results file."""
-    recipe = with_limits(run.recipe, score_threshold, max_detections)
-    root = source if source.is_dir() else source.parent
+) -> Written:
+    """Detect in images and videos under `recipe`. Those of `dataset` get its ids.
+
+    Args:
+        root: the folder that names are relative to. By default the nearest that holds all the files.
+    """
+    root = root or Path(os.path.commonpath([file.absolute().parent for file in files]))
+    files = _apart_from(out, root, files)
+    names = {file: file.absolute().relative_to(root.absolute()) for file in files}
+    image_ids, category_ids = _ids(run, names, dataset)
+    written, problems = Written(), []
+
+    def opened() -> Iterator[tuple[Origin, Image.Image]]:
+        for done, file in enumerate(files):
+            progress("Detecting", done, len(files))
+            try:
+                yield from () if video.is_video(file) else pictures(file)
+            except AnchorkitError as error:
+                problems.append(error)
+
+    def recorded(found: Found, image: Image.Image) -> Image.Image:
+        written.best_score = max([written.best_score, *found["scores"][:1].tolist()])
+        written.results += _as_coco(found, image_ids[found["path"]], names[found["path"]], category_ids)
+        return drawing.draw(image, found, run.class_names, draw_above)
+
+    for found, image in detect_in(run, recipe, opened()):
+        name = names[found["path"]]
+        own_name = name if name.suffix.lower() in (".jpg", ".jpeg") else f"{name}.jpg"
+        write_atomically(out / own_name, drawing.as_jpeg(recorded(found, image)), inputs=[found["path"]])
+        written.pictures += 1
+    for file in filter(video.is_video, files):
+        progress(f"Detecting in {file.name}", 0, 0)
+        own_name = names[file] if file.suffix.lower() == ".mp4" else f"{names[file]}.mp4"
+        check_output(out / own_name, [file])
+        with video.writing(out / own_name, video.frame_rate(file)) as add:
+            for found, image in detect_in(run, recipe, pictures(file)):
+                add(recorded(found, image))
+        written.videos += 1
+
+    if len(problems) == len(files):
+        raise problems[0] if problems else AnchorkitError(f"{root}: holds no images but earlier pictures.")
+    for problem in problems:
+        warnings.warn(f"Skipping an image. {problem}", stacklevel=2)
+    write_atomically(out / RESULTS_NAME, json.dumps(written.results))
+    if not written.best_score:
+        first = islice(opened() if written.pictures else pictures(files[0]), _SEARCHED_FOR_BEST)
+        faint = detect_in(run, with_limits(recipe, _FAINTEST, 1), first)
+        written.best_score = max(
+            (score for found, _ in faint for score in found["scores"].tolist()), default=0.0
+        )
+    return written
+
+
+def _apart_from(out: Path, root: Path, files: list[Path]) -> list[Path]:
+    """Refuse a folder whose files the pictures could replace, and leave an earlier call's pictures out."""
     if out.resolve() == root.resolve():
         raise AnchorkitError(
             f"{out}: holds the images, which the pictures would replace. Choose another --out."
         )
     check_output(out / RESULTS_NAME)
-    files = image_files(source)
-    if (
-        root.resolve() in out.resolve().parents and (out / RESULTS_NAME).exists()
-    ):  # an earlier call's pictures
-        files = [file for file in files if file == source or out.resolve() not in file.resolve().parents]
-    elif any(out.glob("[!.]*")) and not (out / RESULTS_NAME).exists():
+    if not (out / RESULTS_NAME).exists() and any(out.glob("[!.]*")):
         raise AnchorkitError(
             f"{out}: holds other files, which the pictures could replace. Choose another --out."
         )
-    names = [file.relative_to(root) for file in files]
-    ids = dict(zip(names, _image_ids(names), strict=True))
-    waiting: deque[tuple[Path, Image.Image]] = deque()
-    problems = []
-
-    def opened() -> Iterator[Image.Image]:
-        for done, name in enumerate(names):
-            progress("Detecting", done, len(names))
-            try:
-                waiting.append((name, open_image(root / name)))
-            except AnchorkitError as error:
-                problems.append(error)
-            else:
-                yield waiting[-1][1]
-
-    results: list[dict[str, Any]] = []
-    for found in detect_in_images(run.detector, recipe, opened()):
-        name, image = waiting.popleft()
-        picture = io.BytesIO()
-        draw(image, found, run.class_names, draw_above).save(picture, "JPEG", quality=92)
-        own_name = name if name.suffix.lower() in (".jpg", ".jpeg") else f"{name}.jpg"
-        write_atomically(out / own_name, picture.getvalue(), inputs=[root / name])
-        results += _as_coco(found, ids[name], name, run.category_ids)
-    if len(problems) == len(names):
-        raise problems[0] if problems else AnchorkitError(f"{source}: holds no images but earlier pictures.")
-    for problem in problems:
-        warnings.warn(f"Skipping an image. {problem}", stacklevel=2)
-    write_atomically(out / RESULTS_NAME, json.dumps(results))
-    return len(names) - len(problems), len(results)
+    is_inside = root.resolve() in out.resolve().parents
+    return [file for file in files if not (is_inside and out.resolve() in file.resolve().parents)]
 
 
-def draw(
-    image: Image.Image, found: Mapping[str, Tensor], class_names: Sequence[str], above: float
-) -> Image.Image:
-    """Return a copy of the image with the detections that score `above` or more, the best on top."""
-    zoom = max(_MIN_PICTURE_SIDE // max(image.size), 1)
-    picture = image.resize((image.width * zoom, image.height * zoom), Image.Resampling.BICUBIC)
-    pen, line = ImageDraw.Draw(picture), max(round(max(picture.size) / 400), 1)
-    font = _font(6 * line)
-    shown = found["scores"] >= above
-    rows = list(zip(*(found[key][shown].tolist() for key in ("boxes", "scores", "labels")), strict=True))[
-        ::-1
-    ]
-    for box, _, label in rows:
-        pen.rectangle([edge * zoom for edge in box], outline=_colour(label), width=line)
-    for box, score, label in rows if len(rows) <= _MAX_CAPTIONS else ():
-        text = f"{printable(class_names[label])[:40]} {score:.2f}"
-        width, height = pen.textlength(text, font) + 2 * line, 7.5 * line
-        left, top = max(min(box[0] * zoom, picture.width - width), 0), max(box[1] * zoom - height, 0)
-        pen.rectangle([left, top, left + width, top + height], fill=_colour(label))
-        pen.text((left + line, top), text, "black", font)
-    return picture
+def _ids(
+    run: Run, names: dict[Path, Path], dataset: Dataset | None
+) -> tuple[dict[Path, int | str], Sequence[int | None]]:
+    """Return each file's image id, and each class's category id or None."""
+    image_ids = dict(zip(names, _ids_by_name(list(names.values())), strict=True))
+    if dataset is None or all(own is None for own in dataset.image_ids):
+        return image_ids, run.category_ids
+
+    known = {
+        path.resolve(): own for path, own in zip(dataset.image_paths, dataset.image_ids, strict=True) if path
+    }
+    stated = {file: known[file.resolve()] for file in names if known.get(file.resolve()) is not None}
+    if not stated:
+        return image_ids, run.category_ids
+    if len(set(stated.values())) < len(stated):
+        warnings.warn("The dataset's splits use the same image ids. Choose one with --split.", stacklevel=3)
+    labels = dataset_labels(run.class_names, run.category_ids, dataset)
+    if (labels < 0).all():
+        warnings.warn(
+            "The dataset has none of the model's classes, so category_id is the model's.", stacklevel=3
+        )
+    elif lacking := [name for name, label in zip(run.class_names, labels, strict=True) if label < 0]:
+        warnings.warn(
+            f"The dataset has no id for {listed(lacking)}, so the results leave those out.", stacklevel=3
+        )
+    ids = [dataset.category_ids[label] if label >= 0 else None for label in labels]
+    # Another image's number could be one of the dataset's ids, so it goes by its name.
+    others = {file: name.as_posix() for file, name in names.items()}
+    return others | stated, run.category_ids if (labels < 0).all() else ids  # type: ignore[operator]
 
 
-def _as_coco(
-    found: Mapping[str, Tensor], image_id: int | str, name: Path, category_ids: Sequence[int]
-) -> Iterator[dict[str, Any]]:
-    columns = (found[key].tolist() for key in ("boxes", "scores", "labels"))
-    for (x1, y1, x2, y2), score, label in zip(*columns, strict=True):
-        yield {
-            "image_id": image_id,
-            "file_name": name.as_posix(),
-            "category_id": category_ids[label],
-            "bbox": [round(value, 3) for value in (x1, y1, x2 - x1, y2 - y1)],
-            "score": round(score, 5),
-        }
-
-
-def _image_ids(names: Sequence[Path]) -> Sequence[int | str]:
+def _ids_by_name(names: Sequence[Path]) -> Sequence[int | str]:
     """COCO's files are named by their ids. Others go by their stems or, if two share one, by their paths."""
     numbered = all(name.stem.isdecimal() for name in names)
     ids: list[int | str] = [int(name.stem) if numbered else name.stem for name in names]
     return ids if len(set(ids)) == len(ids) else [name.as_posix() for name in names]
 
 
-def _colour(label: int) -> tuple[int, ...]:
-    return tuple(
-        round(255 * part) for part in colorsys.hsv_to_rgb((0.15 + label * _GOLDEN_RATIO) % 1, 0.6, 1)
-    )
-
-
-@functools.lru_cache(8)
-def _font(size: int) -> ImageFont.FreeTypeFont:
-    return ImageFont.truetype(font_manager.findfont("DejaVu Sans"), size)
+def _as_coco(
+    found: Found, image_id: int | str, name: Path, category_ids: Sequence[int | None]
+) -> Iterator[dict[str, Any]]:
+    columns = (found[key].tolist() for key in ("boxes", "scores", "labels"))
+    for (x1, y1, x2, y2), score, label in zip(*columns, strict=True):
+        if category_ids[label] is not None:
+            yield {
+                "image_id": image_id,
+                "file_name": name.as_posix(),
+                **({"frame": found["frame"]} if "frame" in found else {}),
+                "category_id": category_ids[label],
+                "bbox": [round(value, 3) for value in (x1, y1, x2 - x1, y2 - y1)],
+                "score": round(score, 5),
+            }

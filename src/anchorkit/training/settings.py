@@ -16,6 +16,7 @@ Width = Annotated[int, msgspec.Meta(ge=8, le=2048, multiple_of=8)]
 class Settings(Part):
     """How to train. docs/train.md explains each setting."""
 
+    weights: str | None = None  # where the first weights came from, if from a trained detector
     backbone: str = "resnet18"
     pretrained: bool = True
     freeze_stem: bool = True
@@ -37,4 +38,5 @@ class Settings(Part):
 
     fit_anchors: bool = False
     validate_every: Count = 1
+    patience: Count | None = None
     max_detections: Count = 100

@@ -53,6 +53,8 @@ def fit_anchors(
     if not 0 < effort <= 100:
         raise AnchorkitError(f"effort must be above 0 and at most 100, not {effort!r}.")
     options = spaces(recipe, anchors_per_cell)
+    if hasattr(recipe.assigner, "for_new_shapes"):
+        recipe = recipe.replace(assigner=recipe.assigner.for_new_shapes())
 
     rng = np.random.default_rng(seed)
     boxes = every_box(dataset, recipe)

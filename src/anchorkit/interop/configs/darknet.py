@@ -5,7 +5,7 @@ import math
 from collections import Counter
 from typing import Any
 
-from anchorkit.assign.yolo import ShapeAssigner
+from anchorkit.assign.yolo import MaskedShapeAssigner, ShapeAssigner
 from anchorkit.detect.suppression import NMS
 from anchorkit.errors import AnchorkitError
 from anchorkit.geometry.coders import CellCoder, CentreScale
@@ -56,6 +56,9 @@ _FORK_KEYS = {
     ),
     *("objectness_smooth", "focal_loss", "counters_per_class", "show_details"),
 }
+_OWN_RULES = ShapeAssigner, MaskedShapeAssigner
+
+_Shapes = tuple[tuple[float, float], ...]
 
 
 def to_recipe(config: Section) -> Recipe:
@@ -80,7 +83,7 @@ def to_recipe(config: Section) -> Recipe:
             head.require("truth_thresh", 1)
 
     size = net.get("height", Side), net.get("width", Side)
-    shapes = _shapes(heads)
+    shapes, unmasked = _shapes(heads)
     strides = _strides(layers, size) if len(heads) < len(layers) else _stated_strides(heads, shapes)
     if len(set(strides)) < len(strides):
         raise AnchorkitError(f"the [yolo] layers have the strides {strides}. Give each its own.")
@@ -95,8 +98,15 @@ def to_recipe(config: Section) -> Recipe:
     )
     if any(head.values.keys() & _FORK_KEYS for head in heads) or net.values.keys() & {"letter_box", "mosaic"}:
         resize = Letterbox(size) if net.get("letter_box", bool, False) else Stretch(size)
-        return recipe.replace(resize=resize, **_fork_settings([heads[level] for level in order]))
-    return recipe
+        recipe = recipe.replace(resize=resize, **_fork_settings([heads[level] for level in order]))
+    elif len(heads) < len(layers):
+        config.notes.append(
+            "It could be for either darknet. The recipe is pjreddie's, which letterboxes. For AlexeyAB's, which "
+            "stretches, add letter_box=0 to [net]."
+        )
+    if unmasked is None:
+        return recipe
+    return recipe.replace(assigner=MaskedShapeAssigner(**vars(recipe.assigner), unmasked=unmasked))
 
 
 def _shared(heads: list[Section], key: str, kind: Any, default: Any) -> Any:
@@ -109,7 +119,8 @@ def _shared(heads: list[Section], key: str, kind: Any, default: Any) -> Any:
     return values[0]
 
 
-def _shapes(heads: list[Section]) -> list[tuple[tuple[float, float], ...]]:
+def _shapes(heads: list[Section]) -> tuple[list[_Shapes], _Shapes | None]:
+    """Return each layer's shapes, and those in no mask; or None for those if each is in exactly one."""
     sides = heads[0].get("anchors", list[Positive])
     _shared(heads, "anchors", list[Positive], None)
     pairs = list(zip(sides[::2], sides[1::2], strict=False))
@@ -125,15 +136,9 @@ def _shapes(heads: list[Section]) -> list[tuple[tuple[float, float], ...]]:
 
     # Each layer finds a box's best anchor among all of them, and trains on it only if the mask has that one.
     uses = Counter(index for mask in masks for index in mask)
-    for index in range(len(pairs)):
-        if uses[index] != 1:
-            effect = "trains them more than once" if uses[index] else "never trains them"
-            raise AnchorkitError(
-                f"anchor {index} is in {uses[index]} masks, so where boxes are nearest to it darknet "
-                f"{effect}. anchorkit cannot express that. Put each anchor in one mask: in the stock tiny "
-                "models, change mask=1,2,3 to mask=0,1,2."
-            )
-    return [tuple(pairs[index] for index in mask) for mask in masks]
+    unmasked = tuple(pair for index, pair in enumerate(pairs) if not uses[index])
+    plain = not unmasked and max(uses.values()) == 1
+    return [tuple(pairs[index] for index in mask) for mask in masks], None if plain else unmasked
 
 
 def _strides(layers: list[Layer], size: Size) -> list[int]:
@@ -204,13 +209,18 @@ def export(recipe: Recipe) -> Export:
         raise AnchorkitError(
             f"its input is a multiple of each stride, and {height} × {width} is not. Change it."
         )
-    pairs = [f"{literal(w)},{literal(h)}" for shapes in anchors.shapes for w, h in shapes]
+    listed = [shape for shapes in anchors.shapes for shape in shapes]
+    places = list(range(len(listed)))
+    if isinstance(recipe.assigner, MaskedShapeAssigner):
+        distinct = sorted({*listed, *recipe.assigner.unmasked}, key=math.prod)
+        listed, places = distinct, [distinct.index(shape) for shape in listed]
+    pairs = [f"{literal(w)},{literal(h)}" for w, h in listed]
     sections, first = [], 0
     for level, (count, stride) in enumerate(zip(anchors.anchors_per_cell, anchors.strides, strict=True)):
         lines = [
             f"# The [convolutional] layer before this one needs filters={count * (5 + recipe.num_classes)}.",
             "[yolo]",
-            f"mask = {','.join(map(str, range(first, first + count)))}",
+            f"mask = {','.join(map(str, places[first : first + count]))}",
             f"anchors = {',  '.join(pairs)}",
             f"classes={recipe.num_classes}",
             f"num={len(pairs)}",
@@ -225,7 +235,7 @@ def export(recipe: Recipe) -> Export:
         "# The coarsest comes first in yolov3.cfg and the tiny models, and last in yolov4.cfg.\n"
         "# The stride= lines are for anchorkit, and darknet does not read them.\n"
     )
-    notes = () if type(recipe.assigner) is ShapeAssigner else writing.other_rule(recipe, "darknet")
+    notes = () if type(recipe.assigner) in _OWN_RULES else writing.other_rule(recipe, "darknet")
     return Export("\n".join([usage + net, *sections]), anchors, notes)
 
 
@@ -240,7 +250,7 @@ def _letter_box(recipe: Recipe) -> str:
 def _rules(recipe: Recipe, level: int) -> list[str]:
     """Return one level's lines on matching and decoding, and on the box loss that goes with them."""
     assigner, coder, loss = recipe.assigner, recipe.coder, recipe.box_loss
-    if type(assigner) is not ShapeAssigner:
+    if not isinstance(assigner, ShapeAssigner) or type(assigner) not in _OWN_RULES:
         return []
     lines = [f"ignore_thresh={literal(1 if assigner.ignore_iou is None else assigner.ignore_iou)}"]
     if assigner.extra_shape_iou is not None:

@@ -62,6 +62,26 @@ def parse_cfg(text: str, path: Path) -> list[Layer]:
     return layers
 
 
+def is_weights(path: Path) -> bool:
+    """darknet's files end in .weights, or for a backbone alone in the likes of .conv.29."""
+    return bool(re.search(r"\.(weights|backup|conv\.\d+)$", path.name.lower()))
+
+
+def config_beside(weights: Path) -> Path:
+    """Return the cfg that the weights are named after, as yolo_best.weights is; or else the only one."""
+    configs = [path for path in weights.parent.iterdir() if path.suffix.lower() == ".cfg"]
+    stem = re.sub(r"(_(\d+|best|last|final|ema))?\.(weights|backup|conv\.\d+)$", "", weights.name.lower())
+    for name in (weights.stem.lower(), stem):
+        if named := [path for path in configs if path.stem.lower() == name]:
+            return named[0]
+    if len(configs) != 1:
+        found = "several cfg files lie" if configs else "no cfg lies"
+        raise AnchorkitError(
+            f"{weights}: holds no layers, and {found} beside it. Give its own with --config."
+        )
+    return configs[0]
+
+
 def _scalar(text: str) -> int | float | str:
     text = text.strip()
     return int(text) if _INTEGER.fullmatch(text) else float(text) if _FLOAT.fullmatch(text) else text

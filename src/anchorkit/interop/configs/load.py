@@ -9,9 +9,10 @@ from typing import Any
 
 from anchorkit.errors import AnchorkitError, suggest
 from anchorkit.files import load_yaml, read_text
-from anchorkit.interop.configs import autoanchor, darknet, detectron2, mmdet, ultralytics, yolov5
-from anchorkit.interop.configs.darknet_cfg import parse_cfg
+from anchorkit.interop.configs import autoanchor, checkpoint, darknet, detectron2, mmdet, ultralytics, yolov5
+from anchorkit.interop.configs.darknet_cfg import config_beside, is_weights, parse_cfg
 from anchorkit.interop.configs.layers import in_lower_case, read_layers
+from anchorkit.interop.configs.pickled import is_checkpoint, read_checkpoint
 from anchorkit.interop.configs.python_config import read_python_config
 from anchorkit.interop.configs.section import Section
 from anchorkit.recipes.file import VERSION_KEY, recipe_from_document
@@ -26,7 +27,8 @@ def load_recipe(source: str | os.PathLike[str] | Recipe) -> Recipe:
     """Return the recipe that a preset's name, a recipe file or a framework's config describes.
 
     It reads detectron2 YAML, mmdetection's and mmyolo's Python, the model YAML of Ultralytics, YOLOv5 and
-    YOLOv7, AutoAnchor's line and darknet cfg, and executes none.
+    YOLOv7, AutoAnchor's line and darknet cfg, and executes none. A trained model serves too: a run
+    folder, a YOLOv5 or Ultralytics .pt, or darknet's weights beside their cfg.
 
     A setting that would change the anchors or their assignment, and that no part expresses, is refused. One
     that would change only a loss or the inference gets a warning. A `Recipe` is returned as it is.
@@ -36,10 +38,19 @@ def load_recipe(source: str | os.PathLike[str] | Recipe) -> Recipe:
     if isinstance(source, str) and source.strip().lower() in presets():
         return preset(source.strip().lower())
     path = Path(source)
+    if os.path.isfile(path / "run.json"):  # noqa: PTH113
+        path /= "recipe.yaml"
     if not os.path.isfile(path):  # noqa: PTH113 - Path.is_file raises on a name that is too long.
         raise AnchorkitError(
             f"{str(source)!r} is neither a preset nor a file. {suggest(str(source), presets())}"
         )
+
+    if is_checkpoint(path):
+        model, settings = read_checkpoint(path)
+        with checkpoint.reading(path):
+            return checkpoint.to_recipe(model, settings, path)
+    if is_weights(path):
+        path = config_beside(path)
 
     text, suffix = read_text(path), path.suffix.lower()
     if anchors := autoanchor.parse(text):

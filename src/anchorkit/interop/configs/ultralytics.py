@@ -28,11 +28,7 @@ _REFUSED = {
 def to_recipe(config: Section, layers: list[Layer]) -> Recipe:
     """Return the recipe of a model YAML. `scales` changes only widths and depths, so one serves them all."""
     head = layers[-1]
-    if head.kind not in _HEADS:
-        reason = _REFUSED.get(head.kind, "may assign otherwise")
-        raise AnchorkitError(
-            f"the last layer is {head.module!r:.60}, which {reason}. Give a detect, segment or pose model."
-        )
+    check_head(head.module)
     if not head.arguments or str(head.arguments[0]).lower() != "nc":
         raise AnchorkitError(f"{head.module} must start its arguments with nc. Move its value to that key.")
     if extra := _HEADS[head.kind]:
@@ -44,14 +40,23 @@ def to_recipe(config: Section, layers: list[Layer]) -> Recipe:
     check_levels(config, strides)
     always_two_heads = head.kind == "v10detect"  # It reads neither key.
     two_heads = always_two_heads or config.get("end2end", bool, False)
-    min_side = strides[:2][-1]  # The second in the head's own order, or the only one.
-    recipe = preset(
-        "yolo26" if two_heads else "yolov8",
-        num_classes=config.get("nc", Count),
-        generator=AnchorPoints(tuple(sorted(strides))),
-        min_side=min_side,
-        bins=16 if always_two_heads else config.get("reg_max", Count, 16),
-    )
+    bins = 16 if always_two_heads else config.get("reg_max", Count, 16)
+    return with_points(strides, bins, two_heads).replace(num_classes=config.get("nc", Count))
+
+
+def check_head(module: str) -> None:
+    if module.lower() not in _HEADS:
+        reason = _REFUSED.get(module.lower(), "may assign otherwise")
+        raise AnchorkitError(
+            f"the last layer is {module!r:.60}, which {reason}. Give a detect, segment or pose model."
+        )
+
+
+def with_points(strides: list[int], bins: int, two_heads: bool) -> Recipe:
+    """Return Ultralytics' recipe, given the strides in the head's order."""
+    min_side = strides[:2][-1]  # The second, or the only one.
+    generator = AnchorPoints(tuple(sorted(strides)))
+    recipe = preset("yolo26" if two_heads else "yolov8", generator=generator, min_side=min_side, bins=bins)
     if recipe.one_to_one is None:
         return recipe
     second = replace(recipe.one_to_one.assigner, min_side=min_side)  # type: ignore[type-var]

@@ -17,7 +17,7 @@ from anchorkit.recipes.recipe import Recipe
 _Anchors = Annotated[int, msgspec.Meta(ge=1, le=256)] | list[list[Positive]]
 
 _LEVEL_WEIGHTS = 4.0, 1.0, 0.25, 0.06, 0.02  # on objectness, unless there are three levels
-_YOLOV7_HEADS = "idetect", "iauxdetect", "isegment", "ikeypoint"
+YOLOV7_HEADS = "idetect", "iauxdetect", "isegment", "ikeypoint"
 OTA_NOTE = (
     "YOLOv7's OTA picks its positives among YOLOv5's, by the predictions. The recipe has YOLOv5's rule, so "
     "an audit counts candidates: a box with none is missed there too."
@@ -46,7 +46,12 @@ def to_recipe(config: Section, layers: list[Layer]) -> Recipe:
 
 def with_anchors(rows: list[list[float]], strides: list[int]) -> Recipe:
     """Return YOLOv5's recipe, given each level's widths and heights in turn, in the head's order."""
-    levels = zip(strides, _shapes(rows, strides), level_weights(strides), strict=True)
+    return with_levels(_shapes(rows, strides), strides)
+
+
+def with_levels(pairs: Sequence[Sequence[Any]], strides: list[int]) -> Recipe:
+    """Likewise, given each level's (width, height) pairs."""
+    levels = zip(strides, pairs, level_weights(strides), strict=True)
     ordered, shapes, weights = zip(*sorted(levels), strict=True)
     return preset("yolov5", generator=ShapeAnchors(shapes, ordered), level_weights=weights)
 
@@ -71,7 +76,7 @@ def _bare_strides(config: Section, anchors: Any) -> list[int]:
 def _to_head(config: Section, layers: list[Layer]) -> list[Layer]:
     """Return the layers, with one source for each of the head's levels."""
     *body, head = layers
-    if head.kind not in ("detect", "segment", *_YOLOV7_HEADS):
+    if head.kind not in ("detect", "segment", *YOLOV7_HEADS):
         raise AnchorkitError(
             f"the last layer is {head.module!r:.60}, which may assign otherwise. We read Detect and Segment, "
             "and YOLOv7's IDetect and IAuxDetect."
@@ -80,7 +85,7 @@ def _to_head(config: Section, layers: list[Layer]) -> list[Layer]:
         raise AnchorkitError(
             f"{head.module} must start its arguments with nc and anchors. Move its values to those keys."
         )
-    if head.kind in _YOLOV7_HEADS:
+    if head.kind in YOLOV7_HEADS:
         config.notes.append(OTA_NOTE)
     sources = head.sources
     if head.kind == "iauxdetect":  # The second half feeds the auxiliary head.

@@ -1,0 +1,52 @@
+"""The recipe of a YOLOv5, YOLOv7 or Ultralytics checkpoint, which alone holds the anchors that AutoAnchor chose."""
+
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from anchorkit.errors import AnchorkitError
+from anchorkit.interop.configs import ultralytics, yolov5
+from anchorkit.interop.configs.pickled import Record, head_of
+from anchorkit.recipes.recipe import Recipe
+
+
+@contextmanager
+def reading(path: Path) -> Iterator[None]:
+    """Name the file in an error. Its attributes can hold anything, so one of the wrong type is an error too."""
+    try:
+        yield
+    except AnchorkitError as error:
+        raise AnchorkitError(f"{path}: {str(error).rstrip('.')}.") from None
+    except (TypeError, ValueError, AttributeError, LookupError, RuntimeError) as error:
+        cause = str(error).partition("\n")[0][:120]
+        raise AnchorkitError(f"{path}: is not laid out as YOLO's checkpoints are ({cause}).") from None
+
+
+def to_recipe(model: Record, settings: dict[str, Any], path: Path) -> Recipe:
+    head = head_of(model)
+    strides = [int(stride) for stride in head["stride"].tolist()]
+    if has_anchor_boxes(head):
+        rows = head["anchors"].float() * head["stride"].float()[:, None, None]
+        recipe = yolov5.with_levels(rows.tolist(), strides)
+        if isinstance(hyp := model.get("hyp"), dict) and "anchor_t" in hyp:
+            recipe = recipe.replace(max_side_ratio=hyp["anchor_t"])
+        if head.kind.lower() in yolov5.YOLOV7_HEADS:
+            warnings.warn(f"{path}: {yolov5.OTA_NOTE}", stacklevel=3)
+    else:
+        ultralytics.check_head(head.kind)
+        recipe = ultralytics.with_points(strides, head["reg_max"], "one2one_cv2" in head.children)
+
+    size = settings.get("imgsz") or settings.get("img_size")
+    if size is None:
+        warnings.warn(f"{path}: holds no input size, so the recipe takes 640.", stacklevel=3)
+    side = max(size) if isinstance(size, list | tuple) else size or 640
+    # Both trainers round the size up to a multiple of the largest stride.
+    return recipe.replace(
+        name=path.stem, num_classes=head["nc"], image_size=-(-side // max(strides)) * max(strides)
+    )
+
+
+def has_anchor_boxes(head: Record) -> bool:
+    return head.get("na") is not None
