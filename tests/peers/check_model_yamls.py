@@ -23,6 +23,7 @@ import torch
 import ultralytics
 import yaml
 from support import config_cases as cases
+from support.yolov5_models import yolov5_model_class
 from ultralytics.cfg import get_cfg
 from ultralytics.nn import tasks
 
@@ -59,27 +60,6 @@ def check_ultralytics():
     for name, answer in built.items():
         assert cases.as_ultralytics_builds(ak.load_recipe(root / name)) == answer, name
     print(f"Ultralytics: {len(built)} of {len(answers)} load and agree")
-
-
-def yolov5_model_class(root):
-    """Importing YOLOv5 goes online, so this runs only the definitions that build a model."""
-    names = {"LOGGER": logging.getLogger("yolov5"), "colorstr": str, "PREFIX": "", "np": np, "math": math}
-    names |= {"torch": torch, "nn": torch.nn, "contextlib": contextlib, "deepcopy": deepcopy, "Path": Path}
-    names |= {"warnings": warnings, "model_info": lambda *_: None, "check_version": lambda *_: True}
-    unwanted = {"DetectMultiBackend", "AutoShape", "Detections"}
-    for file, wanted in {
-        "utils/general.py": {"make_divisible"},
-        "utils/torch_utils.py": {"initialize_weights"},
-        "utils/autoanchor.py": {"check_anchor_order"},
-        "models/common.py": None,
-        "models/experimental.py": {"MixConv2d", "Sum"},
-        "models/yolo.py": None,
-    }.items():
-        module = ast.parse((root / file).read_bytes())
-        defined = [node for node in module.body if isinstance(node, ast.FunctionDef | ast.ClassDef)]
-        module.body = [n for n in defined if n.name not in unwanted and (not wanted or n.name in wanted)]
-        exec(compile(module, root / file, "exec"), names)
-    return names["DetectionModel"]
 
 
 def assert_same_anchors(model, recipe, name):

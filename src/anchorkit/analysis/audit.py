@@ -269,7 +269,9 @@ class Audit:
                 "class": np.array(dataset.class_names, object)[dataset.labels],
                 **dict(zip(("x1", "y1", "x2", "y2"), dataset.boxes.T, strict=True)),
                 **dict(zip(("input_width", "input_height"), self.sides.T, strict=True)),
-                "verdict": self.verdicts, "cause": self.causes, "best_iou": self.best_iou,
+                "verdict": self.verdicts,
+                "cause": self.causes,
+                "best_iou": self.best_iou,
                 self.counted: self.positives,
             }
         if by not in ("class", "size", "level"):

@@ -1,6 +1,7 @@
 """Opening a trained model: a run folder, darknet's weights, a YOLOv5 checkpoint, or a live model."""
 
 import dataclasses
+import os
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
@@ -47,7 +48,19 @@ def load_model(
         device: by default a GPU, if there is one.
     """
     require_extra()
-    run = open_model(source, config, device)
+    return open_model(source, config, names, device)
+
+
+def open_model(
+    source: ModelSource,
+    config: StrPath | None,
+    names: Names,
+    device: str | torch.device | None,
+    *,
+    partial: bool = False,
+) -> Run:
+    """With `partial`, darknet's weights may be those of a backbone alone."""
+    run = _opened(source, config, device, partial=partial, seeks_names=names is None)
     if names is None:
         return run
     listed = _read_names(Path(names)) if isinstance(names, str | Path) else tuple(map(str, names))  # type: ignore[arg-type]
@@ -57,16 +70,20 @@ def load_model(
     return dataclasses.replace(run, class_names=listed[-count:])  # torchvision lists the background first.
 
 
-def open_model(
-    source: ModelSource, config: StrPath | None, device: str | torch.device | None, *, partial: bool = False
+def _opened(
+    source: ModelSource,
+    config: StrPath | None,
+    device: str | torch.device | None,
+    *,
+    partial: bool,
+    seeks_names: bool,
 ) -> Run:
-    """With `partial`, darknet's weights may be those of a backbone alone."""
     if isinstance(source, Run):
         return source
     if isinstance(source, nn.Module):
         trained = live.load(source)
         return _as_run(trained, trained.class_names or _coco_names(trained), device)
-    if not isinstance(source, str | Path) and not hasattr(source, "__fspath__"):
+    if not isinstance(source, str | os.PathLike):
         raise AnchorkitError(f"A model is a path or a torch.nn.Module, not a {type(source).__name__}.")
     path = Path(source)
     if not path.is_file() or path.suffix.lower() == ".safetensors":
@@ -78,7 +95,8 @@ def open_model(
         return _as_run(trained, trained.class_names, device)
     if is_weights(path) or config is not None:
         trained = darknet.load(path, None if config is None else Path(config), partial=partial)
-        return _as_run(trained, _names_beside(path, config, trained.recipe.num_classes), device)
+        names = _names_beside(path, config, trained.recipe.num_classes) if seeks_names else ()
+        return _as_run(trained, names, device)
     raise AnchorkitError(f"{path}: is no model that we read. Give a run folder, a .weights or a YOLOv5 .pt.")
 
 

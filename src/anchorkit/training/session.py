@@ -30,7 +30,7 @@ from anchorkit.training.detector import Detector
 from anchorkit.training.extra import require_extra
 from anchorkit.training.folder import Manifest, RunFolder
 from anchorkit.training.hardware import Team, enough_memory, join_team
-from anchorkit.training.loading import ModelSource, Names, load_model, open_model
+from anchorkit.training.loading import ModelSource, Names, open_model
 from anchorkit.training.loop import Loop
 from anchorkit.training.prediction import Run
 from anchorkit.training.settings import Settings
@@ -230,7 +230,7 @@ def _reading_options(settings: dict[str, Any], data: Dataset | StrPath) -> dict[
 def _source(weights: ModelSource | None, config: StrPath | None, names: Names) -> Run | None:
     if weights is None:
         return None
-    source = load_model(open_model(weights, config, "cpu", partial=True), names=names)
+    source = open_model(weights, config, names, "cpu", partial=True)
     if not isinstance(source.detector.network, Graph | None):
         raise AnchorkitError(
             "weights takes a run, darknet's weights or a YOLOv5 checkpoint. Fine-tune a live model in its own "
