@@ -50,7 +50,7 @@ INTERNAL = {
     *("every_pair", "trained_pairs", "widths", "for_evaluation", "nominal_size", "description"),
     *("compacted", "last_on_anchor", "highest_on_anchor", "spread"),
     *("quota", "score_table", "linked_pairs", "most_positives", "is_points", "centre_reach"),
-    *("yolo_maps", "distance_loss", "add_counts", "write_epoch"),
+    *("yolo_maps", "distance_loss", "add_counts", "write_epoch", "for_new_shapes"),
 }
 
 

@@ -5,11 +5,7 @@
 It also records what Ultralytics built, for the tests. docs/contributing.md says how to install both.
 """
 
-import ast
-import contextlib
 import json
-import logging
-import math
 import os
 import sys
 import warnings
@@ -18,7 +14,6 @@ from pathlib import Path
 
 os.environ.update(YOLO_OFFLINE="1", YOLO_AUTOINSTALL="false", YOLO_VERBOSE="false")
 
-import numpy as np
 import torch
 import ultralytics
 import yaml

@@ -14,7 +14,7 @@ import anchorkit as ak
 from anchorkit.training import evaluation
 from anchorkit.training.folder import RunFolder
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*(suit the data|anchors|Held-out)")
+pytestmark = pytest.mark.filterwarnings("ignore:.*(suit the data|anchors|Held-out|val split shares)")
 STORED_RUN = Path(__file__).parents[1] / "fixtures" / "run-v1"
 BARELY = {"epochs": 1, "learning_rate": 1e-12, "batch_size": 4}
 
@@ -67,7 +67,7 @@ def test_darknets_weights_become_an_ordinary_run(shapes, tmp_path):
     )
     assert (
         "does not train"
-        in command("train", shapes, "--weights", out, "--recipe", "fcos", "--out", tmp_path / "b").error
+        in command("train", shapes, "--weights", out, "--recipe", "fcos", "--out", tmp_path / "b").err
     )
 
 
@@ -151,7 +151,7 @@ def test_a_second_training_in_the_folder_is_refused(shapes, tmp_path):
 def test_running_out_of_memory_gets_advice_and_frees_the_folder(shapes, tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(ak.Recipe, "loss", lambda *_, **__: torch.empty(2**60, dtype=torch.uint8))
-        with pytest.raises(ak.AnchorkitError, match="ran out of memory.*--batch-size"):
+        with pytest.raises(ak.AnchorkitError, match=r"ran out of memory.*--batch-size"):
             ak.train(shapes, small_recipe("yolov5"), out=tmp_path / "run", **TINY)
     assert RunFolder(tmp_path / "run").stage == "none"
 

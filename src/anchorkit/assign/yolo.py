@@ -83,7 +83,7 @@ class MaskedShapeAssigner(ShapeAssigner):
     A shape that is on several levels trains on all of them.
 
     Attributes:
-        unmasked: the (width, height) of shapes that are on no level. A box that is nearest to one has no best.
+        unmasked: the (width, height) of shapes on no level. A box that is nearest to one gets no best anchor.
     """
 
     unmasked: tuple[tuple[Positive, Positive], ...] = ()

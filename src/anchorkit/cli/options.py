@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from anchorkit.recipes.recipe import Recipe
     from anchorkit.training.prediction import Run
 
-RECIPE_HELP = "A preset's name, a recipe file, a detectron2, mmdetection, YOLO or darknet config, a run folder or a .pt."
+RECIPE_HELP = "A preset's name, a recipe file, a framework's config, a run folder or a YOLO .pt."
 
 Data = Annotated[
     Path, Parameter(help="A file or folder of annotations, such as COCO, Pascal VOC, YOLO or CSV.")

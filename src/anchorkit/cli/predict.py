@@ -73,9 +73,7 @@ def predict(
         say("Nothing was drawn: the model sees no object here. Check its classes and --image-size.")
     elif not written.results:
         lower = "--score-threshold" + " and --draw-above" * (written.best_score < draw_above)
-        say(
-            f"Nothing was drawn: the best score in the first images is {written.best_score:.3f}. Lower {lower}."
-        )
+        say(f"Nothing was drawn: the first images' best score is {written.best_score:.3f}. Lower {lower}.")
     elif written.best_score < draw_above:
         say(f"Nothing was drawn: the best score is {written.best_score:.3f}. Lower --draw-above.")
 

@@ -160,7 +160,7 @@ class Detector(nn.Module):
             levels = self.neck(self.backbone(images), (images.shape[2], images.shape[3]))
             return levels, self.head(levels)
         if self.recipe.box_head:
-            return self.network.first_stage(images)  # type: ignore[no-any-return,operator]
+            return self.network.first_stage(images)  # type: ignore[operator]
         predictions = self.network(images)
         if not isinstance(predictions, Predictions):
             raise AnchorkitError(f"The network must return Predictions, not {type(predictions).__name__}.")

@@ -143,11 +143,11 @@ class RunFolder:
                 file.unlink(missing_ok=True)
 
     def read_listing(self) -> Listing | None:
-        return _decoded(self.listing_file, Listing)  # type: ignore[no-any-return]
+        return _decoded(self.listing_file, Listing)
 
     def read_blueprint(self) -> Blueprint | None:
-        """Return the layers of a network that came from darknet or YOLOv5. Others follow from the settings."""
-        return _decoded(self.network_file, Blueprint)  # type: ignore[no-any-return]
+        """Return the layers of a network from darknet or YOLOv5. Others follow from the settings."""
+        return _decoded(self.network_file, Blueprint)
 
     def read_manifest(self) -> Manifest:
         if self.stage == "none":

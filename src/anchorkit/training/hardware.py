@@ -100,7 +100,7 @@ def enough_memory(options: str) -> Iterator[None]:
     except (MemoryError, RuntimeError) as error:
         on_gpu = isinstance(error, torch.OutOfMemoryError) and "CPU" not in str(error)
         # PyTorch's CPU allocator, oneDNN and a loader's killed worker raise plain RuntimeErrors.
-        words = "allocate memory|not enough memory|bad_alloc|could not create a (memory|primitive)$|signal: Killed"
+        words = "allocate memory|not enough memory|bad_alloc|create a (memory|primitive)$|signal: Killed"
         if not (isinstance(error, MemoryError | torch.OutOfMemoryError) or re.search(words, str(error))):
             raise
         raise AnchorkitError(

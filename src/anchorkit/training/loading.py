@@ -128,7 +128,7 @@ def load_run(
         pretrained=False,
         width=settings.width,
         architecture=settings.architecture,
-        network=blueprint and Graph(blueprint, recipe),
+        network=Graph(blueprint, recipe) if blueprint else None,
     )
     _, state = files.restore(detector, chosen or files.best_weights())
     if files.stage != "finished":

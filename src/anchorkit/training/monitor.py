@@ -50,7 +50,7 @@ def log_epoch(folder: RunFolder, row: dict[str, Any]) -> None:
     from torch.utils.tensorboard import SummaryWriter
 
     # A writer for each epoch: one that stayed open would leave its thread to the loader's forks.
-    with SummaryWriter(str(folder.tensorboard_folder), filename_suffix=f".{row['epoch']}") as writer:  # type: ignore[no-untyped-call]
+    with SummaryWriter(str(folder.tensorboard_folder), filename_suffix=f".{row['epoch']}") as writer:
         for name, value in row.items():
             if name != "epoch":
                 group = "validation" if name.startswith("AP") else "train"

@@ -51,12 +51,12 @@ class Run:
 
         Args:
             images: a file, a folder (its images, by path), a glob, a video (its frames), a Pillow image, an
-                (H, W, 3) array or a (3, H, W) tensor; or a list or a batch of those. Pixels are RGB, as uint8 or
-                from 0 to 1.
+                (H, W, 3) array or a (3, H, W) tensor; or a list or a batch of those. Pixels are RGB, as
+                uint8 or from 0 to 1.
 
         Returns:
-            For each image a dict: "boxes" (k, 4) float32 xyxy in its own pixels, "scores" (k,), "labels" (k,),
-            the k class "names", its "path" or None, and a video's "frame". It also has `draw` and `table`.
+            For each image a dict: "boxes" (k, 4) float32 xyxy in its own pixels, "scores" (k,), "labels"
+            (k,), the k class "names", its "path" or None, and a video's "frame". It has `draw` and `table`.
         """
         recipe = for_inference(self.recipe, score_threshold, max_detections, image_size, nms_threshold)
         return FoundInEach(found for found, _ in detect_in(self, recipe, pictures(images)))
@@ -109,7 +109,7 @@ class Run:
 
         Args:
             input_size: (H, W). By default the recipe's, which is free where that keeps each image's aspect.
-            free_batch: it takes (B, 3, H, W). Each output then has a row for each image, filled up with zeros,
+            free_batch: it takes (B, 3, H, W). Each output then has a row an image, filled up with zeros,
                 and "counts" (B,) says how many of a row are detections.
         """
         require_extra("onnx", "onnxscript")

@@ -1,4 +1,4 @@
-"""What `anchorkit predict` writes: a drawn picture for each image, a drawn copy of each video, and COCO results."""
+"""What `anchorkit predict` writes: a drawn copy of each image and video, and COCO results."""
 
 import json
 import os
@@ -30,7 +30,7 @@ _SEARCHED_FOR_BEST, _FAINTEST = 8, 1e-3
 
 @dataclass
 class Written:
-    """`best_score` is the highest of any detection or, if there is none, of any candidate in the first images."""
+    """`best_score` is of any detection or, if there is none, of any candidate in the first images."""
 
     pictures: int = 0
     videos: int = 0
@@ -126,7 +126,7 @@ def _ids(
     known = {
         path.resolve(): own for path, own in zip(dataset.image_paths, dataset.image_ids, strict=True) if path
     }
-    stated = {file: known[file.resolve()] for file in names if known.get(file.resolve()) is not None}
+    stated = {file: own for file in names if (own := known.get(file.resolve())) is not None}
     if not stated:
         return image_ids, run.category_ids
     if len(set(stated.values())) < len(stated):
@@ -143,7 +143,7 @@ def _ids(
     ids = [dataset.category_ids[label] if label >= 0 else None for label in labels]
     # Another image's number could be one of the dataset's ids, so it goes by its name.
     others = {file: name.as_posix() for file, name in names.items()}
-    return others | stated, run.category_ids if (labels < 0).all() else ids  # type: ignore[operator]
+    return others | stated, run.category_ids if (labels < 0).all() else ids
 
 
 def _ids_by_name(names: Sequence[Path]) -> Sequence[int | str]:

@@ -45,7 +45,7 @@ def writing(path: Path, rate: Fraction) -> Iterator[Callable[[Image.Image], None
         def add(picture: Image.Image) -> None:
             if not stream.codec_context.is_open:  # H.264 needs even sides.
                 stream.width, stream.height = (side + side % 2 for side in picture.size)
-            container.mux(stream.encode(av.VideoFrame.from_image(picture)))  # type: ignore[no-untyped-call]
+            container.mux(stream.encode(av.VideoFrame.from_image(picture)))
 
         yield add
         container.mux(stream.encode())

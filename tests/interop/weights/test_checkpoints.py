@@ -117,7 +117,7 @@ def test_a_checkpoint_that_would_write_a_file_writes_none(how, tmp_path):
     }[how]
     torch.save({"model": payload}, tmp_path / "best.pt")
     for load in (ak.load_model, ak.load_recipe):
-        with pytest.raises(ak.AnchorkitError, match="best.pt: "):
+        with pytest.raises(ak.AnchorkitError, match=r"best\.pt: "):
             load(tmp_path / "best.pt")
     assert not target.exists()
 

@@ -1,4 +1,4 @@
-"""The recipe of a YOLOv5, YOLOv7 or Ultralytics checkpoint, which alone holds the anchors that AutoAnchor chose."""
+"""The recipe of a YOLOv5, YOLOv7 or Ultralytics checkpoint. Only it holds what AutoAnchor chose."""
 
 import warnings
 from collections.abc import Iterator
@@ -14,7 +14,7 @@ from anchorkit.recipes.recipe import Recipe
 
 @contextmanager
 def reading(path: Path) -> Iterator[None]:
-    """Name the file in an error. Its attributes can hold anything, so one of the wrong type is an error too."""
+    """Name the file in an error. Its attributes can hold anything, so a wrong type is an error too."""
     try:
         yield
     except AnchorkitError as error:

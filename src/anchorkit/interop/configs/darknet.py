@@ -101,8 +101,8 @@ def to_recipe(config: Section) -> Recipe:
         recipe = recipe.replace(resize=resize, **_fork_settings([heads[level] for level in order]))
     elif len(heads) < len(layers):
         config.notes.append(
-            "It could be for either darknet. The recipe is pjreddie's, which letterboxes. For AlexeyAB's, which "
-            "stretches, add letter_box=0 to [net]."
+            "It could be for either darknet. The recipe is pjreddie's, which letterboxes. For AlexeyAB's, "
+            "which stretches, add letter_box=0 to [net]."
         )
     if unmasked is None:
         return recipe

@@ -88,8 +88,8 @@ def read_checkpoint(path: Path) -> tuple[Record, dict[str, Any]]:
     model = content.get("ema") or content.get("model")
     if not isinstance(model, Record) or not isinstance(model.get("model"), Record):
         raise AnchorkitError(
-            f"{path}: holds no YOLOv5 or Ultralytics model. If it is a state dict, load it into its model and "
-            "pass that to anchorkit.load_model."
+            f"{path}: holds no YOLOv5 or Ultralytics model. If it is a state dict, load it into its model "
+            "and pass that to anchorkit.load_model."
         )
     settings = content.get("train_args") or content.get("opt")
     return model, settings if isinstance(settings, dict) else {}

@@ -47,7 +47,7 @@ class Layer(msgspec.Struct, frozen=True, tag=True, tag_field="layer", omit_defau
         return nn.Identity()
 
     def apply(self, weights: nn.Module, *maps: Tensor) -> Tensor:
-        return weights(maps[0])  # type: ignore[no-any-return]
+        return weights(maps[0])
 
 
 class Convolution(Layer, frozen=True, kw_only=True):
@@ -123,7 +123,7 @@ class Upsample(Layer, frozen=True, kw_only=True):
     factor: Annotated[int, msgspec.Meta(ge=1, le=32)]
 
     def apply(self, weights: nn.Module, *maps: Tensor) -> Tensor:
-        return functional.interpolate(maps[0], scale_factor=self.factor)  # type: ignore[no-any-return]
+        return functional.interpolate(maps[0], scale_factor=self.factor)
 
 
 class Focus(Layer, frozen=True, kw_only=True):

@@ -6,22 +6,20 @@ from typing import Any
 from torch import Tensor, nn
 
 from anchorkit.errors import AnchorkitError
-from anchorkit.interop.patching.models import network_from_model, recipe_from_model, unpatch
+from anchorkit.interop.patching.models import network_from_model, recipe_from_model, refuse_report, unpatch
 from anchorkit.interop.weights.graph import require_whole_cells
 from anchorkit.interop.weights.pooling import Pooling
 from anchorkit.interop.weights.trained import Pixels, Trained
 from anchorkit.predictions import Predictions
+from anchorkit.recipes.presets import preset
 
 
 def load(model: nn.Module) -> Trained:
     """Return a float32 copy of the model. The model itself is left as it was."""
+    refuse_report(model)
+    if own := next((module for module in model.modules() if "yaml" in vars(module)), None):
+        return _from_ultralytics(_copy(own), getattr(model, "overrides", {}).get("imgsz"))
     recipe = recipe_from_model(model)
-    if recipe.framework == "ultralytics":
-        own = next(module for module in model.modules() if "yaml" in vars(module))
-        pixels = Pixels(antialias=False, trim_to=max(*recipe.generator.strides, 32))
-        return Trained(
-            recipe, _Ultralytics(_copy(own), recipe.head.one_to_one), pixels, network_from_model(model)[1]
-        )
     if recipe.framework != "torchvision":
         raise AnchorkitError(
             f"load_model runs live torchvision and Ultralytics models, and this is {recipe.framework}'s. "
@@ -38,6 +36,22 @@ def load(model: nn.Module) -> Trained:
     pixels = Pixels(antialias=False, fill=tuple(own.transform.image_mean))
     network = _TorchvisionRCNN(own, tuple(recipe.generator.strides)) if recipe.box_head else _Torchvision(own)
     return Trained(recipe, network, pixels, first_id=int(recipe.head.softmax or recipe.box_head is not None))
+
+
+def _from_ultralytics(model: Any, image_size: Any) -> Trained:
+    head = model.model[-1]
+    needs_no_nms = bool(getattr(head, "end2end", False))
+    if needs_no_nms and head.cv2 is None:  # Fusing for inference has removed the one-to-many head.
+        head.cv2, head.cv3 = head.one2one_cv2, head.one2one_cv3
+    recipe, usual = recipe_from_model(model), preset("yolov8")
+    if not needs_no_nms:  # Of two heads, Ultralytics predicts with the one that it is set to.
+        recipe = recipe.replace(one_to_one=None, selector=usual.selector, nms=usual.nms)
+    if image_size:
+        recipe = recipe.replace(
+            image_size=image_size if isinstance(image_size, int) else (image_size[0], image_size[-1])
+        )
+    pixels = Pixels(antialias=False, trim_to=max(*recipe.generator.strides, 32))
+    return Trained(recipe, _Ultralytics(model, needs_no_nms), pixels, network_from_model(model)[1])
 
 
 def _copy(module: nn.Module) -> Any:
@@ -58,12 +72,9 @@ class _Ultralytics(nn.Module):
         require_whole_cells(images, self.stride)
         head.training = True  # The head alone, and not its layers: it then decodes nothing.
         outputs = self.model(images.mean(1, keepdim=True) if self.model.yaml.get("channels") == 1 else images)
-        # Fusing for inference removes the one-to-many head, and leaves it no outputs.
-        parts = [outputs[name] for name in HEADS if outputs[name]] if self.two_heads else [outputs]
-        first, last = (
-            read_outputs(part, head.nc, head.reg_max).predictions for part in (parts[0], parts[-1])
-        )
-        first.one_to_one = last if self.two_heads else None
+        parts = [outputs[name] for name in HEADS] if self.two_heads else [outputs]
+        first, *second = (read_outputs(part, head.nc, head.reg_max).predictions for part in parts)
+        first.one_to_one = second[0] if second else None
         return first
 
 
@@ -117,7 +128,7 @@ class _TorchvisionRCNN(_Torchvision):
 
     def classify(self, pooled: Tensor) -> tuple[Tensor, Tensor]:
         heads = self.model.roi_heads
-        return heads.box_predictor(heads.box_head(pooled))  # type: ignore[no-any-return]
+        return heads.box_predictor(heads.box_head(pooled))
 
     def _pooled(self, features: dict[str, Tensor]) -> list[Tensor]:
         wanted = self.model.roi_heads.box_roi_pool.featmap_names

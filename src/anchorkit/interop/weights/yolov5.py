@@ -1,4 +1,4 @@
-"""A YOLOv5 checkpoint's network. The layers are read from the pickled modules, so a pruned or fused one loads."""
+"""A YOLOv5 checkpoint's network. It is read from the pickled modules, so a pruned or fused one loads."""
 
 from pathlib import Path
 from typing import Any
@@ -37,8 +37,8 @@ def load(path: Path) -> Trained:
         head = head_of(model)
         if not checkpoint.has_anchor_boxes(head):
             raise AnchorkitError(
-                "is Ultralytics', whose network needs its own code. --recipe reads its geometry, and in Python "
-                "anchorkit.load_model(YOLO(path)) runs it"
+                "is Ultralytics', whose network needs its own code. --recipe reads its geometry, and in "
+                "Python anchorkit.load_model(YOLO(path)) runs it"
             )
         if head.kind not in ("Detect", "Segment") or set(head.children) - {"m", "proto"}:
             raise AnchorkitError(f"its head is {head.kind}, of {list(head.children)}, and not YOLOv5's")
@@ -49,7 +49,7 @@ def load(path: Path) -> Trained:
 
 
 class _Translation:
-    """Collects plain layers and their tensors. Each method returns the number of the layer that it ends in."""
+    """Collects plain layers and their tensors. A method returns the number of its last layer."""
 
     def __init__(self) -> None:
         self.layers: list[graph.AnyLayer] = []

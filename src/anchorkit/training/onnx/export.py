@@ -49,6 +49,7 @@ def export_onnx(
 
     batch = "batch" if free_batch else 1
     _name_axes(model.graph.input[0], batch, 3, *(("height", "width") if multiple else size))
+    axes: Any
     for output, axes in zip(
         model.graph.output, (["detections", 4], ["detections"], ["detections"], []), strict=False
     ):
@@ -64,7 +65,7 @@ def export_onnx(
 
 
 def _free_multiple(recipe: Recipe) -> int | None:
-    """Return what the sides are multiples of, if they follow each image's and the anchors simply tile them."""
+    """Return what the sides are multiples of, if they follow each image's and the anchors tile them."""
     wide, tall = recipe.resize.place([(100, 200), (200, 100)]).padded.tolist()
     return (
         getattr(recipe.resize, "pad_multiple", 1)

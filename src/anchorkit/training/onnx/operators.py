@@ -68,7 +68,7 @@ def nms(boxes, members, cap, threshold, exponent=None):
 
 
 def pool_some(pooled, level, boxes, chosen, scale: float, side: int, samples: int, aligned: bool):
-    """Write RoIAlign of the `chosen` (B, R) of (B, R, 4) boxes into `pooled`, (B, R, channels, side, side)."""
+    """Write RoIAlign of the `chosen` (B, R) of (B, R, 4) boxes into `pooled` (B, R, channels, side, side)."""
     places = op.Transpose(op.NonZero(chosen), perm=[1, 0])
     some = op.RoiAlign(
         level,

@@ -112,7 +112,7 @@ class Traced(nn.Module):
             centres = (torch.stack([x, y], dim=2).float() + self.offset) * stride
             boxes = (centres.repeat(1, 1, 2)[:, :, None] + cells).flatten(0, 2)
             parts.append((boxes, stride.expand(boxes.shape[0], 2), torch.full(boxes.shape[:1], level.index)))
-        return Anchors(*map(torch.cat, zip(*parts, strict=True)))  # type: ignore[arg-type]
+        return Anchors(*map(torch.cat, zip(*parts, strict=True)))
 
     def _refined(self, levels: list[Tensor], proposals: _Candidates) -> _Candidates:
         head, layers = self.detector.recipe.box_head, self.detector._region_head
@@ -205,7 +205,7 @@ def _select(selector: Any, predictions: Predictions, counts: list[int]) -> tuple
 
 
 def _top(values: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    """Return the highest on the last axis. If its length is free, there are always `count`: the rest are −∞."""
+    """Return the highest on the last axis. If its length is free, −∞ fills up to `count`."""
     if isinstance(length := values.shape[-1], int):
         return values.topk(min(count, length))
     top, places = nn.functional.pad(values, (0, count), value=-torch.inf).topk(count)
