@@ -126,6 +126,15 @@ def test_writing_makes_folders_and_gives_ordinary_permissions(tmp_path, file):
     assert (path.read_bytes(), stat.S_IMODE(path.stat().st_mode)) == (b"again", 0o600)
 
 
+def test_a_write_clears_the_drafts_that_were_abandoned(tmp_path):
+    old, live = tmp_path / ".anchorkit-01.tmp", tmp_path / ".anchorkit-02.tmp"
+    old.touch()
+    live.touch()
+    os.utime(old, (0, 0))
+    write_atomically(tmp_path / "a.txt", "text")
+    assert (old.exists(), live.exists()) == (False, True)
+
+
 def test_a_failed_write_leaves_the_old_file_and_nothing_else(tmp_path, file, monkeypatch):
     def disk_full(_):
         raise OSError(28, "No space left on device")

@@ -68,7 +68,8 @@ def test_every_setting_is_an_option_whose_help_gives_its_default():
     help_lines = dict(
         line.strip().split(": ", 1) for line in SettingOptions.__doc__.splitlines() if ": " in line
     )
-    assert {field.name for field in dataclasses.fields(SettingOptions)} == set(dataclasses.asdict(Settings()))
+    options = {field.name for field in dataclasses.fields(SettingOptions)} | {"weights"}
+    assert options == set(dataclasses.asdict(Settings()))
     for name, value in dataclasses.asdict(Settings()).items():
         if value not in (None, False) or name == "seed":
             assert f"[default: {'on' if value is True else value}]" in help_lines[name]
@@ -106,7 +107,7 @@ def test_predict_draws_each_image_and_harms_none(call, tmp_path):
         "results.json",
     }
     results = json.loads((images / "found" / "results.json").read_text())
-    assert {result["image_id"] for result in results} == {"1.JPG", "1.png", "2.png"}
+    assert {result["image_id"] for result in results} == {"1.JPG", 1, 2}  # The COCO file lists two.
 
     assert call("predict", RUN, images / "2.png", "--out", tmp_path / "bare", "--draw-above=1")[0] == 0
     assert (tmp_path / "bare" / "2.png.jpg").read_bytes() != (images / "found" / "2.png.jpg").read_bytes()

@@ -1,4 +1,5 @@
 import pytest
+import timm
 import torch
 from support.scenes import OTHER_TERMS
 
@@ -55,6 +56,22 @@ def test_other_kinds_of_backbone(backbone):
     check_trains_and_detects(
         tiny(ak.preset("retinanet", num_classes=3), backbone, freeze_stem=True), (64, 96)
     )
+
+
+def test_a_backbone_whose_strided_projection_is_narrow_computes_what_timms_does():
+    backbone, images = tiny("retinanet", "mobileone_s0").backbone.eval(), torch.rand(2, 3, 64, 96)
+    original = timm.create_model("mobileone_s0", features_only=True).eval()
+    original.load_state_dict(backbone.network.state_dict())
+    ours = backbone(images)[-1]
+    torch.testing.assert_close(
+        ours, original((images - backbone.mean) / backbone.std)[-1], atol=1e-6, rtol=1e-3
+    )
+    ours.sum().backward()  # This is what crashed.
+
+
+def test_an_input_too_small_for_the_backbone_is_explained():
+    with pytest.raises(ak.AnchorkitError, match="'inception_v3' cannot take 64 × 64"):
+        tiny("retinanet", "inception_v3").eval()(torch.rand(1, 3, 64, 64))
 
 
 def test_a_frozen_stem_keeps_its_weights_and_statistics():

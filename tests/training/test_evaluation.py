@@ -66,10 +66,15 @@ def test_classes_are_matched_by_name(run, shapes):
     assert run.evaluate(dataclasses.replace(dataset, class_names=("blue", "red")))["AP"] < 0.5
     with pytest.warns(UserWarning, match="does not know 'cyan'"):
         assert match_classes(
-            ["red", "blue"], dataclasses.replace(dataset, class_names=("cyan", "red"))
+            ["red", "blue"], [3, 7], dataclasses.replace(dataset, class_names=("cyan", "red"))
         ).tolist() == [1, -1]
     with pytest.raises(ak.AnchorkitError, match="matched by name"):
         run.evaluate(dataclasses.replace(dataset, class_names=("cat", "dog")))
+    with pytest.warns(UserWarning, match="matched by order"):
+        assert match_classes(["0", "1"], [0, 1], dataset).tolist() == [0, 1]
+    assert match_classes(
+        ["sofa", "dining table"], [0, 1], dataclasses.replace(dataset, class_names=("diningtable", "couch"))
+    ).tolist() == [1, 0]
 
 
 def test_a_larger_copy_is_scored_in_the_annotations_pixels_and_a_corrupt_one_is_skipped(run, shapes):

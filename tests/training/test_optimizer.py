@@ -19,7 +19,7 @@ def test_a_backbone_of_small_weights_takes_small_steps():
     before = model.head.weight.detach().clone()
     optimizer = Optimizer(model, Settings(learning_rate=0.01, weight_decay=0), total_steps=1)
     loss = sum(weight.sum() for weight in model.parameters())
-    optimizer.descend(loss, 0, backbone_share(model.backbone), torch.amp.GradScaler("cpu", enabled=False))
+    optimizer.descend(loss, 0, backbone_share(model), torch.amp.GradScaler("cpu", enabled=False))
     # Adam's first step is the rate itself.
     steps = [(before - layer.weight).mean().item() for layer in model.values()]
     assert steps == pytest.approx([0.001, 0.01], rel=1e-3)

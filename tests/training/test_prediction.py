@@ -43,7 +43,7 @@ def test_bad_images_are_explained(run, tmp_path):
     for message, images in [
         ("no such file", tmp_path / "a.jpg"),
         ("no images", tmp_path),
-        ("fromarray", np.zeros((4, 4, 3))),
+        ("RGB array", np.zeros((5, 5, 5))),
     ]:
         with pytest.raises(ak.AnchorkitError, match=message):
             run.predict(images)

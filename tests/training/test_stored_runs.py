@@ -1,5 +1,6 @@
 """Run folders of every released format, and runs with a user's own parts."""
 
+import csv
 import runpy
 import shutil
 from pathlib import Path
@@ -28,6 +29,12 @@ def test_a_stored_run_opens_and_resumes_with_the_recipe_that_began_it(version, s
         shapes, small_recipe("retinanet"), out=folder, resume=True, architecture="retinanet", device="cpu"
     )
     assert len(history) == 100
+
+
+def test_a_stored_run_with_a_darknet_network_opens(shapes):
+    run = ak.load_run(FIXTURES / "run-v2-darknet", device="cpu")
+    metrics = csv.DictReader((FIXTURES / "run-v2-darknet" / "metrics.csv").read_text().splitlines())
+    assert run.evaluate(shapes)["AP50"] == pytest.approx(float(list(metrics)[-1]["AP50"]), abs=1e-3)
 
 
 def test_a_users_own_parts_train_and_detect(shapes, tmp_path):

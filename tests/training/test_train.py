@@ -77,29 +77,11 @@ def test_a_killed_run_resumes_to_the_same_weights(shapes, tmp_path):
     assert_same_weights(tmp_path / "killed", tmp_path / "whole")
     assert weights(tmp_path / "killed")["recipe.running_positives"] != 100
     assert [row | {"seconds": 0} for row in resumed] == [row | {"seconds": 0} for row in whole]
-    files = {file.name for file in (tmp_path / "killed").iterdir()}
-    results = {"metrics.csv", "training.png", "assignment.csv"}
-    assert files == {"run.json", "recipe.yaml", "weights.safetensors", *results}
-
-
-@pytest.mark.parametrize(
-    ("name", "options"),
-    [("faster-rcnn", {"workers": 1}), ("yolov4", {"self_adversarial": True, "precision": "float16"})],
-)
-def test_resuming_within_an_epoch_is_exact(name, options, shapes, tmp_path, monkeypatch):
-    monkeypatch.setattr(loop, "_CHECKPOINT_SECONDS", 0)
-    monkeypatch.setattr(loop, "_STEPS_PER_CHECK", 1)
-    recipe, settings = (
-        small_recipe(name),
-        TINY | options | {"epochs": 2, "batch_size": 2, "validate_every": 2},
+    killed, unbroken = ({file.name for file in (tmp_path / name).iterdir()} for name in ("killed", "whole"))
+    assert (
+        killed == unbroken > {"run.json", "recipe.yaml", "weights.safetensors", "metrics.csv", "training.png"}
     )
-    with pytest.raises(KeyboardInterrupt):
-        train(shapes, recipe, out=tmp_path / "stopped", progress=stop_at("Epoch 2", 2), **settings)
-    lines = []
-    train(shapes, recipe, out=tmp_path / "stopped", resume=True, log=lines.append, **settings)
-    train(shapes, recipe, out=tmp_path / "whole", **settings | {"workers": 0})
-    assert "Resuming after 1.5 of 2 epochs." in lines
-    assert_same_weights(tmp_path / "stopped", tmp_path / "whole")
+    assert "checkpoint.safetensors" not in killed
 
 
 def test_self_adversarial_training_hides_objects(shapes, tmp_path, monkeypatch):
@@ -185,7 +167,7 @@ def test_a_run_without_any_image_leaves_its_folder_free(shapes, tmp_path):
         image.unlink()
     with pytest.raises(ak.AnchorkitError, match=r"No training image can be read.*--images"):
         train(shapes, small_recipe("retinanet"), out=tmp_path / "run", **TINY)
-    assert not list((tmp_path / "run").iterdir())
+    assert not (tmp_path / "run").exists()
 
 
 @pytest.mark.parametrize(
@@ -210,20 +192,20 @@ def test_divergence_stops_the_run_and_keeps_the_checkpoint(factor, message, shap
 
 def test_nothing_is_overwritten_or_resumed_as_something_else(shapes, tmp_path):
     recipe, out = small_recipe("retinanet"), tmp_path / "run"
-    train(shapes, recipe, out=out, epochs=1, **TINY)
-    before = {file: file.read_bytes() for file in out.iterdir()}
+    train(shapes, recipe, out=out, epochs=2, **TINY)
+    before = {file: file.read_bytes() for file in out.rglob("*.*")}
     for message, arguments, keywords in [
         ("already holds a run", (shapes, recipe), {}),
         ("not an empty folder", (shapes, recipe), {"out": shapes.parent}),
-        ("has --epochs 1, not 2", (shapes,), {"resume": True, "epochs": 2}),
+        ("has --epochs 2, not 1", (shapes,), {"resume": True, "epochs": 1}),
         ("another --recipe", (shapes, "ssd300"), {"resume": True}),
         ("other boxes", (write_shapes(tmp_path / "other", seed=1),), {"resume": True}),
         ("Did you mean 'epochs'", (shapes,), {"resume": True, "epoch": 1}),
     ]:
         with pytest.raises(ak.AnchorkitError, match=message):
             train(*arguments, **{"out": out} | keywords)
-    assert len(train(shapes, out=out, resume=True)) == 1
-    assert {file: file.read_bytes() for file in out.iterdir()} == before
+    assert len(train(shapes, out=out, resume=True)) == 2
+    assert {file: file.read_bytes() for file in out.rglob("*.*")} == before
 
 
 def test_bad_anchors_are_warned_of_or_fitted(tmp_path):

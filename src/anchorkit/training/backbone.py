@@ -1,6 +1,8 @@
 """Any timm network as a source of feature maps."""
 
+import re
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, Self
 
 import torch
@@ -9,6 +11,9 @@ from torch import Tensor, nn
 from anchorkit.errors import AnchorkitError, suggest
 
 _STEM_STRIDE = 4
+_WRONG_SIZE = (
+    r"Kernel size can't|Output size is too small|must match|is invalid for input|divisible|per channel"
+)
 # Transformers are built for one input size unless told otherwise, and each kind has its own word for it.
 _ANY_INPUT_SIZE: tuple[dict[str, Any], ...] = (
     {},
@@ -33,7 +38,8 @@ class Backbone(nn.Module):
 
     def __init__(self, name: str, finest_stride: int, *, pretrained: bool, freeze_stem: bool) -> None:
         super().__init__()
-        self.network = _create(name, pretrained)
+        self.name, self.network = name, _create(name, pretrained)
+        _unstride_narrow_projections(self.network)
         config, info = self.network.pretrained_cfg, self.network.feature_info
         for key in ("mean", "std"):
             self.register_buffer(key, torch.tensor(config[key]).view(3, 1, 1))
@@ -47,7 +53,7 @@ class Backbone(nn.Module):
 
         # Autograd knows which weights lie behind a map, whatever the architecture calls its layers.
         with torch.inference_mode(False), torch.enable_grad():
-            maps = self.network.eval()(torch.zeros(1, *_probe_size(config)))
+            maps = self.eval()._run(torch.zeros(1, *_probe_size(config)))
             trained = _weights_behind([maps[stage] for stage in self._stages])
             if freeze_stem and _STEM_STRIDE in stage_at:
                 trained -= _weights_behind([maps[stage_at[_STEM_STRIDE]]])
@@ -65,9 +71,41 @@ class Backbone(nn.Module):
 
     def forward(self, images: Tensor) -> list[Tensor]:
         """Turn (B, 3, H, W) RGB from 0 to 1 into (B, channels, about H / stride, about W / stride) maps."""
-        maps = self.network(((images - self.mean) / self.std).contiguous(memory_format=torch.channels_last))
+        maps = self._run(((images - self.mean) / self.std).contiguous(memory_format=torch.channels_last))
         chosen = [maps[stage] for stage in self._stages]
         return [level.permute(0, 3, 1, 2) for level in chosen] if self._channels_last else chosen
+
+    def _run(self, images: Tensor) -> Any:
+        try:
+            return self.network(images)
+        except (RuntimeError, AssertionError, ValueError) as error:
+            if not re.search(_WRONG_SIZE, str(error)):
+                raise
+            height, width = images.shape[2:]
+            raise AnchorkitError(
+                f"The backbone {self.name!r} cannot take {height} × {width} pixels. Try a larger --image-size, "
+                "or another --backbone."
+            ) from error
+
+
+def _unstride_narrow_projections(network: nn.Module) -> None:
+    """Make a strided 1 × 1 convolution pick its pixels first, which gives the same result.
+
+    In channels-last layout, oneDNN's backward pass of one with few channels writes out of bounds.
+    """
+    for layer in network.modules():
+        if (
+            isinstance(layer, nn.Conv2d)
+            and (layer.kernel_size, layer.padding) == ((1, 1), (0, 0))
+            and layer.stride != (1, 1)
+            and layer.in_channels // layer.groups % 16
+        ):
+            layer.register_forward_pre_hook(partial(_every, layer.stride))
+            layer.stride = 1, 1
+
+
+def _every(stride: tuple[int, ...], _: nn.Module, inputs: tuple[Tensor]) -> Tensor:
+    return inputs[0][:, :, :: stride[0], :: stride[1]]
 
 
 def _create(name: str, pretrained: bool) -> Any:
@@ -90,8 +128,11 @@ def _create(name: str, pretrained: bool) -> Any:
 
 
 def _probe_size(config: dict[str, Any]) -> Sequence[int]:
+    """Networks that do not pad, such as Inception, need more than the 64 pixels that most do."""
     return (
-        config["input_size"] if config.get("fixed_input_size") else config.get("min_input_size", (3, 64, 64))
+        config["input_size"]
+        if config.get("fixed_input_size")
+        else config.get("min_input_size", (3, 128, 128))
     )
 
 

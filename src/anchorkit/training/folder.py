@@ -5,7 +5,7 @@ import dataclasses
 import io
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, Literal
 
@@ -108,16 +108,23 @@ class RunFolder:
     @contextmanager
     def locked(self) -> Iterator[None]:
         """Keep other trainings out. The system frees the lock when its process ends, however it ends."""
+        is_new, lock = not self.path.exists(), self.path / ".lock"
         self.path.mkdir(parents=True, exist_ok=True)
         try:
-            held = filelock.FileLock(self.path / ".lock").acquire(blocking=False)
+            held = filelock.FileLock(lock).acquire(blocking=False)
         except filelock.Timeout:
             raise AnchorkitError(
                 f"{self.path}: another training is running in it. Wait for that one, or choose another --out."
             ) from None
         with held:
-            remove_drafts(self.path)
-            yield
+            try:
+                remove_drafts(self.path)
+                yield
+            finally:
+                with suppress(OSError):
+                    lock.unlink()
+                    if is_new:
+                        self.path.rmdir()  # only if nothing was written
 
     def begin(
         self, manifest: Manifest, listing: Listing, recipe: Recipe, blueprint: Blueprint | None

@@ -60,26 +60,23 @@ class Preparation:
         dataset, folder, team, stage = self.dataset, self.folder, self.team, self.folder.stage
         resumed = folder.read_manifest() if stage != "none" else None
         restores = stage in ("checkpointed", "finished")
-        source = (
-            None
-            if restores
-            else _source(start[0] or (resumed.settings.weights if resumed else None), *start[1:])
-        )
+        weights, config, names = start
+        if weights is None and resumed:
+            weights = resumed.settings.weights
+        source = None if restores else _source(weights, config, names)
 
         asked = load_recipe(recipe or (source.recipe if source else "retinanet"))
-        asked = asked.replace(
-            num_classes=len(dataset.class_names), **({"image_size": image_size} if image_size else {})
-        )
+        asked = asked.replace(num_classes=len(dataset.class_names))
+        asked = asked if image_size is None else asked.replace(image_size=image_size)
         # A run that was stopped between its first two files has to be given its recipe again.
-        stored = (
-            folder.read_recipe(asked if recipe else None) if resumed and folder.recipe_file.exists() else None
-        )
+        has_recipe = resumed is not None and folder.recipe_file.exists()
+        stored = folder.read_recipe(asked if recipe else None) if has_recipe else None
         if resumed:
             settings = checked_settings(
                 given, resumed.settings_for(stored or asked), finished=stage == "finished"
             )
         else:
-            settings = _first_settings(given, asked, source, start[0], keeps_recipe=recipe is None)
+            settings = _first_settings(given, asked, source, weights, keeps_recipe=recipe is None)
         if settings.batch_size % team.size:
             raise AnchorkitError(
                 f"--batch-size is the total, so make it a multiple of the {team.size} processes."

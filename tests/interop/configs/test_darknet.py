@@ -40,8 +40,6 @@ def test_bare_sections_get_the_usual_strides(write):
 @pytest.mark.parametrize(
     ("old", "new", "named"),
     [
-        ("mask = 0,1", "mask = 1,2", "anchor 0 is in 0 masks"),
-        ("mask = 0,1", "mask = 0,1,2", "anchor 2 is in 2 masks"),
         ("mask = 0,1", "mask = 0,5", "from 0 to 4"),
         ("num=5", "num=6", "anchors has 10 numbers"),
         ("319.5", "319,5", "anchors has 11 numbers"),

@@ -115,3 +115,12 @@ def test_the_tiny_models_masks(tmp_path):
     for file in ("again.cfg", "recipe.yaml"):
         again = ak.load_recipe(tmp_path / file)
         assert (again.generator, again.assigner) == (recipe.generator, recipe.assigner)
+
+
+def test_a_cfg_that_fits_both_darknets_says_how_to_choose(tmp_path):
+    text = cfg("").replace("scale_x_y=1.1", "")
+    (tmp_path / "a.cfg").write_text(text)
+    with pytest.warns(UserWarning, match="add letter_box=0"):
+        assert ak.load_recipe(tmp_path / "a.cfg").resize == ak.Letterbox((32, 64))
+    (tmp_path / "a.cfg").write_text(text.replace("[net]", "[net]\nletter_box=0"))
+    assert ak.load_recipe(tmp_path / "a.cfg").resize == ak.Stretch((32, 64))
