@@ -59,7 +59,7 @@ def parameters(name, function):
     for position, parameter in enumerate(
         p for p in inspect.signature(function).parameters.values() if p.name != "self"
     ):
-        place = "keyword" if parameter.kind is parameter.KEYWORD_ONLY else position
+        place = {parameter.KEYWORD_ONLY: "keyword", parameter.VAR_KEYWORD: "**"}.get(parameter.kind, position)
         default = "" if parameter.default is parameter.empty else f" = {parameter.default!r}"
         if not parameter.name.startswith("_"):
             yield f"{name}({place}: {parameter.name}{default})"

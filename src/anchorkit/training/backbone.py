@@ -11,9 +11,7 @@ from torch import Tensor, nn
 from anchorkit.errors import AnchorkitError, suggest
 
 _STEM_STRIDE = 4
-_WRONG_SIZE = (
-    r"Kernel size can't|Output size is too small|must match|is invalid for input|divisible|per channel"
-)
+_WRONG_SIZE = r"Kernel size can't|size is too small|must match|is invalid for input|divisible|per channel"
 # Transformers are built for one input size unless told otherwise, and each kind has its own word for it.
 _ANY_INPUT_SIZE: tuple[dict[str, Any], ...] = (
     {},
@@ -83,8 +81,8 @@ class Backbone(nn.Module):
                 raise
             height, width = images.shape[2:]
             raise AnchorkitError(
-                f"The backbone {self.name!r} cannot take {height} × {width} pixels. Try a larger --image-size, "
-                "or another --backbone."
+                f"The backbone {self.name!r} cannot take {height} × {width} pixels. Try a larger "
+                "--image-size, or another --backbone."
             ) from error
 
 
@@ -128,12 +126,9 @@ def _create(name: str, pretrained: bool) -> Any:
 
 
 def _probe_size(config: dict[str, Any]) -> Sequence[int]:
-    """Networks that do not pad, such as Inception, need more than the 64 pixels that most do."""
-    return (
-        config["input_size"]
-        if config.get("fixed_input_size")
-        else config.get("min_input_size", (3, 128, 128))
-    )
+    if config.get("fixed_input_size"):
+        return config["input_size"]
+    return config.get("min_input_size", (3, 128, 128))  # Inception pads nothing, and needs 75 pixels.
 
 
 def _weights_behind(maps: list[Tensor]) -> set[Tensor]:
