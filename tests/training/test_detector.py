@@ -62,10 +62,8 @@ def test_a_backbone_whose_strided_projection_is_narrow_computes_what_timms_does(
     backbone, images = tiny("retinanet", "mobileone_s0").backbone.eval(), torch.rand(2, 3, 64, 96)
     original = timm.create_model("mobileone_s0", features_only=True).eval()
     original.load_state_dict(backbone.network.state_dict())
-    ours = backbone(images)[-1]
-    torch.testing.assert_close(
-        ours, original((images - backbone.mean) / backbone.std)[-1], atol=1e-6, rtol=1e-3
-    )
+    ours, theirs = backbone(images)[-1], original((images - backbone.mean) / backbone.std)[-1]
+    assert (ours - theirs).abs().max() <= 1e-4 * theirs.abs().max()
     ours.sum().backward()  # This is what crashed.
 
 

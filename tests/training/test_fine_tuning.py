@@ -110,7 +110,8 @@ def test_the_best_epoch_early_stopping_and_more_epochs(shapes, tmp_path, monkeyp
     assert {"batch.jpg", "validation.jpg"} < {path.name for path in out.iterdir()}
     events = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
     logged = events.EventAccumulator(str(out / "tensorboard")).Reload().Scalars("validation/AP")
-    assert [round(event.value, 2) for event in logged] == [0.1, 0.4, 0.3, 0.2, 0.35, 0.5]
+    by_epoch = {event.step: round(event.value, 2) for event in logged}
+    assert by_epoch == {1: 0.1, 2: 0.4, 3: 0.3, 4: 0.2, 5: 0.35, 6: 0.5}
 
 
 def test_changed_data_is_named_and_can_be_accepted(shapes, tmp_path):

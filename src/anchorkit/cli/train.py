@@ -35,8 +35,7 @@ class SettingOptions:
     Attributes:
         epochs: Passes over the training images. [default: 30]
         backbone: The name of a timm model. [default: resnet18]
-        pretrained: Start from the backbone's published weights, which are downloaded. Beside --weights,
-            turning it off takes that network with random weights. [default: on]
+        pretrained: Start from trained weights: --weights, or the backbone's, downloaded. [default: on]
         freeze_stem: Do not train a pretrained backbone's layers up to stride 4. [default: on]
         width: The channels of the neck and the heads, a multiple of 8. [default: 128]
         architecture: The neck and the head. By default those of the recipe's family.
