@@ -40,6 +40,21 @@ def assert_the_script_predicts_alike(file, model, photo):
     torch.testing.assert_close(torch.tensor(scores), ours["scores"], atol=1e-3, rtol=0)
 
 
+def test_a_network_that_takes_no_free_size_is_exported_at_the_recipes(tmp_path):
+    class OneSize(OneLayerNeck):
+        def forward(self, image, size):
+            return super().forward(image.view(1, 3, int(size[0]), int(size[1])), size)
+
+    recipe = small_recipe("retinanet", strides=(16,), sizes=((32,),), score_threshold=0.001, top_k=9)
+    detector = ak.Detector(recipe, "test_resnet", pretrained=False, width=8).eval()
+    detector.backbone, detector.neck = nn.Identity(), OneSize((16,))
+    with pytest.warns(UserWarning, match="fixed at 64 × 64"):
+        export_onnx(detector, tmp_path / "model.onnx", None, ["a", "b"])
+    image = torch.randn(3, 64, 64, generator=torch.Generator().manual_seed(0))
+    assert assert_same_detections(tmp_path / "model.onnx", detector, [image])[0][0] > 0
+
+
+@pytest.mark.skipif(torch.__version__ < "2.7", reason="its exporter cannot upsample to a free size")
 def test_a_trained_run_gives_the_same_detections_at_any_size(run, shapes, tmp_path):
     image = torch.full((3, 64, 64), 0.1)
     image[0, 8:32, 4:28] = image[2, 16:40, 36:60] = 0.9
@@ -85,7 +100,7 @@ def test_each_kind_of_selection_and_nms_exports(name, changes, tmp_path):
     for layer in detector.head.modules():
         if isinstance(layer, nn.Conv2d):
             nn.init.normal_(layer.weight, std=0.8 if layer.kernel_size == (1, 1) else 0.3)
-    size = None if isinstance(detector.recipe.resize, ak.ShortSide) else (64, 96)
+    size = None if name == "retinanet-torchvision" else (64, 96)  # A free size is slow to trace.
     export_onnx(detector, tmp_path / "model.onnx", size, ["a", "b"], free_batch=True)
     images = [torch.randn(3, 64, 96), torch.randn(3, 64, 96), torch.zeros(3, 64, 96)]
     if detector.recipe.box_head:  # A blank image's proposals all tie.

@@ -150,7 +150,11 @@ def outside_graphs(function: Callable[..., Any]) -> Callable[..., Any]:
 
 def exporting() -> bool:
     """Tell whether a graph is being recorded for use elsewhere, which only the host's own code is fit for."""
-    return torch.jit.is_tracing() or torch.compiler.is_exporting()
+    if torch.jit.is_tracing():
+        return True
+    if hasattr(torch.compiler, "is_exporting"):
+        return torch.compiler.is_exporting()
+    return torch.compiler.is_compiling() and not torch.compiler.is_dynamo_compiling()  # PyTorch 2.6
 
 
 def leave_to_host(device: torch.device) -> bool:

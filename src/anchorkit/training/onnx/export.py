@@ -39,13 +39,19 @@ def export_onnx(
     if not hasattr(recipe.selector, "quota"):
         raise AnchorkitError("To export to ONNX, a selector must state its score_table and its quota.")
     check_output(path)
+    copied, size = copy.deepcopy(detector).cpu().eval(), recipe.anchors(input_size).image_size
     multiple = _free_multiple(recipe) if input_size is None else None
     if multiple:
-        input_size = tuple(-(-side // multiple) * multiple for side in _EXAMPLE_SIZE)  # type: ignore[assignment]
-    size = recipe.anchors(input_size).image_size
-    model = _traced(
-        copy.deepcopy(detector).cpu().eval(), size, free_size=bool(multiple), free_batch=free_batch
-    )
+        height, width = (-(-side // multiple) * multiple for side in _EXAMPLE_SIZE)
+        try:
+            model = _traced(copied, (height, width), free_size=True, free_batch=free_batch)
+        except AnchorkitError as error:
+            warnings.warn(
+                f"The input is fixed at {size[0]} × {size[1]}. With a free size: {error}", stacklevel=3
+            )
+            multiple = None
+    if not multiple:
+        model = _traced(copied, size, free_size=False, free_batch=free_batch)
 
     batch = "batch" if free_batch else 1
     _name_axes(model.graph.input[0], batch, 3, *(("height", "width") if multiple else size))
@@ -106,8 +112,7 @@ def _traced(detector: Detector, size: Size, *, free_size: bool, free_batch: bool
             )
         except (RuntimeError, ValueError) as error:
             cause = str(error.__cause__ or error).partition("\n")[0][:160]
-            advice = " Try one size, with --image-size HxW." if free_size else ""
-            raise AnchorkitError(f"PyTorch cannot export this network ({cause}).{advice}") from error
+            raise AnchorkitError(f"PyTorch cannot export this network ({cause}).") from error
     assert program is not None
     return program.model_proto
 
