@@ -47,7 +47,7 @@ def test_a_gzip_bomb_is_refused_long_before_the_size_limit(file):
         read_bytes(file(gzip.compress(bytes(2**22)) * 256), MAX_DATASET_BYTES)
 
 
-@pytest.mark.parametrize("content", [gzip.compress(b"abc" * 99)[:-9], b"\x1f\x8b nonsense here"])
+@pytest.mark.parametrize("content", [gzip.compress(b"abc" * 99, mtime=0)[:-9], b"\x1f\x8b nonsense here"])
 def test_damaged_gzip(file, content):
     with pytest.raises(AnchorkitError, match="damaged"):
         read_bytes(file(content), 1000)

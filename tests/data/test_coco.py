@@ -45,7 +45,7 @@ def test_boxes_are_grouped_by_image_in_file_order(tree, records):
     ("name", "content"),
     [
         ("a.JSON", "\ufeff" + json.dumps(coco(), indent=1).replace("\n", " \r\n")),
-        ("a.json.gz", gzip.compress(json.dumps(coco()).encode())),
+        ("a.json.gz", gzip.compress(json.dumps(coco()).encode(), mtime=0)),
         ("a.json", coco([box(bbox=[10, "20", "30.0", 40], image_id="1", category_id="7", iscrowd="0")])),
         ("a.json", coco([box(image_id=1.0, iscrowd=0.0)], [image(height="100", width=200.0)])),
         ("a.json", coco([box(image_id="x1", iscrowd=False)], [image("x1", file_name="1.jpg")])),
