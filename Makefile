@@ -27,6 +27,6 @@ $(BIN)/python:
 	touch $@
 
 .venv/.installed-dev: pyproject.toml tests/peers/requirements.txt | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --no-compile --editable ".[train,dev]"
-	$(BIN)/python -m pip install --quiet --no-compile --no-deps --requirement tests/peers/requirements.txt
+	$(BIN)/python -m pip install --quiet --editable ".[train,dev]"
+	$(BIN)/python -m pip install --quiet --no-deps --requirement tests/peers/requirements.txt
 	touch $@ .venv/.installed
