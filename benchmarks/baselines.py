@@ -39,7 +39,7 @@ def kmeans(points, count, rng, restarts=5):
 
 
 def kmeans_recipe(dataset, recipe, *, every_level=False, seed=0):
-    """Return the recipe with as many anchors a cell, from k-means on the boxes' shapes after its resize.
+    """Return the recipe with as many anchors per cell, from k-means on the boxes' shapes after its resize.
 
     The clustering is on logarithms, which like IoU weigh small and large boxes alike. Sizes and ratios are
     clustered apart where the generator multiplies them out. Sizes start from the current ones, so a level

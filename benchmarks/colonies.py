@@ -64,7 +64,7 @@ def main():
         "Anchors",
         "Covered",
         "Missed",
-        "Positives a box",
+        "Positives per box",
         "AP",
         "AP50",
         "AP by seed",

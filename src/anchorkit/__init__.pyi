@@ -1,6 +1,5 @@
 # The public names. Type checkers read this file, and so does __init__.py, to load each name on first use.
 from .analysis.audit import audit as audit
-from .analysis.fit import fit as fit
 from .assign.account import Account as Account
 from .assign.assigner import Assigner as Assigner
 from .assign.assigner import MatchRule as MatchRule
@@ -86,5 +85,7 @@ from .training.loading import load_model as load_model
 from .training.loading import load_run as load_run
 from .training.prediction import Run as Run
 from .training.session import train as train
+from .tuning.compare import compare as compare
+from .tuning.fit import fit as fit
 
 __version__: str

@@ -33,6 +33,11 @@ def with_finer_level(part: Any) -> Any:
     return part.with_finer_level() if hasattr(part, "with_finer_level") else part
 
 
+def with_levels(part: Any, kept: slice) -> Any:
+    """Return the part for a recipe that keeps only these of its levels."""
+    return part.with_levels(kept) if hasattr(part, "with_levels") else part
+
+
 def check_fields(owner: Any) -> None:
     """Replace each field of the dataclass `owner` by its checked, immutable form."""
     for name, hint in field_types(type(owner)).items():  # type: ignore[arg-type]

@@ -82,7 +82,7 @@ class Predictions:
         The result's `grid_sizes` holds each level's rows and columns, ready for `Recipe.anchors`.
 
         Args:
-            logits: (B, n · C, H, W) maps for n anchors a cell, where channel = anchor · C + class. Without
+            logits: (B, n · C, H, W) maps for n anchors per cell, where channel = anchor · C + class. Without
                 `deltas`, YOLO's whole maps instead: (B, n · (5 + C), H, W) or (B, n, H, W, 5 + C), with the
                 finest or the coarsest level first.
             deltas: (B, n · `box_channels`, H, W) maps.
@@ -196,7 +196,7 @@ class Predictions:
             wanted = [(*level.grid_size, level.anchors_per_cell) for level in anchors.levels]
             if given != wanted:
                 raise AnchorkitError(
-                    f"The maps have (rows, columns, anchors a cell) {given} but the grid has {wanted}. "
+                    f"The maps have (rows, columns, anchors per cell) {given} but the grid has {wanted}. "
                     "Pass grid_sizes=predictions.grid_sizes to recipe.anchors, and check the head's channels."
                 )
         if self.num_logits != head.logits:
@@ -235,7 +235,7 @@ def _paired_maps(
     _expect("A map of deltas", deltas, (logits.shape[0], per_cell * box_channels, *logits.shape[2:]), logits)
     if logits.shape[1] % per_cell:
         raise AnchorkitError(
-            f"{logits.shape[1]} channels of logits do not divide among {per_cell} anchors a cell. If an "
+            f"{logits.shape[1]} channels of logits do not divide among {per_cell} anchors per cell. If an "
             f"anchor has more than {box_channels} deltas, pass box_channels=."
         )
     columns, deltas = logits.shape[1] // per_cell, deltas.unflatten(1, (per_cell, box_channels))

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,7 +15,8 @@ from anchorkit.assign.atss import ATSSAssigner
 from anchorkit.assign.wasserstein import WassersteinAssigner
 from anchorkit.data import Dataset
 from anchorkit.errors import AnchorkitError
-from anchorkit.part import with_finer_level
+from anchorkit.recipes.changes import FINER_LEVEL, with_changes
+from anchorkit.recipes.levels import add_finer_level
 from anchorkit.recipes.recipe import Recipe
 
 SAMPLE_IMAGES = 1000
@@ -31,6 +32,8 @@ class Remedy:
         kind: "current", "fitted-anchors", "finer-level", "larger-input", "guarantee" or "assigner".
         change: the change, in words.
         recipe: the changed recipe, ready for `save_recipe` or `export_config`.
+        sharing: the boxes that train an anchor together with another box.
+        options: what makes the change in `anchorkit train`.
     """
 
     kind: str
@@ -38,6 +41,8 @@ class Remedy:
     recipe: Recipe
     tally: Tally
     anchors_per_image: float
+    sharing: int = 0
+    options: str = ""
 
     def is_comparable_to(self, other: "Remedy") -> bool:
         """Tell whether "covered" means the same for both."""
@@ -49,6 +54,8 @@ class Remedy:
             "change": self.change,
             **asdict(self.tally),
             "anchors_per_image": self.anchors_per_image,
+            "sharing": self.sharing,
+            "options": self.options,
         }
 
 
@@ -65,8 +72,11 @@ class Advice:
         return {"images": self.images, "current": self.current.to_dict(), "remedies": remedies}
 
 
-# A remedy's kind, its change in words, and how to make its recipe.
-Proposal = tuple[str, str, Callable[[], Recipe]]
+class _Proposal(NamedTuple):
+    kind: str
+    change: str
+    options: str
+    make: Callable[[], Recipe]
 
 
 def advise(dataset: Dataset, recipe: Recipe, progress: Progress | None = None) -> Advice:
@@ -75,57 +85,66 @@ def advise(dataset: Dataset, recipe: Recipe, progress: Progress | None = None) -
     images = np.sort(np.random.default_rng(_SEED).permutation(labelled)[:SAMPLE_IMAGES])
     sample = dataset.subset(images)
 
-    def measured(kind: str, change: str, changed: Recipe) -> Remedy:
+    def measured(proposal: _Proposal) -> Remedy:
+        changed = proposal.make()
         outcomes = measure(sample, changed, explain=False)
+        anchors, sharing = float(outcomes.level_anchors.sum() / len(sample)), int(outcomes.sharing.sum())
         return Remedy(
-            kind, change, changed, tally(outcomes), float(outcomes.level_anchors.sum() / len(sample))
+            proposal.kind, proposal.change, changed, tally(outcomes), anchors, sharing, proposal.options
         )
 
-    proposals = [*_finer_level(recipe), _larger_input(recipe)]
+    proposals = [_finer_level(recipe), _larger_input(recipe)]
     if recipe.rule.test != "centre":  # Otherwise only the cells' centres count, and not the anchors' shapes.
         fit = partial(fit_anchors, sample, recipe, seed=_SEED, effort=QUICK)
-        proposals = [("fitted-anchors", "fitted anchors", fit), *proposals, *_assigners(recipe)]
+        fitted = _Proposal("fitted-anchors", "fitted anchors", "--fit-anchors", fit)
+        proposals = [fitted, *proposals, *_assigners(recipe)]
     remedies = []
-    for done, (kind, change, make) in enumerate(proposals):
+    for done, proposal in enumerate(proposals):
         if progress:
             progress("Trying remedies", done, len(proposals))
         try:
-            remedies.append(measured(kind, change, make()))
+            remedies.append(measured(proposal))
         except AnchorkitError:
             continue  # The change passes a limit, or does not go with the recipe's other parts.
-    return Advice(len(sample), measured("current", "as it is", recipe), tuple(remedies))
+    return Advice(
+        len(sample), measured(_Proposal("current", "as it is", "", lambda: recipe)), tuple(remedies)
+    )
 
 
-def _finer_level(recipe: Recipe) -> Iterator[Proposal]:
-    """Put a level of half the stride, with anchors of half the size, in front of the finest."""
-
-    def make() -> Recipe:
-        names = "generator", "assigner", "coder", "criterion", "one_to_one"
-        return recipe.replace(**{name: with_finer_level(getattr(recipe, name)) for name in names})
-
-    if hasattr(recipe.generator, "with_finer_level"):
-        yield "finer-level", f"a finer level, stride {recipe.generator.strides[0] // 2}", make
+def _finer_level(recipe: Recipe) -> _Proposal:
+    change = f"a finer level, stride {recipe.generator.strides[0] // 2}"
+    return _Proposal("finer-level", change, f"--set {FINER_LEVEL}", partial(add_finer_level, recipe))
 
 
-def _larger_input(recipe: Recipe) -> Proposal:
+def _larger_input(recipe: Recipe) -> _Proposal:
     def grown(side: int) -> int:
         return 32 * round(side * _INPUT_GROWTH / 32 + 0.01)
 
     nominal = getattr(recipe.resize, "nominal_size", recipe.resize.input_size)
     height, width = map(grown, (nominal, nominal) if isinstance(nominal, int) else nominal)
     size = height if height == width else (height, width)
-    text = size if isinstance(size, int) else f"{size[0]}x{size[1]}"
-    return "larger-input", f"--image-size {text}", partial(recipe.replace, image_size=size)
+    option = f"--image-size {size_option(size)}"
+    return _Proposal(
+        "larger-input", option, option, partial(recipe.replace, image_size=size, fitted_size=None)
+    )
 
 
-def _assigners(recipe: Recipe) -> Iterator[Proposal]:
+def size_option(size: int | tuple[int, int]) -> str:
+    """Return the value of --image-size."""
+    return str(size) if isinstance(size, int) else f"{size[0]}x{size[1]}"
+
+
+def _assigners(recipe: Recipe) -> Iterator[_Proposal]:
+    def proposal(kind: str, change: str, setting: str) -> _Proposal:
+        return _Proposal(kind, change, f"--set {setting}", partial(with_changes, recipe, [setting]))
+
     for name, value in getattr(recipe.assigner, "remedies", {}).items():
         changed = recipe.replace(
             **{name: value}, border=None
         )  # A border may refuse it, which `advise` finds.
         if changed.rule != recipe.rule:  # The criterion may overrule it.
             kind = "guarantee" if changed.rule.guarantees else "assigner"
-            yield kind, f"{name}={value}", partial(recipe.replace, **{name: value})
-    for other in (ATSSAssigner(), WassersteinAssigner()):
-        if type(other) is not type(recipe.assigner):
-            yield "assigner", type(other).__name__, partial(recipe.replace, assigner=other)
+            yield proposal(kind, f"{name}={value}", f"{name}={value}".lower())
+    for name, other in {"atss": ATSSAssigner, "wasserstein": WassersteinAssigner}.items():
+        if other is not type(recipe.assigner):
+            yield proposal("assigner", other.__name__, f"assigner={name}")

@@ -11,7 +11,7 @@ from anchorkit import notebook
 from anchorkit.analysis import causes
 from anchorkit.analysis.advice import Advice, advise
 from anchorkit.analysis.models import RecipeSource, predictor_for, recipe_of
-from anchorkit.analysis.outcomes import MISSED, VERDICTS, Outcomes, Progress, measure
+from anchorkit.analysis.outcomes import COVERED, MISSED, VERDICTS, Outcomes, Progress, measure
 from anchorkit.analysis.rules import covered_means
 from anchorkit.analysis.tally import Tally, tally, tally_by
 from anchorkit.assign.assigner import MatchRule
@@ -192,6 +192,14 @@ class Audit:
         return self._outcomes.too_large
 
     @property
+    def served(self) -> NDArray[np.bool_]:
+        """(G,) whether each box is covered, and neither shares an anchor, is crowded out nor is too large."""
+        outcomes = self._outcomes
+        return (outcomes.verdicts == COVERED) & ~(
+            outcomes.sharing | outcomes.crowded_out | outcomes.too_large
+        )
+
+    @property
     def levels(self) -> NDArray[np.int64]:
         """(G,) the level of each box's best anchor, or -1 where it overlaps none."""
         return self._outcomes.levels
@@ -217,7 +225,11 @@ class Audit:
     @cached_property
     def by_size(self) -> dict[str, Tally]:
         """By bands of `sizes`, such as "16-32"."""
-        return tally_by(self._outcomes, np.digitize(self.sizes, SIZE_EDGES), SIZE_BANDS)
+        return self.by_bands_of(self.sizes)
+
+    def by_bands_of(self, sizes: NDArray[np.float32]) -> dict[str, Tally]:
+        """By bands of other (G,) sizes in pixels, such as those of an audit at another input size."""
+        return tally_by(self._outcomes, np.digitize(sizes, SIZE_EDGES), SIZE_BANDS)
 
     @cached_property
     def by_level(self) -> dict[str, Tally]:

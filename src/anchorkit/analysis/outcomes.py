@@ -82,7 +82,7 @@ def measure(
     explain: bool = True,
     predictor: Callable[[Batch], Predictions] | None = None,
 ) -> Outcomes:
-    """Assign every image as a batch of one. Without `explain`, fill only what a `Tally` needs."""
+    """Assign every image as a batch of one. Without `explain`, fill only what a `Remedy` needs."""
     inputs, done = Inputs(dataset, recipe), 0
     rule = replace(recipe.rule, reads_predictions=False) if predictor else recipe.rule
     outcomes = Outcomes.blank(rule, inputs.sides, recipe.generator.anchors_per_cell)
@@ -98,6 +98,7 @@ def measure(
             batch.store(outcomes.verdicts, verdicts)
             batch.store(outcomes.positives, matches.counts)
             batch.store(outcomes.best_iou, batch.best_iou)
+            batch.store(outcomes.sharing, matches.sharing())
             outcomes.shape_positives[:] += matches.by_shape
             if explain:
                 _describe(outcomes, recipe, batch, matches)
@@ -113,7 +114,6 @@ def _describe(outcomes: Outcomes, recipe: Recipe, batch: Batch, matches: Matches
     starts = [level.start for level in batch.anchors.levels]
     batch.store(outcomes.levels, np.searchsorted(starts, batch.best_anchor, side="right") - 1)
     batch.store(outcomes.shape_iou, shape_iou(batch.sides[:, None], batch.shapes).max(axis=1))
-    batch.store(outcomes.sharing, matches.sharing())
     crowded, crowded_out = matches.crowding()
     batch.store(outcomes.crowded, crowded)
     batch.store(outcomes.crowded_out, crowded_out)

@@ -80,9 +80,14 @@ class TaskAlignedAssigner(Part):
         return Assignment(matched, quality=quality, most_positives=most)
 
     def with_finer_level(self) -> Self:
-        return replace(
-            self, min_side=self.min_side / 2, widen_below=self.widen_below and self.widen_below / 2
-        )
+        return self._scaled(0.5)
+
+    def with_levels(self, kept: slice) -> Self:
+        return self._scaled(2 ** (kept.start or 0))
+
+    def _scaled(self, factor: float) -> Self:
+        widen_below = self.widen_below and self.widen_below * factor
+        return replace(self, min_side=self.min_side * factor, widen_below=widen_below)
 
 
 @dataclass(frozen=True)

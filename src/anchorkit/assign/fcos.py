@@ -56,6 +56,13 @@ class FCOSAssigner(Part):
         middle = max((low + high) / 2, high / 2)
         return replace(self, ranges=((low, middle), (middle, high), *coarser))
 
+    def with_levels(self, kept: slice) -> Self:
+        if self.ranges is None:
+            return self
+        lows, highs = zip(*self.ranges[kept], strict=True)  # The outer levels take over what the others took.
+        lows, highs = (self.ranges[0][0], *lows[1:]), (*highs[:-1], self.ranges[-1][1])
+        return replace(self, ranges=tuple(zip(lows, highs, strict=True)))
+
     @in_range
     def assign(
         self, anchors: AnchorGrid, targets: Targets, predictions: Predictions | None, coder: BoxCoder

@@ -10,6 +10,7 @@ from anchorkit.cli.console import progress_bar, say
 from anchorkit.cli.options import (
     AS_FOUND,
     RECIPE_HELP,
+    Changes,
     Data,
     DataOptions,
     ImageSize,
@@ -27,6 +28,7 @@ def audit(
         list[str] | None, Parameter(help=f"{RECIPE_HELP} Repeat it to compare several. [default: retinanet]")
     ] = None,
     image_size: ImageSize = None,
+    changes: Changes = None,
     as_json: Annotated[bool, Parameter(name="--json", show_default=False)] = False,
     report: Path | None = None,
     boxes: Path | None = None,
@@ -47,7 +49,7 @@ def audit(
         progress("Reading", 0, 0)
         dataset = reading.read(data)
         check_outputs([report, boxes], [], dataset)
-        recipes = [open_recipe(source, image_size) for source in sources]
+        recipes = [open_recipe(source, image_size, changes) for source in sources]
         from anchorkit.analysis.audit import audit as run_audit
 
         # A fitted recipe keeps its preset's name, so a file goes by its own.
@@ -76,6 +78,7 @@ def audit(
         results = [one.to_dict() for one in audits]
         print(json.dumps(results if len(results) > 1 else results[0], indent=2))
     else:
-        from anchorkit.report.terminal import audit_blocks, comparison_blocks, print_blocks
+        from anchorkit.report.blocks import print_blocks
+        from anchorkit.report.terminal import audit_blocks, comparison_blocks
 
         print_blocks(comparison_blocks(audits, name) if len(audits) > 1 else audit_blocks(audits[0], name))

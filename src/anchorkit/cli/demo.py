@@ -21,9 +21,10 @@ def demo(*, out: Path = Path("anchorkit-demo")) -> None:
     with progress_bar() as progress:
         progress("Drawing a synthetic dataset", 0, 0)
         from anchorkit.analysis.audit import audit
-        from anchorkit.analysis.fit import fit
         from anchorkit.cli.harbour import write_harbour
-        from anchorkit.report.terminal import audit_blocks, print_blocks
+        from anchorkit.report.blocks import print_blocks
+        from anchorkit.report.terminal import audit_blocks
+        from anchorkit.tuning.fit import fit
 
         audited = audit(write_harbour(out / _NAME), progress=progress)
         fitted = fit(audited.dataset, audited.recipe, held_out=0.5, progress=progress)

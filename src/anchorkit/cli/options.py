@@ -23,6 +23,16 @@ Data = Annotated[
     Path, Parameter(help="A file or folder of annotations, such as COCO, Pascal VOC, YOLO or CSV.")
 ]
 RecipeOption = Annotated[str, Parameter(help=RECIPE_HELP)]
+OnByDefault = Annotated[bool | None, Parameter(negative_bool="no-", negative=None)]
+Changes = Annotated[
+    list[str] | None,
+    Parameter(
+        name="--set",
+        json_list=False,
+        help="NAME=VALUE: change the recipe, as in assigner=atss, offset=0.5 or finer_level=true. Repeat it "
+        "for more. `anchorkit show --parts` lists the names.",
+    ),
+]
 ImageSize = Annotated[
     str | None,
     Parameter(
@@ -78,6 +88,13 @@ ModelArgument = Annotated[
 Device = Annotated[
     str | None, Parameter(help="cpu, or a GPU such as cuda:1. By default a GPU if there is one.")
 ]
+Devices = Annotated[
+    list[str] | None,
+    Parameter(
+        name="--device",
+        help="cpu, or a GPU such as cuda:1. Repeat it to train several runs at once. By default every GPU.",
+    ),
+]
 NmsThreshold = Annotated[
     float | None,
     Parameter(help="NMS drops a box that overlaps a better one by more. By default the recipe's."),
@@ -121,12 +138,13 @@ def parse_size(text: str | None, flag: str = "--image-size") -> int | tuple[int,
     return (int(found[1]), int(found[2])) if found[2] else int(found[1])
 
 
-def open_recipe(source: str, image_size: str | None = None) -> "Recipe":
-    """Return the recipe that --recipe and --image-size describe."""
+def open_recipe(source: str, image_size: str | None = None, changes: list[str] | None = None) -> "Recipe":
+    """Return the recipe that --recipe, --image-size and --set describe."""
     size = parse_size(image_size)
     from anchorkit.interop.configs import load_recipe
+    from anchorkit.recipes.changes import with_changes
 
-    recipe = load_recipe(source)
+    recipe = with_changes(load_recipe(source), changes or ())
     return recipe if size is None else recipe.replace(image_size=size)
 
 

@@ -3,7 +3,7 @@
 import dataclasses
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any
 
 from cyclopts import Group, Parameter
 
@@ -12,19 +12,19 @@ from anchorkit.cli.options import (
     AS_FOUND,
     BESIDE_IT,
     RECIPE_HELP,
+    Changes,
     Data,
     DataOptions,
     Device,
     ImageSize,
     ModelOptions,
+    OnByDefault,
     open_recipe,
     parse_size,
 )
 from anchorkit.text import printable
 from anchorkit.training.extra import require_extra
-from anchorkit.training.settings import ArchitectureName, Precision
-
-OnByDefault = Annotated[bool | None, Parameter(negative_bool="no-", negative=None)]
+from anchorkit.training.settings import ArchitectureName, Flip, Precision
 
 
 @Parameter(name="*", group=Group("Settings", sort_key=0))
@@ -67,7 +67,7 @@ class SettingOptions:
     weight_decay: float | None = None
     precision: Precision | None = None
     seed: int | None = None
-    flip: Literal["none", "horizontal", "both"] | None = None
+    flip: Flip | None = None
     scale_jitter: float | None = None
     colour_jitter: float | None = None
     mosaic: float | None = None
@@ -75,6 +75,9 @@ class SettingOptions:
     validate_every: int | None = None
     patience: int | None = None
     max_detections: int | None = None
+
+    def given(self) -> dict[str, Any]:
+        return {name: value for name, value in dataclasses.asdict(self).items() if value is not None}
 
 
 def train(
@@ -87,6 +90,7 @@ def train(
     ] = None,
     weights: Path | None = None,
     image_size: ImageSize = None,
+    changes: Changes = None,
     resume: bool = False,
     accept_changes: bool = False,
     device: Device = None,
@@ -112,8 +116,9 @@ def train(
     folder = RunFolder(out)
     if not resume:
         folder.refuse_if_used()
-    given = {name: value for name, value in dataclasses.asdict(settings).items() if value is not None}
-    size, chosen = parse_size(image_size), open_recipe(recipe) if recipe else None
+    if changes and not recipe:
+        recipe = str((model.config or weights) if weights else "retinanet")
+    size, chosen = parse_size(image_size), open_recipe(recipe, changes=changes) if recipe else None
     dataset = reading.read(data)
     try:
         with progress_bar() as progress:
@@ -131,7 +136,7 @@ def train(
                 workers=workers,
                 log=say,
                 progress=progress,
-                **given,
+                **settings.given(),
             )
     except KeyboardInterrupt:
         if folder.stage != "none":

@@ -111,6 +111,9 @@ class CellCoder(Part):
         scales = self.scale_xy
         return replace(self, scale_xy=(scales[0], *scales)) if isinstance(scales, tuple) else self
 
+    def with_levels(self, kept: slice) -> Self:
+        return replace(self, scale_xy=self.scale_xy[kept]) if isinstance(self.scale_xy, tuple) else self
+
     def encode(self, boxes: Tensor, anchors: Anchors) -> Tensor:
         shift, log_scale = self.wanted(boxes, anchors).split(2, dim=-1)
         if self.sides == "squared":

@@ -25,7 +25,7 @@ class AnchorGenerator(Hashable, Protocol):
     """Lays anchors over an image.
 
     It may state `is_points`, if only its anchors' centres matter, and have `with_finer_level()`, which
-    returns it with a level of half the stride and half the sizes in front.
+    returns it with a level of half the stride and half the sizes in front, and `with_levels(slice)`.
     """
 
     @property
@@ -101,6 +101,10 @@ class SizeRatioAnchors(Part):
         halved = tuple(size / 2 for size in sizes[0])
         return replace(self, sizes=(halved, *sizes), ratios=(ratios[0], *ratios), strides=finer(self.strides))
 
+    def with_levels(self, kept: slice) -> Self:
+        sizes, ratios = self.sizes_by_level[kept], self.ratios_by_level[kept]
+        return replace(self, sizes=sizes, ratios=ratios, strides=self.strides[kept])
+
     def _sides(
         self, sizes: NDArray[np.float64], ratios: NDArray[np.float64], stride: int
     ) -> NDArray[np.float64]:
@@ -147,6 +151,9 @@ class ShapeAnchors(Part):
     def with_finer_level(self) -> Self:
         halved = tuple((width / 2, height / 2) for width, height in self.shapes[0])
         return replace(self, shapes=(halved, *self.shapes), strides=finer(self.strides))
+
+    def with_levels(self, kept: slice) -> Self:
+        return replace(self, shapes=self.shapes[kept], strides=self.strides[kept])
 
 
 @dataclass(frozen=True)
@@ -206,6 +213,10 @@ class SSDPriors(Part):
     def with_finer_level(self) -> Self:
         sizes, ratios = (self.sizes[0] / 2, *self.sizes), self.ratios_by_level
         return replace(self, sizes=sizes, ratios=(ratios[0], *ratios), strides=finer(self.strides))
+
+    def with_levels(self, kept: slice) -> Self:
+        sizes = (*self.sizes[:-1][kept], self.sizes[1:][kept][-1])
+        return replace(self, sizes=sizes, ratios=self.ratios_by_level[kept], strides=self.strides[kept])
 
     def _sides(self, level: int) -> NDArray[np.float64]:
         small = self.sizes[level]

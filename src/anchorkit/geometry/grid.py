@@ -20,7 +20,7 @@ Size = tuple[int, int]
 
 @dataclass(frozen=True)
 class LevelEdges:
-    """What a generator says about one level that has n anchors a cell. All in float32 pixels."""
+    """What a generator says about one level that has n anchors per cell. All in float32 pixels."""
 
     stride: tuple[float, float]  # between rows, between columns
     cell_anchors: NDArray[np.float32]  # (n, 4) xyxy, centred on the origin

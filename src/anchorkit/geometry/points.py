@@ -55,6 +55,9 @@ class AnchorPoints(Part):
     def with_finer_level(self) -> Self:
         return replace(self, strides=finer(self.strides))
 
+    def with_levels(self, kept: slice) -> Self:
+        return replace(self, strides=self.strides[kept])
+
 
 @dataclass(frozen=True)
 class DistanceCoder(Part):

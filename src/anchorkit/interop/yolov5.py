@@ -63,7 +63,7 @@ class ComputeLoss:
         """Return the (1,) loss times the batch size, and the detached (3,) box, objectness and class terms.
 
         Args:
-            p: each level's raw (B, anchors a cell, H, W, 5 + C) outputs.
+            p: each level's raw (B, anchors per cell, H, W, 5 + C) outputs.
             targets: (N, 6): image, class, and centre x, y, width, height as fractions of the input.
         """
         predictions, criterion = Predictions.from_maps(list(p)), self._criterion()

@@ -98,7 +98,7 @@ class Scene:
 
     @cached_property
     def grid(self) -> GridTables:
-        """Three anchors a cell."""
+        """Three anchors per cell."""
         return self._tables(SizeRatioAnchors(((16,), (32,), (64,)), (0.5, 1, 2), _STRIDES))
 
     @cached_property

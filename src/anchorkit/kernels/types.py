@@ -20,7 +20,7 @@ ROUNDING_AREA = 1e8  # torchvision's FCOS ranks boxes by this less their area, i
 ALIGNMENT_EPSILON = 1e-9  # under a box's best alignment, in Ultralytics' quality
 COST_IOU_EPSILON, OUTSIDER_COST = 1e-8, 1e6  # in SimOTA's cost
 
-# One head output, as one or more (B, cells, anchors a cell, K) views of any strides, in float32, float16 or
+# One head output, as one or more (B, cells, anchors per cell, K) views of any strides, in float32, float16 or
 # bfloat16. Flattening the two middle axes and joining the views would give (B, A, K).
 Maps = list[Tensor]
 

@@ -92,6 +92,9 @@ class YoloV5Loss(Part):
     def with_finer_level(self) -> Self:
         return replace(self, level_weights=(self.level_weights[0], *self.level_weights))
 
+    def with_levels(self, kept: slice) -> Self:
+        return replace(self, level_weights=self.level_weights[kept])
+
     def per_image(self, terms: dict[str, Tensor], batch_size: int, image_size: Size) -> dict[str, Tensor]:
         terms = {name: term / batch_size for name, term in terms.items()}
         # A mean over fewer cells would weigh each object more.

@@ -1,6 +1,7 @@
 """Refusals of parts that do not fit together. Each is drawn from what the parts state about themselves."""
 
 import math
+import warnings
 from collections.abc import Iterable
 from typing import Any
 
@@ -9,6 +10,8 @@ from anchorkit.assign.targets import Border
 from anchorkit.errors import AnchorkitError
 from anchorkit.geometry.coders import BoxCoder
 from anchorkit.geometry.generators import AnchorGenerator
+from anchorkit.geometry.grid import Size
+from anchorkit.geometry.resize import Resize
 from anchorkit.predictions import HeadSpec
 
 
@@ -63,3 +66,15 @@ def check_assigner(
         )
     if reach < (rule.centre_distance or 0):
         raise AnchorkitError("Neighbouring cells reach a box only with scale_xy=2. Or set neighbours=False.")
+
+
+def warn_of_other_size(fitted_size: Size | None, resize: Resize) -> None:
+    size = resize.input_size
+    if fitted_size is not None and sorted(fitted_size) != sorted(size):
+        warnings.warn(
+            "These anchors were fitted to an input of {} × {}, and it is now {} × {}. ".format(
+                *fitted_size, *size
+            )
+            + "The boxes change size with it and the anchors do not, so fit them again at this image size.",
+            stacklevel=4,
+        )

@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import typing
 from pathlib import Path
 from typing import Any
 
@@ -66,7 +67,7 @@ _PARTS: dict[str, type] = {
 }
 
 # A file without these stays as the first release wrote it, which a resumed run checks by its digest.
-_LEFT_OUT_IF_NONE = {"one_to_one"}
+_LEFT_OUT_IF_NONE = {"one_to_one", "fitted_size"}
 
 
 class _Dumper(yaml.SafeDumper):
@@ -153,7 +154,7 @@ def _build(cls: type, settings: dict[str, Any], prefix: str, given: Any) -> Any:
         if name not in hints:
             raise AnchorkitError(f"unknown key {prefix + name!r:.100}. {suggest(name, hints)}")
         if holds_part(hints[name]) and value is not None:
-            settings[name] = _part(value, prefix + name, getattr(given, name, None))
+            settings[name] = build_part(value, prefix + name, getattr(given, name, None))
         elif isinstance(value, str) and name != "name":
             settings[name] = value.lower()  # Every other text is one of a few words.
     for field in dataclasses.fields(cls):
@@ -167,7 +168,29 @@ def _build(cls: type, settings: dict[str, Any], prefix: str, given: Any) -> Any:
         raise AnchorkitError(f"in {prefix[:-1]}, {error}" if prefix else error) from None
 
 
-def _part(value: Any, where: str, given: Any) -> Any:
+def part_named(name: str, hint: Any) -> str:
+    """Return the type of our part that a few letters mean, such as "atss", among those that fit the field."""
+    fitting = [kind for kind, part in _PARTS.items() if _fits(part, hint)]
+    wanted = name.lower().replace("-", "").replace("_", "")
+    found = [kind for kind in fitting if kind.lower() == wanted]
+    found = found or [kind for kind in fitting if wanted and kind.lower().startswith(wanted)]
+    if len(found) != 1:
+        raise AnchorkitError(f"{name!r:.60} names no one part. Give one of {', '.join(found or fitting)}.")
+    return found[0]
+
+
+def _fits(part: type, hint: Any) -> bool:
+    """`issubclass` refuses a protocol that has properties."""
+    for option in typing.get_args(hint) or (hint,):
+        if typing.Protocol not in option.__bases__:
+            if issubclass(part, option):
+                return True
+        elif all(hasattr(part, name) or name in field_types(part) for name in vars(option) if name[0] != "_"):
+            return True
+    return False
+
+
+def build_part(value: Any, where: str, given: Any = None) -> Any:
     settings = _folded(value, where)
     names = {name.lower(): name for name in _PARTS}
     if "type" not in settings:

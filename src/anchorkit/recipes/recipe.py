@@ -60,6 +60,8 @@ class Recipe(nn.Module):
         plus_one: right and bottom edges name the last pixel inside, so widths are x2 − x1 + 1.
         box_head: a second stage. With one, the recipe itself is the RPN, and takes all classes as one.
         one_to_one: a second head, which is the one that detects. With one, `nms` is usually None.
+        fitted_size: the input's (height, width) that `fit` chose the anchors for. A change to another size
+            warns, and new anchors clear it. Equality ignores it.
     """
 
     name: str = "custom"
@@ -79,6 +81,7 @@ class Recipe(nn.Module):
     training_proposals: TrainingProposals | None = None
     box_head: BoxHead | None = None
     one_to_one: OneToOne | None = None
+    fitted_size: tuple[Count, Count] | None = None
 
     def __post_init__(self) -> None:
         super().__init__()
@@ -115,7 +118,12 @@ class Recipe(nn.Module):
 
     def replace(self, **keywords: Any) -> "Recipe":
         """Return a new recipe with some parts or settings changed. The keywords are those of `preset`."""
-        return overridden(self, keywords).train(self.training)
+        changed = overridden(self, keywords).train(self.training)
+        if "fitted_size" not in keywords and changed.generator != self.generator:
+            changed.fitted_size = None
+        if changed.resize != self.resize:
+            coherence.warn_of_other_size(changed.fitted_size, changed.resize)
+        return changed
 
     def anchors(
         self,
@@ -339,7 +347,9 @@ class Recipe(nn.Module):
         return self
 
     def __eq__(self, other: object) -> bool:
-        names = [field.name for field in dataclasses.fields(self) if field.name != "name"]
+        names = [
+            field.name for field in dataclasses.fields(self) if field.name not in ("name", "fitted_size")
+        ]
         return isinstance(other, Recipe) and all(
             getattr(self, name) == getattr(other, name) for name in names
         )

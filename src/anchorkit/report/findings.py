@@ -14,6 +14,9 @@ from anchorkit.recipes.recipe import Recipe
 from anchorkit.text import counted, percent, printable
 
 _ANCHORS_NAMED = 6
+_NEGLIGIBLE, _MANY_MISSED, _MANY_FALLBACKS = 0.01, 0.05, 0.5  # shares of the boxes
+
+BEST_IOU = "each box's overlap with its closest anchor, from 0 to 1, on average"
 
 
 def goes_by_centres(audit: Audit) -> bool:
@@ -55,7 +58,7 @@ def _coverage(audit: Audit) -> str:
 def fit_lead(fit: Fit) -> str:
     """Return a fit's outcome in one sentence."""
     before, after = (audit.overall.share("covered") for audit in (fit.before, fit.after))
-    if after - before < 0.01:
+    if fit.candidates or after - before < 0.01:
         return fit.summary
     boxes = "the boxes in held-out images" if fit.held_out else "the boxes that they were fitted to"
     return f"Fitted anchors cover {percent(after)} of {boxes}, up from {percent(before)}."
@@ -66,12 +69,15 @@ def remarks(audit: Audit) -> Iterator[str]:
     if not audit.boxes:
         return
     rule = audit.rule
+    yield from _weight(audit)
     for verdict in ("missed", "fallback"):
         counts = {cause: row[verdict] for cause, row in audit.by_cause.items() if row[verdict]}
         if counts:
             cause = max(counts, key=counts.__getitem__)
-            share = percent(counts[cause], sum(counts.values()))
-            yield f"Main cause among {verdict} boxes ({share}): {CAUSES[cause]}."
+            total = sum(counts.values())
+            some = "all" if counts[cause] == total else f"{counts[cause]:,}"
+            boxes = f"{some} of the {total:,} {verdict} boxes" if total > 1 else f"the {verdict} box"
+            yield f"For {boxes}, the cause is: {CAUSES[cause]}."
     low, high = np.percentile(audit.sizes, (5, 95))
     anchor_sizes = [(anchor.width * anchor.height) ** 0.5 for anchor in audit.anchor_use]
     yield f"After the resize, nine boxes in ten are {low:.0f} to {high:.0f} px in size (√area). " + (
@@ -100,6 +106,19 @@ def remarks(audit: Audit) -> Iterator[str]:
         )
     if audit.advice:
         yield from _best_remedy(audit.advice)
+
+
+def _weight(audit: Audit) -> Iterator[str]:
+    """Say whether the verdicts matter."""
+    missed, fallback = audit.overall.share("missed"), audit.overall.share("fallback")
+    if missed > _MANY_MISSED:
+        yield "This matters: training takes a missed box for background, and so learns to overlook its like."
+    elif fallback > _MANY_FALLBACKS:
+        yield "This matters: most boxes are learnt from poor matches, and such boxes are found less often."
+    elif missed + fallback > _NEGLIGIBLE:
+        yield "That may cost a little. After training, `anchorkit eval` tells whether these boxes go unfound."
+    elif missed + fallback:
+        yield "That is too few to matter."
 
 
 def _limits_of_points(audit: Audit) -> Iterator[str]:
@@ -149,11 +168,25 @@ def _best_remedy(advice: Advice) -> Iterator[str]:
 
 
 def verdict_meanings(audit: Audit) -> dict[str, str]:
-    fallback = "positives only through promotion or a forced match"
+    fallback = "only a poor anchor, which is used for want of a good one"
     if goes_by_centres(audit):
         fallback = f"{audit.counted} only in the cells around it"
-    missed = "no candidate" if audit.counted == "candidates" else "no positive anchor"
+    missed = "no candidate" if audit.counted == "candidates" else "no anchor that learns it"
     return {"covered": audit.covered_means, "fallback": fallback, "missed": missed}
+
+
+def counted_means(audit: Audit) -> str:
+    if audit.counted == "candidates":
+        return "the cells that may learn a box, on average"
+    return "the anchors that learn a box, on average"
+
+
+def glossary(audit: Audit) -> Iterator[tuple[str, str]]:
+    """Yield the terms of an audit's tables, with their meanings."""
+    yield from ((verdict, f"a box with {meaning}") for verdict, meaning in verdict_meanings(audit).items())
+    if not goes_by_centres(audit):
+        yield "best IoU", BEST_IOU
+    yield audit.counted, counted_means(audit)
 
 
 def idle_anchors(audit: Audit) -> Iterator[str]:
@@ -209,13 +242,15 @@ def skipped_summary(audit: Audit) -> str:
 
 def advice_note(advice: Advice) -> str:
     note = (
-        f"Each was run on the same {counted(advice.images, 'image')}. Gain is in points of coverage, "
-        "and the cost is in anchors an image."
+        f"Add an option to `anchorkit train`. Each was tried on the same {counted(advice.images, 'image')}: "
+        "gain is in points of coverage, and the last column is the anchors per image."
     )
+    if any(remedy.sharing for remedy in (advice.current, *advice.remedies)):
+        note += " Sharing counts the boxes that train an anchor together with another box."
     if any(remedy.recipe.rule.test == "none" for remedy in advice.remedies):
         note += (
             " ATSS and Wasserstein count any positive as cover, but bring no anchor nearer to a box. "
-            "In our benchmark, better anchors gained far more AP: try those first."
+            "They help on some data and harm on other: `anchorkit fit --trial` finds out by training."
         )
     return note
 

@@ -11,10 +11,10 @@ from anchorkit import __version__
 from anchorkit.analysis.audit import Audit
 from anchorkit.analysis.fit import Fit
 from anchorkit.errors import AnchorkitError
-from anchorkit.interop import configs
+from anchorkit.interop.configs.export import export_config, export_target
 from anchorkit.recipes.file import recipe_to_yaml
 from anchorkit.recipes.recipe import Recipe
-from anchorkit.report import findings, plots, tables
+from anchorkit.report import findings, plots, tables, trials
 from anchorkit.report.pictures import worst_images
 from anchorkit.text import counted, percent, printable
 
@@ -34,14 +34,14 @@ def audit_page(audits: Sequence[Audit], source: str) -> str:
     audit, advice = audits[0], audits[0].advice
     fitted = next((r for r in advice.remedies if r.kind == "fitted-anchors"), None) if advice else None
     helps = advice and fitted and fitted.tally.covered > advice.current.tally.covered
-    return _render(
+    return _filled(
         [audit],
         source,
         kind="Anchor audit",
         lead=findings.lead(audit),
         remarks=list(findings.remarks(audit)),
         warnings=audit.dataset.warnings,
-        comparison=tables.by_recipe(audits) if len(audits) > 1 else None,
+        comparisons={"comparison": tables.by_recipe(audits)} if len(audits) > 1 else {},
         advice=advice and (tables.remedies(advice), findings.advice_note(advice)),
         config=_config(fitted.recipe if fitted and helps else audit.recipe),
         config_note=(
@@ -56,24 +56,24 @@ def audit_page(audits: Sequence[Audit], source: str) -> str:
 def fit_page(fit: Fit, source: str) -> str:
     """Return the report on a fit, with every panel before and after."""
     audits = [fit.before] if fit.kept_current else [fit.before, fit.after]
-    return _render(
+    what = "geometry" if fit.candidates else "anchors"
+    return _filled(
         audits,
         source,
         kind="Anchor fit",
         lead=findings.fit_lead(fit),
         remarks=[*fit.notes, f"Before the fit: {findings.lead(fit.before)}"],
         warnings=(*fit.warnings, *fit.before.dataset.warnings),
-        comparison=tables.before_and_after(audits),
+        comparisons={f"choice-{index}": table for index, table in enumerate(trials.fit_tables(fit))}
+        | {"comparison": tables.before_and_after(audits)},
         advice=None,
         config=_config(fit.recipe),
-        config_note="The current anchors, which are worth keeping."
-        if fit.kept_current
-        else "The fitted anchors.",
+        config_note=f"The current {what}, worth keeping." if fit.kept_current else f"The fitted {what}.",
+        stages=[f"Current {what}", f"Fitted {what}"],
     )
 
 
-def _render(audits: Sequence[Audit], source: str, **content: Any) -> str:
-    """Fill the page from one audit, or from two: before and after."""
+def render(template: str, **content: Any) -> str:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("anchorkit.report"),
         autoescape=True,
@@ -82,11 +82,18 @@ def _render(audits: Sequence[Audit], source: str, **content: Any) -> str:
         lstrip_blocks=True,
     )
     environment.filters.update(printable=printable, percent=percent, counted=counted)
+    return environment.get_template(template).render(version=__version__, **content)
+
+
+def _filled(audits: Sequence[Audit], source: str, **content: Any) -> str:
+    """Fill the page from one audit, or from two: before and after."""
     first, last = audits[0], audits[-1]
-    return environment.get_template("page.html").render(
+    return render(
+        "page.html",
         audits=audits,
         source=source,
-        version=__version__,
+        best_iou_means=findings.BEST_IOU,
+        counted_means=findings.counted_means(first),
         colours=plots.COLOURS,
         resize=findings.resize_rule(first.recipe),
         by_centres=findings.goes_by_centres(first),
@@ -110,11 +117,11 @@ def _render(audits: Sequence[Audit], source: str, **content: Any) -> str:
 def _config(recipe: Recipe) -> Config | None:
     """Return the recipe as its framework wants it, else as our file; None if it has a user's own parts."""
     caveats = []
-    if recipe.framework not in (None, "caffe") and not getattr(recipe.generator, "is_points", False):
+    if target := export_target(recipe):
         try:
             with warnings.catch_warnings(record=True, action="always", category=UserWarning) as caught:
-                text = configs.export_config(recipe, recipe.framework)
-            return Config(recipe.framework, text, [str(warning.message) for warning in caught])
+                text = export_config(recipe, target)
+            return Config(target, text, [str(warning.message) for warning in caught])
         except AnchorkitError as error:
             caveats.append(str(error))
     with suppress(AnchorkitError):

@@ -25,11 +25,12 @@ class Row(NamedTuple):
 
 @dataclass(frozen=True)
 class Table:
-    """`headers` names the labels' column first."""
+    """`headers` names the labels' column first, and `note` explains any that are new to a reader."""
 
     title: str
     headers: Sequence[str]
     rows: Sequence[Row]
+    note: str = ""
 
 
 _TALLY_HEADERS = "boxes", *VERDICTS, "best IoU", "positives"
@@ -40,16 +41,15 @@ def by_recipe(audits: Sequence[Audit]) -> Table:
 
 
 def before_and_after(audits: Sequence[Audit]) -> Table:
-    """A fit's two audits, or the one of anchors that it kept."""
-    title = "Before and after" if len(audits) > 1 else "The current anchors"
+    """A fit's two audits, or the one of the recipe that it kept."""
+    title = "Before and after" if len(audits) > 1 else "As it is"
     return _overall(title, audits, ["current", "fitted"][: len(audits)])
 
 
 def by_size(audits: Sequence[Audit]) -> Table:
     """This and the next three tables take one audit, or two: before and after."""
-    table = _verdict_table(
-        "By size", "√area, px", [audit.by_size for audit in audits], list(audits[0].by_size)
-    )
+    bands = [audit.by_bands_of(audits[0].sizes) for audit in audits]
+    table = _verdict_table("By size", "√area, px", bands, list(bands[0]))
     return _in_terms_of(audits[0].rule, table)
 
 
@@ -75,6 +75,8 @@ def by_cause(audits: Sequence[Audit]) -> Table:
 
 
 def positives_by_level(audits: Sequence[Audit]) -> Table:
+    if len({audit.recipe.generator.strides for audit in audits}) > 1:
+        audits = audits[-1:]
     totals = [max(sum(level.positives for level in audit.level_use), 1) for audit in audits]
     rows = []
     for levels in zip(*(audit.level_use for audit in audits), strict=True):
@@ -87,7 +89,7 @@ def positives_by_level(audits: Sequence[Audit]) -> Table:
         rows.append(Row(levels[0].name, cells, [{"amount": share} for share in shares]))
     return Table(
         f"{audits[0].counted.capitalize()} by level",
-        ("level", "anchors an image", audits[0].counted, "share"),
+        ("level", "anchors per image", audits[0].counted, "share"),
         rows,
     )
 
@@ -98,25 +100,19 @@ def by_level(audit: Audit) -> Table:
 
 def remedies(advice: Advice) -> Table:
     current = advice.current
+    any_sharing = any(remedy.sharing for remedy in (current, *advice.remedies))
 
     def row(remedy: Remedy) -> Row:
         gain = 100 * (remedy.tally.share("covered") - current.tally.share("covered"))
-        _, covered, _, *others = _tally_cells([remedy.tally])
+        _, covered, _, missed, iou, _ = _tally_cells([remedy.tally])
         cost = f"×{remedy.anchors_per_image / current.anchors_per_image:.2f}"
         comparable = remedy.is_comparable_to(current)
-        if remedy is current:
-            return Row(
-                remedy.change,
-                [covered, "", *others, f"{remedy.anchors_per_image:,.0f}"],
-                [_verdict_bar(remedy.tally)],
-            )
-        return Row(
-            remedy.change,
-            [covered, f"{gain:+.1f}" if comparable else "n/a", *others, cost],
-            [_verdict_bar(remedy.tally)],
-        )
+        change = "" if remedy is current else f"{gain:+.1f}" if comparable else "n/a"
+        cells = [covered, change, missed, *[f"{remedy.sharing:,}"] * any_sharing, iou]
+        cells.append(f"{remedy.anchors_per_image:,.0f}" if remedy is current else cost)
+        return Row(remedy.options or remedy.change, cells, [_verdict_bar(remedy.tally)])
 
-    headers = "change", "covered", "gain", "missed", "best IoU", "positives", "anchors"
+    headers = "option", "covered", "gain", "missed", *["sharing"] * any_sharing, "best IoU", "anchors"
     table = Table("What would help", headers, [row(remedy) for remedy in (current, *advice.remedies)])
     return _in_terms_of(current.recipe.rule, table)
 
@@ -135,7 +131,7 @@ def levels(anchors: AnchorGrid) -> Table:
         )
         for level in anchors.levels
     ]
-    return Table("Levels", ("level", "stride", "rows × columns", "a cell", "anchors"), rows)
+    return Table("Levels", ("level", "stride", "rows × columns", "per cell", "anchors"), rows)
 
 
 def _overall(title: str, audits: Sequence[Audit], names: Sequence[str]) -> Table:

@@ -1,6 +1,6 @@
 """The networks that the trainer builds, by name. Each is a small stand-in for its paper's neck and head."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -9,7 +9,8 @@ from torch import nn
 from anchorkit.detect.selectors import TopPerClass
 from anchorkit.losses.regression import DarknetBoxLoss
 from anchorkit.recipes.recipe import Recipe
-from anchorkit.training.heads import AnchorHead, DecoupledHead, YoloHead
+from anchorkit.training.heads import AnchorHead, DecoupledHead, TwoHeads, YoloHead
+from anchorkit.training.neck import Neck
 from anchorkit.training.settings import ArchitectureName
 
 
@@ -18,6 +19,15 @@ class Architecture(NamedTuple):
     bottom_up: bool  # as in PAN
     head: Callable[[Recipe, int], nn.Module]  # of the recipe and the width
     mosaic: float = 0.0  # the default share of samples that are made of four images
+
+    def build(
+        self, recipe: Recipe, channels: Sequence[int], source_strides: Sequence[int], width: int
+    ) -> tuple[Neck, nn.Module]:
+        """Return the neck and the head for a backbone whose maps have these channels and strides."""
+        paths = {"top_down": self.top_down, "bottom_up": self.bottom_up}
+        neck = Neck(channels, source_strides, recipe.generator.strides, width, **paths)
+        head = self.head(recipe, width)
+        return neck, TwoHeads(head) if recipe.one_to_one else head
 
 
 ARCHITECTURES: dict[ArchitectureName, Architecture] = {

@@ -19,13 +19,12 @@ from anchorkit.recipes.recipe import Recipe
 from anchorkit.training.architectures import ARCHITECTURES, default_architecture
 from anchorkit.training.backbone import Backbone
 from anchorkit.training.extra import require_extra
-from anchorkit.training.heads import RegionHead, TwoHeads
-from anchorkit.training.neck import Neck
+from anchorkit.training.heads import RegionHead
 from anchorkit.training.settings import ArchitectureName, Settings
 
 
 class Detector(nn.Module):
-    """A network for any recipe, with the recipe's levels, anchors a cell and classes.
+    """A network for any recipe, with the recipe's levels, anchors per cell and classes.
 
     It follows the family's anchors, losses and decoding. Its layers are small stand-ins for the papers'.
 
@@ -68,24 +67,14 @@ class Detector(nn.Module):
 
         require_extra()
         Settings(backbone=backbone, width=width, architecture=architecture)  # checks them
-        layers, strides = (
+        layers, finest = (
             ARCHITECTURES[architecture or default_architecture(recipe)],
-            recipe.generator.strides,
+            min(recipe.generator.strides),
         )
         frozen = pretrained if freeze_stem is None else freeze_stem
         # These three are the detector's own children, because stored weights go by their names.
-        self.backbone = Backbone(backbone, min(strides), pretrained=pretrained, freeze_stem=frozen)
-        self.neck = Neck(
-            self.backbone.channels,
-            self.backbone.strides,
-            strides,
-            width,
-            top_down=layers.top_down,
-            bottom_up=layers.bottom_up,
-        )
-        self.head = layers.head(recipe, width)
-        if recipe.one_to_one:
-            self.head = TwoHeads(self.head)
+        self.backbone = Backbone(backbone, finest, pretrained=pretrained, freeze_stem=frozen)
+        self.neck, self.head = layers.build(recipe, self.backbone.channels, self.backbone.strides, width)
         self.region_head = RegionHead(recipe, width) if recipe.box_head else None
         self.to(memory_format=torch.channels_last)
 

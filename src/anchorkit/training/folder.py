@@ -219,7 +219,7 @@ class RunFolder:
         except RuntimeError:
             raise AnchorkitError(
                 f"{path}: does not fit the network that run.json and recipe.yaml describe. Undo any change "
-                "to their backbone, architecture, width, classes, levels or anchors a cell."
+                "to their backbone, architecture, width, classes, levels or anchors per cell."
             ) from None
         return tensors, state
 

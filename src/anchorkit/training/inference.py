@@ -58,7 +58,7 @@ def for_inference(
 ) -> Recipe:
     """Return the recipe with what a user may change after training. None leaves a setting as it is."""
     if image_size is not None:
-        recipe = recipe.replace(resize=recipe.replace(image_size=image_size).resize)
+        recipe = recipe.replace(image_size=image_size, fitted_size=None)  # A trained model keeps its anchors.
     if nms_threshold is not None:
         last = recipe.box_head or recipe
         if last.nms is None:

@@ -6,7 +6,7 @@ import time
 import warnings
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -29,6 +29,16 @@ from anchorkit.training.settings import Settings
 _STEPS_PER_CHECK = 10  # Reading a loss makes the host wait for the GPU.
 _CHECKPOINT_SECONDS = 600  # within an epoch; the end of each has one too
 _ADVERSARIAL_SHARE, _ADVERSARIAL_STEP = 0.5, 4 / 255
+
+
+class Pause(NamedTuple):
+    """Stops one process's run short: after an epoch, which is validated, or at a `time.time`."""
+
+    epoch: float = math.inf
+    deadline: float = math.inf
+
+    def is_due(self, epochs_done: int) -> bool:
+        return epochs_done >= self.epoch or time.time() >= self.deadline
 
 
 @dataclass(eq=False)
@@ -82,7 +92,7 @@ class Loop:
             else resuming
         )
 
-    def run(self, workers: int) -> None:
+    def run(self, workers: int, pause: Pause) -> None:
         state, per_epoch = self.state, self.batches.steps_per_epoch
         model = self.team.parallel(self.detector)
         loader = torch.utils.data.DataLoader(
@@ -106,15 +116,16 @@ class Loop:
             epoch, done = divmod(state.step, per_epoch)
             state.step += 1
             self.progress(f"Epoch {epoch + 1} of {self.settings.epochs}", done + 1, per_epoch)
-            if done + 1 == per_epoch or len(unread) == _STEPS_PER_CHECK:
+            pausing = pause.is_due(state.step // per_epoch)
+            if done + 1 == per_epoch or len(unread) == _STEPS_PER_CHECK or pausing:
                 overdue = self._read(unread)
                 unread.clear()
                 if done + 1 == per_epoch:
-                    self._end_epoch(epoch + 1)
-                elif overdue:
+                    self._end_epoch(epoch + 1, is_awaited=epoch + 1 == pause.epoch)
+                elif overdue or pausing:
                     self._epoch_account()
                     self._save()
-            if self.finished:
+            if self.finished or pausing:
                 break
 
     def _step(self, model: Any, batch: Batch, images: Tensor) -> dict[str, Tensor]:
@@ -152,14 +163,18 @@ class Loop:
             self.state.loss_sums[name] = self.state.loss_sums.get(name, 0.0) + term
         return bool(overdue)
 
-    def _end_epoch(self, epoch: int) -> None:
+    def _end_epoch(self, epoch: int, *, is_awaited: bool) -> None:
         state, epochs = self.state, self.settings.epochs
         means = {
             f"loss_{name}": total / self.batches.steps_per_epoch for name, total in state.loss_sums.items()
         }
         row = {"epoch": epoch, "learning_rate": self.optimizer.learning_rate(state.step - 1)}
         row |= {"loss": sum(means.values()), **means}
-        scores = self._validate() if epoch % self.settings.validate_every == 0 or epoch == epochs else {}
+        scores = (
+            self._validate()
+            if is_awaited or epoch % self.settings.validate_every == 0 or epoch == epochs
+            else {}
+        )
         state.history.append(row | {"seconds": time.monotonic() - self._started} | scores)
         account = self._epoch_account()
         if self.team.leads:

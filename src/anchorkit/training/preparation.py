@@ -9,7 +9,8 @@ import numpy as np
 import torch
 
 from anchorkit.analysis.audit import audit
-from anchorkit.analysis.fit import fit
+from anchorkit.analysis.fit import fit_on
+from anchorkit.analysis.fitting.holdout import divide
 from anchorkit.analysis.outcomes import Progress
 from anchorkit.data import Dataset
 from anchorkit.errors import AnchorkitError, suggest
@@ -32,6 +33,7 @@ from anchorkit.training.prediction import Run
 from anchorkit.training.settings import Settings
 from anchorkit.training.splits import training_and_validation
 
+POOR_ANCHORS = "These anchors suit the data badly"
 _AUDITED_IMAGES = 300
 _MANY_MISSED, _FEW_COVERED = 0.05, 0.5
 
@@ -67,7 +69,8 @@ class Preparation:
 
         asked = load_recipe(recipe or (source.recipe if source else "retinanet"))
         asked = asked.replace(num_classes=len(dataset.class_names))
-        asked = asked if image_size is None else asked.replace(image_size=image_size)
+        refits = {"fitted_size": None} if given.get("fit_anchors") else {}
+        asked = asked.replace(image_size=image_size, **refits)
         # A run that was stopped between its first two files has to be given its recipe again.
         has_recipe = resumed is not None and folder.recipe_file.exists()
         stored = folder.read_recipe(asked if recipe else None) if has_recipe else None
@@ -89,7 +92,7 @@ class Preparation:
             if new_data:
                 self._allow_new_data(resumed, listing, accept_changes)
             if stored and not recipe:
-                is_same = not image_size or stored.replace(image_size=image_size).resize == stored.resize
+                is_same = stored.replace(image_size=image_size, fitted_size=None).resize == stored.resize
             else:
                 is_same = manifest.recipe_digest == resumed.recipe_digest
             if not is_same:
@@ -185,7 +188,8 @@ def checked_settings(given: dict[str, Any], resumed: Settings | None, *, finishe
 
 
 def _manifest(training: Dataset, recipe: Recipe, settings: Settings) -> Manifest:
-    names, text = training.class_names, recipe_to_yaml(recipe.replace(name="custom"), name_own_parts=True)
+    names = training.class_names
+    text = recipe_to_yaml(recipe.replace(name="custom", fitted_size=None), name_own_parts=True)
     return Manifest(
         class_names=names,
         category_ids=training.category_ids,
@@ -217,8 +221,13 @@ def _prepared(
 ) -> Recipe:
     """Fit the anchors if asked to, and otherwise warn where they suit the data badly."""
     if settings.fit_anchors:  # Seeded, so every process finds the same anchors.
-        jitter = min(settings.scale_jitter / (1 + settings.scale_jitter), 0.5)
-        fitted = fit(training, recipe, scale_jitter=jitter, seed=settings.seed, progress=progress)
+        if getattr(recipe.generator, "is_points", False):
+            raise AnchorkitError(
+                f"{recipe.name!r} has anchor points, which have no sizes to fit. Leave --fit-anchors out. "
+                "`anchorkit fit` chooses their levels and input size."
+            )
+        images, jitter = divide(training, None, settings.seed), settings.jitter_for_fitting
+        fitted = fit_on(images, recipe, scale_jitter=jitter, seed=settings.seed, progress=progress)
         log(fitted.summary)
         for warning in fitted.warnings if team.leads else ():
             warnings.warn(warning, stacklevel=3)
@@ -229,9 +238,9 @@ def _prepared(
         if found.missed > _MANY_MISSED * found.boxes or found.covered < _FEW_COVERED * found.boxes:
             remedy = "Try a larger --image-size" if recipe.rule.test == "centre" else "Add --fit-anchors"
             warnings.warn(
-                f"These anchors suit the data badly: {percent(found.covered, found.boxes)} of the boxes are "
-                f"covered, and {percent(found.missed, found.boxes)} are missed, which training never sees. "
-                f"{remedy}, or see why with `anchorkit audit`.",
+                f"{POOR_ANCHORS}: {percent(found.missed, found.boxes)} of the boxes get no anchor, so training "
+                f"never sees them, and {percent(found.fallback, found.boxes)} get only one that fits them "
+                f"poorly. {remedy}, or see why with `anchorkit audit`.",
                 stacklevel=3,
             )
     return recipe

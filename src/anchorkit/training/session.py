@@ -17,6 +17,7 @@ from anchorkit.training.extra import require_extra
 from anchorkit.training.folder import RunFolder
 from anchorkit.training.hardware import enough_memory, join_team
 from anchorkit.training.loading import ModelSource, Names
+from anchorkit.training.loop import Pause
 from anchorkit.training.preparation import Log, Preparation, checked_settings
 
 _MAX_WORKERS = 8
@@ -55,6 +56,36 @@ def train(
         settings: fields of `Settings`, such as `epochs`, `backbone` and `fit_anchors`; and the keywords of
             `read_dataset`.
     """
+    named: dict[str, Any] = {
+        "out": out,
+        "weights": weights,
+        "config": config,
+        "names": names,
+        "image_size": image_size,
+    }
+    named |= {"resume": resume, "accept_changes": accept_changes, "device": device, "workers": workers}
+    return train_until(Pause(), data, recipe, log=log, progress=progress, **named, **settings)
+
+
+def train_until(
+    pause: Pause,
+    data: Dataset | StrPath,
+    recipe: Recipe | StrPath | None,
+    *,
+    out: StrPath,
+    weights: ModelSource | None = None,
+    config: StrPath | None = None,
+    names: Names = None,
+    image_size: Size | int | None = None,
+    resume: bool = False,
+    accept_changes: bool = False,
+    device: str | torch.device | None = None,
+    workers: int | None = None,
+    log: Log | None = None,
+    progress: Progress | None = None,
+    **settings: Any,
+) -> list[dict[str, float]]:
+    """`train`, which stops at the pause and leaves a checkpoint."""
     require_extra()
     folder, reading = RunFolder(out), _reading_options(settings, data)
     checked_settings(settings, None)  # checks them
@@ -89,8 +120,8 @@ def train(
                 loop = session.prepare(recipe, image_size, (weights, config, names), settings, accept_changes)
                 if workers is None:
                     workers = 0 if team.device.type == "cpu" else min(team.cores, _MAX_WORKERS)
-                if not loop.finished:
-                    loop.run(workers)
+                if not (loop.finished or pause.is_due(len(loop.state.history))):
+                    loop.run(workers, pause)
         except AnchorkitError:
             if team.leads and session.has_begun:
                 folder.abandon_if_empty()

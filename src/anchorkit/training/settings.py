@@ -9,6 +9,7 @@ from anchorkit.part import Count, Fraction, NonNegative, Part, Positive
 
 Precision = Literal["auto", "float32", "bfloat16", "float16"]
 ArchitectureName = Literal["retinanet", "faster-rcnn", "ssd", "yolov3", "yolov5", "decoupled"]
+Flip = Literal["none", "horizontal", "both"]
 Width = Annotated[int, msgspec.Meta(ge=8, le=2048, multiple_of=8)]
 
 
@@ -30,7 +31,7 @@ class Settings(Part):
     precision: Precision = "auto"
     seed: Annotated[int, msgspec.Meta(ge=0, le=2**32 - 1)] = 0
 
-    flip: Literal["none", "horizontal", "both"] = "horizontal"
+    flip: Flip = "horizontal"
     scale_jitter: Fraction = 0.25
     colour_jitter: Fraction = 0.2
     mosaic: Fraction | None = None  # by default, the architecture's
@@ -40,3 +41,8 @@ class Settings(Part):
     validate_every: Count = 1
     patience: Count | None = None
     max_detections: Count = 100
+
+    @property
+    def jitter_for_fitting(self) -> float:
+        """`scale_jitter` as `fit` takes it."""
+        return min(self.scale_jitter / (1 + self.scale_jitter), 0.5)

@@ -3,7 +3,8 @@ import pytest
 from support.fit_data import lognormal_sides, scattered
 
 from anchorkit.analysis.fitting.holdout import divide
-from anchorkit.analysis.fitting.judging import Matches, is_better, paired_gain
+from anchorkit.analysis.fitting.judging import Matches, is_better
+from anchorkit.analysis.statistics import paired_gain
 
 
 def test_one_box_an_image_gives_students_paired_interval():

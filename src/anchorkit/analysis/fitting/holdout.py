@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from anchorkit.data import Dataset
 
@@ -14,10 +15,19 @@ _USUAL_SHARE = 0.25
 
 
 class Division(NamedTuple):
+    whole: Dataset
     fitting: Dataset
     judging: Dataset
     held_out: bool
     description: str
+
+    @property
+    def units(self) -> NDArray[np.int64]:
+        """(G,) for each judging box, the group of those that are not independent of it.
+
+        That is its image. A handful of images would make any gain look like noise, so there it is itself.
+        """
+        return self.judging.box_images if self.held_out else np.arange(len(self.judging.boxes))
 
 
 def divide(dataset: Dataset, share: float | None, seed: int) -> Division:
@@ -29,7 +39,7 @@ def divide(dataset: Dataset, share: float | None, seed: int) -> Division:
             f"Too few images have boxes to hold any out ({len(usable)}; it takes {FEWEST_IMAGES}). "
             "Before and after are measured on the boxes that were fitted to, so new images may gain less."
         )
-        return Division(dataset, dataset, False, text)
+        return Division(dataset, dataset, dataset, False, text)
 
     splits = np.array(dataset.image_splits)[usable]
     for name in ("val", "test") if share is None else ():
@@ -44,4 +54,4 @@ def divide(dataset: Dataset, share: float | None, seed: int) -> Division:
         )
         judging, fitting = np.split(usable, [np.clip(count, _FEWEST_HELD_OUT, len(usable) - 1)])
         text = f"Fitted to {len(fitting):,} images, and measured on {len(judging):,} others chosen at random."
-    return Division(dataset.subset(np.sort(fitting)), dataset.subset(np.sort(judging)), True, text)
+    return Division(dataset, dataset.subset(np.sort(fitting)), dataset.subset(np.sort(judging)), True, text)

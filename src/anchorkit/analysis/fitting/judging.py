@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from anchorkit.analysis.audit import Audit
 from anchorkit.analysis.fitting.objective import Objective, matches_by_shape, shapes_of
 from anchorkit.analysis.fitting.sample import Sample, draw, every_box
+from anchorkit.analysis.statistics import Gain, paired_gain
 from anchorkit.data import Dataset
 from anchorkit.geometry.boxes import SIZE_BANDS, SIZE_EDGES
 from anchorkit.recipes.recipe import Recipe
@@ -17,6 +18,7 @@ from anchorkit.recipes.recipe import Recipe
 _LEAST_COVERAGE_GAIN, _LEAST_QUALITY_GAIN = 0.005, 0.01
 _NOTABLE_SHARE, _NOTABLE_BOXES = 0.03, 3  # of a group's coverage
 _NOTABLE_QUALITY, _NOTABLE_GROUP = 0.05, 10  # a fall in the mean, and the boxes that it takes to show one
+_NOTABLE_SHARING = 0.01  # of the boxes
 _GROUPS_NAMED = 5
 _SPARE_WORTH = 0.002  # shapes are spare if together they add less than this to the worth of a box
 _DRAWS = 20_000
@@ -28,16 +30,6 @@ class Matches(NamedTuple):
     rows: NDArray[np.int64]  # (N,) in the dataset
     covered: NDArray[np.float64]  # (N,) 0 or 1
     quality: NDArray[np.float64]  # (N,) from 0 to 1
-
-
-class Gain(NamedTuple):
-    """The change in a mean over boxes, and the half-width of its 95% interval."""
-
-    change: float
-    noise: float
-
-    def exceeds(self, least: float) -> bool:
-        return self.change > max(self.noise, least)
 
 
 def quality_name(recipe: Recipe) -> str:
@@ -58,18 +50,6 @@ def jittered_matches(dataset: Dataset, recipe: Recipe, scale_jitter: float, seed
     """Return the matches over the scales of training, of which an audit sees only one."""
     count = max(len(dataset.boxes), _DRAWS)
     return _closed_form(recipe, _drawn(dataset, recipe, count, scale_jitter, seed))
-
-
-def paired_gain(before: NDArray[np.float64], after: NDArray[np.float64], units: NDArray[np.int64]) -> Gain:
-    """Compare (N,) values of the same boxes. Those in one of the `units`, an image say, are dependent."""
-    _, units, sizes = np.unique(units, return_inverse=True, return_counts=True)
-    change, freedom = float(np.mean(after - before)), len(sizes) - 1
-    if not freedom:
-        return Gain(change, np.inf)
-    residuals = np.bincount(units, after - before) - change * sizes
-    error = np.sqrt(np.sum(residuals**2) * len(sizes) / freedom) / len(units)
-    student = 1.96 + 2.37 / freedom + 2.82 / freedom**2 + 5.55 / freedom**4  # t at 97.5%, to within 2%
-    return Gain(change, float(student * error))
 
 
 def is_better(before: Matches, after: Matches, units: NDArray[np.int64]) -> bool:
@@ -94,6 +74,16 @@ def losers(audit: Audit, before: Matches, after: Matches) -> Iterator[str]:
         yield from found[:_GROUPS_NAMED]
         if len(found) > _GROUPS_NAMED:
             yield f"In all, {len(found)} {kind} get worse. The audits before and after list every one."
+
+
+def more_sharing(before: Audit, after: Audit) -> Iterator[str]:
+    """Yield a warning if notably more boxes share an anchor."""
+    if after.sharing - before.sharing >= max(_NOTABLE_BOXES, _NOTABLE_SHARING * before.boxes):
+        yield (
+            f"More boxes share an anchor with another box: {before.sharing:,} → {after.sharing:,} of "
+            f"{before.boxes:,}. Such an anchor is pulled two ways, and can report only one of them. A finer "
+            "level or a larger input parts them: try --budget 1."
+        )
 
 
 def spare_anchors(dataset: Dataset, recipe: Recipe, scale_jitter: float, seed: int) -> Iterator[str]:

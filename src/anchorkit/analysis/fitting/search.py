@@ -73,7 +73,9 @@ def fit_anchors(
         search.evolve(step_size, round(_GENERATIONS * effort**0.5))
         search.descend(sweeps=6)
         report("Fitting", done, stages)
-    return recipe.replace(generator=search.space.generator(search.point))
+    return recipe.replace(
+        generator=search.space.generator(search.point), fitted_size=recipe.resize.input_size
+    )
 
 
 def load_inputs(data: Dataset | StrPath, recipe: RecipeSource) -> tuple[Dataset, Recipe]:

@@ -246,7 +246,7 @@ def spaces(recipe: Recipe, anchors_per_cell: int | None) -> list[Space]:
         if count is not None:
             if count < 4 or count % 2:
                 raise AnchorkitError(
-                    f"SSD cannot have {count} anchors a cell: it has two squares, and a wide and a tall "
+                    f"SSD cannot have {count} anchors per cell: it has two squares, and a wide and a tall "
                     "prior for each ratio. Give an even number from 4."
                 )
             ratios = [np.log(np.arange(2, count // 2 + 1))] * len(ratios)
@@ -262,8 +262,8 @@ def spaces(recipe: Recipe, anchors_per_cell: int | None) -> list[Space]:
         return [ShapeSpace(recipe, shapes, counts)]
     if getattr(generator, "is_points", False):
         raise AnchorkitError(
-            f"The recipe {recipe.name!r} has anchor points, which have no sizes to fit. Run anchorkit audit, "
-            "which measures a larger input and a finer level."
+            f"The recipe {recipe.name!r} has anchor points, which have no sizes to fit. Leave the count of "
+            "anchors out: fit then moves the levels and the input size."
         )
     raise AnchorkitError(
         f"Anchors from a {type(generator).__name__} cannot be fitted. "

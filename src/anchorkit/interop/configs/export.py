@@ -7,7 +7,14 @@ import torch
 
 from anchorkit.errors import AnchorkitError, suggest
 from anchorkit.geometry.grid import Level
-from anchorkit.interop.configs import darknet, detectron2_export, mmdet_export, torchvision, yolov5_export
+from anchorkit.interop.configs import (
+    darknet,
+    detectron2_export,
+    mmdet_export,
+    torchvision,
+    ultralytics_export,
+    yolov5_export,
+)
 from anchorkit.interop.configs.load import load_recipe
 from anchorkit.recipes.recipe import Recipe
 
@@ -16,6 +23,7 @@ _WRITERS = {
     "torchvision": torchvision.export,
     "mmdet": mmdet_export.export,
     "yolov5": yolov5_export.export,
+    "ultralytics": ultralytics_export.export,
     "darknet": darknet.export,
 }
 _NOISE = 0.005  # pixels; float32 alone moves an edge by less
@@ -28,7 +36,7 @@ def export_config(recipe: Recipe | str | os.PathLike[str], to: str) -> str:
     that says what to change if it cannot express them or their assignment.
 
     Args:
-        to: "detectron2", "torchvision", "mmdet", "yolov5" or "darknet".
+        to: "detectron2", "torchvision", "mmdet", "yolov5", "ultralytics" or "darknet".
     """
     target = to.lower().replace("mmdetection", "mmdet")
     if target not in _WRITERS:
@@ -52,6 +60,13 @@ def export_config(recipe: Recipe | str | os.PathLike[str], to: str) -> str:
         f"# Recipe: {name}\n"
         f"# Resize: {' '.join(repr(recipe.resize).split())}\n{text}"
     )
+
+
+def export_target(recipe: Recipe) -> str | None:
+    """Return the recipe's own framework, if there is an export of its kind of anchors to it."""
+    has_points = getattr(recipe.generator, "is_points", False)
+    fits = recipe.framework in _WRITERS and has_points == (recipe.framework == "ultralytics")
+    return recipe.framework if fits else None
 
 
 def _differences(ours: Recipe, theirs: Recipe, target: str) -> list[str]:

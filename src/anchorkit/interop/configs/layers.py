@@ -87,11 +87,11 @@ def head_strides(config: Section, layers: list[Layer]) -> list[int]:
     return found
 
 
-def check_levels(config: Section, strides: list[int]) -> None:
+def check_levels(config: Section, strides: list[int], *, has_size: bool = False) -> None:
     """Refuse two levels of one stride, and say where a model was probably made for a larger input."""
     if len(set(strides)) < len(strides):
         raise AnchorkitError(f"the strides are {strides}. Give each level its own stride.")
-    if max(strides) > 32:
+    if max(strides) > 32 and not has_size:
         config.notes.append(
             "The file holds no input size, so the recipe takes the trainer's default of 640. The released P6 "
             "models use 1280; give the image size if yours does."

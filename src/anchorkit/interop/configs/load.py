@@ -15,6 +15,7 @@ from anchorkit.interop.configs.layers import in_lower_case, read_layers
 from anchorkit.interop.configs.pickled import is_checkpoint, read_checkpoint
 from anchorkit.interop.configs.python_config import read_python_config
 from anchorkit.interop.configs.section import Section
+from anchorkit.recipes.coherence import warn_of_other_size
 from anchorkit.recipes.file import VERSION_KEY, recipe_from_document
 from anchorkit.recipes.presets import preset, presets
 from anchorkit.recipes.recipe import Recipe
@@ -63,7 +64,9 @@ def load_recipe(source: str | os.PathLike[str] | Recipe) -> Recipe:
     document = load_yaml(path, detectron2.Loader)
     keys = {str(key).lower() for key in document} if isinstance(document, dict) else set()
     if keys & {VERSION_KEY, "generator", "assigner"}:
-        return recipe_from_document(document, path)
+        recipe = recipe_from_document(document, path)
+        warn_of_other_size(recipe.fitted_size, recipe.resize)
+        return recipe
     if keys & {"anchors", "backbone", "head"}:
         return _converted(_from_model_yaml, document, path)
     if keys & {"model", "_base_"}:

@@ -11,7 +11,7 @@ from anchorkit.interop.configs.writing import Export, block, literal
 from anchorkit.recipes.recipe import Recipe
 
 _RETINANET = """\
-# Pass it to the constructor, which sizes the head for its {count} anchors a cell:
+# Pass it to the constructor, which sizes the head for its {count} anchors per cell:
 #   from torchvision.models.detection import RetinaNet
 #   model = RetinaNet(backbone, num_classes, anchor_generator=anchor_generator,
 #                     bg_iou_thresh={low}, fg_iou_thresh={high},
@@ -28,7 +28,7 @@ _RETINANET = """\
 #   model.head.regression_head.bbox_reg = new.regression_head.bbox_reg
 """
 _FASTER_RCNN = """\
-# Pass it to the constructor, which sizes the head for its {count} anchors a cell:
+# Pass it to the constructor, which sizes the head for its {count} anchors per cell:
 #   from torchvision.models.detection import FasterRCNN
 #   model = FasterRCNN(backbone, num_classes, rpn_anchor_generator=anchor_generator,
 #                      rpn_bg_iou_thresh={low}, rpn_fg_iou_thresh={high},
@@ -42,7 +42,7 @@ _FASTER_RCNN = """\
 #   model.rpn.head.cls_logits, model.rpn.head.bbox_pred = new.cls_logits, new.bbox_pred
 """
 _SSD = """\
-# Pass it to the constructor, which sizes the head for its {counts} anchors a cell:
+# Pass it to the constructor, which sizes the head for its {counts} anchors per cell:
 #   from torchvision.models.detection.ssd import SSD
 #   model = SSD(backbone, anchor_generator, ({width}, {height}), num_classes, iou_thresh={high})
 # A ready-made model, such as ssd300_vgg16() or ssdlite320_mobilenet_v3_large(), needs a new head as well:

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from anchorkit.errors import AnchorkitError
 from anchorkit.geometry.points import AnchorPoints
+from anchorkit.geometry.resize import Side
 from anchorkit.interop.configs.layers import Layer, check_levels, head_strides
 from anchorkit.interop.configs.section import Section
 from anchorkit.part import Count
@@ -37,11 +38,14 @@ def to_recipe(config: Section, layers: list[Layer]) -> Recipe:
         config.note("anchors", f"{head.module} is not given them, so the recipe has anchor points.")
 
     strides = head_strides(config, layers)
-    check_levels(config, strides)
+    size = config.get("imgsz", Side, 0)  # Our export's own key, which Ultralytics passes over.
+    check_levels(config, strides, has_size=bool(size))
     always_two_heads = head.kind == "v10detect"  # It reads neither key.
     two_heads = always_two_heads or config.get("end2end", bool, False)
     bins = 16 if always_two_heads else config.get("reg_max", Count, 16)
-    return with_points(strides, bins, two_heads).replace(num_classes=config.get("nc", Count))
+    return with_points(strides, bins, two_heads).replace(
+        num_classes=config.get("nc", Count), image_size=size or None
+    )
 
 
 def check_head(module: str) -> None:

@@ -19,6 +19,36 @@ class Export(NamedTuple):
     notes: tuple[str, ...] = ()  # warnings
 
 
+class Rows:
+    """The layers of a YOLO model YAML."""
+
+    def __init__(self) -> None:
+        self._rows: list[str] = []
+
+    def add(self, module: str, *arguments: Any, sources: Any = -1, repeats: int = 1) -> int:
+        """Append a layer, and return its number."""
+        self._rows.append(f"  - [{sources}, {repeats}, {module}, [{', '.join(map(str, arguments))}]]")
+        return len(self._rows) - 1
+
+    def lines(self, last_of_backbone: int) -> list[str]:
+        return [
+            "backbone:",
+            *self._rows[: last_of_backbone + 1],
+            "head:",
+            *self._rows[last_of_backbone + 1 :],
+        ]
+
+
+def pyramid(strides: tuple[int, ...]) -> list[int]:
+    """Return the strides of the stages of a YOLO backbone that has maps of these `strides`."""
+    stages = [2**level for level in range(2, 9) if 2**level <= max(32, *strides)]
+    if [stride for stride in stages if stride in strides] != list(strides):
+        raise AnchorkitError(
+            f"its strides are among 4, 8, 16 and so on to 256, unlike {list(strides)}. Change strides."
+        )
+    return stages
+
+
 def literal(value: Any) -> str:
     """Return nested numbers as text that Python and YAML both read back exactly."""
     if isinstance(value, list | tuple):
@@ -40,11 +70,11 @@ def generator_of(recipe: Recipe, kind: type[Generator], instead: str) -> Generat
 
 
 def anchors_per_cell(generator: AnchorGenerator) -> int:
-    """Return the count of anchors a cell, for a target whose head is the same on all levels."""
+    """Return the count of anchors per cell, for a target whose head is the same on all levels."""
     counts = generator.anchors_per_cell
     if len(set(counts)) > 1:
         raise AnchorkitError(
-            f"its head needs as many anchors a cell on every level, not {list(counts)}. Make them equal."
+            f"its head needs as many anchors per cell on every level, not {list(counts)}. Make them equal."
         )
     return counts[0]
 

@@ -1,11 +1,9 @@
 """A recipe's anchors as keys for YOLOv5's model YAML, with the layers that other strides need."""
 
-from typing import Any
-
 from anchorkit.assign.yolo import SideRatioAssigner
 from anchorkit.errors import AnchorkitError
 from anchorkit.interop.configs import writing, yolov5
-from anchorkit.interop.configs.writing import Export, literal
+from anchorkit.interop.configs.writing import Export, Rows, literal
 from anchorkit.recipes.recipe import Recipe
 
 _USUAL_STRIDES = 8, 16, 32
@@ -47,16 +45,8 @@ def export(recipe: Recipe) -> Export:
 
 def _network(strides: tuple[int, ...]) -> list[str]:
     """Return the lines of a backbone and a path-aggregation neck that give maps of these strides."""
-    pyramid = [2**level for level in range(2, 9) if 2**level <= max(32, *strides)]
-    if [stride for stride in pyramid if stride in strides] != list(strides):
-        raise AnchorkitError(
-            f"its strides are among 4, 8, 16 and so on to 256, unlike {list(strides)}. Change strides."
-        )
-    rows: list[str] = []
-
-    def add(module: str, *arguments: Any, sources: Any = -1, repeats: int = 1) -> int:
-        rows.append(f"  - [{sources}, {repeats}, {module}, [{', '.join(map(str, arguments))}]]")
-        return len(rows) - 1
+    pyramid, rows = writing.pyramid(strides), Rows()
+    add = rows.add
 
     # Down to stride 32, the backbone's layers are numbered and sized as in the released weights.
     width = {stride: min(32 * stride, _WIDEST) for stride in pyramid}
@@ -81,5 +71,5 @@ def _network(strides: tuple[int, ...]) -> list[str]:
     add("Detect", "nc", "anchors", sources=[outputs[stride] for stride in strides])
     return [
         "# These layers give those strides. If your model's already do, keep its own.",
-        *("backbone:", *rows[: top + 1], "head:", *rows[top + 1 :]),
+        *rows.lines(top),
     ]

@@ -115,7 +115,7 @@ def anchors_under_head(
         built_for = [view.shape[2] for view in predictions.logit_maps] if predictions.grid_sizes else "others"
         call = new_head.format(channels=[level.shape[1] for level in features], counts=counts)
         raise AnchorkitError(
-            f"The anchor generator gives {counts} anchors a cell, but the head was built for {built_for}. "
+            f"The anchor generator gives {counts} anchors per cell, but the head was built for {built_for}. "
             f"Rebuild the head, as {call}."
         )
     return anchors

@@ -80,7 +80,7 @@ def places(maps: Maps) -> Table:
 
 @functools.lru_cache(256)
 def _measure(shapes: tuple[tuple[int, int], ...], height: int) -> tuple[Table, int, int]:
-    """Return each map's first tile, first anchor, cells and anchors a cell, and all tiles and anchors."""
+    """Return each map's first tile, first anchor, cells and anchors per cell, and all tiles and anchors."""
     rows, tiles, anchors = [], 0, 0
     for cells, per_cell in shapes:
         rows.append(_encode((tiles, anchors, cells, per_cell)))

@@ -1,0 +1,1 @@
+"""Choosing a recipe: geometry makes a short list, and short trainings decide."""
