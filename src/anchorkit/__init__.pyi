@@ -81,6 +81,7 @@ from .recipes.presets import presets as presets
 from .recipes.recipe import Recipe as Recipe
 from .recipes.recipe import TrainingProposals as TrainingProposals
 from .training.detector import Detector as Detector
+from .training.judging import evaluate as evaluate
 from .training.loading import load_model as load_model
 from .training.loading import load_run as load_run
 from .training.prediction import Run as Run

@@ -6,6 +6,7 @@ MAX_IMAGE_PIXELS = 170_000_000  # Just under the point where Pillow itself refus
 
 MAX_DATASET_BYTES = 2 * 2**30
 MAX_EXPORT_BYTES = 256 * 2**20  # For files that are held whole as objects, at many times their size.
+MAX_RESULTS_BYTES = 512 * 2**20
 MAX_LABEL_BYTES = 32 * 2**20
 MAX_GZIP_RATIO = 200
 MAX_FOLDER_FILES = 5_000_000

@@ -7,9 +7,10 @@ from PIL import Image
 from support.shapes import COLOURS, STILL, small_recipe, write_shapes
 
 import anchorkit as ak
+from anchorkit.analysis.evaluation.detected import evaluation_splits, part_of
 from anchorkit.training.batches import Batches
 from anchorkit.training.settings import Settings
-from anchorkit.training.splits import evaluation_split, training_and_validation
+from anchorkit.training.splits import training_and_validation
 
 
 @pytest.mark.parametrize("resize", [ak.ShortSide(48, 80), ak.Letterbox((64, 64)), ak.Stretch((64, 48))])
@@ -85,5 +86,6 @@ def test_validation_is_the_datasets_own_or_a_seeded_share_but_never_the_test_spl
     ("splits", "chosen"), [(["train", "val", "test"], "test"), (["train", "val"], "val"), (["", ""], "all")]
 )
 def test_evaluation_prefers_test_and_then_val(splits, chosen):
-    dataset, name = evaluation_split(with_splits(splits))
+    name = evaluation_splits(with_splits(splits))[0]
+    dataset = part_of(with_splits(splits), name)
     assert (name, len(dataset)) == (chosen, 2 if chosen == "all" else 1)

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from anchorkit import notebook
 from anchorkit.analysis import causes
 from anchorkit.analysis.advice import Advice, advise
+from anchorkit.analysis.ceiling import Ceiling, ceiling_of
 from anchorkit.analysis.models import RecipeSource, predictor_for, recipe_of
 from anchorkit.analysis.outcomes import COVERED, MISSED, VERDICTS, Outcomes, Progress, measure
 from anchorkit.analysis.rules import covered_means
@@ -128,6 +129,11 @@ class Audit:
     def crowded_out(self) -> int:
         """The fewest boxes that get no positive because others need the same candidates."""
         return int(self._outcomes.crowded_out.sum())
+
+    @cached_property
+    def ceiling(self) -> Ceiling:
+        """The boxes that even a perfect model cannot report: `over_cap` and `nms_merged`."""
+        return ceiling_of(self.dataset, self.recipe)
 
     @property
     def mean_best_iou(self) -> float:
@@ -318,6 +324,8 @@ class Audit:
             "sharing": self.sharing,
             "crowded_out": self.crowded_out,
             "too_large": int(self.too_large.sum()),
+            "over_cap": self.ceiling.over_cap,
+            "nms_merged": self.ceiling.nms_merged,
             "anchors_per_image": self.anchors_per_image,
             **{key: {name: asdict(row) for name, row in table.items()} for key, table in tables.items()},
             "by_cause": self.by_cause,

@@ -28,7 +28,7 @@ def paired_gain(before: NDArray[np.float64], after: NDArray[np.float64], units: 
 
 
 def unpaired_gain(before: ArrayLike, after: ArrayLike) -> Gain:
-    """Compare two independent samples, such as the AP of each seed, by Student's test with pooled variance."""
+    """Compare two independent samples, such as each seed's AP, by Student's test with pooled variance."""
     old, new = np.asarray(before, np.float64), np.asarray(after, np.float64)
     change, freedom = float(new.mean() - old.mean()), len(old) + len(new) - 2
     if freedom < 1:

@@ -18,7 +18,7 @@ from anchorkit.cli.options import (
     ImageSize,
     open_recipe,
 )
-from anchorkit.cli.train import SettingOptions
+from anchorkit.cli.train import DEFAULTS, SettingOptions
 from anchorkit.errors import AnchorkitError
 from anchorkit.training.extra import require_extra
 
@@ -42,7 +42,7 @@ def compare(
     as_json: Annotated[bool, Parameter(name="--json", show_default=False)] = False,
     weights: Path | None = None,
     devices: Devices = None,
-    settings: SettingOptions = SettingOptions(),
+    settings: SettingOptions = DEFAULTS,
     reading: DataOptions = AS_FOUND,
 ) -> None:
     """Train each recipe with each seed, and say whether their validation AP differs by more than noise.

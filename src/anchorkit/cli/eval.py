@@ -1,34 +1,53 @@
 """anchorkit eval"""
 
 import json
-from typing import Annotated, Any
+import shlex
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Annotated
 
 from cyclopts import Parameter
-from rich.console import Console
-from rich.table import Column, Table
 
 from anchorkit.cli.console import progress_bar, say
 from anchorkit.cli.options import (
     AS_FOUND,
     BESIDE_IT,
+    RECIPE_HELP,
+    Changes,
     Data,
     DataOptions,
     Device,
     ImageSize,
-    ModelArgument,
     ModelOptions,
     NmsThreshold,
+    check_outputs,
+    open_recipe,
     parse_size,
 )
-from anchorkit.text import counted, printable
+from anchorkit.errors import AnchorkitError
+from anchorkit.files import write_atomically
+from anchorkit.text import counted
 
 
 def evaluate(
-    run: ModelArgument,
+    run: Annotated[
+        Path,
+        Parameter(
+            help="The folder that train wrote, darknet's .weights, a YOLOv5 .pt, or COCO results as .json."
+        ),
+    ],
     data: Data,
     /,
     *,
+    recipe: Annotated[
+        str | None, Parameter(help=f"What it was trained with; by default a model's own. {RECIPE_HELP}")
+    ] = None,
+    changes: Changes = None,
+    against: Path | None = None,
+    score_threshold: float | None = None,
     as_json: Annotated[bool, Parameter(name="--json", show_default=False)] = False,
+    report: Path | None = None,
+    boxes: Path | None = None,
     max_detections: int | None = None,
     image_size: ImageSize = None,
     nms_threshold: NmsThreshold = None,
@@ -36,41 +55,72 @@ def evaluate(
     reading: DataOptions = AS_FOUND,
     model: ModelOptions = BESIDE_IT,
 ) -> None:
-    """Measure a model's COCO AP on the test split, or else val, or else all images.
+    """Measure COCO AP on the test split, or else val, or else all images, and say why each miss is missed.
 
     Args:
-        as_json: Print the metrics as JSON.
+        against: Another model or results file, to compare with on the same images.
+        score_threshold: A box is found by a detection that scores this or more. By default that of best F1.
+        as_json: Print the results as JSON.
+        report: Write an HTML report to this file.
+        boxes: Write every labelled box, with its outcome, to this CSV file.
         max_detections: The most that an image gives. By default the run's, which is 100 unless raised.
     """
-    size, opened = parse_size(image_size), model.open(run, device)
+    size = parse_size(image_size)
+    if changes and not recipe:
+        raise AnchorkitError(
+            "--set changes the --recipe that is audited, so give one. A model's limits have options of "
+            "their own, such as --nms-threshold."
+        )
+    check_outputs([report, boxes], filter(None, [run, data, against, recipe]))
+    from anchorkit.analysis.evaluation.findings import Subject
+    from anchorkit.training import judging
+
+    def opened(path: Path, options: ModelOptions) -> judging.Source:
+        return path if judging.is_results(path) else options.open(path, device)
+
+    source, other = opened(run, model), against and opened(against, BESIDE_IT)
     dataset = reading.read(data)
+    check_outputs([report, boxes], [], dataset)
     with progress_bar() as progress:
-        scores = opened.evaluate(
+        result = judging.evaluate(
+            source,
             dataset,
+            recipe=open_recipe(recipe, changes=changes) if recipe else None,
+            against=other,
             split=reading.split,
+            score_threshold=score_threshold,
             max_detections=max_detections,
             image_size=size,
             nms_threshold=nms_threshold,
             progress=progress,
         )
-    where = "all splits" if scores["split"] == "all" else f"the {scores['split']} split"
-    say(f"Evaluated on {where}: {counted(scores['images'], 'image')}.")
+    own_recipe = [recipe or model.config or run, *(word for one in changes or () for word in ("--set", one))]
+    own_recipe += _options({"image_size": image_size if judging.is_results(run) else None})
+    words = [run, *_options(asdict(model))], [data, *_options(asdict(reading) | {"split": None})], own_recipe
+    result = replace(result, subject=Subject(*(shlex.join(map(str, part)) for part in words)))
+
+    split, names = result.judged.detected.split, (run.absolute().name, data.absolute().name)
+    where = "all splits" if split == "all" else f"the {split} split"
+    say(f"Evaluated on {where}: {counted(len(result.judged.dataset), 'image')}.")
+    if boxes:
+        from anchorkit.report.evaluation.boxes import outcomes_csv
+
+        write_atomically(boxes, outcomes_csv(result))
+        say(f"Wrote {boxes}")
+    if report:
+        from anchorkit.report.evaluation.page import evaluation_page
+
+        write_atomically(report, evaluation_page(result, *names))
+        say(f"Wrote {report}")
     if as_json:
-        print(json.dumps(scores, indent=2))
+        print(json.dumps(result.to_dict(), indent=2))
     else:
-        Console(markup=False, emoji=False, highlight=False).print(_table(scores))
+        from anchorkit.report.blocks import print_blocks
+        from anchorkit.report.evaluation.terminal import evaluation_blocks
+
+        print_blocks(evaluation_blocks(result))
 
 
-def _table(scores: dict[str, Any]) -> Table:
-    keys = "AP", "AP50", "AP75"
-    table = Table(
-        Column(overflow="fold"), *(Column(key, justify="right") for key in keys), box=None, pad_edge=False
-    )
-    sizes = [(f"{size} boxes", {"AP": scores[f"AP_{size}"]}) for size in ("small", "medium", "large")]
-    for group in ([("all", scores)], sizes, scores["per_class"].items()):
-        if table.rows:
-            table.add_row()
-        for name, row in group:
-            cells = ("-" if row[key] is None else f"{row[key]:.3f}" for key in keys if key in row)
-            table.add_row(printable(name), *cells)
-    return table
+def _options(values: dict[str, object]) -> list[str]:
+    given = {name.replace("_", "-"): value for name, value in values.items() if value is not None}
+    return [word for name, value in given.items() for word in (f"--{name}", str(value))]

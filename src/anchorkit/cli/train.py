@@ -80,6 +80,9 @@ class SettingOptions:
         return {name: value for name, value in dataclasses.asdict(self).items() if value is not None}
 
 
+DEFAULTS = SettingOptions()
+
+
 def train(
     data: Data,
     /,
@@ -95,7 +98,7 @@ def train(
     accept_changes: bool = False,
     device: Device = None,
     workers: int | None = None,
-    settings: SettingOptions = SettingOptions(),
+    settings: SettingOptions = DEFAULTS,
     reading: DataOptions = AS_FOUND,
     model: ModelOptions = BESIDE_IT,
 ) -> None:

@@ -19,6 +19,8 @@ SEGMENTS = {
     "covered": ("█", "green"),
     "fallback": ("▒", "yellow"),
     "missed": ("·", "red"),
+    "found": ("█", "green"),
+    "undetected": ("·", "red"),
     "amount": ("█", "blue"),
 }
 _BAR_WIDTH, _WIDTH_FOR_BARS, _WIDEST = 16, 100, 110

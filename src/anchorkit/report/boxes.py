@@ -2,7 +2,8 @@
 
 import csv
 import io
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain
 
 import numpy as np
 
@@ -22,18 +23,22 @@ _DETAILS = np.array(["", _CROWDED, _TOO_LARGE, f"{_CROWDED}; {_TOO_LARGE}"], obj
 
 
 def boxes_csv(audits: Sequence[Audit]) -> bytes:
-    """Return the file: UTF-8 with a BOM, without which spreadsheets garble names in other scripts."""
+    return csv_file(_COLUMNS, chain(*map(_box_rows, audits), _skipped_rows(audits[0])))
+
+
+def csv_file(columns: Iterable[str], rows: Iterable[Sequence[object]]) -> bytes:
+    """Return UTF-8 with a BOM, without which spreadsheets garble names in other scripts."""
     content = io.BytesIO()
     with io.TextIOWrapper(content, "utf-8-sig", newline="") as text:
-        writer = csv.writer(text)
-        writer.writerow(_COLUMNS)
-        for audit in audits:
-            writer.writerows(_box_rows(audit))
-        for record in audits[0].dataset.skipped:
-            cells = "", record.image, record.location, "", "skipped", record.reason, "", record.detail
-            writer.writerow([*map(inert, cells), *[""] * (len(_COLUMNS) - len(cells))])
+        csv.writer(text).writerows(chain([columns], rows))
         text.flush()
         return content.getvalue()
+
+
+def _skipped_rows(audit: Audit) -> Iterator[Sequence[object]]:
+    for record in audit.dataset.skipped:
+        cells = "", record.image, record.location, "", "skipped", record.reason, "", record.detail
+        yield [*map(inert, cells), *[""] * (len(_COLUMNS) - len(cells))]
 
 
 def _box_rows(audit: Audit) -> Iterator[Sequence[object]]:

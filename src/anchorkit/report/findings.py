@@ -16,6 +16,15 @@ from anchorkit.text import counted, percent, printable
 _ANCHORS_NAMED = 6
 _NEGLIGIBLE, _MANY_MISSED, _MANY_FALLBACKS = 0.01, 0.05, 0.5  # shares of the boxes
 
+# What each framework calls the cap and the NMS threshold.
+_LIMIT_NAMES = {
+    "detectron2": ("Detectron2", "TEST.DETECTIONS_PER_IMAGE", "NMS_THRESH_TEST"),
+    "torchvision": ("torchvision", "detections_per_img", "nms_thresh"),
+    "mmdet": ("MMDetection", "max_per_img", "nms.iou_threshold"),
+    "yolov5": ("YOLOv5", "--max-det", "--iou-thres"),
+    "ultralytics": ("Ultralytics", "max_det", "iou"),
+}
+
 BEST_IOU = "each box's overlap with its closest anchor, from 0 to 1, on average"
 
 
@@ -104,6 +113,7 @@ def remarks(audit: Audit) -> Iterator[str]:
             f"{counted(audit.sharing, 'box')} ({percent(audit.sharing, audit.boxes)}) share an anchor with "
             "another box, which pulls that anchor's outputs two ways."
         )
+    yield from _ceiling(audit)
     if audit.advice:
         yield from _best_remedy(audit.advice)
 
@@ -119,6 +129,33 @@ def _weight(audit: Audit) -> Iterator[str]:
         yield "That may cost a little. After training, `anchorkit eval` tells whether these boxes go unfound."
     elif missed + fallback:
         yield "That is too few to matter."
+
+
+def _ceiling(audit: Audit) -> Iterator[str]:
+    """Yield what inference loses whatever the model, and the settings that free it."""
+    ceiling, names = audit.ceiling, _LIMIT_NAMES.get(str(audit.recipe.framework))
+
+    def advice(count: int, option: str, which: int) -> str:
+        if count < _NEGLIGIBLE * audit.boxes:
+            return "That is too few to matter."
+        theirs = f" ({names[which]} in {names[0]})" if names else ""
+        return f"Give `anchorkit eval` and `predict` {option}{theirs}."
+
+    if ceiling.over_cap:
+        yield (
+            f"An image may give {ceiling.cap:,} detections, so even a perfect model cannot report "
+            f"{counted(ceiling.over_cap, 'box')} ({percent(ceiling.over_cap, audit.boxes)}). "
+        ) + advice(ceiling.over_cap, f"--max-detections {ceiling.freeing_cap}", 1)
+    if ceiling.nms_merged:
+        yield (
+            f"NMS, which removes detections that overlap by an IoU above {ceiling.nms_threshold:g}, would "
+            f"drop {counted(ceiling.nms_merged, 'box')} ({percent(ceiling.nms_merged, audit.boxes)}) even if "
+            "all were found. "
+        ) + (
+            advice(ceiling.nms_merged, f"--nms-threshold {ceiling.freeing_threshold}", 2)
+            if ceiling.freeing_threshold or ceiling.nms_merged < _NEGLIGIBLE * audit.boxes
+            else "Many nearly coincide, so no --nms-threshold frees them: look for objects labelled twice."
+        )
 
 
 def _limits_of_points(audit: Audit) -> Iterator[str]:

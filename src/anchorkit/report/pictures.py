@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
+from PIL import Image
 
 from anchorkit.analysis.audit import Audit
 from anchorkit.analysis.outcomes import VERDICTS
@@ -65,15 +66,22 @@ def _drawing(audit: Audit, image: int) -> dict[str, Layer]:
 
 
 def _photo(dataset: Dataset, image: int) -> str | None:
+    photo = photo_of(dataset, image)
+    if photo:
+        photo.thumbnail((_PHOTO_SIDE, _PHOTO_SIDE))
+    return photo and data_url(photo)
+
+
+def photo_of(dataset: Dataset, image: int) -> Image.Image | None:
     path = dataset.image_paths[image]
-    if path is None:
-        return None
     try:
-        photo = open_image(path)
+        return path and open_image(path)
     except AnchorkitError as error:
         warnings.warn(f"{error} The report draws its boxes without it.", stacklevel=2)
         return None
-    photo.thumbnail((_PHOTO_SIDE, _PHOTO_SIDE))
+
+
+def data_url(photo: Image.Image) -> str:
     jpeg = io.BytesIO()
     photo.save(jpeg, "JPEG", quality=80)
     return f"data:image/jpeg;base64,{base64.b64encode(jpeg.getvalue()).decode()}"

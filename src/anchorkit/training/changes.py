@@ -5,8 +5,8 @@ from collections import Counter
 from typing import Any
 
 from anchorkit.data import Dataset
+from anchorkit.data.class_names import listed
 from anchorkit.text import counted
-from anchorkit.training.class_names import listed
 
 Listing = list[tuple[str, str]]
 """Each image's name, and a digest of its boxes."""

@@ -99,7 +99,7 @@ class Detector(nn.Module):
             each image's "boxes" (k, 4) xyxy input pixels, "scores" (k,) and "labels" (k,).
         """
         if targets is None:
-            return self._detect(images, image_sizes, self.recipe)
+            return self._detect(images, image_sizes, [self.recipe])[0]
         levels, predictions, anchors = self._first_stage(images)
         losses = self.recipe.loss(
             predictions, anchors, targets, progress=progress, account=self.account if self.training else None
@@ -116,16 +116,17 @@ class Detector(nn.Module):
         """Return the first stage's raw outputs for the images that `forward` takes."""
         return self._first_stage(images)[1]
 
-    def _detect(self, images: Tensor, image_sizes: Sequence[Size] | None, recipe: Recipe) -> Detections:
-        """Detect under `recipe`, which may differ from the detector's own in its thresholds and caps."""
+    def _detect(
+        self, images: Tensor, image_sizes: Sequence[Size] | None, recipes: Sequence[Recipe]
+    ) -> list[Detections]:
+        """Run the network once, and detect under each recipe. They differ from its own in their limits."""
         levels, predictions, anchors = self._first_stage(images)
         sizes = [anchors.image_size] * len(images) if image_sizes is None else image_sizes
-        found = recipe.detect(predictions, anchors, sizes)
-        if recipe.box_head:
-            proposals = [image["boxes"] for image in found]
-            logits, deltas = self._second_stage(levels, proposals)
-            return recipe.box_head.detect(logits, deltas, proposals, sizes)
-        return found
+        if not recipes[0].box_head:
+            return [recipe.detect(predictions, anchors, sizes) for recipe in recipes]
+        proposals = [image["boxes"] for image in recipes[0].detect(predictions, anchors, sizes)]
+        logits, deltas = self._second_stage(levels, proposals)
+        return [head.detect(logits, deltas, proposals, sizes) for one in recipes if (head := one.box_head)]
 
     @property
     def _region_head(self) -> Any:

@@ -1,4 +1,4 @@
-"""COCO's average precision, in the pixels of the original images."""
+"""A detector's detections in a dataset, in the pixels of the original images, and their AP."""
 
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
@@ -10,17 +10,17 @@ from numpy.typing import NDArray
 from PIL import Image
 from torch import Tensor
 
+from anchorkit.analysis.evaluation.detected import Detected
+from anchorkit.analysis.evaluation.matching import Detections, match
+from anchorkit.analysis.evaluation.precision import coco_metrics
 from anchorkit.analysis.outcomes import Progress
 from anchorkit.analysis.pixels import open_dataset_image
 from anchorkit.data import Dataset
+from anchorkit.data.class_names import listed, same_classes
 from anchorkit.errors import AnchorkitError
 from anchorkit.recipes.recipe import Recipe
-from anchorkit.training.class_names import listed, same_classes
 from anchorkit.training.detector import Detector
 from anchorkit.training.inference import detect_in_images, with_limits
-
-_IOU_50, _IOU_75 = 0, 5
-_SIZES = {"AP_small": 1, "AP_medium": 2, "AP_large": 3}
 
 Rows = NDArray[np.float64]
 """(n, 7) detections: the image's index, x, y, width, height, score, and the dataset's label."""
@@ -69,14 +69,14 @@ def match_classes(
 
 def detect_in_dataset(
     detector: Detector,
-    recipe: Recipe,
+    recipes: Sequence[Recipe],
     dataset: Dataset,
     indices: Sequence[int],
     labels: NDArray[np.int64],
     dtype: torch.dtype = torch.float32,
     progress: Progress | None = None,
-) -> tuple[Rows, dict[int, str]]:
-    """Return the detections in these images, and what is wrong with each image that could not be read."""
+) -> tuple[list[Rows], dict[int, str]]:
+    """Return the detections in these images under each recipe, and what is wrong with any unreadable image."""
     opened: list[tuple[int, tuple[int, int]]] = []
     problems = {}
 
@@ -93,11 +93,12 @@ def detect_in_dataset(
                 opened.append((index, image.size))
                 yield image
 
-    rows = [np.zeros((0, 7))]
-    for number, found in enumerate(detect_in_images(detector, recipe, images(), dtype)):
+    rows = [[np.zeros((0, 7))] for _ in recipes]
+    for number, found in enumerate(detect_in_images(detector, recipes, images(), dtype)):
         index, file_size = opened[number]
-        rows.append(_as_rows(found, index, dataset.image_sizes[index, ::-1] / file_size, labels))
-    return np.concatenate(rows), problems
+        for own, under_one in zip(rows, found, strict=True):
+            own.append(_as_rows(under_one, index, dataset.image_sizes[index, ::-1] / file_size, labels))
+    return list(map(np.concatenate, rows)), problems
 
 
 def average_precision(
@@ -107,39 +108,22 @@ def average_precision(
     problems: Mapping[int, str],
     max_detections: int,
 ) -> dict[str, Any]:
-    """Return "AP", "AP50", "AP75", AP by size, "AR" and "per_class", from 0 to 1; None where there is no box.
+    """Return `coco_metrics`, without the images in `problems` and the classes that are not among `labels`."""
+    found = as_detected(dataset, detections, labels, max_detections).within(readable(dataset, problems))
+    return coco_metrics(found.dataset, match(found.dataset, found.detections, found.cap), found.classes)
 
-    The images in `problems`, and the classes not among `labels`, are left out.
-    """
-    from hotcoco import COCO, COCOeval
 
+def readable(dataset: Dataset, problems: Mapping[int, str]) -> NDArray[np.bool_]:
     if len(problems) == len(dataset):
         raise AnchorkitError(f"No image to evaluate on can be read. {next(iter(problems.values()), '')}")
-    images = [index for index in range(len(dataset)) if index not in problems]
-    classes = np.unique(labels[labels >= 0]).tolist()
-    truth = COCO(_as_coco(dataset, images, classes))
-    evaluation = COCOeval(truth, truth.load_res(detections if len(detections) else []), "bbox")
-    evaluation.params.max_dets = [max_detections]
-    evaluation.evaluate()
-    evaluation.accumulate()
-    curves = evaluation.eval
-    assert curves is not None
-    precision = np.asarray(curves["precision"])[..., 0]  # IoU, recall, class, size
+    return ~np.isin(np.arange(len(dataset)), list(problems))
 
-    def summary(table: NDArray[np.float64]) -> dict[str, float | None]:
-        return {"AP": _mean(table), "AP50": _mean(table[_IOU_50]), "AP75": _mean(table[_IOU_75])}
 
-    return {
-        **summary(precision[..., 0]),
-        **{name: _mean(precision[..., size]) for name, size in _SIZES.items()},
-        "AR": _mean(np.asarray(curves["recall"])[:, :, 0, 0]),
-        "per_class": {
-            dataset.class_names[label]: summary(precision[:, :, column, 0])
-            for column, label in enumerate(classes)
-        },
-        "images": len(images),
-        "max_detections": max_detections,
-    }
+def as_detected(dataset: Dataset, rows: Rows, labels: NDArray[np.int64], cap: int) -> Detected:
+    boxes = np.hstack([rows[:, 1:3], rows[:, 1:3] + rows[:, 3:5]])
+    found = Detections(rows[:, 0].astype(np.int64), boxes, rows[:, 5].copy(), rows[:, 6].astype(np.int64))
+    full = np.bincount(found.images, minlength=len(dataset)) >= cap
+    return Detected(dataset, "", found, np.unique(labels[labels >= 0]), cap, full)
 
 
 def _as_rows(
@@ -155,31 +139,3 @@ def _as_rows(
         own,
     )
     return np.column_stack(columns)[own >= 0]
-
-
-def _as_coco(dataset: Dataset, images: list[int], classes: list[int]) -> dict[str, Any]:
-    crowd_images = np.repeat(np.arange(len(dataset)), np.diff(dataset.crowd_offsets))
-    annotations: list[dict[str, Any]] = []
-    for iscrowd, (boxes, labels, owners) in enumerate(
-        [
-            (dataset.boxes, dataset.labels, dataset.box_images),
-            (dataset.crowd_boxes, dataset.crowd_labels, crowd_images),
-        ]
-    ):
-        kept = np.isin(owners, images) & np.isin(labels, classes)
-        for (x1, y1, x2, y2), label, image in zip(
-            *(c[kept].tolist() for c in (boxes, labels, owners)), strict=True
-        ):
-            box = {"bbox": [x1, y1, x2 - x1, y2 - y1], "area": (x2 - x1) * (y2 - y1), "iscrowd": iscrowd}
-            annotations.append({"id": len(annotations) + 1, "image_id": image, "category_id": label, **box})
-    sizes = dataset.image_sizes.tolist()
-    return {
-        "images": [{"id": index, "height": sizes[index][0], "width": sizes[index][1]} for index in images],
-        "categories": [{"id": label, "name": str(label)} for label in classes],
-        "annotations": annotations,
-    }
-
-
-def _mean(values: NDArray[np.float64]) -> float | None:
-    measured = values[values >= 0]  # COCO writes -1 where there is no box.
-    return float(measured.mean()) if measured.size else None

@@ -4,7 +4,7 @@ from importlib.util import find_spec
 
 from anchorkit.errors import AnchorkitError
 
-_PACKAGES = ("timm", "safetensors", "hotcoco")
+_PACKAGES = ("timm", "safetensors")
 
 
 def require_extra(*others: str) -> None:

@@ -1,7 +1,7 @@
 """Detections in the pixels of original images, under other thresholds than the recipe's if need be."""
 
 import dataclasses
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby, islice
 from typing import NamedTuple
 
@@ -70,15 +70,19 @@ def for_inference(
 
 
 def detect_in_images(
-    detector: Detector, recipe: Recipe, images: Iterable[Image.Image], dtype: torch.dtype = torch.float32
-) -> Iterator[dict[str, Tensor]]:
+    detector: Detector,
+    recipes: Sequence[Recipe],
+    images: Iterable[Image.Image],
+    dtype: torch.dtype = torch.float32,
+) -> Iterator[list[dict[str, Tensor]]]:
     """Yield each RGB image's "boxes" (k, 4) xyxy in its own pixels, "scores" and "labels", on the CPU.
 
-    Only neighbours of one padded size share a batch, so no image's result depends on the others.
+    There is one such dict for each of `recipes`, which differ only in their limits. Only neighbours of one
+    padded size share a batch, so no image's result depends on the others.
     """
 
     def prepared(image: Image.Image) -> _Input:
-        placement, pixels = recipe.resize.place([(image.height, image.width)]), detector.pixels
+        placement, pixels = recipes[0].resize.place([(image.height, image.width)]), detector.pixels
         if pixels.trim_to:
             spare = (placement.padded - placement.resized) % pixels.trim_to
             placement = Placement(
@@ -91,13 +95,13 @@ def detect_in_images(
 
     for _, alike in groupby(map(prepared, images), key=lambda one: one.placement.padded.tolist()):
         while batch := list(islice(alike, _BATCH_SIZE)):
-            yield from _detect(detector, recipe, batch, dtype)
+            yield from _detect(detector, recipes, batch, dtype)
 
 
 @torch.no_grad()
 def _detect(
-    detector: Detector, recipe: Recipe, batch: list[_Input], dtype: torch.dtype
-) -> list[dict[str, Tensor]]:
+    detector: Detector, recipes: Sequence[Recipe], batch: list[_Input], dtype: torch.dtype
+) -> list[list[dict[str, Tensor]]]:
     device = next(detector.parameters()).device
     origins = [one.placement.origin[0].tolist() for one in batch]
     sizes = [(one.placement.origin + one.placement.resized)[0].tolist() for one in batch]
@@ -105,13 +109,13 @@ def _detect(
         [one.pixels for one in batch], origins, batch[0].placement.padded[0].tolist(), detector.pixels.fill
     )
     with autocast(device, dtype), enough_memory("--image-size"):
-        found = detector._detect(images.to(device), sizes, recipe)
+        found = detector._detect(images.to(device), sizes, recipes)
+    return [[_in_original(each[at], one.placement) for each in found] for at, one in enumerate(batch)]
 
-    results = []
-    for (_, placement), image in zip(batch, found, strict=True):
-        height, width = placement.original[0].tolist()
-        boxes = torch.from_numpy(placement.to_original(image["boxes"].cpu().numpy()))
-        boxes = boxes.clamp(min=0).minimum(boxes.new_tensor([width, height] * 2))
-        seen = (boxes[:, 2:] > boxes[:, :2]).all(dim=1)  # not wholly in the padding
-        results.append({name: values.cpu()[seen] for name, values in (image | {"boxes": boxes}).items()})
-    return results
+
+def _in_original(found: dict[str, Tensor], placement: Placement) -> dict[str, Tensor]:
+    height, width = placement.original[0].tolist()
+    boxes = torch.from_numpy(placement.to_original(found["boxes"].cpu().numpy()))
+    boxes = boxes.clamp(min=0).minimum(boxes.new_tensor([width, height] * 2))
+    seen = (boxes[:, 2:] > boxes[:, :2]).all(dim=1)  # not wholly in the padding
+    return {name: values.cpu()[seen] for name, values in (found | {"boxes": boxes}).items()}

@@ -215,8 +215,8 @@ class Loop:
         labels = np.arange(self.detector.recipe.num_classes)
         share = range(team.rank, len(self.validation), team.size)
         recipe = evaluation.scoring_recipe(self.detector.recipe, cap)
-        rows, problems = evaluation.detect_in_dataset(
-            self.detector.eval(), recipe, self.validation, share, labels, self.dtype
+        [rows], problems = evaluation.detect_in_dataset(
+            self.detector.eval(), [recipe], self.validation, share, labels, self.dtype
         )
         self.detector.train()
         if team.size > 1:

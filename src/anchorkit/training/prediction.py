@@ -1,6 +1,5 @@
 """A trained model, opened for use."""
 
-import warnings
 from collections import deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -9,20 +8,21 @@ from typing import Any
 from PIL import Image
 
 from anchorkit import notebook
+from anchorkit.analysis.evaluation.detected import evaluation_splits
+from anchorkit.analysis.evaluation.evaluation import Evaluation, judge
+from anchorkit.analysis.evaluation.findings import Subject
 from anchorkit.analysis.outcomes import Progress
 from anchorkit.data import Dataset, read_dataset
-from anchorkit.errors import AnchorkitError
 from anchorkit.files import StrPath
 from anchorkit.geometry.grid import Size
 from anchorkit.recipes.recipe import Recipe
-from anchorkit.training import evaluation
 from anchorkit.training.detector import Detector
 from anchorkit.training.extra import require_extra
 from anchorkit.training.found import Found, FoundInEach, found_in
 from anchorkit.training.inference import detect_in_images, for_inference
 from anchorkit.training.settings import Settings
 from anchorkit.training.sources import Origin, pictures
-from anchorkit.training.splits import evaluation_split
+from anchorkit.training.survey import survey
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -71,33 +71,17 @@ class Run:
         nms_threshold: float | None = None,
         progress: Progress | None = None,
     ) -> dict[str, Any]:
-        """Return COCO's metrics from 0 to 1, as `anchorkit eval --json` prints them. Classes match by name.
+        """Return `ak.evaluate`'s plain data, with COCO's metrics from 0 to 1. Classes match by name.
 
         Args:
             split: by default test, or else val, or else every image.
             max_detections: the most that an image gives; by default the run's, which is 100 unless raised.
             image_size, nms_threshold: by default the recipe's.
         """
-        cap = self.settings.max_detections if max_detections is None else max_detections
-        recipe = for_inference(self.recipe, image_size=image_size, nms_threshold=nms_threshold)
-        recipe, progress = evaluation.scoring_recipe(recipe, cap), progress or notebook.progress_bar()
         dataset = data if isinstance(data, Dataset) else read_dataset(data)
-        dataset, split = (dataset.split(split), split) if split else evaluation_split(dataset)
-        if not len(dataset.boxes):
-            raise AnchorkitError(f"There is no box to measure AP against (split: {split}).")
-        labels = evaluation.match_classes(self.class_names, self.category_ids, dataset)
-        rows, problems = evaluation.detect_in_dataset(
-            self.detector, recipe, dataset, range(len(dataset)), labels, progress=progress
-        )
-        scores = evaluation.average_precision(dataset, rows, labels, problems, cap)
-        for problem in problems.values():
-            warnings.warn(f"Skipping an image. {problem}", stacklevel=2)
-        if (most := int((dataset.offsets[1:] - dataset.offsets[:-1]).max())) > cap:
-            warnings.warn(
-                f"An image holds {most:,} boxes, but only {cap:,} detections count. Raise --max-detections.",
-                stacklevel=2,
-            )
-        return {"split": split, **scores}
+        split, progress = split or evaluation_splits(dataset)[0], progress or notebook.progress_bar()
+        surveyed = survey(self, dataset, split, max_detections, image_size, nms_threshold, progress)
+        return Evaluation(judge(surveyed.readable_part(), None, None, progress), None, Subject()).to_dict()
 
     def export_onnx(
         self, path: StrPath, input_size: Size | int | None = None, *, free_batch: bool = False
@@ -133,6 +117,6 @@ def detect_in(
             waiting.append(picture)
             yield picture[1]
 
-    for detections in detect_in_images(run.detector, recipe, images()):
+    for [detections] in detect_in_images(run.detector, [recipe], images()):
         origin, image = waiting.popleft()
         yield found_in(origin, detections, run.class_names), image

@@ -13,6 +13,7 @@ from anchorkit.analysis.fit import fit_on
 from anchorkit.analysis.fitting.holdout import divide
 from anchorkit.analysis.outcomes import Progress
 from anchorkit.data import Dataset
+from anchorkit.data.class_names import listed
 from anchorkit.errors import AnchorkitError, suggest
 from anchorkit.files import StrPath
 from anchorkit.geometry.grid import Size
@@ -23,7 +24,6 @@ from anchorkit.recipes.recipe import Recipe
 from anchorkit.text import percent
 from anchorkit.training import changes, transfer
 from anchorkit.training.architectures import default_architecture
-from anchorkit.training.class_names import listed
 from anchorkit.training.detector import Detector
 from anchorkit.training.folder import Manifest, RunFolder
 from anchorkit.training.hardware import Team
@@ -238,8 +238,9 @@ def _prepared(
         if found.missed > _MANY_MISSED * found.boxes or found.covered < _FEW_COVERED * found.boxes:
             remedy = "Try a larger --image-size" if recipe.rule.test == "centre" else "Add --fit-anchors"
             warnings.warn(
-                f"{POOR_ANCHORS}: {percent(found.missed, found.boxes)} of the boxes get no anchor, so training "
-                f"never sees them, and {percent(found.fallback, found.boxes)} get only one that fits them "
+                f"{POOR_ANCHORS}: {percent(found.missed, found.boxes)} of the boxes get no anchor, so "
+                f"training never sees them, and {percent(found.fallback, found.boxes)} get only one that "
+                "fits them "
                 f"poorly. {remedy}, or see why with `anchorkit audit`.",
                 stacklevel=3,
             )

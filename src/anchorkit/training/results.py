@@ -13,11 +13,11 @@ from PIL import Image
 
 from anchorkit.analysis.outcomes import Progress
 from anchorkit.data import Dataset
+from anchorkit.data.class_names import listed
 from anchorkit.errors import AnchorkitError
 from anchorkit.files import check_output, write_atomically
 from anchorkit.recipes.recipe import Recipe
 from anchorkit.training import drawing, video
-from anchorkit.training.class_names import listed
 from anchorkit.training.evaluation import dataset_labels
 from anchorkit.training.found import Found
 from anchorkit.training.inference import with_limits

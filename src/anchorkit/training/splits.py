@@ -47,11 +47,3 @@ def divided_images(dataset: Dataset, seed: int) -> tuple[NDArray[np.int64], NDAr
             "The training images hold no usable box. `anchorkit audit` says what was skipped."
         )
     return training, validation, f"Training on {counted(len(training), 'image')}, and validating on {how}."
-
-
-def evaluation_split(dataset: Dataset) -> tuple[Dataset, str]:
-    """Return the test split, or else val, or else all; and which it is. One without boxes is passed over."""
-    for name in ("test", "val"):
-        if name in dataset.splits and len((part := dataset.split(name)).boxes):
-            return part, name
-    return dataset, dataset.splits[0] if len(set(dataset.image_splits)) == 1 and dataset.splits else "all"

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from anchorkit.data.class_names import listed, same_classes
 from anchorkit.interop.weights.graph import BOX_AND_OBJECTNESS, Graph
 from anchorkit.text import counted, percent
-from anchorkit.training.class_names import listed, same_classes
 from anchorkit.training.detector import Detector
 from anchorkit.training.heads import ClassRows, yolo_prior
 from anchorkit.training.prediction import Run

@@ -62,7 +62,10 @@ def fit_within(images: Division, given: Recipe, budget: float, **options: Any) -
     outcome = with_choice(start, chosen.recipe, chosen.audit)
     was = percent(before.served.mean())
     if outcome.kept_current:
-        summary = f"Keep the recipe as it is: it serves {was} of the boxes, and nothing within the budget serves enough more."
+        summary = (
+            f"Keep the recipe as it is: it serves {was} of the boxes, and nothing within the budget serves "
+            "enough more."
+        )
     else:
         summary = (
             f"Recommended: {chosen.name}, at {chosen.compute:.2f} times the compute. It serves "

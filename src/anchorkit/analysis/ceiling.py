@@ -1,0 +1,61 @@
+"""The boxes that even a perfect model cannot report, because of the cap and of NMS."""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from anchorkit.data import Dataset
+from anchorkit.detect.selectors import UNLIMITED
+from anchorkit.recipes.recipe import Recipe
+
+_THRESHOLDS = 0.5, 0.6, 0.7, 0.8, 0.9
+
+
+class Ceiling(NamedTuple):
+    """The two counts are apart: a box may be in both.
+
+    Attributes:
+        over_cap: the sum, over images, of the boxes beyond `cap`.
+        nms_merged: the boxes that NMS drops when it is given the labels themselves, in their order.
+        freeing_cap: a round cap that holds every image's boxes.
+        freeing_threshold: the lowest NMS threshold that frees nine in ten of the merged, if any does.
+    """
+
+    cap: int | None
+    over_cap: int
+    freeing_cap: int
+    nms_threshold: float | None
+    nms_merged: int
+    freeing_threshold: float | None
+
+
+def ceiling_of(dataset: Dataset, recipe: Recipe) -> Ceiling:
+    last = recipe.box_head or recipe
+    counts, cap, nms = np.diff(dataset.offsets), last.postprocess.max_detections, last.nms
+    over = int((counts - cap).clip(0).sum()) if cap else 0
+    by_cap = cap, over, roomy_cap(int(counts.max(initial=0)))
+    if nms is None or not len(dataset.boxes):
+        return Ceiling(*by_cap, nms and nms.iou_threshold, 0, None)
+
+    # DIoU-NMS measures distances in fractions of the image.
+    sides = np.tile(dataset.image_sizes[dataset.box_images, ::-1], 2) if nms.distance_exponent else 1
+    boxes = torch.tensor(dataset.boxes / sides, dtype=torch.float32)
+    groups = torch.tensor(dataset.labels * (last.postprocess.suppress_within != "image"))
+
+    def merged_at(threshold: float) -> int:
+        kept = replace(nms, iou_threshold=threshold).keep(
+            boxes, groups, torch.tensor(dataset.offsets), UNLIMITED, (1, 1)
+        )
+        return len(boxes) - int(kept.sum())
+
+    merged = merged_at(nms.iou_threshold)
+    higher = (value for value in _THRESHOLDS if merged and value > nms.iou_threshold)
+    freeing = next((value for value in higher if 10 * merged_at(value) <= merged), None)
+    return Ceiling(*by_cap, nms.iou_threshold, merged, freeing)
+
+
+def roomy_cap(boxes: int) -> int:
+    """Return the first of 100, 300, 1,000, 3,000 and so on that holds this many."""
+    return int(next(cap for power in range(2, 12) for cap in (10**power, 3 * 10**power) if cap >= boxes))
