@@ -10,6 +10,7 @@ import statistics
 import sys
 import warnings
 from collections.abc import Callable
+from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
@@ -44,17 +45,25 @@ def fitted(training, recipe, seed):
     return ak.fit(training, recipe, scale_jitter=0.2, seed=seed).recipe
 
 
+@contextmanager
+def claimed(path):
+    """Yield whether this process alone works on `path`. The system lifts the claim if the process dies."""
+    with path.with_name(f".{path.name}.lock").open("w") as claim:
+        try:
+            fcntl.flock(claim, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            yield False
+        else:
+            yield True
+
+
 def work_through(trials, dataset, arguments):
     """Run the trials that are neither finished nor claimed. Return each arm's finished results."""
     arguments.results.mkdir(parents=True, exist_ok=True)
     for trial in [] if arguments.table else trials:
         folder = trial.folder(arguments.results)
-        with folder.with_suffix(".lock").open("w") as claim:
-            try:  # The system lifts the lock if this process dies.
-                fcntl.flock(claim, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                continue
-            if not (folder / "result.json").exists():
+        with claimed(folder) as is_mine:
+            if is_mine and not (folder / "result.json").exists():
                 result = _run(trial, dataset, folder, arguments.precision)
                 write_atomically(folder / "result.json", json.dumps(result, indent=2))
 

@@ -43,6 +43,7 @@ class SettingOptions:
         batch_size: Images in a step, over all processes. [default: 8]
         learning_rate: AdamW's, at its peak. [default: 0.005]
         weight_decay: AdamW's. [default: 0.05]
+        clip_gradients: Shorten any gradient whose norm is above this. 0 leaves all alone. [default: 1.0]
         precision: auto is mixed on a GPU and float32 on a CPU, where bfloat16 may be faster. [default: auto]
         seed: Decides the first weights, the order, the augmentation and any held-out images. [default: 0]
         flip: Which ways images are mirrored. [default: horizontal]
@@ -65,6 +66,7 @@ class SettingOptions:
     batch_size: int | None = None
     learning_rate: float | None = None
     weight_decay: float | None = None
+    clip_gradients: float | None = None
     precision: Precision | None = None
     seed: int | None = None
     flip: Flip | None = None

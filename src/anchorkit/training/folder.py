@@ -25,7 +25,7 @@ from anchorkit.training.changes import Listing
 from anchorkit.training.detector import Detector
 from anchorkit.training.settings import Settings
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 _MODEL = "model."
 
 
@@ -44,10 +44,13 @@ class Manifest(_Versioned, kw_only=True):
     recipe_digest: str  # of the recipe as it was given, before any fitting
 
     def settings_for(self, recipe: Recipe) -> Settings:
-        """Return the settings, with the architecture that format 1 did not name."""
-        if self.anchorkit_run > 1:
-            return self.settings
-        return dataclasses.replace(self.settings, architecture=architecture_of_format_1(recipe))
+        """Return the settings, with those that older formats did not name as those runs had them."""
+        settings = self.settings
+        if self.anchorkit_run < 2:
+            settings = dataclasses.replace(settings, architecture=architecture_of_format_1(recipe))
+        if self.anchorkit_run < 3:
+            settings = dataclasses.replace(settings, clip_gradients=0.0)
+        return settings
 
 
 class State(msgspec.Struct):

@@ -32,6 +32,7 @@ class Optimizer:
 
     def __init__(self, model: nn.Module, settings: Settings, total_steps: int) -> None:
         self.peak_rate, self.total_steps = settings.learning_rate, total_steps
+        self.longest_gradient = settings.clip_gradients
         self.first_step = 0  # A finished run that is given more epochs warms up and decays once more.
         self.weights = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
         groups = [
@@ -58,6 +59,11 @@ class Optimizer:
         for group in self.adam.param_groups:
             group["lr"] = self.learning_rate(step) * (backbone_share if group["in_backbone"] else 1)
         scaler.scale(loss).backward()
+        if self.longest_gradient:
+            # A batch with few positives can have ten times the usual gradient. Adam would follow it for ten
+            # steps, and then take short ones for a hundred.
+            scaler.unscale_(self.adam)
+            nn.utils.clip_grad_norm_(self.weights.values(), self.longest_gradient, foreach=True)
         scaler.step(self.adam)
         scaler.update()
         self.adam.zero_grad()

@@ -28,6 +28,7 @@ class Settings(Part):
     batch_size: Count = 8
     learning_rate: Positive = 5e-3
     weight_decay: NonNegative = 0.05
+    clip_gradients: NonNegative = 1.0  # the longest gradient that a step follows; 0 for any
     precision: Precision = "auto"
     seed: Annotated[int, msgspec.Meta(ge=0, le=2**32 - 1)] = 0
 

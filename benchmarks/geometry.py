@@ -1,0 +1,135 @@
+"""What a fitted geometry is worth in AP: RetinaNet on four datasets, with the same trainer for every arm.
+
+    python benchmarks/geometry.py PATH/TO/DATASETS RESULTS [--test]
+
+The folder holds colony, textlines, aquarium and bccd/BCCD. Geometry is chosen on the training and validation
+splits. The table gives validation AP, and with --test that of the test splits. Start it several times to share
+the runs between processes; what has finished is not repeated.
+"""
+
+import argparse
+import dataclasses
+import json
+import sys
+import warnings
+from pathlib import Path
+
+import trials
+
+import anchorkit as ak
+from anchorkit.training.compute import multiply_adds
+
+# An image holds up to 228 colonies, so COCO's cap of 100 detections is raised.
+COMMON = {"width": 64, "max_detections": 300}
+DATASETS = {  # folder, short side, settings
+    "Colonies": ("colony", 160, {"epochs": 10, "flip": "both"}),
+    "Text lines": ("textlines", 224, {"epochs": 8}),
+    "Aquarium": ("aquarium", 192, {"epochs": 8}),
+    "BCCD": ("bccd/BCCD", 320, {"epochs": 10, "flip": "both", "batch_size": 4}),
+}
+ARMS = "Default, unclipped", "Default", "Fit", "Trial"
+
+
+class Study:
+    """One dataset's runs. Arms with equal recipes share theirs, and the trial's winner keeps its own."""
+
+    def __init__(self, name, options):
+        folder, size, settings = DATASETS[name]
+        self.name, self.results = name, options.results / folder.split("/")[0]
+        self.settings = COMMON | settings | {"precision": options.precision}
+        self.dataset = ak.read_dataset(options.data / folder)
+        if name == "Colonies":
+            merged = {"labels": self.dataset.labels * 0, "class_names": ("colony",), "category_ids": (0,)}
+            self.dataset = dataclasses.replace(self.dataset, **merged)
+        self.default = ak.preset("retinanet", num_classes=len(self.dataset.class_names), image_size=size)
+        self.results.mkdir(parents=True, exist_ok=True)
+
+    def log(self, line):
+        print(f"{self.name}: {line}", file=sys.stderr, flush=True)
+
+    def choose(self, arm):
+        """Write the arm's recipe, unless it is there or another process is at it."""
+        file = self.results / f"{arm.lower()}.yaml"
+        with trials.claimed(file) as is_mine:
+            if is_mine and not file.exists():
+                trial = {"budget": 1, "trial": self.results, "minutes": 600, "log": self.log, **self.settings}
+                options = trial if arm == "Trial" else {"scale_jitter": 0.2}
+                fit = ak.fit(self.dataset, self.default, **options)
+                self.log(fit.summary)
+                fit.recipe.save(file)
+
+    def plan(self, arm, seed):
+        """Return the run's recipe and its folder; or None, if the recipe is yet to be chosen."""
+        if arm.startswith("Default"):
+            return self.default, self.results / f"{'as-given' if arm == 'Default' else 'unclipped'}-seed{seed}"
+        if not (file := self.results / f"{arm.lower()}.yaml").exists():
+            return None
+        recipe = ak.load_recipe(file)
+        same = (run for run in self.results.glob("*-seed0") if self._trained(run) == recipe)
+        stem = next((run.name.removesuffix("-seed0") for run in same if "unclipped" not in run.name), arm.lower())
+        return recipe, self.results / f"{stem}-seed{seed}"
+
+    def train(self, arm, seed):
+        if planned := self.plan(arm, seed):
+            recipe, folder = planned
+            settings = self.settings | ({"clip_gradients": 0} if "unclipped" in arm else {})
+            settings |= {"seed": seed, "validate_every": settings["epochs"]}
+            with trials.claimed(folder) as is_mine:
+                if is_mine and not (folder / "weights.safetensors").exists():
+                    last = ak.train(self.dataset, recipe, out=folder, resume=True, **settings)[-1]
+                    self.log(f"{arm}, seed {seed}: AP {100 * last['AP']:.1f}, {last['seconds']:.0f} s")
+
+    def row(self, arm, seeds, split):
+        planned = filter(None, (self.plan(arm, seed) for seed in range(seeds)))
+        finished = [(recipe, run) for recipe, run in planned if (run / "weights.safetensors").exists()]
+        if not finished:
+            return None
+        recipe, results = finished[0][0], [self._scores(run, split) for _, run in finished]
+        strides, audit = recipe.generator.strides, ak.audit(self.dataset.split(split), recipe, advice=False)
+        atss = ", ATSS" * isinstance(recipe.assigner, ak.ATSSAssigner)
+        return [
+            *(self.name, arm, f"strides {strides[0]}-{strides[-1]}, {recipe.resize.nominal_size} px{atss}"),
+            f"{multiply_adds(recipe) / multiply_adds(self.default):.2f}",
+            f"{audit.covered / audit.boxes:.0%}",
+            *(trials.spread(results, key) for key in ("AP", "AP50")),
+            ", ".join(trials.spread([one], "AP") for one in results),
+        ]
+
+    def _scores(self, run, split):
+        if not (file := run / f"{split}.json").exists():
+            file.write_text(json.dumps(ak.load_run(run).evaluate(self.dataset, split=split)))
+        return json.loads(file.read_text())
+
+    @staticmethod
+    def _trained(run):
+        return ak.load_recipe(run / "recipe.yaml") if (run / "recipe.yaml").exists() else None
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("data", type=Path)
+    parser.add_argument("results", type=Path, help="where the runs are kept")
+    parser.add_argument("--datasets", nargs="+", choices=DATASETS, default=list(DATASETS))
+    parser.add_argument("--arms", nargs="+", choices=ARMS, default=ARMS)
+    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--precision", default="bfloat16", help="use float32 on a CPU without bfloat16")
+    parser.add_argument("--table", action="store_true", help="print what has finished, and train nothing")
+    parser.add_argument("--test", action="store_true", help="give the AP of the test splits")
+    options = parser.parse_args()
+    warnings.filterwarnings("ignore", "These anchors suit the data badly")  # The table says how badly.
+
+    studies = [Study(name, options) for name in options.datasets]
+    for study in [] if options.table else studies:
+        for arm in reversed(options.arms):  # The others reuse the trial's runs.
+            if not arm.startswith("Default"):
+                study.choose(arm)
+            for seed in range(options.seeds):
+                study.train(arm, seed)
+    split = "test" if options.test else "val"
+    rows = [study.row(arm, options.seeds, split) for study in studies for arm in options.arms]
+    header = ["Data", "Arm", "Geometry", "Compute", "Covered", "AP", "AP50", "AP by seed"]
+    trials.print_table(header, filter(None, rows))
+
+
+if __name__ == "__main__":
+    main()
