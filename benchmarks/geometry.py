@@ -3,8 +3,8 @@
     python benchmarks/geometry.py PATH/TO/DATASETS RESULTS [--test]
 
 The folder holds colony, textlines, aquarium and bccd/BCCD. Geometry is chosen on the training and validation
-splits. The table gives validation AP, and with --test that of the test splits. Start it several times to share
-the runs between processes; what has finished is not repeated.
+splits. The table gives validation AP, and with --test that of the test splits. Start it several times to
+share the runs between processes; what has finished is not repeated.
 """
 
 import argparse
@@ -56,17 +56,22 @@ class Study:
                 options = trial if arm == "Trial" else {"scale_jitter": 0.2}
                 fit = ak.fit(self.dataset, self.default, **options)
                 self.log(fit.summary)
-                fit.recipe.save(file)
+                ak.save_recipe(fit.recipe, file)
 
     def plan(self, arm, seed):
         """Return the run's recipe and its folder; or None, if the recipe is yet to be chosen."""
         if arm.startswith("Default"):
-            return self.default, self.results / f"{'as-given' if arm == 'Default' else 'unclipped'}-seed{seed}"
+            return (
+                self.default,
+                self.results / f"{'as-given' if arm == 'Default' else 'unclipped'}-seed{seed}",
+            )
         if not (file := self.results / f"{arm.lower()}.yaml").exists():
             return None
         recipe = ak.load_recipe(file)
         same = (run for run in self.results.glob("*-seed0") if self._trained(run) == recipe)
-        stem = next((run.name.removesuffix("-seed0") for run in same if "unclipped" not in run.name), arm.lower())
+        stem = next(
+            (run.name.removesuffix("-seed0") for run in same if "unclipped" not in run.name), arm.lower()
+        )
         return recipe, self.results / f"{stem}-seed{seed}"
 
     def train(self, arm, seed):

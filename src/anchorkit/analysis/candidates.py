@@ -41,7 +41,7 @@ def recommended(candidates: Sequence[Candidate], units: np.ndarray) -> Candidate
     best, strides = candidates[0], candidates[0].recipe.generator.strides
     for other in candidates[1:]:
         same_levels = other.recipe.generator.strides == strides
-        gain = paired_gain(1.0 * best.audit.served, 1.0 * other.audit.served, units)
+        gain = paired_gain(best.audit.served.astype(float), other.audit.served.astype(float), units)
         if gain.exceeds(_FOR_ANOTHER_SIZE if same_levels else _FOR_OTHER_LEVELS):
             best = other
     return best

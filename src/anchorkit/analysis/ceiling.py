@@ -37,7 +37,7 @@ def ceiling_of(dataset: Dataset, recipe: Recipe) -> Ceiling:
     over = int((counts - cap).clip(0).sum()) if cap else 0
     by_cap = cap, over, roomy_cap(int(counts.max(initial=0)))
     if nms is None or not len(dataset.boxes):
-        return Ceiling(*by_cap, nms and nms.iou_threshold, 0, None)
+        return Ceiling(*by_cap, nms.iou_threshold if nms else None, 0, None)
 
     # DIoU-NMS measures distances in fractions of the image.
     sides = np.tile(dataset.image_sizes[dataset.box_images, ::-1], 2) if nms.distance_exponent else 1

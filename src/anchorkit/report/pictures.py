@@ -69,7 +69,7 @@ def _photo(dataset: Dataset, image: int) -> str | None:
     photo = photo_of(dataset, image)
     if photo:
         photo.thumbnail((_PHOTO_SIDE, _PHOTO_SIDE))
-    return photo and data_url(photo)
+    return data_url(photo) if photo else None
 
 
 def photo_of(dataset: Dataset, image: int) -> Image.Image | None:

@@ -76,7 +76,7 @@ def detect_in_dataset(
     dtype: torch.dtype = torch.float32,
     progress: Progress | None = None,
 ) -> tuple[list[Rows], dict[int, str]]:
-    """Return the detections in these images under each recipe, and what is wrong with any unreadable image."""
+    """Return the detections in these images under each recipe, and why any image is unreadable."""
     opened: list[tuple[int, tuple[int, int]]] = []
     problems = {}
 

@@ -83,8 +83,8 @@ def evaluate(
             from anchorkit.training.survey import survey
 
             settings = cap, image_size, nms_threshold, progress
-            found[at], own = survey(opened[at], dataset, splits[0], *settings, tries_limits=at == 0)
-            readable &= own
+            found[at], opens = survey(opened[at], dataset, splits[0], *settings, tries_limits=at == 0)
+            readable &= opens
         splits = [found[at].split]
 
     classes = np.intersect1d(found[0].classes, found[len(found) - 1].classes)

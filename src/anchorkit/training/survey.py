@@ -106,7 +106,7 @@ def survey(
 
 
 def _best_limits(samples: list[Detected], thresholds: list[float | None], caps: list[int]) -> BestLimits:
-    """The first sample is under the limits in use, and the others under each threshold and the highest cap."""
+    """The first sample is under the limits in use, the others under each threshold and the top cap."""
 
     def scored(sample: Detected, threshold: float | None, cap: int) -> Limits:
         # Greedy NMS under a lower cap keeps the first of what it keeps under a higher one.

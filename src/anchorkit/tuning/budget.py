@@ -19,7 +19,7 @@ from anchorkit.recipes.recipe import Recipe
 from anchorkit.text import percent
 from anchorkit.training.compute import multiply_adds
 
-LEEWAY = 1.05  # Inputs grow in steps of 32 pixels, so a budget can seldom be met exactly.
+LEEWAY = 1.08  # Inputs grow in steps of 32 pixels, so a budget can seldom be met exactly.
 _STEP, _SMALLEST_SIDE = 32, 64
 _NOTABLE_GROWTH = 1.15  # of the compute
 _FINEST_STRIDE, _BACKBONE_STRIDE = 4, 32
@@ -76,7 +76,8 @@ def fit_within(images: Division, given: Recipe, budget: float, **options: Any) -
 
 def with_choice(fit: Fit, recipe: Recipe, after: Audit) -> Fit:
     """Return the fit with this recipe as its result, and with the warnings that go with that."""
-    before, warnings = fit.before, []
+    before = fit.before
+    warnings: list[str] = []
     if before.rule.test == after.rule.test:
         warnings += judging.losers(before, *map(judging.audited_matches, (before, after)))
     warnings += judging.more_sharing(before, after)

@@ -145,7 +145,8 @@ class Runs:
         return {name: float(value) for name, value in next(found, {}).items()}
 
 
-class _Work(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class _Work:
     """One job, as another process can do it."""
 
     dataset: Dataset
@@ -161,7 +162,12 @@ class _Work(NamedTuple):
                 steps = (int(stage.split()[1]) - 1) * total + done
                 self.progress(f"Training {self.job.arm}, seed {self.job.seed}", steps, self.job.epoch * total)
 
-        options = {"out": self.folder, "resume": True, "device": device, "seed": self.job.seed}
+        options: dict[str, Any] = {
+            "out": self.folder,
+            "resume": True,
+            "device": device,
+            "seed": self.job.seed,
+        }
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", POOR_ANCHORS)  # Its AP will say how badly.
             try:

@@ -1,7 +1,6 @@
 """The trial: a fit's short list goes through training, and the weak are dropped early."""
 
 import math
-import numbers
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -47,16 +46,17 @@ class Trial:
         progress: Progress | None,
     ) -> None:
         check_seeds(seeds)
-        if not (isinstance(minutes, numbers.Real) and minutes > 0):
+        if not (isinstance(minutes, int | float) and minutes > 0):
             raise AnchorkitError(f"--minutes is the trial's time limit, above 0, not {minutes!r}.")
         if settings.get("fit_anchors"):
             raise AnchorkitError("A trial's anchors are fitted already. Leave fit_anchors out.")
-        self._deadline, self._seeds = time.time() + 60 * minutes, seeds
+        self._deadline: float = time.time() + 60 * float(minutes)
+        self._seeds: int = seeds
         log = log or (print if notebook.in_notebook() else None)
-        self._runs = Runs(
+        self._runs: Runs = Runs(
             dataset, folder, devices, {"epochs": EPOCHS, **settings}, log, progress, _MOST_IMAGES
         )
-        self.scale_jitter = self._runs.settings.jitter_for_fitting
+        self.scale_jitter: float = self._runs.settings.jitter_for_fitting
 
     def judge(self, fit: Fit, budget: float) -> Fit:
         """Return the fit with the trial's winner in the place of its recommendation."""
@@ -85,9 +85,10 @@ class Trial:
         notes = [note for note in fit.notes if note != UNKNOWN][: None if chosen.recipe == fit.recipe else 1]
         fit = with_choice(fit, chosen.recipe, after)
         outcome = "Keep the recipe as it is" if fit.kept_current else f"The trial chose {chosen.name}"
+        result = f"validation AP {100 * chosen.mean:.1f} after {counted(chosen.epochs, 'epoch')}"
         return replace(
             fit,
-            summary=f"{outcome}: validation AP {100 * chosen.mean:.1f} after {counted(chosen.epochs, 'epoch')}.",
+            summary=f"{outcome}: {result}.",
             notes=(*notes, comparison.verdict, *comparison.notes),
             warnings=fit.warnings if finished else (again, *fit.warnings),
             trial=comparison,

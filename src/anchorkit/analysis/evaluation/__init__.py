@@ -1,1 +1,1 @@
-"""From detections to COCO's AP, a reason for each miss, and what to change. It needs no model and no image."""
+"""After training: which boxes a model finds, why it misses the rest, and whether a change helped."""

@@ -42,7 +42,7 @@ class Change:
         dataset, random = self.own.dataset, np.random.default_rng(0)
         own, other, images = _weighted_ap(self.own), _weighted_ap(self.other), len(dataset)
         detections = sum(len(one.matches.boxes) for one in (self.own, self.other))
-        changes = []
+        changes: list[float] = []
         while len(changes) < np.clip(_DETECTIONS_DRAWN // (detections + 1), _FEWEST_DRAWS, _DRAWS):
             weights = np.bincount(random.integers(images, size=images), minlength=images).astype(float)
             if weights[dataset.box_images].any():

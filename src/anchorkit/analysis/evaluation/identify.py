@@ -59,11 +59,10 @@ def identify(results: Results, dataset: Dataset, splits: Sequence[str], cap: int
     # A round count that no image passes is the writer's own cap, such as Ultralytics' 300.
     most, limit = int(counts.max(initial=0)), cap or COCO_CAP
     full = counts >= (most if cap is None and most and most % COCO_CAP == 0 else limit)
-    crowding = np.unique(
-        np.column_stack([detections.images, detections.labels]) @ [len(part.class_names), 1],
-        return_counts=True,
+    counting = detections.best(limit, of_each_class=True)
+    full |= np.bincount(counting.images, minlength=len(part)) < np.bincount(
+        detections.images, minlength=len(part)
     )
-    full[crowding[0][crowding[1] > limit] // len(part.class_names)] = True
     return Detected(part, reading.split, detections, np.arange(len(part.class_names)), limit, full)
 
 
@@ -181,7 +180,8 @@ def _labels(results: Results, witnesses: Detections, reading: _Reading) -> Ints:
     unknown = [own for own, label in zip(results.category_ids, stated, strict=True) if label < 0]
     whole = [how for how, labels in options.items() if (labels >= 0).all()]
     own_ids = listed([str(own) for own in dataset.category_ids])
-    if how := max(whole, key=lambda how: agreeing(options[how]), default=None):
+    if whole:
+        how = max(whole, key=lambda how: agreeing(options[how]))
         lead = agreeing(options[how]) - 2 * agreeing(stated)
         if lead >= (1 if unknown else 2 * _ENOUGH) or (unknown and count == 1 and len(stated) == 1):
             warnings.warn(

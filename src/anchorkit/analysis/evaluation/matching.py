@@ -22,7 +22,7 @@ class Detections(NamedTuple):
     labels: NDArray[np.int64]  # (D,) the dataset's
 
     def take(self, rows: Array) -> "Detections":
-        return Detections(*(column[rows] for column in self))
+        return Detections(self.images[rows], self.boxes[rows], self.scores[rows], self.labels[rows])
 
     def best(self, cap: int, *, of_each_class: bool) -> "Detections":
         """Return at most `cap` of each image, or of each class in it: image by image, the best first."""
@@ -45,7 +45,7 @@ class Sweep(NamedTuple):
 
     @staticmethod
     def of(dataset: Dataset) -> "Sweep":
-        rows = np.lexsort([dataset.boxes[:, 0], dataset.box_images])
+        rows = np.lexsort((dataset.boxes[:, 0], dataset.box_images))
         boxes = dataset.boxes[rows].astype(np.float64)
         return Sweep(rows, boxes, boxes[:, 0].copy(), dataset.labels[rows], dataset.offsets)
 
@@ -78,7 +78,8 @@ def overlapping(sweep: Sweep, image: int, box: Array, least: float, places: Arra
     for place in range(start + first, start + np.searchsorted(lefts, box[2])):
         other = sweep.boxes[place]
         shared = _intersection(box, other)
-        if shared > 0 and (iou := shared / (_area(box) + _area(other) - shared)) >= least:
+        iou = shared / (_area(box) + _area(other) - shared) if shared > 0 else 0.0
+        if iou >= least:
             places[count], ious[count] = place, iou
             count += 1
     return count
@@ -101,7 +102,8 @@ def _match(
         count = overlapping(sweep, image, box, IOU_THRESHOLDS[0], places, ious)
         in_crowd = 0.0
         for crowd in range(crowd_offsets[image], crowd_offsets[image + 1]):
-            if crowd_labels[crowd] == label and (shared := _intersection(box, crowds[crowd])) > 0:
+            shared = _intersection(box, crowds[crowd])
+            if crowd_labels[crowd] == label and shared > 0:
                 in_crowd = max(in_crowd, shared / _area(box))
 
         for size in range(len(AREAS)):

@@ -27,9 +27,8 @@ KINDS = {
 }
 OUTCOMES, DETECTION_KINDS = ("found", *REASONS), ("", *KINDS)
 FOUND, LOW_SCORE, WRONG_CLASS, MISPLACED, MERGED, CAPPED, NOTHING = range(len(OUTCOMES))
-_NOT_FALSE, _DUPLICATE, _, _, _BACKGROUND = range(
-    len(DETECTION_KINDS)
-)  # The two between are the boxes' codes.
+# The two kinds between these have the codes of the boxes' reasons.
+_DUPLICATE, _BACKGROUND = map(DETECTION_KINDS.index, ("duplicate", "background"))
 
 
 class Explanation(NamedTuple):
@@ -81,10 +80,11 @@ def _kind(sweep: Sweep, label: int, places: Array, ious: Array) -> tuple[int, in
     """Return a false detection's kind and box. The tests are in TIDE's order."""
     own, other = (0.0, -1), (0.0, -1)
     for near, place in enumerate(places):
+        this = ious[near], sweep.rows[place]
         if sweep.labels[place] == label:
-            own = max(own, (ious[near], sweep.rows[place]))
+            own = this if this > own else own  # Numba's max takes no tuples.
         else:
-            other = max(other, (ious[near], sweep.rows[place]))
+            other = this if this > other else other
     if NEARBY <= own[0] < IN_PLACE:
         return MISPLACED, own[1]
     if other[0] >= IN_PLACE:
@@ -98,8 +98,7 @@ def boxes_under(sweep: Sweep, images: Array, boxes: Array) -> Array:
     places, ious = np.empty(len(sweep.rows), np.int64), np.empty(len(sweep.rows))
     rows = np.full(len(images), -1)
     for one in range(len(images)):
-        if images[one] >= 0 and (
-            count := overlapping(sweep, images[one], boxes[one], IN_PLACE, places, ious)
-        ):
+        count = overlapping(sweep, images[one], boxes[one], IN_PLACE, places, ious) if images[one] >= 0 else 0
+        if count:
             rows[one] = sweep.rows[places[ious[:count].argmax()]]
     return rows

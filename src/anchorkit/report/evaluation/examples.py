@@ -43,7 +43,7 @@ def galleries(judged: Judged) -> Iterator[Gallery]:
         corner = ((focus[:2] + focus[2:] - side) / 2).clip(0, room)
 
         def within(box: np.ndarray) -> list[float]:
-            return (100 * np.append(box[:2] - corner, box[2:] - box[:2]) / side).round(1).tolist()  # type: ignore[no-any-return]
+            return (100 * np.append(box[:2] - corner, box[2:] - box[:2]) / side).round(1).tolist()
 
         captions = [f"labelled {dataset.class_names[dataset.labels[row]]}"] if row >= 0 else []
         if one >= 0:
@@ -62,14 +62,14 @@ def galleries(judged: Judged) -> Iterator[Gallery]:
         rows = np.sort(
             np.random.default_rng(0).permutation(np.flatnonzero(judged.outcomes == reason))[:_EACH]
         )
-        crops = [crop(row, explanation.nearest[row], dataset.boxes[row]) for row in rows]
+        crops = [crop(row, explanation.nearest[row], dataset.boxes[row]) for row in rows.tolist()]
         yield Gallery(f"Not found: {reason}", f"Drawn at random: {meaning}.", crops)
     for kind, meaning in KINDS.items():
         false, is_background = np.flatnonzero(judged.false(kind)), kind == "background"
         surest = false[
             np.argsort(-detections.scores[false], kind="stable")[: _UNLABELLED if is_background else _EACH]
         ]
-        crops = [crop(explanation.targets[one], one, detections.boxes[one]) for one in surest]
+        crops = [crop(explanation.targets[one], one, detections.boxes[one]) for one in surest.tolist()]
         hint = " Any that show a real object are missing labels." * is_background
         yield Gallery(f"False detections: {kind}", f"The surest: {meaning}.{hint}", crops)
 
