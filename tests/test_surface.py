@@ -10,6 +10,7 @@ import re
 from pathlib import Path
 
 import anchorkit as ak
+from anchorkit.analysis.comparison import Arm, Comparison
 from anchorkit.analysis.selfcheck import Checkup, Verdict
 from anchorkit.cli import _COMMANDS, _app
 from anchorkit.interop import yolov5
@@ -28,6 +29,11 @@ RESULTS = {
     "analysis.advice": "Advice Remedy",
     "analysis.tally": "Tally",
     "analysis.fit": "Fit",
+    "analysis.candidates": "Candidate",
+    "analysis.comparison": "Arm Comparison",
+    "analysis.ceiling": "Ceiling",
+    "analysis.evaluation.evaluation": "Evaluation",
+    "analysis.evaluation.findings": "Finding",
     "data.dataset": "Skipped",
     "training.settings": "Settings",
 }
@@ -51,6 +57,7 @@ INTERNAL = {
     *("compacted", "last_on_anchor", "highest_on_anchor", "spread"),
     *("quota", "score_table", "linked_pairs", "most_positives", "is_points", "centre_reach"),
     *("yolo_maps", "distance_loss", "add_counts", "write_epoch", "for_new_shapes"),
+    *("with_levels", "by_bands_of", "jitter_for_fitting", "judged", "change", "subject", "lead_over"),
 }
 
 
@@ -91,7 +98,7 @@ def keys(name, value):
     for key, inner in value.items():
         yield f"{name}.{key}"
         inner = inner[0] if isinstance(inner, list) and inner else inner
-        if isinstance(inner, dict) and not key.startswith(("by_", "skipped")):
+        if isinstance(inner, dict) and not key.startswith(("by_", "skipped", "per_class")):
             yield from keys(f"{name}.{key}", inner)
 
 
@@ -113,6 +120,10 @@ def surface():
             yield from (f"anchorkit {command} {flag}" for flag in argument.names if argument.show)
     dataset = ak.Dataset.from_arrays([[[112, 112, 120, 120], [100, 100, 132, 132]]], (800, 800))
     yield from keys("audit-json", ak.audit(dataset).to_dict())
+    results = [{"image_id": dataset.image_names[0], "category_id": 0, "bbox": [112, 112, 8, 8], "score": 1}]
+    yield from keys("eval-json", ak.evaluate(results, dataset, recipe="retinanet", against=results).to_dict())
+    arm = Arm("a", ak.preset("retinanet"), 1, 1, (0,), (0,), (0,), ())
+    yield from keys("compare-json", Comparison((arm,), ()).to_dict())
     checkup = Checkup("cpu", "", "numba", None, {}, [Verdict("nms")], [Verdict("retinanet")])
     yield from keys("check-json", checkup.to_dict())
 

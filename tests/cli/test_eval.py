@@ -51,8 +51,8 @@ def test_the_findings_commands_run(files, tmp_path, monkeypatch):
 
 
 def test_a_model_is_compared_with_its_own_predictions(tmp_path):
-    shapes, results = write_shapes(tmp_path / "shapes"), tmp_path / "found.json"
-    assert run("predict", RUN, shapes.parent, "--out", results, "--device", "cpu").code == 0
+    shapes, results = write_shapes(tmp_path / "shapes"), tmp_path / "found" / "results.json"
+    assert run("predict", RUN, shapes.parent, "--out", results.parent, "--device", "cpu").code == 0
     page = tmp_path / "eval.html"
     code, out, _ = run("eval", RUN, shapes, "--against", results, "--json", "--report", page)
     data = json.loads(out)

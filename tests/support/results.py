@@ -14,7 +14,8 @@ def write_labels(path, images, names=("cat", "dog"), ids=(1, 2), size=1000):
     ]
     document = {
         "images": [
-            {"id": image, "file_name": f"photo_{image}.jpg", "height": size, "width": size} for image in images
+            {"id": image, "file_name": f"photo_{image}.jpg", "height": size, "width": size}
+            for image in images
         ],
         "annotations": [{"id": number, **one} for number, one in enumerate(annotations, 1)],
         "categories": [{"id": number, "name": name} for number, name in zip(ids, names, strict=True)],
@@ -32,7 +33,10 @@ def scattered(images=30, sides=(40, 70), seed=0):
     rng = np.random.default_rng(seed)
     return {
         image: [
-            (int(rng.integers(1, 3)), *(rng.integers(20, 120, 2) + np.multiply(divmod(cell, 3), 300)).tolist())
+            (
+                int(rng.integers(1, 3)),
+                *(rng.integers(20, 120, 2) + np.multiply(divmod(cell, 3), 300)).tolist(),
+            )
             + tuple(rng.integers(*sides, 2).tolist())
             for cell in range(6)
         ]

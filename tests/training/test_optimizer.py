@@ -23,3 +23,14 @@ def test_a_backbone_of_small_weights_takes_small_steps():
     # Adam's first step is the rate itself.
     steps = [(before - layer.weight).mean().item() for layer in model.values()]
     assert steps == pytest.approx([0.001, 0.01], rel=1e-3)
+
+
+@pytest.mark.parametrize("scale", [1, 1024])
+@pytest.mark.parametrize(("longest", "followed"), [(0, [30, 40]), (1, [0.6, 0.8]), (100, [30, 40])])
+def test_a_long_gradient_is_shortened_whatever_the_losss_scale(longest, followed, scale):
+    model = nn.Linear(2, 1, bias=False)
+    optimizer = Optimizer(model, Settings(clip_gradients=longest), total_steps=1)
+    scaler = torch.amp.GradScaler("cpu", init_scale=scale, enabled=scale > 1)
+    optimizer.descend(model(torch.tensor([30.0, 40.0])).sum(), 0, 1, scaler)
+    # Adam's first moment is then a tenth of the gradient.
+    assert (10 * optimizer.tensors()["optimizer.weight.exp_avg"][0]).tolist() == pytest.approx(followed)

@@ -16,14 +16,13 @@ FIXTURES = ROOT / "tests" / "fixtures"
 pytestmark = pytest.mark.filterwarnings("ignore:These anchors suit the data badly")
 
 
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("version", [1, 2, 3])
 def test_a_stored_run_opens_and_resumes_with_the_recipe_that_began_it(version, shapes, tmp_path):
     folder = shutil.copytree(FIXTURES / "run-v1", tmp_path / "run")
-    shutil.copytree(
-        FIXTURES / f"run-v{version}", folder, dirs_exist_ok=True
-    )  # Format 2 changed only run.json.
+    # Later formats changed only run.json.
+    shutil.copytree(FIXTURES / f"run-v{version}", folder, dirs_exist_ok=True)
     run = ak.load_run(folder, device="cpu")
-    assert run.settings.architecture == "retinanet"
+    assert (run.settings.architecture, run.settings.clip_gradients) == ("retinanet", version == 3)
     assert run.evaluate(shapes)["AP50"] == 1
     history = ak.train(
         shapes, small_recipe("retinanet"), out=folder, resume=True, architecture="retinanet", device="cpu"

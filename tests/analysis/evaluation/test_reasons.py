@@ -90,7 +90,9 @@ def thin_and_square():
 
 @pytest.mark.parametrize(("missed", "blamed"), [("thin", True), ("both", False), ("square", False)])
 def test_anchors_are_blamed_only_where_covered_boxes_of_the_size_fare_better(missed, blamed, tmp_path):
-    lost = {"thin": lambda n: n % 2 and n > 20, "both": lambda n: n > 40, "square": lambda n: not n % 2}[missed]
+    lost = {"thin": lambda n: n % 2 and n > 20, "both": lambda n: n > 40, "square": lambda n: not n % 2}[
+        missed
+    ]
     results = [one for number, one in enumerate(perfect(thin_and_square())) if not lost(number)]
     labels = write_labels(tmp_path / "labels.json", thin_and_square())
     result = ak.evaluate(results, labels, recipe="retinanet", image_size=1000)

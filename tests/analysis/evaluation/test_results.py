@@ -32,7 +32,10 @@ def ap(results, labels, **options):
         {"image_id": lambda one: str(one["image_id"]), "score": lambda _: "0.5"},
         {"image_id": lambda one: f"photo_{one['image_id']}"},
         {"image_id": lambda one: f"C:\\data\\photo_{one['image_id']}.jpg"},
-        {"file_name": lambda one: f"photo_{one['image_id']}.jpg", "image_id": lambda one: 31 - one["image_id"]},
+        {
+            "file_name": lambda one: f"photo_{one['image_id']}.jpg",
+            "image_id": lambda one: 31 - one["image_id"],
+        },
         {"bbox": lambda one: np.array(one["bbox"], np.float32), "score": lambda _: np.float32(0.5)},
     ],
     ids=["text", "stem", "path", "file name", "arrays"],

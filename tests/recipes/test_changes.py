@@ -1,0 +1,58 @@
+import json
+import shlex
+
+import pytest
+from support.commands import run
+from support.results import scattered, write_labels
+
+import anchorkit as ak
+from anchorkit.recipes.changes import with_changes
+
+
+@pytest.mark.parametrize(
+    ("changes", "keywords"),
+    [
+        (["assigner=atss"], {"assigner": ak.ATSSAssigner()}),
+        ([" Assigner = ATSS", "assigner.top_k=5"], {"assigner": ak.ATSSAssigner(top_k=5)}),
+        (["offset=0.5", "max-detections=1000"], {"offset": 0.5, "max_detections": 1000}),
+        (["aspect_ratios=0.2,1,5"], {"aspect_ratios": (0.2, 1, 5)}),
+        (["nms=none"], {"nms": None}),
+    ],
+)
+def test_a_change_is_the_keyword_of_its_name(changes, keywords):
+    assert with_changes(ak.preset("retinanet"), changes) == ak.preset("retinanet", **keywords)
+
+
+@pytest.mark.parametrize("name", ak.presets())
+def test_every_preset_takes_a_finer_level(name):
+    given = ak.preset(name)
+    strides = with_changes(given, ["finer_level=true"]).generator.strides
+    assert strides == (given.generator.strides[0] // 2, *given.generator.strides)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        (["offset"], "Give NAME=VALUE"),
+        (["ofset=0.5"], "offset"),
+        (["assigner=ats"], "(?i)atss"),
+        (["offset=half"], "offset"),
+        (["offset=0", "offset=0.5"], "two values"),
+        (["aspect_ratios=[1"], "brackets"),
+        (["offset=!!python/name:os.system"], "no number, word or list"),
+        (["box_head.max_detections=5"], "no part 'box_head'"),
+    ],
+)
+def test_a_bad_change_is_named(changes, message):
+    with pytest.raises(ak.AnchorkitError, match=f"--set .*{message}" if message[0] != "(" else message):
+        with_changes(ak.preset("retinanet"), changes)
+
+
+@pytest.mark.parametrize("name", ["retinanet", "fcos", "yolov5"])
+def test_each_remedys_option_gives_what_the_audit_promised(name, tmp_path):
+    labels = write_labels(tmp_path / "labels.json", scattered(sides=(3, 30)))
+    command = "audit", labels, "--recipe", name, "--json"
+    remedies = [one for one in json.loads(run(*command).out)["advice"]["remedies"] if one["option"]]
+    assert len(remedies) > 1
+    for remedy in remedies:
+        assert json.loads(run(*command, *shlex.split(remedy["option"])).out)["covered"] == remedy["covered"]
