@@ -57,8 +57,9 @@ INTERNAL = {
     *("compacted", "last_on_anchor", "highest_on_anchor", "spread"),
     *("quota", "score_table", "linked_pairs", "most_positives", "is_points", "centre_reach"),
     *("yolo_maps", "distance_loss", "add_counts", "write_epoch", "for_new_shapes"),
-    *("with_levels", "by_bands_of", "jitter_for_fitting", "judged", "change", "subject", "lead_over"),
+    *("with_levels", "by_bands_of", "jitter_for_fitting", "lead_over"),
 }
+WORKINGS = {f"result.Evaluation.{name}" for name in ("judged", "change", "subject")}
 
 
 def parameters(name, function):
@@ -88,7 +89,7 @@ def members(name, value):
         member for base in value.__mro__ if base.__module__.startswith("anchorkit") for member in vars(base)
     ]
     for member in sorted({*fields, *ours} - INTERNAL):
-        if not member.startswith("_"):
+        if not member.startswith("_") and f"{name}.{member}" not in WORKINGS:
             yield f"{name}.{member}"
             if inspect.isroutine(method := getattr(value, member, None)) and callable(method):
                 yield from parameters(f"{name}.{member}", method)

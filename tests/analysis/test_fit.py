@@ -177,3 +177,12 @@ class OwnAnchors:
 def test_bad_input_is_refused_by_name(small_wide_boxes, arguments, message):
     with pytest.raises(ak.AnchorkitError, match=message):
         ak.fit(**{"data": small_wide_boxes, **arguments})
+
+
+def test_a_fit_that_makes_boxes_share_anchors_says_so():
+    # YOLOv4 trains every anchor of a near enough shape, and fitted anchors are all near.
+    rng = np.random.default_rng(0)
+    corners, sides = rng.normal(280, 35, (24, 15, 2)), rng.uniform(25, 60, (24, 15, 2))
+    fit = ak.fit(ak.Dataset.from_arrays(list(np.dstack([corners, corners + sides])), (608, 608)), "yolov4")
+    [warning] = [text for text in fit.warnings if "share an anchor" in text]
+    assert fit.after.sharing > fit.before.sharing and f"{fit.before.sharing} → {fit.after.sharing}" in warning

@@ -13,9 +13,12 @@ from anchorkit.recipes.changes import with_changes
     ("changes", "keywords"),
     [
         (["assigner=atss"], {"assigner": ak.ATSSAssigner()}),
-        ([" Assigner = ATSS", "assigner.top_k=5"], {"assigner": ak.ATSSAssigner(top_k=5)}),
+        (
+            [" Assigner = ATSS", "assigner.candidates_per_level=5"],
+            {"assigner": ak.ATSSAssigner(candidates_per_level=5)},
+        ),
         (["offset=0.5", "max-detections=1000"], {"offset": 0.5, "max_detections": 1000}),
-        (["aspect_ratios=0.2,1,5"], {"aspect_ratios": (0.2, 1, 5)}),
+        (["ratios=0.2,1,5"], {"ratios": (0.2, 1, 5)}),
         (["nms=none"], {"nms": None}),
     ],
 )
@@ -35,16 +38,16 @@ def test_every_preset_takes_a_finer_level(name):
     [
         (["offset"], "Give NAME=VALUE"),
         (["ofset=0.5"], "offset"),
-        (["assigner=ats"], "(?i)atss"),
+        (["assigner=astt"], "ATSSAssigner"),
         (["offset=half"], "offset"),
         (["offset=0", "offset=0.5"], "two values"),
-        (["aspect_ratios=[1"], "brackets"),
+        (["ratios=[1"], "brackets"),
         (["offset=!!python/name:os.system"], "no number, word or list"),
         (["box_head.max_detections=5"], "no part 'box_head'"),
     ],
 )
 def test_a_bad_change_is_named(changes, message):
-    with pytest.raises(ak.AnchorkitError, match=f"--set .*{message}" if message[0] != "(" else message):
+    with pytest.raises(ak.AnchorkitError, match=f"--set .*{message}"):
         with_changes(ak.preset("retinanet"), changes)
 
 
@@ -52,7 +55,9 @@ def test_a_bad_change_is_named(changes, message):
 def test_each_remedys_option_gives_what_the_audit_promised(name, tmp_path):
     labels = write_labels(tmp_path / "labels.json", scattered(sides=(3, 30)))
     command = "audit", labels, "--recipe", name, "--json"
-    remedies = [one for one in json.loads(run(*command).out)["advice"]["remedies"] if one["option"]]
+    remedies = [
+        one for one in json.loads(run(*command).out)["advice"]["remedies"] if one["kind"] != "fitted-anchors"
+    ]
     assert len(remedies) > 1
     for remedy in remedies:
-        assert json.loads(run(*command, *shlex.split(remedy["option"])).out)["covered"] == remedy["covered"]
+        assert json.loads(run(*command, *shlex.split(remedy["options"])).out)["covered"] == remedy["covered"]

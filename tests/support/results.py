@@ -31,17 +31,15 @@ def detection(image, category, x, y, width, height, score=0.9):
 def scattered(images=30, sides=(40, 70), seed=0):
     """Return images of six boxes, of two classes, that do not touch."""
     rng = np.random.default_rng(seed)
-    return {
-        image: [
-            (
-                int(rng.integers(1, 3)),
-                *(rng.integers(20, 120, 2) + np.multiply(divmod(cell, 3), 300)).tolist(),
-            )
-            + tuple(rng.integers(*sides, 2).tolist())
-            for cell in range(6)
-        ]
-        for image in range(1, images + 1)
-    }
+
+    def box(cell):
+        category, corner = (
+            int(rng.integers(1, 3)),
+            rng.integers(20, 120, 2) + np.multiply(divmod(cell, 3), 300),
+        )
+        return category, *corner.tolist(), *rng.integers(*sides, 2).tolist()
+
+    return {image: [box(cell) for cell in range(6)] for image in range(1, images + 1)}
 
 
 def perfect(images):

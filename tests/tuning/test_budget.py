@@ -32,13 +32,11 @@ def test_candidates_keep_to_the_budget(name, budget):
 
 
 def test_tiny_boxes_get_a_finer_level_and_large_ones_keep_theirs():
-    given = ak.preset("retinanet", image_size=384)
-    fit = ak.fit(TINY_BOXES, given, budget=1)
-    assert (
-        fit.recipe.generator.strides[0] == 4 and fit.after.covered > ak.fit(TINY_BOXES, given).after.covered
-    )
+    given = ak.preset("yolov8", image_size=384)
+    fit = ak.fit(TINY_BOXES, given)
+    assert fit.recipe.generator.strides[0] == 4 and fit.after.covered > fit.before.covered
     large = scattered(lognormal_sides(300, size=120, spread=0.2), per_image=3)
-    assert ak.fit(large, given, budget=1).recipe.generator.strides == given.generator.strides
+    assert ak.fit(large, given).kept_current
 
 
 @pytest.mark.parametrize("name", ["yolov8", "yolo26"])

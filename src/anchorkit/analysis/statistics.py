@@ -39,4 +39,4 @@ def unpaired_gain(before: ArrayLike, after: ArrayLike) -> Gain:
 
 def _student(freedom: int) -> float:
     """Return Student's t at 97.5%, to within 2%."""
-    return 1.96 + 2.37 / freedom + 2.82 / freedom**2 + 5.55 / freedom**4
+    return 1.96 + 2.37 / freedom + 2.82 / freedom**2 + 2.56 / freedom**3 + 3 / freedom**4

@@ -80,7 +80,7 @@ def test_classes_that_are_numbered_otherwise_are_read_by_the_boxes_or_refused(ca
         with pytest.warns(UserWarning, match=f"counts the classes {how}"):
             assert ap(changed(category_id=category), labels) == 1
     else:
-        with pytest.raises(ak.AnchorkitError, match="has the category_id .*but the labels' ids are"):
+        with pytest.raises(ak.AnchorkitError, match=r"has the category_id .*but the labels' ids are"):
             ap(changed(category_id=category), labels)
 
 
