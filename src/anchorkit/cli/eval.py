@@ -96,7 +96,8 @@ def evaluate(
         )
     own_recipe = [recipe or model.config or run, *(word for one in changes or () for word in ("--set", one))]
     own_recipe += _options({"image_size": image_size if judging.is_results(run) else None})
-    words = [run, *_options(asdict(model))], [data, *_options(asdict(reading) | {"split": None})], own_recipe
+    own_data = [data, *_options(asdict(reading) | {"split": None})]
+    words = [run, *_options(asdict(model))], own_data, own_recipe, _options({"split": reading.split})
     result = replace(result, subject=Subject(*(shlex.join(map(str, part)) for part in words)))
 
     split, names = result.judged.detected.split, (run.absolute().name, data.absolute().name)

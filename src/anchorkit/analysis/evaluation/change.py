@@ -13,7 +13,7 @@ from anchorkit.kernels.cpu.compiler import Array
 
 LEAVES_OUT_SEEDS = (
     "The interval (95%) is for drawing other images. It leaves out the noise of seeds: training the same "
-    "recipe twice can differ by more. `anchorkit compare` measures that."
+    "recipe twice can differ by more. The compare command measures that."
 )
 _DRAWS, _FEWEST_DRAWS, _DETECTIONS_DRAWN = 1000, 200, 10**8
 _FEWEST_IMAGES = 5
@@ -57,7 +57,7 @@ class Change:
     @property
     def verdict(self) -> str:
         low, high = (100 * end for end in self.interval)
-        figures = f"{100 * self.ap:+.1f} points of AP (from {low:+.1f} to {high:+.1f})"
+        figures = f"{100 * self.ap:+.1f} points of AP (from {low:+z.1f} to {high:+z.1f})"
         if len(self.own.dataset) < _FEWEST_IMAGES:
             return (
                 f"The difference, {100 * self.ap:+.1f} points of AP, is within noise: the images are too few."

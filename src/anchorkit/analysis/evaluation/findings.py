@@ -22,6 +22,7 @@ class Subject(NamedTuple):
     source: str = "MODEL"
     data: str = "DATA"
     recipe: str = "RECIPE"
+    split: str = ""  # the option, if one was given
 
 
 class Finding(NamedTuple):
@@ -79,10 +80,8 @@ def _anchors(audit: Audit, blame: Blame, subject: Subject) -> _Fault:
         covered, others = map(percent, blame.recalls)
         text += f" At equal size, the model finds {covered} of the covered boxes and {others} of the rest."
     if blame.likely.any():
-        text += (
-            f" For {int(blame.likely.sum()):,}, too few boxes of their size are covered to compare with, so "
-            "their size may share the blame."
-        )
+        some = f"{int(blame.likely.sum()):,} of them" if blame.proven.any() else "them"
+        text += f" Too few covered boxes are of a size to compare {some} with, so size may share the blame."
     if boxes.any():
         causes, counts = np.unique(audit.causes[boxes], return_counts=True)
         text += f" The commonest cause: {CAUSES[causes[counts.argmax()]]}."
@@ -116,7 +115,7 @@ def _more_resolution(subject: Subject) -> str:
 
 def _others(judged: Judged, rest: Mask, subject: Subject) -> Iterator[_Fault]:
     dataset, limits, threshold = judged.dataset, judged.detected.limits, judged.operating.score_threshold
-    again = f"anchorkit eval {subject.source} {subject.data}"
+    again = f"anchorkit eval {subject.source} {subject.data} {subject.split}".rstrip()
     look = f"{again} --report eval.html"
     longer = f"anchorkit train {subject.data} --weights {subject.source} --out longer" if limits else look
     nms = limits and limits.current.nms_threshold
@@ -169,10 +168,7 @@ def _others(judged: Judged, rest: Mask, subject: Subject) -> Iterator[_Fault]:
     yield _Fault("nothing", text, longer, boxes)
 
     false = judged.false("background")
-    text = (
-        f"Where nothing is labelled, the model makes {_false(false)}. Look at the surest: they may be "
-        "missing labels."
-    )
+    text = f"No labelled box explains {_false(false)}. Look at the surest: they may be missing labels."
     yield _Fault("background", text, look, None, false)
 
     false = judged.false("duplicate")

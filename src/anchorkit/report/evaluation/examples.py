@@ -66,11 +66,12 @@ def galleries(judged: Judged) -> Iterator[Gallery]:
         yield Gallery(f"Not found: {reason}", f"Drawn at random: {meaning}.", crops)
     for kind, meaning in KINDS.items():
         false, is_background = np.flatnonzero(judged.false(kind)), kind == "background"
-        surest = false[
-            np.argsort(-detections.scores[false], kind="stable")[: _UNLABELLED if is_background else _EACH]
-        ]
+        # One that touches a labelled box is no missing label.
+        near_a_box = is_background & (explanation.targets[false] >= 0)
+        surest = false[np.lexsort((-detections.scores[false], near_a_box))]
+        surest = surest[: _UNLABELLED if is_background else _EACH]
         crops = [crop(explanation.targets[one], one, detections.boxes[one]) for one in surest.tolist()]
-        hint = " Any that show a real object are missing labels." * is_background
+        hint = " Any that show an unlabelled object are missing labels." * is_background
         yield Gallery(f"False detections: {kind}", f"The surest: {meaning}.{hint}", crops)
 
 

@@ -42,7 +42,7 @@ def evaluation_page(evaluation: Evaluation, model: str, source: str) -> str:
         lead=tables.lead(data),
         remarks=list(tables.remarks(data)),
         at_stake=tables.AT_STAKE,
-        leaves_out_seeds=LEAVES_OUT_SEEDS,
+        against_note=change and f"{tables.the_other(change)} {LEAVES_OUT_SEEDS}",
         turnover=list(tables.turnover(change)) if change else [],
         errors={"reasons": tables.reasons(data), "kinds": tables.kinds(data)},
         breakdowns={

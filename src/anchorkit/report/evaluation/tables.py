@@ -43,6 +43,12 @@ def remarks(data: Plain) -> Iterator[str]:
     )
     if limits := data["limits"]:
         yield _limits(limits, data["images"])
+    if "by_verdict" in data:
+        yield (
+            "Anchors are the fixed boxes, or points, from which the model starts. In training, a box is "
+            "covered if an anchor that fits it learns it, a fallback if only a poor one does, and missed if "
+            "none does."
+        )
 
 
 def _limits(limits: Plain, images: int) -> str:
@@ -50,9 +56,14 @@ def _limits(limits: Plain, images: int) -> str:
     on = f" on a sample of {counted(limits['images'], 'image')}" if limits["images"] < images else ""
     cap = f"--max-detections {best['max_detections']}"
     options = cap if best["nms_threshold"] is None else f"--nms-threshold {best['nms_threshold']:g} {cap}"
+    limited = "the cap" + " and NMS (the removal of overlapping detections)" * (
+        best["nms_threshold"] is not None
+    )
     if best == current:
-        return f"No other limits on detections give more AP{on} than those in use: {options}."
-    return f"With {options}, AP{on} rises from {current['AP']:.3f} to {best['AP']:.3f}."
+        return f"The settings of {limited} are the best of those tried{on}: {options}."
+    return (
+        f"Other settings of {limited} raise AP{on} from {current['AP']:.3f} to {best['AP']:.3f}: {options}."
+    )
 
 
 def average_precision(data: Plain) -> Table:
@@ -121,6 +132,16 @@ def by_cause(data: Plain) -> Table:
     note = f"Each is beside the covered boxes of its size. Groups of fewer than {_FEW_BOXES} are left out."
     return Table(
         "Recall of the boxes that are not covered", ("size and cause", "recall", "if covered"), rows, note
+    )
+
+
+def the_other(change: Change) -> str:
+    other = change.other
+    found = counted(int(other.found.sum()), "box")
+    false = counted(sum(int(other.false(kind).sum()) for kind in KINDS), "false detection")
+    return (
+        f"The other's AP is {other.metrics['AP']:.3f}. The tables take it at a threshold of "
+        f"{other.operating.score_threshold:g}, where it finds {found}, with {false}."
     )
 
 

@@ -21,7 +21,7 @@ def evaluation_blocks(evaluation: Evaluation) -> Blocks:
         yield from titled(table)
     if change := evaluation.change:
         yield from paragraph(change.verdict, "bold")
-        yield bullets([f"The other's AP is {change.other.metrics['AP']:.3f}.", LEAVES_OUT_SEEDS])
+        yield bullets([tables.the_other(change), LEAVES_OUT_SEEDS])
         for table in tables.turnover(change):
             yield from titled(table)
 
