@@ -1,0 +1,142 @@
+"""`anchorkit eval` on results files, beside pycocotools and hotcoco; and its kinds of error beside TIDE's.
+
+    pip install hotcoco tidecv
+    python benchmarks/evaluation.py coco_val2017.json.gz
+
+The detections are the labels, moved and mislabelled at random, and strays. Each time is a whole process's.
+"""
+
+import argparse
+import gzip
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections import Counter
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+import numpy as np
+
+PEER = """
+import sys, numpy
+from {module} import COCO
+from {evaluator} import COCOeval
+truth = COCO(sys.argv[1])
+peer = COCOeval(truth, truth.loadRes(sys.argv[2]), "bbox")
+parameters = peer.params
+parameters.maxDets = [1, 10, int(sys.argv[3])]
+peer.params = parameters
+peer.evaluate(); peer.accumulate()
+precision = numpy.array(peer.eval["precision"])[:, :, :, 0, 2]
+print(precision[precision >= 0].mean())
+"""
+PEERS = {
+    "hotcoco": PEER.format(module="hotcoco", evaluator="hotcoco"),
+    "pycocotools": PEER.format(module="pycocotools.coco", evaluator="pycocotools.cocoeval"),
+}
+
+
+def crowds(random, images=20, count=3000):
+    boxes = np.hstack(
+        [random.uniform(0, 1900, (images * count, 2)), random.uniform(10, 50, (images * count, 2))]
+    )
+    return {
+        "images": [{"id": n, "file_name": f"{n}.jpg", "height": 2000, "width": 2000} for n in range(images)],
+        "categories": [{"id": 1, "name": "head"}],
+        "annotations": [
+            {"id": n + 1, "image_id": n // count, "category_id": 1, "bbox": box}
+            for n, box in enumerate(boxes.round(1).tolist())
+        ],
+    }
+
+
+def detections(labels, each, random):
+    own, ids = {image["id"]: [] for image in labels["images"]}, [one["id"] for one in labels["categories"]]
+    for one in labels["annotations"]:
+        own[one["image_id"]].append(one)
+    for image in labels["images"]:
+        for _ in range(each):
+            near = own[image["id"]] and random.random() < max(0.3, 0.9 * len(own[image["id"]]) / each)
+            if near:
+                source = own[image["id"]][random.integers(len(own[image["id"]]))]
+                box = source["bbox"] + random.normal(0, 0.1, 4) * np.tile(source["bbox"][2:], 2)
+            else:
+                box = random.random(4) * np.tile([image["width"], image["height"]], 2) * [1, 1, 0.2, 0.2]
+            category = (
+                source["category_id"] if near and random.random() < 0.8 else ids[random.integers(len(ids))]
+            )
+            bbox, score = box.round(2).tolist(), random.random() ** (1 if near else 4)
+            yield {"image_id": image["id"], "category_id": category, "bbox": bbox, "score": score}
+
+
+def measured(*command):
+    """Return a process's output, seconds and peak MB."""
+    start = time.perf_counter()
+    process = subprocess.Popen([sys.executable, *map(str, command)], stdout=subprocess.PIPE, text=True)
+    output = process.stdout.read()
+    _, status, usage = os.wait4(process.pid, 0)
+    assert status == 0, command
+    return output, time.perf_counter() - start, usage.ru_maxrss / 1000
+
+
+def tide_counts(labels, results):
+    from tidecv import TIDE, Data
+
+    truth, found = Data("labels"), Data("results")
+    for one in labels["annotations"]:
+        truth.add_ground_truth(one["image_id"], one["category_id"], one["bbox"])
+    for one in results:
+        found.add_detection(one["image_id"], one["category_id"], one["score"], one["bbox"])
+    counts = Counter(error.short_name for error in TIDE().evaluate(truth, found).errors)
+    names = {
+        "duplicate": ["Dupe"],
+        "wrong-class": ["Cls"],
+        "misplaced": ["Loc"],
+        "background": ["Bkg", "Both"],
+    }
+    return {kind: sum(counts[name] for name in theirs) for kind, theirs in names.items()}
+
+
+def write_case(folder, coco, name, cap):
+    """Write the labels and the results. This runs apart, since a child inherits its parent's peak."""
+    random = np.random.default_rng(0)
+    labels = json.loads(gzip.decompress(coco.read_bytes())) if name == "COCO val" else crowds(random)
+    for one in labels["annotations"]:
+        one |= {"area": one["bbox"][2] * one["bbox"][3], "iscrowd": one.get("iscrowd", 0)}
+    results = list(detections(labels, cap, random))
+    (folder / "labels.json").write_text(json.dumps({"info": {}, **labels}))
+    (folder / "results.json").write_text(json.dumps(results))
+    return tide_counts(labels, results) if name == "COCO val" else None
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("coco", type=Path)
+    coco, rows = parser.parse_args().coco, []
+    _, seconds, peak = measured("-c", "import anchorkit.training.judging")
+    print(f"Our imports alone take {seconds:.1f} s and {peak:.0f} MB.")
+    for name, cap in (("COCO val", 100), ("Crowds", 3000)):
+        with tempfile.TemporaryDirectory() as folder, ProcessPoolExecutor(1) as pool:
+            theirs = pool.submit(write_case, Path(folder), coco, name, cap).result()
+            labels, results = Path(folder, "labels.json"), Path(folder, "results.json")
+            command = "-m", "anchorkit", "eval", results, labels, "--json", "--max-detections", cap
+            every = json.loads(measured(*command, "--score-threshold", 0)[0])  # This fills the cache too.
+            if theirs:
+                print(f"False detections: ours {every['false_detections']}, TIDE's {theirs}.")
+            output, seconds, peak = measured(*command)
+            rows.append(
+                [name, "anchorkit", f"{json.loads(output)['AP']:.6f}", f"{seconds:.1f}", f"{peak:.0f}"]
+            )
+            for peer, program in PEERS.items():
+                output, seconds, peak = measured("-c", program, labels, results, cap)
+                rows.append([name, peer, f"{float(output.split()[-1]):.6f}", f"{seconds:.1f}", f"{peak:.0f}"])
+    from trials import print_table  # It imports torch, which would count in every peak.
+
+    print_table(["Data", "Tool", "AP", "Seconds", "Peak, MB"], rows)
+
+
+if __name__ == "__main__":
+    main()
