@@ -1,4 +1,4 @@
-"""AdamW under a warm-up and a cosine decay. Adam ignores a loss's scale, so one rate suits every family."""
+"""AdamW and Muon, under a warm-up and a cosine decay. Both ignore a loss's scale, so one rate suits all."""
 
 import math
 import statistics
@@ -7,6 +7,7 @@ from itertools import product
 import torch
 from torch import Tensor, nn
 
+from anchorkit.training import muon
 from anchorkit.training.settings import Settings
 
 _WARM_UP_SHARE, _MAX_WARM_UP_STEPS = 0.1, 500
@@ -28,11 +29,15 @@ def backbone_share(model: nn.Module) -> float:
 
 
 class Optimizer:
-    """Steps a model's trainable weights, and keeps its state as named tensors for safetensors."""
+    """Steps a model's trainable weights, and keeps its state as named tensors for safetensors.
+
+    A few objects' features dominate the gradient of a new neck and head. Under AdamW those layers then
+    stall, for a time that depends on the seed. Muon steps equally far in every direction, and they do not.
+    """
 
     def __init__(self, model: nn.Module, settings: Settings, total_steps: int) -> None:
         self.peak_rate, self.total_steps = settings.learning_rate, total_steps
-        self.longest_gradient = settings.clip_gradients
+        self.longest_gradient, self.weight_decay = settings.clip_gradients, settings.weight_decay
         self.first_step = 0  # A finished run that is given more epochs warms up and decays once more.
         self.weights = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
         groups = [
@@ -48,6 +53,12 @@ class Optimizer:
             for in_backbone, decays in product([True, False], repeat=2)
         ]
         self.adam = torch.optim.AdamW(groups, betas=(0.9, 0.99), fused=True)
+        # These stay in AdamW's groups, where the loss scaler sees all gradients at once.
+        self.muon_weights = [
+            layer.weight
+            for name, layer in model.named_modules()
+            if settings.optimizer == "muon" and _is_hidden(layer) and not name.startswith(_BACKBONES)
+        ]
 
     def learning_rate(self, step: int) -> float:
         step, steps = step - self.first_step, self.total_steps - self.first_step
@@ -59,11 +70,13 @@ class Optimizer:
         for group in self.adam.param_groups:
             group["lr"] = self.learning_rate(step) * (backbone_share if group["in_backbone"] else 1)
         scaler.scale(loss).backward()
+        scaler.unscale_(self.adam)
         if self.longest_gradient:
             # A batch with few positives can have ten times the usual gradient. Adam would follow it for ten
             # steps, and then take short ones for a hundred.
-            scaler.unscale_(self.adam)
             nn.utils.clip_grad_norm_(self.weights.values(), self.longest_gradient, foreach=True)
+        momenta = {weight: self._momentum(weight) for weight in self.muon_weights if weight.grad is not None}
+        muon.step(momenta, self.learning_rate(step), self.weight_decay)
         scaler.step(self.adam)
         scaler.update()
         self.adam.zero_grad()
@@ -82,3 +95,14 @@ class Optimizer:
             # The fused step reads a weight and its moments as flat memory, so their layouts must agree.
             restored = tensor.to(weight.device) if key == "step" else torch.empty_like(weight).copy_(tensor)
             self.adam.state[weight][key] = restored
+
+    def _momentum(self, weight: Tensor) -> Tensor:
+        state: dict[str, Tensor] = self.adam.state[weight]
+        if not state:
+            state["momentum"] = torch.zeros_like(weight)
+        return state["momentum"]
+
+
+def _is_hidden(layer: nn.Module) -> bool:
+    """A norm follows each hidden convolution, so only those that give outputs have a bias."""
+    return isinstance(layer, nn.Conv2d) and layer.bias is None

@@ -26,6 +26,7 @@ class Settings(Part):
 
     epochs: Count = 30
     batch_size: Count = 8
+    optimizer: OptimizerName = "muon"
     learning_rate: Positive = 5e-3
     weight_decay: NonNegative = 0.05
     clip_gradients: NonNegative = 1.0  # the longest gradient that a step follows; 0 for any
