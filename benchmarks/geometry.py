@@ -27,7 +27,7 @@ DATASETS = {  # folder, short side, settings
     "Aquarium": ("aquarium", 192, {"epochs": 8}),
     "BCCD": ("bccd/BCCD", 320, {"epochs": 10, "flip": "both", "batch_size": 4}),
 }
-ARMS = "Default, unclipped", "Default", "Fit", "Trial"
+ARMS = "Default, AdamW", "Default", "Fit", "Trial"
 
 
 class Study:
@@ -63,21 +63,19 @@ class Study:
         if arm.startswith("Default"):
             return (
                 self.default,
-                self.results / f"{'as-given' if arm == 'Default' else 'unclipped'}-seed{seed}",
+                self.results / f"{'as-given' if arm == 'Default' else 'adamw'}-seed{seed}",
             )
         if not (file := self.results / f"{arm.lower()}.yaml").exists():
             return None
         recipe = ak.load_recipe(file)
         same = (run for run in self.results.glob("*-seed0") if self._trained(run) == recipe)
-        stem = next(
-            (run.name.removesuffix("-seed0") for run in same if "unclipped" not in run.name), arm.lower()
-        )
+        stem = next((run.name.removesuffix("-seed0") for run in same if "adamw" not in run.name), arm.lower())
         return recipe, self.results / f"{stem}-seed{seed}"
 
     def train(self, arm, seed):
         if planned := self.plan(arm, seed):
             recipe, folder = planned
-            settings = self.settings | ({"clip_gradients": 0} if "unclipped" in arm else {})
+            settings = self.settings | ({"optimizer": "adamw", "clip_gradients": 0} if "AdamW" in arm else {})
             settings |= {"seed": seed, "validate_every": settings["epochs"]}
             with trials.claimed(folder) as is_mine:
                 if is_mine and not (folder / "weights.safetensors").exists():

@@ -34,3 +34,33 @@ def test_a_long_gradient_is_shortened_whatever_the_losss_scale(longest, followed
     optimizer.descend(model(torch.tensor([30.0, 40.0])).sum(), 0, 1, scaler)
     # Adam's first moment is then a tenth of the gradient.
     assert (10 * optimizer.tensors()["optimizer.weight.exp_avg"][0]).tolist() == pytest.approx(followed)
+
+
+def hidden_and_output():
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Conv2d(4, 8, 3, bias=False), nn.Conv2d(8, 8, 1))
+
+
+@pytest.mark.skipif(not hasattr(torch.optim, "Muon"), reason="torch has had Muon since 2.9")
+def test_hidden_layers_step_as_under_torchs_muon():
+    model = hidden_and_output().to(memory_format=torch.channels_last)
+    start = model[0].weight.detach().flatten(1).clone()
+    theirs = nn.Parameter(start.clone())
+    peer = torch.optim.Muon([theirs], weight_decay=0.05, momentum=0.9, adjust_lr_fn="match_rms_adamw")
+    optimizer = Optimizer(model, Settings(clip_gradients=0), total_steps=5)
+    for step in range(5):
+        theirs.grad, peer.param_groups[0]["lr"] = torch.randn(8, 36), optimizer.learning_rate(step)
+        loss = (model[0].weight.flatten(1) * theirs.grad.clone()).sum() + model[1].weight.sum()
+        peer.step()
+        optimizer.descend(loss, step, 1, torch.amp.GradScaler("cpu", enabled=False))
+    # torch iterates in bfloat16.
+    assert (model[0].weight.flatten(1) - theirs).norm() < 0.03 * (theirs - start).norm()
+    assert {"optimizer.0.weight.momentum", "optimizer.1.weight.exp_avg"} <= set(optimizer.tensors())
+
+
+@pytest.mark.parametrize("layer", [0, 1])
+def test_an_overflow_in_any_layer_spoils_no_weight(layer):
+    model, scaler = hidden_and_output(), torch.amp.GradScaler("cpu", init_scale=1024)
+    model[layer].weight.register_hook(lambda gradient: gradient * torch.inf)
+    Optimizer(model, Settings(), total_steps=1).descend(model(torch.randn(1, 4, 5, 5)).sum(), 0, 1, scaler)
+    assert all(weight.isfinite().all() for weight in model.parameters()) and scaler.get_scale() == 512

@@ -22,7 +22,10 @@ def test_a_stored_run_opens_and_resumes_with_the_recipe_that_began_it(version, s
     # Later formats changed only run.json.
     shutil.copytree(FIXTURES / f"run-v{version}", folder, dirs_exist_ok=True)
     run = ak.load_run(folder, device="cpu")
-    assert (run.settings.architecture, run.settings.clip_gradients) == ("retinanet", version == 3)
+    assert run.settings.architecture == "retinanet"
+    assert (run.settings.optimizer, run.settings.clip_gradients) == (
+        ("muon", 1) if version > 2 else ("adamw", 0)
+    )
     assert run.evaluate(shapes)["AP50"] == 1
     history = ak.train(
         shapes, small_recipe("retinanet"), out=folder, resume=True, architecture="retinanet", device="cpu"

@@ -24,7 +24,7 @@ from anchorkit.cli.options import (
 )
 from anchorkit.text import printable
 from anchorkit.training.extra import require_extra
-from anchorkit.training.settings import ArchitectureName, Flip, Precision
+from anchorkit.training.settings import ArchitectureName, Flip, OptimizerName, Precision
 
 
 @Parameter(name="*", group=Group("Settings", sort_key=0))
@@ -41,6 +41,7 @@ class SettingOptions:
         architecture: The neck and the head. By default those of the recipe's family.
         fit_anchors: Fit the anchors to the training images first.
         batch_size: Images in a step, over all processes. [default: 8]
+        optimizer: muon steps the hidden layers of the neck and head, and AdamW the rest. [default: muon]
         learning_rate: AdamW's, at its peak. [default: 0.005]
         weight_decay: AdamW's. [default: 0.05]
         clip_gradients: Shorten any gradient whose norm is above this. 0 leaves all alone. [default: 1.0]
@@ -64,6 +65,7 @@ class SettingOptions:
     architecture: ArchitectureName | None = None
     fit_anchors: bool | None = None
     batch_size: int | None = None
+    optimizer: OptimizerName | None = None
     learning_rate: float | None = None
     weight_decay: float | None = None
     clip_gradients: float | None = None

@@ -49,7 +49,7 @@ class Manifest(_Versioned, kw_only=True):
         if self.anchorkit_run < 2:
             settings = dataclasses.replace(settings, architecture=architecture_of_format_1(recipe))
         if self.anchorkit_run < 3:
-            settings = dataclasses.replace(settings, clip_gradients=0.0)
+            settings = dataclasses.replace(settings, optimizer="adamw", clip_gradients=0.0)
         return settings
 
 

@@ -1,4 +1,4 @@
-"""Muon's step (Jordan et al., 2024), at the size of AdamW's (Liu et al., 2025), so that one rate serves both."""
+"""Muon's step (Jordan et al., 2024), at the size of AdamW's (Liu et al., 2025): one rate serves both."""
 
 from collections import defaultdict
 from collections.abc import Mapping

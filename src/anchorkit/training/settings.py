@@ -9,6 +9,7 @@ from anchorkit.part import Count, Fraction, NonNegative, Part, Positive
 
 Precision = Literal["auto", "float32", "bfloat16", "float16"]
 ArchitectureName = Literal["retinanet", "faster-rcnn", "ssd", "yolov3", "yolov5", "decoupled"]
+OptimizerName = Literal["muon", "adamw"]
 Flip = Literal["none", "horizontal", "both"]
 Width = Annotated[int, msgspec.Meta(ge=8, le=2048, multiple_of=8)]
 
