@@ -31,8 +31,8 @@ def backbone_share(model: nn.Module) -> float:
 class Optimizer:
     """Steps a model's trainable weights, and keeps its state as named tensors for safetensors.
 
-    A few objects' features dominate the gradient of a new neck and head. Under AdamW those layers then
-    stall, for a time that depends on the seed. Muon steps equally far in every direction, and they do not.
+    Where objects are few, a new neck and head stall under AdamW, for a time that depends on the seed. Under
+    Muon, which steps equally far in every direction of a layer's weights, they do not.
     """
 
     def __init__(self, model: nn.Module, settings: Settings, total_steps: int) -> None:
