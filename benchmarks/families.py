@@ -18,7 +18,7 @@ PEER_BYTES_A_PAIR, DENSE_BYTES_A_PAIR = 36, 8
 
 @dataclass
 class Step:
-    """Each function takes what `new_input(boxes an image)` gives, and returns something to compare."""
+    """Each function takes what `new_input(boxes per image)` gives, and returns something to compare."""
 
     name: str
     box_counts: tuple[int, ...]

@@ -81,7 +81,7 @@ def plot(rows, title, path):
         points = [(count, times[side]) for count, times in rows if side in times]
         axes.loglog(*zip(*points, strict=True), "o-", label=label)
     axes.set(
-        xlabel="boxes an image", ylabel="ms a batch", title=f"RetinaNet's assignment at 800 × 1344\n{title}"
+        xlabel="boxes per image", ylabel="ms a batch", title=f"RetinaNet's assignment at 800 × 1344\n{title}"
     )
     axes.grid(alpha=0.3)
     axes.legend()

@@ -222,7 +222,7 @@ def main() -> None:
         for boxes in family.box_counts:
             batch = random_batch(count, size, boxes or 0, device)
             cells = compare(model.train(boxes is not None), *batch, options)
-            step = "inference" if boxes is None else f"training, {boxes:,} boxes an image"
+            step = "inference" if boxes is None else f"training, {boxes:,} boxes per image"
             print(f"| {name} | {step} | {count} × {size[0]} × {size[1]} | {' | '.join(cells)} |", flush=True)
 
 

@@ -137,9 +137,9 @@ def under_a_cap(gigabytes, device, dtype):
         resource.setrlimit(resource.RLIMIT_DATA, (limit, limit))
     for name, step in (("patched", patched), ("stock", stock)):
         try:
-            print(f"{name}, 3,000 boxes an image, {gigabytes} GB: loss {step(new_batch(3000)):.1f}")
+            print(f"{name}, 3,000 boxes per image, {gigabytes} GB: loss {step(new_batch(3000)):.1f}")
         except RuntimeError as error:
-            print(f"{name}, 3,000 boxes an image, {gigabytes} GB: {str(error).splitlines()[0][:120]}")
+            print(f"{name}, 3,000 boxes per image, {gigabytes} GB: {str(error).splitlines()[0][:120]}")
 
 
 def accounts(device, dtype):
