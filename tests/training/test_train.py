@@ -210,7 +210,10 @@ def test_nothing_is_overwritten_or_resumed_as_something_else(shapes, tmp_path):
 
 def test_bad_anchors_are_warned_of_or_fitted(tmp_path):
     data, recipe = write_shapes(tmp_path / "shapes", 12), small_recipe("yolov5", shapes=[[(200, 200)]] * 3)
-    with pytest.warns(UserWarning, match="100% are missed.*--fit-anchors"), pytest.raises(KeyboardInterrupt):
+    with (
+        pytest.warns(UserWarning, match="100% of the boxes get no anchor.*--fit-anchors"),
+        pytest.raises(KeyboardInterrupt),
+    ):
         train(data, recipe, out=tmp_path / "plain", progress=stop_at("Epoch"), **TINY)
     with pytest.raises(KeyboardInterrupt):
         train(data, recipe, out=tmp_path / "fitted", fit_anchors=True, progress=stop_at("Epoch"), **TINY)

@@ -237,12 +237,15 @@ def _prepared(
         found = audit(training.subset(sample), recipe, advice=False)
         if found.missed > _MANY_MISSED * found.boxes or found.covered < _FEW_COVERED * found.boxes:
             remedy = "Try a larger --image-size" if recipe.rule.test == "centre" else "Add --fit-anchors"
+            fates = {
+                "get no anchor, so training never sees them": found.missed,
+                "get only an anchor that fits them poorly": found.fallback,
+            }
+            shares = ", and ".join(
+                f"{percent(count, found.boxes)} of the boxes {fate}" for fate, count in fates.items() if count
+            )
             warnings.warn(
-                f"{POOR_ANCHORS}: {percent(found.missed, found.boxes)} of the boxes get no anchor, so "
-                f"training never sees them, and {percent(found.fallback, found.boxes)} get only one that "
-                "fits them "
-                f"poorly. {remedy}, or see why with `anchorkit audit`.",
-                stacklevel=3,
+                f"{POOR_ANCHORS}: {shares}. {remedy}, or see why with `anchorkit audit`.", stacklevel=3
             )
     return recipe
 

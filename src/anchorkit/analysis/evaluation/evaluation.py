@@ -1,5 +1,6 @@
 """`Evaluation`: the AP of a model or a results file, a reason for each miss, and what to change."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -168,6 +169,8 @@ def judge(
     """`recipe` is the one that training used, if it is not a model's own."""
     if not len(detected.dataset.boxes):
         raise AnchorkitError(f"There is no box to measure AP against (split: {detected.split}).")
-    recipe = recipe or detected.recipe
     joined = audit(detected.dataset, recipe, advice=False, progress=progress) if recipe else None
+    if detected.recipe and not recipe:
+        with suppress(AnchorkitError):  # Its assigner may be the user's own, which a run folder only names.
+            joined = audit(detected.dataset, detected.recipe, advice=False, progress=progress)
     return Judged(detected, joined, threshold)
