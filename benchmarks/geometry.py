@@ -14,6 +14,7 @@ import sys
 import warnings
 from pathlib import Path
 
+import numpy as np
 import trials
 
 import anchorkit as ak
@@ -26,8 +27,18 @@ DATASETS = {  # folder, short side, settings
     "Text lines": ("textlines", 224, {"epochs": 8}),
     "Aquarium": ("aquarium", 192, {"epochs": 8}),
     "BCCD": ("bccd/BCCD", 320, {"epochs": 10, "flip": "both", "batch_size": 4}),
+    # One small object in an image, or none: where a trainer is least steady.
+    "Platelets": ("bccd/BCCD", 160, {"epochs": 12, "max_detections": 100}),
 }
 ARMS = "Default, AdamW", "Default", "Fit", "Trial"
+
+
+def as_one_class(dataset, names, name):
+    """Return the dataset with only the boxes of these classes, merged."""
+    kept = np.isin(np.array(dataset.class_names)[dataset.labels], names)
+    columns = {column: getattr(dataset, column)[kept] for column in ("boxes", "box_origins")}
+    columns |= {"labels": dataset.labels[kept] * 0, "offsets": np.append(0, np.cumsum(kept))[dataset.offsets]}
+    return dataclasses.replace(dataset, **columns, class_names=(name,), category_ids=(0,))
 
 
 class Study:
@@ -35,13 +46,18 @@ class Study:
 
     def __init__(self, name, options):
         folder, size, settings = DATASETS[name]
-        self.name, self.results = name, options.results / folder.split("/")[0]
+        self.name, self.results = name, options.results / name.lower().replace(" ", "")
         self.settings = COMMON | settings | {"precision": options.precision}
         self.dataset = ak.read_dataset(options.data / folder)
+        self.arms = [arm for arm in options.arms if name != "Platelets" or arm.startswith("Default")]
         if name == "Colonies":
-            merged = {"labels": self.dataset.labels * 0, "class_names": ("colony",), "category_ids": (0,)}
-            self.dataset = dataclasses.replace(self.dataset, **merged)
+            self.dataset = as_one_class(self.dataset, self.dataset.class_names, "colony")
+        if name == "Platelets":
+            self.dataset = as_one_class(self.dataset, ["Platelets"], "platelet")
         self.default = ak.preset("retinanet", num_classes=len(self.dataset.class_names), image_size=size)
+        if name == "Platelets":
+            sizes = self.default.generator.sizes_by_level
+            self.default = self.default.replace(sizes=[[size / 2 for size in level] for level in sizes])
         self.results.mkdir(parents=True, exist_ok=True)
 
     def log(self, line):
@@ -123,13 +139,13 @@ def main():
 
     studies = [Study(name, options) for name in options.datasets]
     for study in [] if options.table else studies:
-        for arm in reversed(options.arms):  # The others reuse the trial's runs.
+        for arm in reversed(study.arms):  # The others reuse the trial's runs.
             if not arm.startswith("Default"):
                 study.choose(arm)
             for seed in range(options.seeds):
                 study.train(arm, seed)
     split = "test" if options.test else "val"
-    rows = [study.row(arm, options.seeds, split) for study in studies for arm in options.arms]
+    rows = [study.row(arm, options.seeds, split) for study in studies for arm in study.arms]
     header = ["Data", "Arm", "Geometry", "Compute", "Covered", "AP", "AP50", "AP by seed"]
     trials.print_table(header, filter(None, rows))
 

@@ -139,7 +139,7 @@ def _ceiling(audit: Audit) -> Iterator[str]:
         if count < _NEGLIGIBLE * audit.boxes:
             return "That is too few to matter."
         theirs = f" ({names[which]} in {names[0]})" if names else ""
-        return f"Give `anchorkit eval` and `predict` {option}{theirs}."
+        return f"Give eval and predict {option}{theirs}."
 
     if ceiling.over_cap:
         yield (

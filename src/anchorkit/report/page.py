@@ -95,7 +95,7 @@ def _filled(audits: Sequence[Audit], source: str, **content: Any) -> str:
         best_iou_means=findings.BEST_IOU,
         counted_means=findings.counted_means(first),
         colours=plots.COLOURS,
-        resize=findings.resize_rule(first.recipe),
+        resize=findings.resize_rule(last.recipe),
         by_centres=findings.goes_by_centres(first),
         meanings=findings.verdict_meanings(first),
         plots=plots.size_plots(audits) if first.boxes else [],

@@ -54,7 +54,7 @@ def fit_within(images: Division, given: Recipe, budget: float, **options: Any) -
     own = fits[chosen]
     notes = (
         images.description,
-        *(own.notes[1:] if own else ()),
+        *(own.notes[1:] if own and own.recipe == chosen.recipe else ()),
         *_enlargement(images, given, chosen),
         UNKNOWN,
     )

@@ -82,7 +82,7 @@ def more_sharing(before: Audit, after: Audit) -> Iterator[str]:
         yield (
             f"More boxes share an anchor with another box: {before.sharing:,} → {after.sharing:,} of "
             f"{before.boxes:,}. Such an anchor is pulled two ways, and can report only one of them. A finer "
-            "level or a larger input parts them: try --budget 1."
+            "level or a larger input parts them: try `anchorkit fit --budget 1`."
         )
 
 
