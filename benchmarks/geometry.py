@@ -19,6 +19,7 @@ import trials
 
 import anchorkit as ak
 from anchorkit.training.compute import multiply_adds
+from anchorkit.tuning.budget import geometry_name
 
 # An image holds up to 228 colonies, so COCO's cap of 100 detections is raised.
 COMMON = {"width": 64, "max_detections": 300}
@@ -104,10 +105,11 @@ class Study:
         if not finished:
             return None
         recipe, results = finished[0][0], [self._scores(run, split) for _, run in finished]
-        strides, audit = recipe.generator.strides, ak.audit(self.dataset.split(split), recipe, advice=False)
+        audit = ak.audit(self.dataset.split(split), recipe, advice=False)
+        stretched = ", stretched" * isinstance(recipe.resize, ak.Stretch)
         atss = ", ATSS" * isinstance(recipe.assigner, ak.ATSSAssigner)
         return [
-            *(self.name, arm, f"strides {strides[0]}-{strides[-1]}, {recipe.resize.nominal_size} px{atss}"),
+            *(self.name, arm, geometry_name(recipe) + stretched + atss),
             f"{multiply_adds(recipe) / multiply_adds(self.default):.2f}",
             f"{audit.covered / audit.boxes:.0%}",
             *(trials.spread(results, key) for key in ("AP", "AP50")),

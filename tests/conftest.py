@@ -1,10 +1,12 @@
 import os
 import tempfile
+from functools import partial
 
 import pytest
 import torch
 
 import anchorkit as ak
+from anchorkit.analysis.fitting.search import fit_anchors
 from anchorkit.kernels.dispatch import triton_obstacle
 
 os.environ.update(
@@ -33,3 +35,9 @@ def device(request):
 def fast_device(request):
     """Like `device`, for tests that hold a fast backend to the reference."""
     yield from _use(request.param)
+
+
+@pytest.fixture
+def quick_fits(monkeypatch):
+    """A short search, for the tests of what surrounds it."""
+    monkeypatch.setattr("anchorkit.analysis.fit.fit_anchors", partial(fit_anchors, effort=0.03))

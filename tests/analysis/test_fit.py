@@ -179,6 +179,7 @@ def test_bad_input_is_refused_by_name(small_wide_boxes, arguments, message):
         ak.fit(**{"data": small_wide_boxes, **arguments})
 
 
+@pytest.mark.usefixtures("quick_fits")
 def test_a_fit_that_makes_boxes_share_anchors_says_so():
     # YOLOv4 trains every anchor of a near enough shape, and fitted anchors are all near.
     rng = np.random.default_rng(0)

@@ -11,6 +11,7 @@ def poles(tmp_path):
     return write_coco(tmp_path / "poles.json", images)
 
 
+@pytest.mark.usefixtures("quick_fits")
 def test_fit_writes_a_recipe_that_audit_and_export_take(poles, tmp_path):
     out, report = tmp_path / "new" / "fitted.yaml", tmp_path / "fit.html"
     options = "--recipe", "yolov5", "--image-size", "800", "--anchors-per-cell", "2", "--scale-jitter", "0.1"

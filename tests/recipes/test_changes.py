@@ -60,4 +60,7 @@ def test_each_remedys_option_gives_what_the_audit_promised(name, tmp_path):
     ]
     assert len(remedies) > 1
     for remedy in remedies:
-        assert json.loads(run(*command, *shlex.split(remedy["options"])).out)["covered"] == remedy["covered"]
+        assert (
+            json.loads(run(*command, "--no-advice", *shlex.split(remedy["options"])).out)["covered"]
+            == remedy["covered"]
+        )

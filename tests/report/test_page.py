@@ -57,6 +57,7 @@ def test_the_audits_page_is_whole_and_offline(page):
     assert not re.search("<script|<img|\x1b", page)
 
 
+@pytest.mark.usefixtures("quick_fits")
 def test_the_fits_page_shows_before_and_after():
     fit = ak.fit(
         scattered([(120, 200)] * 24, per_image=8), ak.preset("yolov3", shapes=[[(300, 300)] * 3] * 3)

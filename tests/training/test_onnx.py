@@ -83,7 +83,7 @@ class OneLayerNeck(nn.Module):
     ("name", "changes"),
     [
         ("ssd300-torchvision", {"top_k": 60, "max_detections": 30, "score_threshold": 0.05}),
-        ("retinanet-torchvision", {"top_k": 20}),
+        ("retinanet-torchvision", {"top_k": 20, "strides": (8, 16), "sizes": ((16, 24), (32, 48))}),
         ("faster-rcnn", {"strides": (8, 16, 32), "sizes": ((16,), (32,), (64,))}),
         ("yolov4", {}),
         ("yolov5", {"max_candidates": 40}),

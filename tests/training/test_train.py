@@ -42,9 +42,7 @@ def stop_at(wanted_stage, wanted_step=1, action=None):
 )
 def test_each_family_overfits(name, shapes, tmp_path, monkeypatch):
     monkeypatch.setattr(loop.RunFolder, "save_checkpoint", lambda *_: None)  # An epoch is one step here.
-    settings = (
-        TINY | STILL | {"epochs": 70, "learning_rate": 5e-3 if name == "fcos" else 1e-2, "validate_every": 70}
-    )
+    settings = TINY | STILL | {"epochs": 50, "learning_rate": 1e-2, "validate_every": 50}
     history = train(shapes, small_recipe(name), out=tmp_path / "run", **settings)
     assert history[-1]["AP50"] > 0.9
     assert ak.load_run(tmp_path / "run", device="cpu").evaluate(shapes)["AP"] == history[-1]["AP"]
@@ -208,6 +206,7 @@ def test_nothing_is_overwritten_or_resumed_as_something_else(shapes, tmp_path):
     assert {file: file.read_bytes() for file in out.rglob("*.*")} == before
 
 
+@pytest.mark.usefixtures("quick_fits")
 def test_bad_anchors_are_warned_of_or_fitted(tmp_path):
     data, recipe = write_shapes(tmp_path / "shapes", 12), small_recipe("yolov5", shapes=[[(200, 200)]] * 3)
     with (

@@ -6,6 +6,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import anchorkit as ak
 from anchorkit.training.compute import multiply_adds
+from anchorkit.tuning.sizing import stretched_within
 
 TINY_BOXES = scattered(lognormal_sides(600, size=9), per_image=20)
 
@@ -22,6 +23,7 @@ def test_compute_is_what_torch_counts_in_the_detector(name):
 @pytest.mark.parametrize(
     ("name", "budget"), [("retinanet", 1), ("fcos", None), ("yolox", 2), ("yolov8", 0.5)]
 )
+@pytest.mark.usefixtures("quick_fits")
 def test_candidates_keep_to_the_budget(name, budget):
     given = ak.preset(name, num_classes=1, image_size=256)
     fit = ak.fit(TINY_BOXES, given, budget=budget)
@@ -62,6 +64,7 @@ def test_the_stock_levels_export_as_the_stock_model(name, tmp_path):
     assert {key: value.shape for key, value in ours.items()} == {key: one.shape for key, one in stock.items()}
 
 
+@pytest.mark.usefixtures("quick_fits")
 def test_a_fitted_recipe_remembers_its_size(tmp_path):
     file = tmp_path / "fitted.yaml"
     ak.save_recipe(ak.fit(TINY_BOXES, ak.preset("yolov5", image_size=320)).recipe, file)
@@ -82,3 +85,10 @@ def test_a_fitted_recipe_remembers_its_size(tmp_path):
 def test_bad_options_are_refused(options, message):
     with pytest.raises(ak.AnchorkitError, match=message):
         ak.fit(TINY_BOXES, ak.preset("fcos", image_size=256), **options)
+
+
+@pytest.mark.parametrize(("ratio", "size"), [(1 / 16, (512, 128)), (16, (128, 512)), (1 / 2, None)])
+def test_thin_boxes_get_pixels_across_them_within_what_the_images_used(ratio, size):
+    given, boxes = ak.preset("retinanet", image_size=256), scattered(lognormal_sides(100, 40, 0.1, ratio))
+    stretched = stretched_within(given, boxes, 1.02 * multiply_adds(given))
+    assert (stretched and stretched.resize) == (size and ak.Stretch(size))  # Square images took 256 × 256.

@@ -93,6 +93,7 @@ def test_runs_on_several_devices_give_what_one_gives(shapes, tmp_path):
     assert all(alone[name].allclose(shared[name], atol=1e-3) for name in alone)
 
 
+@pytest.mark.usefixtures("quick_fits")
 def test_a_trial_stops_at_its_limit_continues_and_writes_the_winner(shapes, tmp_path):
     out = tmp_path / "fitted.yaml"
     command = (

@@ -38,9 +38,9 @@ class Candidate:
 
 def recommended(candidates: Sequence[Candidate], units: np.ndarray) -> Candidate:
     """Choose among candidates, of which the first changes least. `units` group the boxes that depend."""
-    best, strides = candidates[0], candidates[0].recipe.generator.strides
+    best = candidates[0]
     for other in candidates[1:]:
-        same_levels = other.recipe.generator.strides == strides
+        same_levels = _differ_only_in_size(other, candidates[0])
         gain = paired_gain(best.audit.served.astype(float), other.audit.served.astype(float), units)
         if gain.exceeds(_FOR_ANOTHER_SIZE if same_levels else _FOR_OTHER_LEVELS):
             best = other
@@ -54,6 +54,10 @@ def worth_having(candidates: Sequence[Candidate]) -> list[Candidate]:
         gain, cheaper = one.served - other.served, one.compute <= _NOTABLE_SAVING * other.compute
         return gain >= _NOTABLE_GAIN or (cheaper and gain > -_NOTABLE_GAIN)
 
-    strides = candidates[0].recipe.generator.strides
-    usual = [one for one in candidates if one.recipe.generator.strides == strides]
+    usual = [one for one in candidates if _differ_only_in_size(one, candidates[0])]
     return [one for one in candidates if one in usual or all(outdoes(one, other) for other in usual)]
+
+
+def _differ_only_in_size(one: Candidate, other: Candidate) -> bool:
+    first, second = one.recipe, other.recipe
+    return first.generator.strides == second.generator.strides and type(first.resize) is type(second.resize)

@@ -1,7 +1,5 @@
 """The short list: each choice of levels at the input size that a budget of compute allows it."""
 
-import bisect
-import math
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
@@ -18,9 +16,9 @@ from anchorkit.recipes.levels import add_finer_level, keep_levels
 from anchorkit.recipes.recipe import Recipe
 from anchorkit.text import percent
 from anchorkit.training.compute import multiply_adds
+from anchorkit.tuning.sizing import SMALLEST_SIDE, largest_within, size_of, stretched_within
 
 LEEWAY = 1.08  # Inputs grow in steps of 32 pixels, so a budget can seldom be met exactly.
-_STEP, _SMALLEST_SIDE = 32, 64
 _NOTABLE_GROWTH = 1.15  # of the compute
 _FINEST_STRIDE, _BACKBONE_STRIDE = 4, 32
 _IDLE_SHARE = 0.001  # of the positives
@@ -32,11 +30,14 @@ UNKNOWN = (
 )
 
 
-def fit_within(images: Division, given: Recipe, budget: float, **options: Any) -> Fit:
+def fit_within(
+    images: Division, given: Recipe, budget: float, *, may_stretch: bool = False, **options: Any
+) -> Fit:
     """Return the fit that recommends one of the geometries within `budget`. `options` are `fit_on`'s."""
     unit, has_points = multiply_adds(given), getattr(given.generator, "is_points", False)
     fits: dict[Candidate, Fit | None] = {}
-    for recipe in _geometries(given, unit, budget):
+    stretched = stretched_within(given, images.fitting, unit * budget * LEEWAY) if may_stretch else None
+    for recipe in (*_geometries(given, unit, budget), *filter(None, [stretched])):
         if has_points and options["anchors_per_cell"] is None:
             fitted, found = None, audit(images.judging, recipe, advice=False, progress=options["progress"])
         else:
@@ -45,9 +46,10 @@ def fit_within(images: Division, given: Recipe, budget: float, **options: Any) -
         if recipe.generator.strides != given.generator.strides:
             recipe = _without_idle_levels(recipe, found)
             found = audit(images.judging, recipe, advice=False)
-        fits[Candidate(geometry_name(recipe), recipe, multiply_adds(recipe) / unit, found)] = fitted
+        name = geometry_name(recipe) + ", stretched" * _newly_stretches(recipe, given)
+        fits[Candidate(name, recipe, multiply_adds(recipe) / unit, found)] = fitted
     if not fits:
-        raise AnchorkitError(f"A budget of {budget:g} allows no input of {_SMALLEST_SIDE} pixels. Raise it.")
+        raise AnchorkitError(f"A budget of {budget:g} allows no input of {SMALLEST_SIDE} pixels. Raise it.")
 
     candidates = worth_having(list(fits))
     chosen, before = recommended(candidates, images.units), audit(images.judging, given, advice=False)
@@ -81,6 +83,11 @@ def with_choice(fit: Fit, recipe: Recipe, after: Audit) -> Fit:
     if before.rule.test == after.rule.test:
         warnings += judging.losers(before, *map(judging.audited_matches, (before, after)))
     warnings += judging.more_sharing(before, after)
+    if _newly_stretches(recipe, before.recipe):
+        warnings.append(
+            f"This recipe has its images {recipe.resize.description}, whatever their aspect. anchorkit's "
+            "trainer does that. In another, set the resize yourself."
+        )
     kept = recipe == before.recipe
     return replace(
         fit, recipe=recipe, after=before if kept else after, kept_current=kept, warnings=tuple(warnings)
@@ -88,7 +95,7 @@ def with_choice(fit: Fit, recipe: Recipe, after: Audit) -> Fit:
 
 
 def geometry_name(recipe: Recipe) -> str:
-    strides, size = recipe.generator.strides, _size_of(recipe)
+    strides, size = recipe.generator.strides, size_of(recipe)
     levels = f"strides {strides[0]}-{strides[-1]}" if len(strides) > 1 else f"stride {strides[0]}"
     square = not isinstance(size, int) and size[0] == size[1]
     return f"{levels} at {size_option(size[0] if square else size)} px"  # type: ignore[index]
@@ -99,39 +106,21 @@ def _geometries(given: Recipe, unit: int, budget: float) -> Iterator[Recipe]:
     most = unit * budget * LEEWAY
     if unit <= most:
         yield given
-    resized = _largest_within(given, most)
+    resized = largest_within(given, most)
     if resized and (unit > most or multiply_adds(resized) >= _NOTABLE_GROWTH * unit):
         yield resized
     others = []
     with suppress(AnchorkitError):  # A user's own generator may have fixed levels.
         if given.generator.strides[0] >= 2 * _FINEST_STRIDE:
-            others.append(_largest_within(add_finer_level(given), most))
+            others.append(largest_within(add_finer_level(given), most))
         if len(given.generator.strides) > 2:
             coarser = keep_levels(given, slice(1, None))
-            others.append(coarser if multiply_adds(coarser) <= most else _largest_within(coarser, most))
+            others.append(coarser if multiply_adds(coarser) <= most else largest_within(coarser, most))
     yield from filter(None, others)
 
 
-def _largest_within(recipe: Recipe, most: float) -> Recipe | None:
-    """Return the recipe at the largest size, of the same aspect, that takes `most` multiply-adds or fewer."""
-    size = _size_of(recipe)
-    longest = size if isinstance(size, int) else max(size)
-
-    def at(side: int) -> Recipe:
-        if isinstance(size, int):
-            return recipe.replace(image_size=side, fitted_size=None)
-        sides = tuple(_STEP * max(round(own * side / longest / _STEP), 1) for own in size)
-        return recipe.replace(image_size=sides, fitted_size=None)
-
-    # Compute is nearly in proportion to the area, so the answer is near this.
-    guess, step = longest * math.sqrt(most / multiply_adds(recipe)), 4 if isinstance(size, int) else _STEP
-    sides = range(max(step * int(0.7 * guess / step), _SMALLEST_SIDE), int(1.2 * guess) + _STEP, step)
-    count = bisect.bisect_right(sides, most, key=lambda side: multiply_adds(at(side)))
-    return at(sides[count - 1]) if count else None
-
-
-def _size_of(recipe: Recipe) -> int | tuple[int, int]:
-    return getattr(recipe.resize, "nominal_size", recipe.resize.input_size)
+def _newly_stretches(recipe: Recipe, given: Recipe) -> bool:
+    return type(recipe.resize) is not type(given.resize)
 
 
 def _without_idle_levels(recipe: Recipe, found: Audit) -> Recipe:

@@ -79,7 +79,7 @@ def fit(
 
     with tempfile.TemporaryDirectory() if trial is True else nullcontext(trial) as folder:
         planned = Trial(dataset, folder, minutes, seeds, devices, settings, log, progress)
-        jitter = scale_jitter or planned.scale_jitter
-        return planned.judge(
-            fit_within(images, current, budget or 1.0, scale_jitter=jitter, **options), budget or 1.0
-        )
+        options["scale_jitter"] = scale_jitter or planned.scale_jitter
+        # YOLO's trainers cannot stretch, and only training can say whether it pays.
+        listed = fit_within(images, current, budget or 1.0, may_stretch=current.rule.test == "iou", **options)
+        return planned.judge(listed, budget or 1.0)

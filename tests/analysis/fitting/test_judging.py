@@ -34,7 +34,9 @@ def test_coverage_comes_first_and_a_gain_must_be_worth_having(coverage, quality,
 
 @pytest.mark.parametrize(("share", "held"), [(None, 25), (0.5, 50), (0.001, 5), (0.999, 99)])
 def test_held_out_images_are_not_fitted_to(share, held):
-    fitting, judging, held_out, _ = divide(scattered(lognormal_sides(100, 30), per_image=1), share, seed=0)
+    _, fitting, judging, held_out, *_ = divide(
+        scattered(lognormal_sides(100, 30), per_image=1), share, seed=0
+    )
     assert held_out and (len(fitting), len(judging)) == (100 - held, held)
     assert not set(fitting.image_names) & set(judging.image_names)
 
