@@ -122,3 +122,10 @@ def test_a_network_of_your_own():
     )
     with pytest.raises(ak.AnchorkitError, match="must return Predictions, not Tensor"):
         ak.Detector("yolox", network=torch.nn.Identity())(torch.rand(1, 3, 64, 64))
+
+
+def test_a_tall_narrow_input_gives_finite_losses_in_bfloat16():
+    detector = ak.Detector(ak.preset("retinanet", num_classes=1), "test_resnet", pretrained=False, width=64)
+    with torch.autocast("cpu", torch.bfloat16):
+        losses = detector(torch.rand(2, 3, 640, 128), [{"boxes": [[9, 9, 50, 50]], "labels": [0]}] * 2)
+    assert all(loss.isfinite() for loss in losses.values())

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
@@ -72,8 +73,16 @@ class Neck(nn.Module):
                 level = level + _resampled(self.ascents[len(levels) - 1](levels[-1]), size)
             levels.append(output(level))
         for extra, size in zip(self.extras, sizes[len(levels) :], strict=True):
-            levels.append(_resampled(extra(levels[-1]), size))
+            levels.append(_resampled(_halved(extra, levels[-1]), size))
         return levels
+
+
+def _halved(layer: nn.Module, level: Tensor) -> Tensor:
+    # On CPUs with AMX, torch 2.14's bfloat16 convolution gives NaN at stride 2 on a tall map two cells wide.
+    if torch.is_autocast_enabled("cpu") and level.shape[3] <= 2:
+        with torch.autocast("cpu", enabled=False):
+            return layer(level.float()).to(level.dtype)  # type: ignore[no-any-return]
+    return layer(level)  # type: ignore[no-any-return]
 
 
 def _resampled(level: Tensor, size: Size) -> Tensor:
