@@ -47,6 +47,7 @@ def test_the_weak_are_dropped_but_the_given_recipe_stays_while_it_is_close():
     arms = [arm(GIVEN, 0.27), arm("a", 0.30), arm("b", 0.29), arm("c", 0.28), arm("d", 0.1)]
     assert _survivors(arms, 2, 0.5) == [GIVEN, "a", "b"]
     assert _survivors([arm(GIVEN, 0.1), *arms[1:]], 5, 0.5) == ["a", "b", "c"]
+    assert _survivors([arm(GIVEN, 0.005), arm("a", 0.02)], 2, 0.5) == [GIVEN, "a"]
 
 
 @pytest.mark.filterwarnings("ignore:These anchors suit the data badly")

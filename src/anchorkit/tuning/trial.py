@@ -28,7 +28,8 @@ _MOST_IMAGES = 2000, 500  # of training and of validation
 # After each of these shares of the epochs, only so many arms go on, and only those with this share of the
 # best AP. Some recipes start slowly, so the first cut is the milder.
 _CUTS = (0.25, 3, 0.5), (0.5, 2, 0.75)
-_GIVEN_STAYS = 0.85  # It goes on beside them with this share, so that a trial seldom does harm.
+# The given recipe goes on beside them with this share, or within this much AP, so a trial seldom does harm.
+_GIVEN_STAYS, _CLOSE = 0.85, 0.02
 
 
 class Trial:
@@ -126,7 +127,7 @@ def _survivors(arms: list[Arm], places: int, least: float) -> list[str]:
         arm.name
         for arm in arms
         if (arm in ranked[:places] and arm.mean >= least * best)
-        or (arm.name == GIVEN and arm.mean >= _GIVEN_STAYS * best)
+        or (arm.name == GIVEN and arm.mean >= min(_GIVEN_STAYS * best, best - _CLOSE))
     ]
 
 
