@@ -56,14 +56,14 @@ def findings(judged: Judged, subject: Subject) -> tuple[list[Finding], str]:
     )
     if audit:
         blame = blame_anchors(audit, judged.found)
-        anchors = weighed(_anchors(audit, blame, subject))
+        anchors = weighed(_anchors(judged, audit, blame, subject))
         if anchors.at_stake >= _NOTABLE_FOR_ANCHORS:
             found, rest = [anchors], rest & ~(blame.proven | blame.likely)
             verdict = f"The {_anchor_word(audit)} are part of the trouble."
         else:
             verdict = _acquittal(audit, blame, anchors.at_stake)
         tiny = rest & (audit.sizes < audit.recipe.generator.strides[0])
-        found, rest = [*found, weighed(_tiny(audit, tiny, subject))], rest & ~tiny
+        found, rest = [*found, weighed(_tiny(judged, audit, tiny, subject))], rest & ~tiny
     found += map(weighed, _others(judged, rest, subject))
     notable = sorted((one for one in found if one.at_stake >= _NOTABLE), key=lambda one: -one.at_stake)
     return [one for place, one in enumerate(notable) if place < _MOST or one.kind == "anchors"], verdict
@@ -73,7 +73,7 @@ def _anchor_word(audit: Audit) -> str:
     return "anchor points" if audit.recipe.rule.test == "centre" else "anchors"
 
 
-def _anchors(audit: Audit, blame: Blame, subject: Subject) -> _Fault:
+def _anchors(judged: Judged, audit: Audit, blame: Blame, subject: Subject) -> _Fault:
     boxes = blame.proven | blame.likely
     text = f"The {_anchor_word(audit)} fit the boxes badly, which costs about {_boxes(boxes)}."
     if blame.proven.any() and blame.recalls:
@@ -82,12 +82,19 @@ def _anchors(audit: Audit, blame: Blame, subject: Subject) -> _Fault:
     if blame.likely.any():
         some = f"{int(blame.likely.sum()):,} of them" if blame.proven.any() else "them"
         text += f" Too few covered boxes are of a size to compare {some} with, so size may share the blame."
+    may_refit = audit.recipe.rule.test != "centre" and audit.recipe.fitted_size is None
     if boxes.any():
         causes, counts = np.unique(audit.causes[boxes], return_counts=True)
         text += f" The commonest cause: {CAUSES[causes[counts.argmax()]]}."
-    return _Fault(
-        "anchors", text, f"anchorkit fit {subject.data} --recipe {subject.recipe} --out fitted.yaml", boxes
-    )
+        may_refit &= causes[counts.argmax()] != "stride"
+    refit = f"anchorkit fit {subject.data} --recipe {subject.recipe} --out fitted.yaml"
+    command = refit if may_refit else _more_resolution(subject)
+    return _Fault("anchors", text, command, boxes, _misplaced_on(judged, boxes))
+
+
+def _misplaced_on(judged: Judged, boxes: Mask) -> Mask:
+    """(D,) The near misses at these boxes, which mending the boxes would mend too."""
+    return np.asarray(judged.false("misplaced") & boxes[judged.explanation.targets])
 
 
 def _acquittal(audit: Audit, blame: Blame, at_stake: float) -> str:
@@ -101,12 +108,12 @@ def _acquittal(audit: Audit, blame: Blame, at_stake: float) -> str:
     return f"{start}: too few of the undetected boxes lack a good one."
 
 
-def _tiny(audit: Audit, boxes: Mask, subject: Subject) -> _Fault:
+def _tiny(judged: Judged, audit: Audit, boxes: Mask, subject: Subject) -> _Fault:
     text = (
         f"The model misses {_boxes(boxes)} smaller than its finest cells, which are "
         f"{audit.recipe.generator.strides[0]} px apart. A finer level or a larger input may find them."
     )
-    return _Fault("tiny", text, _more_resolution(subject), boxes)
+    return _Fault("tiny", text, _more_resolution(subject), boxes, _misplaced_on(judged, boxes))
 
 
 def _more_resolution(subject: Subject) -> str:
@@ -139,7 +146,7 @@ def _others(judged: Judged, rest: Mask, subject: Subject) -> Iterator[_Fault]:
         text += f" Most often ({count:,}), {names[true]!r} is taken for {names[taken]!r}. Check their labels."
     yield _Fault("wrong-class", text, look, boxes, false)
 
-    boxes, false = lost_to("misplaced"), judged.false("misplaced")
+    boxes, false = lost_to("misplaced"), _misplaced_on(judged, rest | judged.found)
     text = (
         f"Detections are near the mark but not on it: that loses {_boxes(boxes)} and makes {_false(false)}. "
         "More pixels or tighter labels help."
