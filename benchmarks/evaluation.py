@@ -131,6 +131,8 @@ def main():
                 [name, "anchorkit", f"{json.loads(output)['AP']:.6f}", f"{seconds:.1f}", f"{peak:.0f}"]
             )
             for peer, program in PEERS.items():
+                if (peer, name) == ("pycocotools", "Crowds"):
+                    continue  # It loops in Python over every pair.
                 output, seconds, peak = measured("-c", program, labels, results, cap)
                 rows.append([name, peer, f"{float(output.split()[-1]):.6f}", f"{seconds:.1f}", f"{peak:.0f}"])
     from trials import print_table  # It imports torch, which would count in every peak.
