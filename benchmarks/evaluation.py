@@ -19,6 +19,7 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import numpy as np
+from trials import print_table
 
 PEER = """
 import sys, numpy
@@ -135,8 +136,6 @@ def main():
                     continue  # It loops in Python over every pair.
                 output, seconds, peak = measured("-c", program, labels, results, cap)
                 rows.append([name, peer, f"{float(output.split()[-1]):.6f}", f"{seconds:.1f}", f"{peak:.0f}"])
-    from trials import print_table  # It imports torch, which would count in every peak.
-
     print_table(["Data", "Tool", "AP", "Seconds", "Peak, MB"], rows)
 
 
