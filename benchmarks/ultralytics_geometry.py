@@ -1,6 +1,6 @@
 """Ultralytics' own trainer with its stock YOLOv8n, and with the candidate of `fit` that serves most boxes.
 
-    python benchmarks/ultralytics_geometry.py PATH/TO/data.yaml RESULTS [--image-size 160] [--seeds 3]
+    python benchmarks/ultralytics_geometry.py PATH/TO/data.yaml RESULTS [--image-size 160] [--seeds 2]
 
 Finished runs are kept in RESULTS and not repeated. The models start from random weights, with one class.
 """
@@ -41,7 +41,7 @@ def main():
     parser.add_argument("data")
     parser.add_argument("results", type=Path)
     parser.add_argument("--epochs", type=int, default=12)
-    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--seeds", type=int, default=2)
     parser.add_argument("--image-size", type=int, default=160)
     options = parser.parse_args()
     ultralytics.data.utils.check_font = lambda *_: None  # It would download one.

@@ -81,8 +81,8 @@ def _halved(layer: nn.Module, level: Tensor) -> Tensor:
     # On CPUs with AMX, torch 2.14's bfloat16 convolution gives NaN at stride 2 on a tall map two cells wide.
     if torch.is_autocast_enabled("cpu") and level.shape[3] <= 2:
         with torch.autocast("cpu", enabled=False):
-            return layer(level.float()).to(level.dtype)  # type: ignore[no-any-return]
-    return layer(level)  # type: ignore[no-any-return]
+            return layer(level.float()).to(level.dtype)
+    return layer(level)
 
 
 def _resampled(level: Tensor, size: Size) -> Tensor:

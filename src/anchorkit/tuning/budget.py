@@ -84,9 +84,10 @@ def with_choice(fit: Fit, recipe: Recipe, after: Audit) -> Fit:
         warnings += judging.losers(before, *map(judging.audited_matches, (before, after)))
     warnings += judging.more_sharing(before, after)
     if _newly_stretches(recipe, before.recipe):
+        height, width = recipe.resize.input_size
         warnings.append(
-            f"This recipe has its images {recipe.resize.description}, whatever their aspect. anchorkit's "
-            "trainer does that. In another, set the resize yourself."
+            f"This recipe stretches every image to {height} × {width} (height × width). anchorkit's trainer "
+            "does that. In another, set the resize yourself."
         )
     kept = recipe == before.recipe
     return replace(
