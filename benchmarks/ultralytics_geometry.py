@@ -5,17 +5,14 @@
 Finished runs are kept in RESULTS and not repeated. The models start from random weights, with one class.
 """
 
-import argparse
 import json
-from pathlib import Path
 
 import point_peers  # noqa: F401 - keeps Ultralytics offline
 import torch
 import trials
-import ultralytics.data.utils
 from torch.utils.flop_counter import FlopCounterMode
 from ultralytics import YOLO
-from ultralytics_training import SETTINGS
+from ultralytics_training import SETTINGS, start
 
 import anchorkit as ak
 
@@ -37,15 +34,7 @@ def scores(config, size, seed, folder, options):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("data")
-    parser.add_argument("results", type=Path)
-    parser.add_argument("--epochs", type=int, default=12)
-    parser.add_argument("--seeds", type=int, default=2)
-    parser.add_argument("--image-size", type=int, default=160)
-    options = parser.parse_args()
-    ultralytics.data.utils.check_font = lambda *_: None  # It would download one.
-
+    options = start(__doc__, image_size=160)
     stock, results = ak.preset("yolov8", image_size=options.image_size), options.results.resolve()
     fitted = max(ak.fit(options.data, stock).candidates, key=lambda one: one.served).recipe
     exported = results / "yolov8n-fitted.yaml"

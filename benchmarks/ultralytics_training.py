@@ -53,18 +53,20 @@ def run(name, seed, patched, options):
         return list(csv.DictReader(file))
 
 
-def main():
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
+def start(description, image_size):
+    """Return the command line's options, with Ultralytics ready to train offline."""
+    parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("data")
     parser.add_argument("results", type=Path)
     parser.add_argument("--epochs", type=int, default=12)
     parser.add_argument("--seeds", type=int, default=2)
-    parser.add_argument("--image-size", type=int, default=128)
-    options = parser.parse_args()
+    parser.add_argument("--image-size", type=int, default=image_size)
     ultralytics.data.utils.check_font = lambda *_: None  # It would download one.
+    return parser.parse_args()
 
+
+def main():
+    options = start(__doc__, image_size=128)
     table = []
     for seed in range(options.seeds):
         for name in ("yolo11n", "yolo26n"):
