@@ -117,7 +117,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("coco", type=Path)
     coco, rows = parser.parse_args().coco, []
-    _, seconds, peak = measured("-c", "import anchorkit.training.judging")
+    _, seconds, peak = measured("-c", "import anchorkit.inference.evaluate")
     print(f"Our imports alone take {seconds:.1f} s and {peak:.0f} MB.")
     for name, cap in (("COCO val", 100), ("Crowds", 3000)):
         with tempfile.TemporaryDirectory() as folder, ProcessPoolExecutor(1) as pool:

@@ -18,7 +18,7 @@ import numpy as np
 import trials
 
 import anchorkit as ak
-from anchorkit.training.compute import multiply_adds
+from anchorkit.models.flops import multiply_adds
 from anchorkit.tuning.budget import geometry_name
 
 # An image holds up to 228 colonies, so COCO's cap of 100 detections is raised.

@@ -1,9 +1,11 @@
 import os
 import tempfile
 from functools import partial
+from pathlib import Path
 
 import pytest
 import torch
+from support.shapes import write_shapes
 
 import anchorkit as ak
 from anchorkit.analysis.fitting.search import fit_anchors
@@ -41,3 +43,15 @@ def fast_device(request):
 def quick_fits(monkeypatch):
     """A short search, for the tests of what surrounds it."""
     monkeypatch.setattr("anchorkit.analysis.fit.fit_anchors", partial(fit_anchors, effort=0.03))
+
+
+@pytest.fixture
+def shapes(tmp_path):
+    """The COCO file of four images."""
+    return write_shapes(tmp_path / "shapes")
+
+
+@pytest.fixture(scope="session")
+def run():
+    """A RetinaNet that has learnt `shapes`."""
+    return ak.load_run(Path(__file__).parent / "fixtures" / "run-v1", device="cpu")

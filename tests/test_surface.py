@@ -35,7 +35,7 @@ RESULTS = {
     "analysis.evaluation.evaluation": "Evaluation",
     "analysis.evaluation.findings": "Finding",
     "data.dataset": "Skipped",
-    "training.settings": "Settings",
+    "settings": "Settings",
 }
 # How a recipe drives its parts. These may change.
 INTERNAL = {

@@ -49,6 +49,10 @@ from .geometry.resize import PaddedStretch as PaddedStretch
 from .geometry.resize import Rescale as Rescale
 from .geometry.resize import ShortSide as ShortSide
 from .geometry.resize import Stretch as Stretch
+from .inference.evaluate import evaluate as evaluate
+from .inference.load import load_model as load_model
+from .inference.load import load_run as load_run
+from .inference.model import Run as Run
 from .interop.configs import export_config as export_config
 from .interop.configs import load_recipe as load_recipe
 from .interop.patching import account as account
@@ -71,6 +75,7 @@ from .losses.regression import SmoothL1Loss as SmoothL1Loss
 from .losses.regression import SquaredIoULoss as SquaredIoULoss
 from .losses.yolo import DarknetLoss as DarknetLoss
 from .losses.yolo import YoloV5Loss as YoloV5Loss
+from .models.detector import Detector as Detector
 from .predictions import HeadSpec as HeadSpec
 from .predictions import Predictions as Predictions
 from .recipes.box_head import BoxHead as BoxHead
@@ -80,12 +85,7 @@ from .recipes.presets import preset as preset
 from .recipes.presets import presets as presets
 from .recipes.recipe import Recipe as Recipe
 from .recipes.recipe import TrainingProposals as TrainingProposals
-from .training.detector import Detector as Detector
-from .training.judging import evaluate as evaluate
-from .training.loading import load_model as load_model
-from .training.loading import load_run as load_run
-from .training.prediction import Run as Run
-from .training.session import train as train
+from .training.train import train as train
 from .tuning.compare import compare as compare
 from .tuning.fit import fit as fit
 

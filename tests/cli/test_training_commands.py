@@ -13,7 +13,7 @@ from support.shapes import write_shapes
 import anchorkit as ak
 from anchorkit.cli import main
 from anchorkit.cli.train import SettingOptions
-from anchorkit.training.settings import Settings
+from anchorkit.settings import Settings
 
 RUN = Path(__file__).parents[1] / "fixtures" / "run-v1"
 TINY = ["--backbone=test_efficientnet", "--no-pretrained", "--width=8", "--image-size=48", "--epochs=1"]

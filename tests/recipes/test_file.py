@@ -7,7 +7,7 @@ import anchorkit as ak
 from anchorkit.part import Part
 from anchorkit.recipes.file import _PARTS
 from anchorkit.recipes.own_parts import OwnCriterion, OwnPart
-from anchorkit.training.settings import Settings
+from anchorkit.settings import Settings
 
 STORED = Path(__file__).parents[1] / "fixtures" / "recipe-v1.yaml"
 

@@ -2,8 +2,8 @@ import pytest
 import torch
 from torch import nn
 
+from anchorkit.settings import Settings
 from anchorkit.training.optimizer import Optimizer, backbone_share
-from anchorkit.training.settings import Settings
 
 
 def test_the_rate_warms_up_and_then_decays():

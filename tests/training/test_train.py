@@ -14,7 +14,7 @@ from support.shapes import STILL, TINY, small_recipe, write_shapes
 
 import anchorkit as ak
 from anchorkit.training import loop
-from anchorkit.training.session import train
+from anchorkit.training.train import train
 
 pytestmark = pytest.mark.filterwarnings("ignore:These anchors suit the data badly")
 
@@ -50,7 +50,7 @@ def test_each_family_overfits(name, shapes, tmp_path, monkeypatch):
 
 _KILLED = """
 import json, os, signal, sys
-from anchorkit.training.session import train
+from anchorkit.training.train import train
 
 def progress(stage, done, total):
     if stage.startswith("Epoch 2"):

@@ -5,7 +5,7 @@ from support.fit_data import lognormal_sides, scattered
 from torch.utils.flop_counter import FlopCounterMode
 
 import anchorkit as ak
-from anchorkit.training.compute import multiply_adds
+from anchorkit.models.flops import multiply_adds
 from anchorkit.tuning.sizing import stretched_within
 
 TINY_BOXES = scattered(lognormal_sides(600, size=9), per_image=20)

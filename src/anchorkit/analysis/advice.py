@@ -8,13 +8,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from anchorkit.analysis.fitting.search import QUICK, fit_anchors
-from anchorkit.analysis.outcomes import Progress, measure
+from anchorkit.analysis.outcomes import measure
 from anchorkit.analysis.rules import covered_means
 from anchorkit.analysis.tally import Tally, tally
 from anchorkit.assign.atss import ATSSAssigner
 from anchorkit.assign.wasserstein import WassersteinAssigner
 from anchorkit.data import Dataset
 from anchorkit.errors import AnchorkitError
+from anchorkit.progress import Progress
 from anchorkit.recipes.changes import FINER_LEVEL, with_changes
 from anchorkit.recipes.levels import add_finer_level
 from anchorkit.recipes.recipe import Recipe

@@ -12,7 +12,7 @@ from anchorkit.analysis import causes
 from anchorkit.analysis.advice import Advice, advise
 from anchorkit.analysis.ceiling import Ceiling, ceiling_of
 from anchorkit.analysis.models import RecipeSource, predictor_for, recipe_of
-from anchorkit.analysis.outcomes import COVERED, MISSED, VERDICTS, Outcomes, Progress, measure
+from anchorkit.analysis.outcomes import COVERED, MISSED, VERDICTS, Outcomes, measure
 from anchorkit.analysis.rules import covered_means
 from anchorkit.analysis.tally import Tally, tally, tally_by
 from anchorkit.assign.assigner import MatchRule
@@ -21,6 +21,7 @@ from anchorkit.data.dropped import Dropped, dropped_images
 from anchorkit.errors import AnchorkitError
 from anchorkit.files import StrPath, write_atomically
 from anchorkit.geometry.boxes import SIZE_BANDS, SIZE_EDGES
+from anchorkit.progress import Progress
 from anchorkit.recipes.recipe import Recipe
 
 JSON_VERSION = 1

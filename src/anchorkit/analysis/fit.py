@@ -9,8 +9,8 @@ from anchorkit.analysis.comparison import Comparison
 from anchorkit.analysis.fitting import judging
 from anchorkit.analysis.fitting.holdout import Division
 from anchorkit.analysis.fitting.search import fit_anchors
-from anchorkit.analysis.outcomes import Progress
 from anchorkit.files import StrPath, write_atomically
+from anchorkit.progress import Progress
 from anchorkit.recipes.recipe import Recipe
 
 

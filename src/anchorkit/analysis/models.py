@@ -40,7 +40,7 @@ class Predictor:
 
     def __call__(self, batch: Batch) -> Predictions:
         """Return the outputs for a batch of one image, on the CPU. The model is left as it was."""
-        from anchorkit.analysis import pixels  # torchvision is slow to import, and most audits read no image.
+        from anchorkit import preprocess as pixels
 
         index = int(self.dataset.box_images[batch.rows.max()])
         placement = self.recipe.resize.place(self.dataset.image_sizes[index])

@@ -18,13 +18,11 @@ from anchorkit.assign.assigner import MatchRule
 from anchorkit.data import Dataset
 from anchorkit.kernels import operators
 from anchorkit.predictions import Predictions
+from anchorkit.progress import Progress
 from anchorkit.recipes.recipe import Recipe
 
 VERDICTS = ("covered", "fallback", "missed")
 COVERED, FALLBACK, MISSED = range(3)
-
-Progress = Callable[[str, int, int], None]
-"""Called with a stage's name, the work done and the work in all."""
 
 
 @dataclass(frozen=True, eq=False)

@@ -24,9 +24,9 @@ def check(
         as_json: Print the results as JSON.
     """
     from anchorkit.analysis import selfcheck
+    from anchorkit.devices import choose_device, compute_dtype
     from anchorkit.report.blocks import print_blocks
     from anchorkit.report.checkup import checkup_blocks
-    from anchorkit.training.hardware import choose_device, compute_dtype
 
     chosen = choose_device(device)
     with progress_bar() as progress:

@@ -20,7 +20,7 @@ from anchorkit.cli.options import (
 )
 from anchorkit.cli.train import DEFAULTS, SettingOptions
 from anchorkit.errors import AnchorkitError
-from anchorkit.training.extra import require_extra
+from anchorkit.extras import require_extra
 
 _OWN_CHANGE = re.compile(r"\s+(?=[\w.-]+=)")
 

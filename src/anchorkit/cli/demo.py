@@ -21,7 +21,7 @@ def demo(*, out: Path = Path("anchorkit-demo")) -> None:
     with progress_bar() as progress:
         progress("Drawing a synthetic dataset", 0, 0)
         from anchorkit.analysis.audit import audit
-        from anchorkit.cli.harbour import write_harbour
+        from anchorkit.cli.demo_dataset import write_harbour
         from anchorkit.report.blocks import print_blocks
         from anchorkit.report.terminal import audit_blocks
         from anchorkit.tuning.fit import fit

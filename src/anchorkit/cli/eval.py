@@ -73,7 +73,7 @@ def evaluate(
         )
     check_outputs([report, boxes], filter(None, [run, data, against, recipe]))
     from anchorkit.analysis.evaluation.findings import Subject
-    from anchorkit.training import judging
+    from anchorkit.inference import evaluate as judging
 
     def opened(path: Path, options: ModelOptions) -> judging.Source:
         return path if judging.is_results(path) else options.open(path, device)

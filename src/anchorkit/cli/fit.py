@@ -23,7 +23,7 @@ from anchorkit.cli.options import (
 )
 from anchorkit.errors import AnchorkitError
 from anchorkit.files import write_atomically
-from anchorkit.training.settings import Flip, Precision
+from anchorkit.settings import Flip, Precision
 
 if TYPE_CHECKING:
     from anchorkit.analysis.fit import Fit

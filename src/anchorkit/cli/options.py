@@ -14,8 +14,8 @@ from anchorkit.files import StrPath, check_output, read_head
 
 if TYPE_CHECKING:
     from anchorkit.data import Dataset
+    from anchorkit.inference.model import Run
     from anchorkit.recipes.recipe import Recipe
-    from anchorkit.training.prediction import Run
 
 RECIPE_HELP = "A preset's name, a recipe file, a framework's config, a run folder or a YOLO .pt."
 
@@ -115,10 +115,10 @@ class ModelOptions:
     names: Path | None = None
 
     def open(self, path: Path, device: str | None) -> "Run":
-        from anchorkit.training.extra import require_extra
+        from anchorkit.extras import require_extra
 
         require_extra()
-        from anchorkit.training.loading import load_model
+        from anchorkit.inference.load import load_model
 
         return load_model(path, config=self.config, names=self.names, device=device)
 

@@ -56,8 +56,8 @@ def predict(
         image_folder: A dataset's images, if they are not near its annotations.
     """
     size, opened = parse_size(image_size), model.open(run, device)
-    from anchorkit.training.inference import for_inference
-    from anchorkit.training.results import RESULTS_NAME, write_results
+    from anchorkit.inference.detect import for_inference
+    from anchorkit.inference.write import RESULTS_NAME, write_results
 
     recipe = for_inference(opened.recipe, score_threshold, max_detections, size, nms_threshold)
     files, root, dataset = _inputs(images, DataOptions(split=split, images=image_folder))
@@ -80,7 +80,7 @@ def predict(
 
 def _inputs(path: Path, reading: DataOptions) -> tuple[list[Path], Path | None, "Dataset | None"]:
     """Return the files, the folder that their names start from if it was given, and any dataset."""
-    from anchorkit.training.sources import files_at
+    from anchorkit.inference.sources import files_at
 
     if reading != AS_FOUND or (path.is_file() and path.suffix.lower() in _ANNOTATIONS):
         dataset = reading.read(path)

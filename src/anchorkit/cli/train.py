@@ -22,9 +22,9 @@ from anchorkit.cli.options import (
     open_recipe,
     parse_size,
 )
+from anchorkit.extras import require_extra
+from anchorkit.settings import ArchitectureName, Flip, OptimizerName, Precision
 from anchorkit.text import printable
-from anchorkit.training.extra import require_extra
-from anchorkit.training.settings import ArchitectureName, Flip, OptimizerName, Precision
 
 
 @Parameter(name="*", group=Group("Settings", sort_key=0))
@@ -116,9 +116,9 @@ def train(
         workers: Processes that load images. By default none on a CPU, and up to 8 beside a GPU.
     """
     require_extra()
-    from anchorkit.training import session
-    from anchorkit.training.folder import RunFolder
-    from anchorkit.training.hardware import leads_team
+    from anchorkit.devices import leads_team
+    from anchorkit.runs.folder import RunFolder
+    from anchorkit.training import train as session
 
     folder = RunFolder(out)
     if not resume:

@@ -1,1 +1,1 @@
-"""Networks, data loading, the loop, evaluation, prediction and ONNX. All need the `train` extra."""
+"""anchorkit's own trainer: setup, data loading, augmentation, the optimizer and the loop."""

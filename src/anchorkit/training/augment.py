@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torchvision.transforms.v2 import functional
 
-from anchorkit.analysis.pixels import GREY
 from anchorkit.geometry.grid import Size
+from anchorkit.preprocess import GREY
 
 _MIN_VISIBLE = 0.3  # A box that keeps less of its area in a crop is dropped.
 

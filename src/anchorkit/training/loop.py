@@ -12,19 +12,20 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from anchorkit.analysis.outcomes import Progress
 from anchorkit.assign.account import Account
 from anchorkit.data import Dataset
+from anchorkit.devices import Team, autocast, compute_dtype
 from anchorkit.errors import AnchorkitError
 from anchorkit.files import write_atomically
-from anchorkit.training import evaluation, monitor
-from anchorkit.training.batches import Batch, Batches
-from anchorkit.training.detector import Detector
-from anchorkit.training.folder import RunFolder, State
-from anchorkit.training.hardware import Team, autocast, compute_dtype
+from anchorkit.inference import validate as evaluation
+from anchorkit.models.detector import Detector
+from anchorkit.progress import Progress
+from anchorkit.runs.folder import RunFolder, State
+from anchorkit.settings import Settings
+from anchorkit.training import monitor
+from anchorkit.training.dataloader import Batch, Batches
 from anchorkit.training.optimizer import Optimizer, backbone_share
 from anchorkit.training.plot import plot_history
-from anchorkit.training.settings import Settings
 
 _STEPS_PER_CHECK = 10  # Reading a loss makes the host wait for the GPU.
 _CHECKPOINT_SECONDS = 600  # within an epoch; the end of each has one too

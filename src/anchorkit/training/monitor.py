@@ -7,14 +7,14 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from anchorkit.analysis.pixels import open_dataset_image
 from anchorkit.data import Dataset
 from anchorkit.errors import AnchorkitError
 from anchorkit.files import write_atomically
-from anchorkit.training import drawing
-from anchorkit.training.batches import Batch
-from anchorkit.training.evaluation import Rows
-from anchorkit.training.folder import RunFolder
+from anchorkit.inference import drawing
+from anchorkit.inference.validate import Rows
+from anchorkit.preprocess import open_dataset_image
+from anchorkit.runs.folder import RunFolder
+from anchorkit.training.dataloader import Batch
 
 _PICTURES = 8
 

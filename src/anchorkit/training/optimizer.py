@@ -7,8 +7,8 @@ from itertools import product
 import torch
 from torch import Tensor, nn
 
+from anchorkit.settings import Settings
 from anchorkit.training import muon
-from anchorkit.training.settings import Settings
 
 _WARM_UP_SHARE, _MAX_WARM_UP_STEPS = 0.1, 500
 _FINAL_RATE = 0.01

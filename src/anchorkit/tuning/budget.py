@@ -12,10 +12,10 @@ from anchorkit.analysis.fit import Fit, fit_on
 from anchorkit.analysis.fitting import judging
 from anchorkit.analysis.fitting.holdout import Division
 from anchorkit.errors import AnchorkitError
+from anchorkit.models.flops import multiply_adds
 from anchorkit.recipes.levels import add_finer_level, keep_levels
 from anchorkit.recipes.recipe import Recipe
 from anchorkit.text import percent
-from anchorkit.training.compute import multiply_adds
 from anchorkit.tuning.sizing import SMALLEST_SIDE, largest_within, size_of, stretched_within
 
 LEEWAY = 1.08  # Inputs grow in steps of 32 pixels, so a budget can seldom be met exactly.

@@ -8,11 +8,11 @@ from typing import Any
 
 from anchorkit import notebook
 from anchorkit.analysis.comparison import Comparison
-from anchorkit.analysis.outcomes import Progress
 from anchorkit.data import Dataset, read_dataset
 from anchorkit.errors import AnchorkitError
 from anchorkit.files import StrPath, write_atomically
 from anchorkit.interop.configs import load_recipe
+from anchorkit.progress import Progress
 from anchorkit.recipes.recipe import Recipe
 from anchorkit.tuning.runs import Job, Log, Runs
 

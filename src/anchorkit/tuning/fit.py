@@ -11,10 +11,10 @@ from anchorkit.analysis.fit import Fit, fit_on
 from anchorkit.analysis.fitting.holdout import divide
 from anchorkit.analysis.fitting.search import check_settings, load_inputs
 from anchorkit.analysis.models import RecipeSource
-from anchorkit.analysis.outcomes import Progress
 from anchorkit.data import Dataset
 from anchorkit.errors import AnchorkitError
 from anchorkit.files import StrPath
+from anchorkit.progress import Progress
 
 MAX_BUDGET = 64
 

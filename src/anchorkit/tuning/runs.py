@@ -15,20 +15,20 @@ import numpy as np
 import torch
 
 from anchorkit.analysis.comparison import Arm
-from anchorkit.analysis.outcomes import Progress
 from anchorkit.data import Dataset
+from anchorkit.data.splits import divided_images
+from anchorkit.devices import choose_device
 from anchorkit.errors import AnchorkitError
+from anchorkit.extras import require_extra
 from anchorkit.files import StrPath, check_output
+from anchorkit.models.flops import multiply_adds
+from anchorkit.progress import Progress
 from anchorkit.recipes.recipe import Recipe
+from anchorkit.runs.folder import RunFolder
 from anchorkit.text import counted
-from anchorkit.training.compute import multiply_adds
-from anchorkit.training.extra import require_extra
-from anchorkit.training.folder import RunFolder
-from anchorkit.training.hardware import choose_device
 from anchorkit.training.loop import Pause
-from anchorkit.training.preparation import POOR_ANCHORS, checked_settings
-from anchorkit.training.session import train_until
-from anchorkit.training.splits import divided_images
+from anchorkit.training.setup import POOR_ANCHORS, checked_settings
+from anchorkit.training.train import train_until
 
 Log = Callable[[str], None]
 _NOT_SETTINGS = "weights", "workers"  # `train` takes these too.

@@ -7,8 +7,8 @@ import numpy as np
 
 from anchorkit.data import Dataset
 from anchorkit.geometry.resize import Stretch
+from anchorkit.models.flops import multiply_adds
 from anchorkit.recipes.recipe import Recipe
-from anchorkit.training.compute import multiply_adds
 
 SMALLEST_SIDE = 64
 _STEP = 32

@@ -11,11 +11,11 @@ from anchorkit import notebook
 from anchorkit.analysis.audit import audit
 from anchorkit.analysis.comparison import Arm, Comparison
 from anchorkit.analysis.fit import Fit
-from anchorkit.analysis.outcomes import Progress
 from anchorkit.assign.atss import ATSSAssigner
 from anchorkit.data import Dataset
 from anchorkit.errors import AnchorkitError
 from anchorkit.files import StrPath
+from anchorkit.progress import Progress
 from anchorkit.recipes.recipe import Recipe
 from anchorkit.text import counted
 from anchorkit.tuning.budget import LEEWAY, UNKNOWN, with_choice

@@ -15,9 +15,10 @@ from anchorkit.analysis.evaluation.detected import Detected
 from anchorkit.analysis.evaluation.findings import Finding, Subject, findings
 from anchorkit.analysis.evaluation.judged import Judged
 from anchorkit.analysis.evaluation.reasons import KINDS, REASONS
-from anchorkit.analysis.outcomes import VERDICTS, Progress
+from anchorkit.analysis.outcomes import VERDICTS
 from anchorkit.errors import AnchorkitError
 from anchorkit.files import StrPath, write_atomically
+from anchorkit.progress import Progress
 from anchorkit.recipes.recipe import Recipe
 
 JSON_VERSION = 1

@@ -1,0 +1,1 @@
+"""The networks that anchorkit's own trainer builds: backbone, neck and heads."""

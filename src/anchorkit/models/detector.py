@@ -1,0 +1,157 @@
+"""A whole detector: a timm backbone, the neck and head of the recipe's family, and the recipe."""
+
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from anchorkit.assign.account import Account
+from anchorkit.assign.targets import TargetDicts
+from anchorkit.detect.postprocess import Detections
+from anchorkit.errors import AnchorkitError
+from anchorkit.extras import require_extra
+from anchorkit.geometry.grid import AnchorGrid, Size
+from anchorkit.interop.configs import load_recipe
+from anchorkit.interop.weights.trained import Pixels
+from anchorkit.models.architectures import ARCHITECTURES, default_architecture
+from anchorkit.models.backbone import Backbone
+from anchorkit.models.heads import RegionHead
+from anchorkit.predictions import Predictions
+from anchorkit.recipes.recipe import Recipe
+from anchorkit.settings import ArchitectureName, Settings
+
+
+class Detector(nn.Module):
+    """A network for any recipe, with the recipe's levels, anchors per cell and classes.
+
+    It follows the family's anchors, losses and decoding. Its layers are small stand-ins for the papers'.
+
+    Args:
+        recipe: a `Recipe`, or anything that `load_recipe` takes.
+        backbone: the name of a timm model.
+        pretrained: download the backbone's weights.
+        freeze_stem: do not train the backbone's layers up to stride 4. By default, if they are pretrained.
+        width: the channels of the neck and the heads, a multiple of 8. The papers' is about 256.
+        architecture: the neck and the head, by name. By default those of the recipe's family.
+        network: a module of your own in place of all those, for a recipe of one stage. It takes (B, 3, H, W)
+            float RGB from 0 to 1, and returns `Predictions`.
+
+    Attributes:
+        account: what the assignment has given each box, over the steps taken in training mode.
+        pixels: how `Run` resizes and pads a picture for it.
+    """
+
+    def __init__(
+        self,
+        recipe: Recipe | str | os.PathLike[str],
+        backbone: str = Settings.backbone,
+        *,
+        pretrained: bool = Settings.pretrained,
+        freeze_stem: bool | None = None,
+        width: int = Settings.width,
+        architecture: ArchitectureName | None = None,
+        network: nn.Module | None = None,
+    ) -> None:
+        super().__init__()
+        self.recipe = recipe = load_recipe(recipe)
+        self.account = Account()
+        self.pixels = Pixels()
+        self.network = network
+        self.region_head: RegionHead | None = None
+        if network is not None:
+            if recipe.box_head and not hasattr(network, "classify"):
+                raise AnchorkitError("A network of your own needs a recipe of one stage. Set box_head=None.")
+            return
+
+        require_extra()
+        Settings(backbone=backbone, width=width, architecture=architecture)  # checks them
+        layers, finest = (
+            ARCHITECTURES[architecture or default_architecture(recipe)],
+            min(recipe.generator.strides),
+        )
+        frozen = pretrained if freeze_stem is None else freeze_stem
+        # These three are the detector's own children, because stored weights go by their names.
+        self.backbone = Backbone(backbone, finest, pretrained=pretrained, freeze_stem=frozen)
+        self.neck, self.head = layers.build(recipe, self.backbone.channels, self.backbone.strides, width)
+        self.region_head = RegionHead(recipe, width) if recipe.box_head else None
+        self.to(memory_format=torch.channels_last)
+
+    def forward(
+        self,
+        images: Tensor,
+        targets: TargetDicts | None = None,
+        *,
+        image_sizes: Sequence[Size] | None = None,
+        progress: float = 0.0,
+    ) -> Any:
+        """Return the losses if there are targets, and otherwise the detections.
+
+        Args:
+            images: (B, 3, H, W) RGB, resized and padded: uint8, or floating point from 0 to 1.
+            targets: as for `Recipe.loss`.
+            image_sizes: each image's unpadded (height, width), for clipping detections.
+            progress: as for `Recipe.loss`.
+
+        Returns:
+            The recipe's loss terms, and for two stages "roi_cls" and "roi_box" too; train on their sum. Or
+            each image's "boxes" (k, 4) xyxy input pixels, "scores" (k,) and "labels" (k,).
+        """
+        if targets is None:
+            return self._detect(images, image_sizes, [self.recipe])[0]
+        levels, predictions, anchors = self._first_stage(images)
+        losses = self.recipe.loss(
+            predictions, anchors, targets, progress=progress, account=self.account if self.training else None
+        )
+        if self.recipe.box_head:
+            sizes = [target.get("image_size", anchors.image_size) for target in targets]
+            regions = self.recipe.box_head.sample(self.recipe.propose(predictions, anchors, sizes), targets)
+            logits, deltas = self._second_stage(levels, regions.boxes)
+            second = self.recipe.box_head.loss(logits, deltas, regions)
+            losses |= {f"roi_{name}": loss for name, loss in second.items()}
+        return losses
+
+    def predictions(self, images: Tensor) -> Predictions:
+        """Return the first stage's raw outputs for the images that `forward` takes."""
+        return self._first_stage(images)[1]
+
+    def _detect(
+        self, images: Tensor, image_sizes: Sequence[Size] | None, recipes: Sequence[Recipe]
+    ) -> list[Detections]:
+        """Run the network once, and detect under each recipe. They differ from its own in their limits."""
+        levels, predictions, anchors = self._first_stage(images)
+        sizes = [anchors.image_size] * len(images) if image_sizes is None else image_sizes
+        if not recipes[0].box_head:
+            return [recipe.detect(predictions, anchors, sizes) for recipe in recipes]
+        proposals = [image["boxes"] for image in recipes[0].detect(predictions, anchors, sizes)]
+        logits, deltas = self._second_stage(levels, proposals)
+        return [head.detect(logits, deltas, proposals, sizes) for one in recipes if (head := one.box_head)]
+
+    @property
+    def _region_head(self) -> Any:
+        return self.network if self.region_head is None else self.region_head
+
+    def _second_stage(self, levels: list[Tensor], regions: Sequence[Tensor]) -> Any:
+        return self._region_head.classify(self._region_head.pooling.pool(levels, regions))
+
+    def _first_stage(self, images: Tensor) -> tuple[list[Tensor], Predictions, AnchorGrid]:
+        if not isinstance(images, Tensor) or images.ndim != 4 or images.shape[1] != 3:
+            found = tuple(images.shape) if isinstance(images, Tensor) else type(images).__name__
+            raise AnchorkitError(f"images must be one (B, 3, H, W) tensor, not {found}.")
+        size = images.shape[2], images.shape[3]
+        levels, predictions = self._run_network(images / 255 if images.dtype == torch.uint8 else images)
+        anchors = self.recipe.anchors(size, grid_sizes=predictions.grid_sizes, device=images.device)
+        return levels, predictions, anchors
+
+    def _run_network(self, images: Tensor) -> tuple[list[Tensor], Predictions]:
+        """Return the neck's maps, which only a second stage needs, and the head's outputs."""
+        if self.network is None:
+            levels = self.neck(self.backbone(images), (images.shape[2], images.shape[3]))
+            return levels, self.head(levels)
+        if self.recipe.box_head:
+            return self.network.first_stage(images)  # type: ignore[operator]
+        predictions = self.network(images)
+        if not isinstance(predictions, Predictions):
+            raise AnchorkitError(f"The network must return Predictions, not {type(predictions).__name__}.")
+        return [], predictions

@@ -1,0 +1,123 @@
+"""Training batches. Each is a pure function of its step, so a resumed run sees what an unbroken one would."""
+
+import functools
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from anchorkit.data import Dataset
+from anchorkit.errors import AnchorkitError
+from anchorkit.models.architectures import ARCHITECTURES, default_architecture
+from anchorkit.preprocess import open_dataset_image, padded_batch, resized_pixels
+from anchorkit.recipes.recipe import Recipe
+from anchorkit.settings import Settings
+from anchorkit.training import augment
+from anchorkit.training.augment import Scene
+
+_CACHE_BYTES = 2**29  # A dataset that is this small once resized stays in memory, in each loading process.
+_MOSAIC_UNTIL = 0.8  # The last epochs see whole images, as the detector will.
+
+
+class Batch(NamedTuple):
+    images: Tensor | None  # (B, 3, H, W) uint8; None if no image at all can be read
+    targets: list[dict[str, Any]]  # of NumPy arrays: a tensor from a worker would hold a file descriptor
+    problems: list[str]  # the images that were passed over, and why
+
+
+class Batches(torch.utils.data.Dataset[Batch]):
+    """One process's share of every step of a run. An unreadable image gives way to the next readable one."""
+
+    def __init__(
+        self, dataset: Dataset, recipe: Recipe, settings: Settings, rank: int = 0, processes: int = 1
+    ) -> None:
+        self.dataset, self.settings, self.rank, self.processes = dataset, settings, rank, processes
+        self.batch_size = settings.batch_size
+        self.steps_per_epoch = -(-len(dataset) // self.batch_size)
+        self.placement = recipe.resize.place(dataset.image_sizes)
+        architecture = ARCHITECTURES[settings.architecture or default_architecture(recipe)]
+        self.mosaic = architecture.mosaic if settings.mosaic is None else settings.mosaic
+        self._caches = 3 * self.placement.resized.prod(axis=1).sum() <= _CACHE_BYTES
+        self._cache: dict[int, Scene] = {}
+        self._problems: dict[int, str] = {}
+
+    def __len__(self) -> int:
+        return self.settings.epochs * self.steps_per_epoch
+
+    def __getitem__(self, step: int) -> Batch:
+        epoch, position = divmod(step, self.steps_per_epoch)
+        order = _shuffled(len(self.dataset), self.settings.seed, epoch)
+        # An epoch's last batch is filled up from its first.
+        places = position * self.batch_size + np.arange(self.rank, self.batch_size, self.processes)
+        chosen = order.take(places, mode="wrap")
+        known = len(self._problems)
+        try:
+            scenes = [self._sample(epoch, index) for index in chosen.tolist()]
+        except AnchorkitError as error:  # Raised in a worker, its message would gain a traceback.
+            return Batch(None, [], [str(error)])
+
+        origins = self.placement.origin[chosen].tolist()
+        height, width = self.placement.padded[chosen].max(axis=0).tolist()
+        targets = [
+            {
+                "boxes": scene.boxes + np.array([left, top] * 2, np.float32),
+                "labels": scene.labels,
+                "iscrowd": scene.iscrowd if scene.iscrowd.any() else None,
+                "image_size": (top + scene.size[0], left + scene.size[1]),
+            }
+            for scene, (top, left) in zip(scenes, origins, strict=True)
+        ]
+        images = padded_batch([scene.pixels for scene in scenes], origins, (height, width))
+        return Batch(images, targets, list(self._problems.values())[known:])
+
+    def _sample(self, epoch: int, index: int) -> Scene:
+        settings = self.settings
+        random = np.random.default_rng([settings.seed, epoch, index, 1])
+        height, width = self.placement.resized[index].tolist()
+
+        def varied(image: int) -> Scene:
+            scene = augment.flipped(self._readable_from(image), settings.flip, random)
+            return augment.rescaled(scene, settings.scale_jitter, random)
+
+        if random.random() < self.mosaic and epoch + 1 <= _MOSAIC_UNTIL * settings.epochs:
+            others = random.integers(len(self.dataset), size=3).tolist()
+            scene = augment.mosaic([varied(image) for image in (index, *others)], (height, width), random)
+        else:
+            scene = augment.framed(varied(index), (height, width), random)
+        return augment.recoloured(scene, settings.colour_jitter, random)
+
+    def _readable_from(self, start: int) -> Scene:
+        for offset in range(len(self.dataset)):
+            index = (start + offset) % len(self.dataset)
+            if index not in self._problems:
+                try:
+                    return self._cache.get(index) or self._read(index)
+                except AnchorkitError as error:
+                    self._problems[index] = str(error)
+        raise AnchorkitError(self._problems[start])
+
+    def _read(self, index: int) -> Scene:
+        dataset = self.dataset
+        own, crowds = (
+            slice(*offsets[index : index + 2]) for offsets in (dataset.offsets, dataset.crowd_offsets)
+        )
+        boxes = np.concatenate([dataset.boxes[own], dataset.crowd_boxes[crowds]])
+        # Clipped, so that a box that overhangs its image cannot reach into a mosaic's other tiles.
+        limits = np.tile(self.placement.resized[index, ::-1], 2).astype(np.float32)
+        scale = limits / np.tile(dataset.image_sizes[index, ::-1], 2).astype(np.float32)
+        scene = Scene(
+            resized_pixels(open_dataset_image(dataset, index), self.placement.resized[index].tolist()),
+            (boxes * scale).clip(0, limits),
+            np.concatenate([dataset.labels[own], dataset.crowd_labels[crowds]]),
+            np.arange(len(boxes)) >= own.stop - own.start,
+        )
+        if self._caches:
+            self._cache[index] = scene
+        return scene
+
+
+@functools.lru_cache(2)
+def _shuffled(count: int, seed: int, epoch: int) -> NDArray[np.int64]:
+    return np.random.default_rng([seed, epoch]).permutation(count)
