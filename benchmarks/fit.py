@@ -26,8 +26,8 @@ import torch
 from baselines import input_sides, kmeans_recipe
 
 import anchorkit as ak
+from anchorkit.analysis.anchor_search.search import fit_anchors
 from anchorkit.analysis.fitting.holdout import divide
-from anchorkit.analysis.fitting.search import fit_anchors
 
 WHOLE_FIT = """
 import sys

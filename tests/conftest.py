@@ -8,7 +8,7 @@ import torch
 from support.shapes import write_shapes
 
 import anchorkit as ak
-from anchorkit.analysis.fitting.search import fit_anchors
+from anchorkit.analysis.anchor_search.search import fit_anchors
 from anchorkit.kernels.dispatch import triton_obstacle
 
 os.environ.update(
@@ -42,7 +42,7 @@ def fast_device(request):
 @pytest.fixture
 def quick_fits(monkeypatch):
     """A short search, for the tests of what surrounds it."""
-    monkeypatch.setattr("anchorkit.analysis.fit.fit_anchors", partial(fit_anchors, effort=0.03))
+    monkeypatch.setattr("anchorkit.analysis.fitting.fit.fit_anchors", partial(fit_anchors, effort=0.03))
 
 
 @pytest.fixture

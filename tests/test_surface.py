@@ -10,7 +10,7 @@ import re
 from pathlib import Path
 
 import anchorkit as ak
-from anchorkit.analysis.comparison import Arm, Comparison
+from anchorkit.analysis.fitting.comparison import Arm, Comparison
 from anchorkit.analysis.selfcheck import Checkup, Verdict
 from anchorkit.cli import _COMMANDS, _app
 from anchorkit.interop import yolov5
@@ -25,13 +25,13 @@ RESULTS = {
     "assign.assignment": "Pairs",
     "assign.account": "Count",
     "recipes.box_head": "Regions",
-    "analysis.audit": "Audit",
-    "analysis.advice": "Advice Remedy",
-    "analysis.tally": "Tally",
-    "analysis.fit": "Fit",
-    "analysis.candidates": "Candidate",
-    "analysis.comparison": "Arm Comparison",
-    "analysis.ceiling": "Ceiling",
+    "analysis.audit.audit": "Audit",
+    "analysis.audit.advice": "Advice Remedy",
+    "analysis.audit.tally": "Tally",
+    "analysis.fitting.fit": "Fit",
+    "analysis.fitting.candidates": "Candidate",
+    "analysis.fitting.comparison": "Arm Comparison",
+    "analysis.audit.ceiling": "Ceiling",
     "analysis.evaluation.evaluation": "Evaluation",
     "analysis.evaluation.findings": "Finding",
     "data.dataset": "Skipped",

@@ -1,5 +1,5 @@
 # The public names. Type checkers read this file, and so does __init__.py, to load each name on first use.
-from .analysis.audit import audit as audit
+from .analysis.audit.audit import audit as audit
 from .assign.account import Account as Account
 from .assign.assigner import Assigner as Assigner
 from .assign.assigner import MatchRule as MatchRule

@@ -5,7 +5,7 @@ from support.commands import run
 from support.shapes import TINY, small_recipe, write_shapes
 
 import anchorkit as ak
-from anchorkit.analysis.comparison import Arm, Comparison
+from anchorkit.analysis.fitting.comparison import Arm, Comparison
 from anchorkit.tuning.trial import GIVEN, _survivors
 
 SETTINGS = {name: value for name, value in TINY.items() if name != "device"} | {"devices": "cpu"}

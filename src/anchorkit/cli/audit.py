@@ -50,7 +50,7 @@ def audit(
         dataset = reading.read(data)
         check_outputs([report, boxes], [], dataset)
         recipes = [open_recipe(source, image_size, changes) for source in sources]
-        from anchorkit.analysis.audit import audit as run_audit
+        from anchorkit.analysis.audit.audit import audit as run_audit
 
         # A fitted recipe keeps its preset's name, so a file goes by its own.
         audits = [
@@ -78,7 +78,7 @@ def audit(
         results = [one.to_dict() for one in audits]
         print(json.dumps(results if len(results) > 1 else results[0], indent=2))
     else:
+        from anchorkit.report.audit.terminal import audit_blocks, comparison_blocks
         from anchorkit.report.blocks import print_blocks
-        from anchorkit.report.terminal import audit_blocks, comparison_blocks
 
         print_blocks(comparison_blocks(audits, name) if len(audits) > 1 else audit_blocks(audits[0], name))

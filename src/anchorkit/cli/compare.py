@@ -62,7 +62,7 @@ def compare(
         recipes[name] = open_recipe(source, image_size, [*(changes or ()), *own])
     dataset, given = reading.read(data), settings.given() | ({"weights": weights} if weights else {})
     from anchorkit.report.blocks import print_blocks
-    from anchorkit.report.trials import comparison_blocks
+    from anchorkit.report.fit.trials import comparison_blocks
     from anchorkit.tuning.compare import compare as run_compare
 
     try:

@@ -20,10 +20,10 @@ def demo(*, out: Path = Path("anchorkit-demo")) -> None:
     check_outputs([recipe, report], [])
     with progress_bar() as progress:
         progress("Drawing a synthetic dataset", 0, 0)
-        from anchorkit.analysis.audit import audit
+        from anchorkit.analysis.audit.audit import audit
         from anchorkit.cli.demo_dataset import write_harbour
+        from anchorkit.report.audit.terminal import audit_blocks
         from anchorkit.report.blocks import print_blocks
-        from anchorkit.report.terminal import audit_blocks
         from anchorkit.tuning.fit import fit
 
         audited = audit(write_harbour(out / _NAME), progress=progress)

@@ -26,7 +26,7 @@ from anchorkit.files import write_atomically
 from anchorkit.settings import Flip, Precision
 
 if TYPE_CHECKING:
-    from anchorkit.analysis.fit import Fit
+    from anchorkit.analysis.fitting.fit import Fit
 
 
 @Parameter(name="*", group=Group("The trial", sort_key=0))
@@ -127,8 +127,8 @@ def deliver(result: "Fit", source: str, out: Path, report: Path | None) -> None:
     """Write a fit's files, print it, and say what comes next."""
     from anchorkit.interop.configs.export import export_target
     from anchorkit.recipes.file import save_recipe
+    from anchorkit.report.audit.terminal import fit_blocks
     from anchorkit.report.blocks import print_blocks
-    from anchorkit.report.terminal import fit_blocks
 
     save_recipe(result.recipe, out)
     if report:

@@ -18,8 +18,8 @@ def show(
     """
     size, loaded = parse_size(image_size), open_recipe(recipe, image_size, changes)
     from anchorkit.recipes.file import recipe_to_yaml
+    from anchorkit.report.audit.terminal import recipe_blocks
     from anchorkit.report.blocks import print_blocks
-    from anchorkit.report.terminal import recipe_blocks
 
     if parts:
         print(recipe_to_yaml(loaded), end="")

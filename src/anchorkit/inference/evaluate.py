@@ -12,12 +12,12 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import numpy as np
 
 from anchorkit import notebook
+from anchorkit.analysis.audit.live_model import RecipeSource, recipe_of
 from anchorkit.analysis.evaluation.change import Change
 from anchorkit.analysis.evaluation.detected import Detected, evaluation_splits
 from anchorkit.analysis.evaluation.evaluation import Evaluation, judge
 from anchorkit.analysis.evaluation.findings import Subject
 from anchorkit.analysis.evaluation.identify import identify
-from anchorkit.analysis.models import RecipeSource, recipe_of
 from anchorkit.data import Dataset, read_dataset
 from anchorkit.data.results import read_results
 from anchorkit.errors import AnchorkitError

@@ -7,7 +7,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from anchorkit.analysis.ceiling import roomy_cap
+from anchorkit.analysis.audit.ceiling import roomy_cap
 from anchorkit.analysis.evaluation.detected import BestLimits, Detected, Limits, part_of
 from anchorkit.analysis.evaluation.matching import match
 from anchorkit.analysis.evaluation.precision import coco_metrics

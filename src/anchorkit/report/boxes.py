@@ -7,8 +7,8 @@ from itertools import chain
 
 import numpy as np
 
-from anchorkit.analysis.audit import Audit
-from anchorkit.report.findings import goes_by_centres
+from anchorkit.analysis.audit.audit import Audit
+from anchorkit.report.audit.findings import goes_by_centres
 from anchorkit.text import inert
 
 # With plain x1 to y2, a copy saved in the dataset's folder would be read as more annotations.

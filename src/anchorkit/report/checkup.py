@@ -6,7 +6,7 @@ from rich.table import Table
 from rich.text import Text
 
 from anchorkit.analysis.selfcheck import Checkup, Verdict
-from anchorkit.report.terminal import Blocks
+from anchorkit.report.audit.terminal import Blocks
 from anchorkit.text import printable
 
 

@@ -8,13 +8,15 @@ from typing import Any, NamedTuple
 import jinja2
 
 from anchorkit import __version__
-from anchorkit.analysis.audit import Audit
-from anchorkit.analysis.fit import Fit
+from anchorkit.analysis.audit.audit import Audit
+from anchorkit.analysis.fitting.fit import Fit
 from anchorkit.errors import AnchorkitError
 from anchorkit.interop.configs.export import export_config, export_target
 from anchorkit.recipes.file import recipe_to_yaml
 from anchorkit.recipes.recipe import Recipe
-from anchorkit.report import findings, plots, tables, trials
+from anchorkit.report import tables
+from anchorkit.report.audit import findings, plots
+from anchorkit.report.fit import trials
 from anchorkit.report.pictures import worst_images
 from anchorkit.text import counted, percent, printable
 

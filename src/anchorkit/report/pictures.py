@@ -9,8 +9,8 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image
 
-from anchorkit.analysis.audit import Audit
-from anchorkit.analysis.outcomes import VERDICTS
+from anchorkit.analysis.audit.audit import Audit
+from anchorkit.analysis.audit.outcomes import VERDICTS
 from anchorkit.data import Dataset, open_image
 from anchorkit.errors import AnchorkitError
 

@@ -4,11 +4,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from anchorkit.analysis.advice import Advice, Remedy
-from anchorkit.analysis.audit import Audit
-from anchorkit.analysis.causes import CAUSES
-from anchorkit.analysis.outcomes import VERDICTS
-from anchorkit.analysis.tally import Tally
+from anchorkit.analysis.audit.advice import Advice, Remedy
+from anchorkit.analysis.audit.audit import Audit
+from anchorkit.analysis.audit.causes import CAUSES
+from anchorkit.analysis.audit.outcomes import VERDICTS
+from anchorkit.analysis.audit.tally import Tally
 from anchorkit.assign.assigner import MatchRule
 from anchorkit.geometry.grid import AnchorGrid
 from anchorkit.text import percent, printable

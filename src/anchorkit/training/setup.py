@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from anchorkit.analysis.audit import audit
-from anchorkit.analysis.fit import fit_on
+from anchorkit.analysis.audit.audit import audit
+from anchorkit.analysis.fitting.fit import fit_on
 from anchorkit.analysis.fitting.holdout import divide
 from anchorkit.data import Dataset
 from anchorkit.data.class_names import listed

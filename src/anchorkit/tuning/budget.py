@@ -5,11 +5,11 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from anchorkit.analysis.advice import size_option
-from anchorkit.analysis.audit import Audit, audit
-from anchorkit.analysis.candidates import Candidate, recommended, worth_having
-from anchorkit.analysis.fit import Fit, fit_on
-from anchorkit.analysis.fitting import judging
+from anchorkit.analysis.audit.advice import size_option
+from anchorkit.analysis.audit.audit import Audit, audit
+from anchorkit.analysis.fitting import acceptance as judging
+from anchorkit.analysis.fitting.candidates import Candidate, recommended, worth_having
+from anchorkit.analysis.fitting.fit import Fit, fit_on
 from anchorkit.analysis.fitting.holdout import Division
 from anchorkit.errors import AnchorkitError
 from anchorkit.models.flops import multiply_adds

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from anchorkit import notebook
-from anchorkit.analysis.comparison import Comparison
+from anchorkit.analysis.fitting.comparison import Comparison
 from anchorkit.data import Dataset, read_dataset
 from anchorkit.errors import AnchorkitError
 from anchorkit.files import StrPath, write_atomically

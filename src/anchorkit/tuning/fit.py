@@ -7,10 +7,10 @@ from contextlib import nullcontext
 from typing import Any
 
 from anchorkit import notebook
-from anchorkit.analysis.fit import Fit, fit_on
+from anchorkit.analysis.anchor_search.search import check_settings, load_inputs
+from anchorkit.analysis.audit.live_model import RecipeSource
+from anchorkit.analysis.fitting.fit import Fit, fit_on
 from anchorkit.analysis.fitting.holdout import divide
-from anchorkit.analysis.fitting.search import check_settings, load_inputs
-from anchorkit.analysis.models import RecipeSource
 from anchorkit.data import Dataset
 from anchorkit.errors import AnchorkitError
 from anchorkit.files import StrPath

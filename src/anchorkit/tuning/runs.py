@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from anchorkit.analysis.comparison import Arm
+from anchorkit.analysis.fitting.comparison import Arm
 from anchorkit.data import Dataset
 from anchorkit.data.splits import divided_images
 from anchorkit.devices import choose_device

@@ -8,9 +8,9 @@ from dataclasses import replace
 from typing import Any
 
 from anchorkit import notebook
-from anchorkit.analysis.audit import audit
-from anchorkit.analysis.comparison import Arm, Comparison
-from anchorkit.analysis.fit import Fit
+from anchorkit.analysis.audit.audit import audit
+from anchorkit.analysis.fitting.comparison import Arm, Comparison
+from anchorkit.analysis.fitting.fit import Fit
 from anchorkit.assign.atss import ATSSAssigner
 from anchorkit.data import Dataset
 from anchorkit.errors import AnchorkitError

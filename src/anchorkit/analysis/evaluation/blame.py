@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from anchorkit.analysis.audit import Audit
-from anchorkit.analysis.evaluation.judged import Mask
+from anchorkit.analysis.audit.audit import Audit
+from anchorkit.analysis.evaluation.scores import Mask
 
 _BANDS_PER_OCTAVE = 2
 _PEERS = 5  # the covered boxes that a band needs to say how boxes of its size can fare

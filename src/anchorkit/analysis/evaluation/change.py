@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from anchorkit.analysis.evaluation.judged import Judged, groups_of
 from anchorkit.analysis.evaluation.precision import ranking_of
+from anchorkit.analysis.evaluation.scores import Scores, groups_of
 from anchorkit.kernels.cpu.compiler import Array
 
 LEAVES_OUT_SEEDS = (
@@ -29,8 +29,8 @@ class Turnover(NamedTuple):
 class Change:
     """From `other` to `own`. Each is taken at its own score threshold."""
 
-    own: Judged
-    other: Judged
+    own: Scores
+    other: Scores
 
     @property
     def ap(self) -> float:
@@ -98,7 +98,7 @@ class Change:
         }
 
 
-def _weighted_ap(judged: Judged) -> Callable[[Array], float]:
+def _weighted_ap(judged: Scores) -> Callable[[Array], float]:
     """Return what gives the AP when each image counts as often as its (N,) weight says."""
     dataset, ranking = judged.dataset, ranking_of(judged.dataset, judged.matches)
     states, images = judged.matches.states[ranking.rows, 0], judged.matches.detections.images[ranking.rows]

@@ -9,13 +9,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from anchorkit import notebook
-from anchorkit.analysis.audit import audit
+from anchorkit.analysis.audit.audit import audit
+from anchorkit.analysis.audit.outcomes import VERDICTS
 from anchorkit.analysis.evaluation.change import Change
 from anchorkit.analysis.evaluation.detected import Detected
 from anchorkit.analysis.evaluation.findings import Finding, Subject, findings
-from anchorkit.analysis.evaluation.judged import Judged
 from anchorkit.analysis.evaluation.reasons import KINDS, REASONS
-from anchorkit.analysis.outcomes import VERDICTS
+from anchorkit.analysis.evaluation.scores import Scores
 from anchorkit.errors import AnchorkitError
 from anchorkit.files import StrPath, write_atomically
 from anchorkit.progress import Progress
@@ -28,7 +28,7 @@ JSON_VERSION = 1
 class Evaluation:
     """Every labelled box is found at IoU 0.5 and the score threshold, or has one reason."""
 
-    judged: Judged
+    judged: Scores
     change: Change | None
     subject: Subject
 
@@ -166,7 +166,7 @@ class Evaluation:
 
 def judge(
     detected: Detected, recipe: Recipe | None, threshold: float | None, progress: Progress | None
-) -> Judged:
+) -> Scores:
     """`recipe` is the one that training used, if it is not a model's own."""
     if not len(detected.dataset.boxes):
         raise AnchorkitError(f"There is no box to measure AP against (split: {detected.split}).")
@@ -174,4 +174,4 @@ def judge(
     if detected.recipe and not recipe:
         with suppress(AnchorkitError):  # Its assigner may be the user's own, which a run folder only names.
             joined = audit(detected.dataset, detected.recipe, advice=False, progress=progress)
-    return Judged(detected, joined, threshold)
+    return Scores(detected, joined, threshold)

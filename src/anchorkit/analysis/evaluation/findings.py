@@ -5,11 +5,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from anchorkit.analysis.audit import Audit
-from anchorkit.analysis.causes import CAUSES
-from anchorkit.analysis.ceiling import roomy_cap
+from anchorkit.analysis.audit.audit import Audit
+from anchorkit.analysis.audit.causes import CAUSES
+from anchorkit.analysis.audit.ceiling import roomy_cap
 from anchorkit.analysis.evaluation.blame import Blame, blame_anchors
-from anchorkit.analysis.evaluation.judged import Judged, Mask
+from anchorkit.analysis.evaluation.scores import Mask, Scores
 from anchorkit.text import counted, percent
 
 _MOST, _NOTABLE = 5, 0.005
@@ -42,7 +42,7 @@ class _Fault(NamedTuple):
     detections: Mask | None = None
 
 
-def findings(judged: Judged, subject: Subject) -> tuple[list[Finding], str]:
+def findings(judged: Scores, subject: Subject) -> tuple[list[Finding], str]:
     """Return the findings, and a sentence on whether the anchors are the trouble. No box is in two."""
 
     def weighed(fault: _Fault) -> Finding:
@@ -73,7 +73,7 @@ def _anchor_word(audit: Audit) -> str:
     return "anchor points" if audit.recipe.rule.test == "centre" else "anchors"
 
 
-def _anchors(judged: Judged, audit: Audit, blame: Blame, subject: Subject) -> _Fault:
+def _anchors(judged: Scores, audit: Audit, blame: Blame, subject: Subject) -> _Fault:
     boxes = blame.proven | blame.likely
     text = f"The {_anchor_word(audit)} fit the boxes badly, which costs about {_boxes(boxes)}."
     if blame.proven.any() and blame.recalls:
@@ -92,7 +92,7 @@ def _anchors(judged: Judged, audit: Audit, blame: Blame, subject: Subject) -> _F
     return _Fault("anchors", text, command, boxes, _misplaced_on(judged, boxes))
 
 
-def _misplaced_on(judged: Judged, boxes: Mask) -> Mask:
+def _misplaced_on(judged: Scores, boxes: Mask) -> Mask:
     """(D,) The near misses at these boxes, which mending the boxes would mend too."""
     return np.asarray(judged.false("misplaced") & boxes[judged.explanation.targets])
 
@@ -108,7 +108,7 @@ def _acquittal(audit: Audit, blame: Blame, at_stake: float) -> str:
     return f"{start}: too few of the undetected boxes lack a good one."
 
 
-def _tiny(judged: Judged, audit: Audit, boxes: Mask, subject: Subject) -> _Fault:
+def _tiny(judged: Scores, audit: Audit, boxes: Mask, subject: Subject) -> _Fault:
     text = (
         f"The model misses {_boxes(boxes)} smaller than its finest cells, which are "
         f"{audit.recipe.generator.strides[0]} px apart. A finer level or a larger input may find them."
@@ -120,7 +120,7 @@ def _more_resolution(subject: Subject) -> str:
     return f"anchorkit fit {subject.data} --recipe {subject.recipe} --budget 2 --trial --out fitted.yaml"
 
 
-def _others(judged: Judged, rest: Mask, subject: Subject) -> Iterator[_Fault]:
+def _others(judged: Scores, rest: Mask, subject: Subject) -> Iterator[_Fault]:
     dataset, limits, threshold = judged.dataset, judged.detected.limits, judged.operating.score_threshold
     again = f"anchorkit eval {subject.source} {subject.data} {subject.split}".rstrip()
     look = f"{again} --report eval.html"
@@ -188,7 +188,7 @@ def _others(judged: Judged, rest: Mask, subject: Subject) -> Iterator[_Fault]:
     )
 
 
-def _cap_binds(judged: Judged) -> Mask:
+def _cap_binds(judged: Scores) -> Mask:
     """(N,) Faint detections fill the cap of most images, where raising it would add only fainter ones."""
     detections, dataset = judged.matches.detections, judged.dataset
     faint = detections.images[detections.scores < judged.operating.score_threshold]

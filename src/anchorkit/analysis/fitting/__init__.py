@@ -1,1 +1,1 @@
-"""The parts of `fit`: a sample of boxes, a score, the anchors on offer, the search, and its judging."""
+"""A fit's result: its candidates, and whether they beat the current recipe by more than noise."""

@@ -7,8 +7,8 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image
 
-from anchorkit.analysis.evaluation.judged import Judged
 from anchorkit.analysis.evaluation.reasons import KINDS, REASONS
+from anchorkit.analysis.evaluation.scores import Scores
 from anchorkit.report.pictures import data_url, photo_of
 
 _EACH, _UNLABELLED = 6, 12
@@ -31,7 +31,7 @@ class Gallery(NamedTuple):
     crops: list[Crop]
 
 
-def galleries(judged: Judged) -> Iterator[Gallery]:
+def galleries(judged: Scores) -> Iterator[Gallery]:
     dataset, detections, explanation = judged.dataset, judged.matches.detections, judged.explanation
     opened = lru_cache(2)(lambda image: photo_of(dataset, image))
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from anchorkit.analysis.evaluation.change import LEAVES_OUT_SEEDS
 from anchorkit.analysis.evaluation.evaluation import Evaluation
-from anchorkit.analysis.evaluation.judged import Judged
+from anchorkit.analysis.evaluation.scores import Scores
 from anchorkit.report.evaluation import tables
 from anchorkit.report.evaluation.examples import galleries
 from anchorkit.report.page import render
@@ -73,7 +73,7 @@ def _curves(evaluation: Evaluation) -> list[Curve]:
     return [*curves, curve("all classes", _INK, np.mean(list(own.values()), axis=0))]
 
 
-def _matrix(judged: Judged) -> Matrix:
+def _matrix(judged: Scores) -> Matrix:
     dataset, detections, names = judged.dataset, judged.matches.detections, judged.dataset.class_names
     stray = detections.labels[
         judged.false("background") | judged.false("misplaced") | judged.false("duplicate")

@@ -3,12 +3,12 @@
 from collections.abc import Iterator
 from typing import Any
 
-from anchorkit.analysis.causes import CAUSES
+from anchorkit.analysis.audit.causes import CAUSES
+from anchorkit.analysis.audit.outcomes import VERDICTS
 from anchorkit.analysis.evaluation.change import Change
 from anchorkit.analysis.evaluation.evaluation import Evaluation
 from anchorkit.analysis.evaluation.reasons import KINDS, REASONS
-from anchorkit.analysis.outcomes import VERDICTS
-from anchorkit.report.findings import verdict_meanings
+from anchorkit.report.audit.findings import verdict_meanings
 from anchorkit.report.tables import Bar, Row, Table
 from anchorkit.text import counted, percent, printable
 

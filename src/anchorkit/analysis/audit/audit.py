@@ -1,0 +1,402 @@
+"""The audit: which of a dataset's boxes a recipe trains on, which it does not, and why."""
+
+from dataclasses import asdict, dataclass, replace
+from functools import cached_property
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from anchorkit import notebook
+from anchorkit.analysis.audit import causes
+from anchorkit.analysis.audit.advice import Advice, advise
+from anchorkit.analysis.audit.ceiling import Ceiling, ceiling_of
+from anchorkit.analysis.audit.live_model import RecipeSource, predictor_for, recipe_of
+from anchorkit.analysis.audit.outcomes import COVERED, MISSED, VERDICTS, Outcomes, measure
+from anchorkit.analysis.audit.tally import Tally, tally, tally_by
+from anchorkit.analysis.match_rules import covered_means
+from anchorkit.assign.assigner import MatchRule
+from anchorkit.data import Dataset, Skipped, read_dataset
+from anchorkit.data.dropped import Dropped, dropped_images
+from anchorkit.errors import AnchorkitError
+from anchorkit.files import StrPath, write_atomically
+from anchorkit.geometry.boxes import SIZE_BANDS, SIZE_EDGES
+from anchorkit.progress import Progress
+from anchorkit.recipes.recipe import Recipe
+
+JSON_VERSION = 1
+_EXAMPLES = 100
+
+
+@dataclass(frozen=True)
+class AnchorUse:
+    """One cell anchor, in input pixels, and how often it is positive over the whole dataset."""
+
+    level: int
+    width: float
+    height: float
+    positives: int
+
+
+@dataclass(frozen=True)
+class LevelUse:
+    """One level, and how often its anchors are positive over the whole dataset."""
+
+    level: int
+    stride: int
+    anchors_per_image: float
+    positives: int
+
+    @property
+    def name(self) -> str:
+        """The level's key in `Audit.by_level`."""
+        return f"{self.level} (stride {self.stride})"
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Audit:
+    """What a recipe's real resize and assignment make of every usable box of a dataset.
+
+    Arrays have one entry for each of the G rows of `dataset.boxes`.
+
+    Attributes:
+        recipe: the recipe that was audited, with the dataset's class count.
+        advice: remedies measured on a sample, or None if they were turned off or there are no boxes.
+    """
+
+    dataset: Dataset
+    recipe: Recipe
+    _outcomes: Outcomes
+    advice: Advice | None = None
+
+    @property
+    def images(self) -> int:
+        return len(self.dataset)
+
+    @property
+    def boxes(self) -> int:
+        """Usable boxes. With all of `skipped`, they make up the annotations of the input."""
+        return self.overall.boxes
+
+    @property
+    def covered(self) -> int:
+        """Boxes that own a positive anchor which passes the assigner's own test."""
+        return self.overall.covered
+
+    @property
+    def fallback(self) -> int:
+        """Boxes that own positives, but only through promotion, a forced match or a widened window."""
+        return self.overall.fallback
+
+    @property
+    def missed(self) -> int:
+        """Boxes without a positive anchor. Training never sees them."""
+        return self.overall.missed
+
+    @property
+    def skipped(self) -> dict[str, int]:
+        """Annotations that are not usable boxes, by reason. `dataset.skipped` locates each."""
+        return {str(reason): count for reason, count in self.dataset.skipped_counts.items()}
+
+    @cached_property
+    def dropped(self) -> list[Dropped]:
+        """The images that YOLOv5's or Ultralytics' own loader leaves out for a line of their YOLO labels.
+
+        Their boxes still have verdicts, which say what becomes of them once the line is corrected.
+        """
+        return dropped_images(self.dataset, self.recipe.framework)
+
+    @property
+    def dropped_boxes(self) -> int:
+        """The usable boxes of the `dropped` images. That trainer never sees them."""
+        return sum(image.boxes for image in self.dropped)
+
+    @property
+    def sharing(self) -> int:
+        """Boxes that train an anchor together with another box, as YOLOv4 and v5 allow."""
+        return int(self._outcomes.sharing.sum())
+
+    @property
+    def rule(self) -> MatchRule:
+        """The recipe's rule. If a model was run, it no longer waits on predictions."""
+        return self._outcomes.rule
+
+    @property
+    def counted(self) -> str:
+        """What `positives` counts: "positives", or "candidates" where a network picks among them."""
+        return "candidates" if self.rule.reads_predictions else "positives"
+
+    @property
+    def crowded_out(self) -> int:
+        """The fewest boxes that get no positive because others need the same candidates."""
+        return int(self._outcomes.crowded_out.sum())
+
+    @cached_property
+    def ceiling(self) -> Ceiling:
+        """The boxes that even a perfect model cannot report: `over_cap` and `nms_merged`."""
+        return ceiling_of(self.dataset, self.recipe)
+
+    @property
+    def mean_best_iou(self) -> float:
+        return self.overall.mean_best_iou
+
+    @property
+    def positives_per_box(self) -> float:
+        return self.overall.positives_per_box
+
+    @property
+    def anchors_per_image(self) -> float:
+        return float(self._outcomes.level_anchors.sum() / max(self.images, 1))
+
+    @property
+    def covered_means(self) -> str:
+        """What a covered box owns under this recipe, in words."""
+        return covered_means(self.rule)
+
+    @cached_property
+    def verdicts(self) -> NDArray[np.str_]:
+        """(G,) "covered", "fallback" or "missed"."""
+        return np.array(VERDICTS)[self._outcomes.verdicts]
+
+    @cached_property
+    def causes(self) -> NDArray[np.str_]:
+        """(G,) why each box is not covered, such as "too-small" or "stride"; "" where it is."""
+        return np.array(causes.NAMES)[self._outcomes.causes]
+
+    @property
+    def neighbours(self) -> NDArray[np.int64]:
+        """(G,) the row of the box that took each one's anchors, or -1."""
+        return self._outcomes.neighbours
+
+    @property
+    def best_iou(self) -> NDArray[np.float32]:
+        """(G,) the highest IoU with any anchor on the real grid that takes part in training."""
+        return self._outcomes.best_iou
+
+    @property
+    def shape_iou(self) -> NDArray[np.float32]:
+        """(G,) the highest IoU with centres aligned, which is what clustering shapes would report."""
+        return self._outcomes.shape_iou
+
+    @property
+    def positives(self) -> NDArray[np.int64]:
+        """(G,) how many anchors train on each box, or are its candidates: see `counted`."""
+        return self._outcomes.positives
+
+    @property
+    def cell_centres(self) -> NDArray[np.int64]:
+        """(G,) the cell centres of all levels inside each box, if the rule looks for them; else 0."""
+        return self._outcomes.centres
+
+    @property
+    def crowded(self) -> NDArray[np.bool_]:
+        """(G,) whether each box is in a cluster that has more boxes than candidates."""
+        return self._outcomes.crowded
+
+    @property
+    def too_large(self) -> NDArray[np.bool_]:
+        """(G,) whether each box is too large for the coder's bins, from every one of its anchors."""
+        return self._outcomes.too_large
+
+    @property
+    def served(self) -> NDArray[np.bool_]:
+        """(G,) whether each box is covered, and neither shares an anchor, is crowded out nor is too large."""
+        outcomes = self._outcomes
+        return (outcomes.verdicts == COVERED) & ~(
+            outcomes.sharing | outcomes.crowded_out | outcomes.too_large
+        )
+
+    @property
+    def levels(self) -> NDArray[np.int64]:
+        """(G,) the level of each box's best anchor, or -1 where it overlaps none."""
+        return self._outcomes.levels
+
+    @property
+    def sides(self) -> NDArray[np.float32]:
+        """(G, 2) widths and heights in input pixels, after the resize."""
+        return self._outcomes.sides
+
+    @cached_property
+    def sizes(self) -> NDArray[np.float32]:
+        """(G,) √area in input pixels."""
+        return np.sqrt(self.sides.prod(axis=1))
+
+    @cached_property
+    def overall(self) -> Tally:
+        return tally(self._outcomes)
+
+    @cached_property
+    def by_class(self) -> dict[str, Tally]:
+        return tally_by(self._outcomes, self.dataset.labels, self.dataset.class_names)
+
+    @cached_property
+    def by_size(self) -> dict[str, Tally]:
+        """By bands of `sizes`, such as "16-32"."""
+        return self.by_bands_of(self.sizes)
+
+    def by_bands_of(self, sizes: NDArray[np.float32]) -> dict[str, Tally]:
+        """By bands of other (G,) sizes in pixels, such as those of an audit at another input size."""
+        return tally_by(self._outcomes, np.digitize(sizes, SIZE_EDGES), SIZE_BANDS)
+
+    @cached_property
+    def by_level(self) -> dict[str, Tally]:
+        """By `levels`."""
+        names = [*(level.name for level in self.level_use), "none"]
+        return tally_by(self._outcomes, self.levels % len(names), names)
+
+    @cached_property
+    def by_cause(self) -> dict[str, dict[str, int]]:
+        """Each cause's counts of "fallback" and "missed" boxes, the commonest first."""
+        codes, count = self._outcomes.causes, len(causes.NAMES)
+        totals = np.bincount(codes, minlength=count).tolist()
+        missed = np.bincount(codes[self._outcomes.verdicts == MISSED], minlength=count).tolist()
+        return {
+            causes.NAMES[code]: {"fallback": totals[code] - missed[code], "missed": missed[code]}
+            for code in sorted(range(1, count), key=lambda code: -totals[code])
+            if totals[code]
+        }
+
+    @cached_property
+    def anchor_use(self) -> list[AnchorUse]:
+        """Every cell anchor, in anchor order. Those with no positives never match."""
+        tables = self.recipe.anchors().tables
+        columns = (
+            tables.layout[:, -1],
+            tables.metrics[:, 4],
+            tables.metrics[:, 5],
+            self._outcomes.shape_positives,
+        )
+        return [AnchorUse(*row) for row in zip(*(column.tolist() for column in columns), strict=True)]
+
+    @cached_property
+    def level_use(self) -> list[LevelUse]:
+        """Every level, finest first. Those with no positives never match."""
+        anchors = (self._outcomes.level_anchors / max(self.images, 1)).tolist()
+        return [
+            LevelUse(
+                level, stride, anchors[level], sum(a.positives for a in self.anchor_use if a.level == level)
+            )
+            for level, stride in enumerate(self.recipe.generator.strides)
+        ]
+
+    def table(self, by: Literal["box", "class", "size", "level"] = "box") -> dict[str, Any]:
+        """Return columns as `pandas.DataFrame` takes them, with a row for each box or for each group."""
+        dataset = self.dataset
+        if by == "box":
+            return {
+                "image": np.array(dataset.image_names, object)[dataset.box_images],
+                "class": np.array(dataset.class_names, object)[dataset.labels],
+                **dict(zip(("x1", "y1", "x2", "y2"), dataset.boxes.T, strict=True)),
+                **dict(zip(("input_width", "input_height"), self.sides.T, strict=True)),
+                "verdict": self.verdicts,
+                "cause": self.causes,
+                "best_iou": self.best_iou,
+                self.counted: self.positives,
+            }
+        if by not in ("class", "size", "level"):
+            raise AnchorkitError(f"A table is by 'box', 'class', 'size' or 'level', not {by!r}.")
+        rows = [{by: name, **asdict(counts)} for name, counts in getattr(self, f"by_{by}").items()]
+        return {key: [row[key] for row in rows] for key in (rows[0] if rows else [by])}
+
+    def save_report(self, path: StrPath) -> None:
+        """Write the HTML page that `--report` writes."""
+        write_atomically(path, self._page(), inputs=self.dataset.sources)
+
+    def _repr_html_(self) -> str:
+        return notebook.framed(self._page())
+
+    def _page(self) -> str:
+        from anchorkit.report.page import audit_page
+
+        return audit_page([self], "the dataset")
+
+    def to_dict(self) -> dict[str, Any]:
+        """Return the plain data that `anchorkit audit --json` prints."""
+        tables = {"by_class": self.by_class, "by_size": self.by_size, "by_level": self.by_level}
+        return {
+            "anchorkit_audit": JSON_VERSION,
+            "recipe": self.recipe.name,
+            "input_size": list(self.recipe.resize.input_size),
+            "covered_means": self.covered_means,
+            "counted": self.counted,
+            "images": self.images,
+            **asdict(self.overall),
+            "skipped": self.skipped,
+            "sharing": self.sharing,
+            "crowded_out": self.crowded_out,
+            "too_large": int(self.too_large.sum()),
+            "over_cap": self.ceiling.over_cap,
+            "nms_merged": self.ceiling.nms_merged,
+            "anchors_per_image": self.anchors_per_image,
+            **{key: {name: asdict(row) for name, row in table.items()} for key, table in tables.items()},
+            "by_cause": self.by_cause,
+            "level_use": [asdict(level) for level in self.level_use],
+            "anchor_use": [asdict(anchor) for anchor in self.anchor_use],
+            "missed_examples": [self._example(row) for row in largest_missed(self, _EXAMPLES)],
+            "skipped_examples": [
+                {
+                    "reason": str(record.reason),
+                    **{key: getattr(record, key) for key in ("location", "image", "detail")},
+                }
+                for record in first_skipped(self.dataset, _EXAMPLES)
+            ],
+            "dropped_boxes": self.dropped_boxes,
+            "dropped_images": [image._asdict() for image in self.dropped],
+            "advice": self.advice and self.advice.to_dict(),
+            "warnings": list(self.dataset.warnings),
+        }
+
+    def _example(self, row: int) -> dict[str, Any]:
+        dataset, neighbour = self.dataset, int(self.neighbours[row])
+        return {
+            "location": dataset.box_location(row),
+            "image": dataset.image_names[dataset.box_images[row]],
+            "class": dataset.class_names[dataset.labels[row]],
+            "box": dataset.boxes[row].tolist(),
+            "cause": causes.NAMES[self._outcomes.causes[row]],
+            "neighbour": dataset.box_location(neighbour) if neighbour >= 0 else None,
+        }
+
+    def __repr__(self) -> str:
+        verdicts = f"{self.covered} covered, {self.fallback} fallback, {self.missed} missed"
+        return f"Audit({self.recipe.name!r}, {self.images} images, {self.boxes} boxes: {verdicts})"
+
+
+def largest_missed(audit: Audit, limit: int) -> list[int]:
+    """Return the rows of the largest missed boxes, which are the most surprising."""
+    rows = np.flatnonzero(audit.verdicts == "missed")
+    return rows[np.argsort(-audit.sizes[rows], kind="stable")[:limit]].tolist()
+
+
+def first_skipped(dataset: Dataset, limit: int) -> list[Skipped]:
+    """Return the first records of each reason, so that a common one never hides a rare one."""
+    by_reason: dict[str, list[Skipped]] = {}
+    for record in dataset.skipped:
+        by_reason.setdefault(record.reason, []).append(record)
+    return [record for records in by_reason.values() for record in records[:limit]]
+
+
+def audit(
+    data: Dataset | StrPath,
+    recipe: RecipeSource = "retinanet",
+    *,
+    advice: bool = True,
+    progress: Progress | None = None,
+) -> Audit:
+    """Apply a recipe's resize and assignment to every image, and give each usable box a verdict and a cause.
+
+    Args:
+        data: a dataset, or the file or folder to read one from.
+        recipe: a recipe, a preset's name, or the path of a recipe file or a framework's config. Or a live
+            model, which is run on every image if its assigner reads predictions.
+        advice: also measure a few remedies, on a seeded sample of at most 1,000 images.
+        progress: called now and then with a stage's name, the work done and the work in all.
+    """
+    source, recipe, progress = recipe, recipe_of(recipe), progress or notebook.progress_bar()
+    dataset = data if isinstance(data, Dataset) else read_dataset(data)
+    predictor = predictor_for(source, dataset, recipe)
+    recipe = recipe.replace(num_classes=max(len(dataset.class_names), 1))
+    result = Audit(dataset, recipe, measure(dataset, recipe, progress, predictor=predictor))
+    if advice and len(dataset.boxes):
+        return replace(result, advice=advise(dataset, recipe, progress))
+    return result

@@ -1,0 +1,151 @@
+"""What one batch's boxes are matched with: their positives or, where those need a network, their candidates.
+
+Arrays have an entry for each of the N boxes, as the batch packs them.
+"""
+
+from typing import Protocol
+
+import numpy as np
+import torch
+
+from anchorkit.analysis.audit.batches import Batch, Ints, locate
+from anchorkit.analysis.audit.crowding import find_crowding
+from anchorkit.analysis.match_rules import Floats, Mask, passes
+from anchorkit.assign.assigner import candidates_of
+from anchorkit.assign.windows import Windows
+from anchorkit.kernels.types import Targets
+from anchorkit.predictions import Predictions
+from anchorkit.recipes.recipe import Recipe
+
+
+class Matches(Protocol):
+    counts: Ints  # (N,) anchors
+    passing: Mask  # (N,) whether one of them passes the rule's test
+    by_shape: Ints  # (S,) matches of each cell anchor
+
+    def sharing(self) -> Mask:
+        """Return the boxes that train an anchor together with another."""
+
+    def crowding(self) -> tuple[Mask, Mask]:
+        """Return the boxes in clusters with more boxes than candidates, and as many as must go without."""
+
+    def least_reach(self) -> Floats:
+        """Return the distance to each box's farthest edge from its best-placed anchor, in anchor sides."""
+
+    def rivals(self, missed: Mask) -> Ints:
+        """Return the holder of an anchor that would have given each box a better verdict, or -1."""
+
+
+class Positives:
+    """The pairs that the recipe's criterion trains. `predictions` are for a batch of one image."""
+
+    def __init__(self, recipe: Recipe, batch: Batch, predictions: Predictions | None) -> None:
+        self._recipe, self._batch, self._predictions = recipe, batch, predictions
+        self._assignment = recipe.assign(batch.anchors, batch.targets, predictions)
+        self._matched = self._assignment.matched.numpy()
+        _, anchors, boxes = (column.numpy() for column in self._assignment.trained_pairs(batch.targets))
+        usable = batch.targets.usable.numpy()[boxes]
+        self._boxes = boxes[usable]
+        shapes, self._corners = locate(batch.anchors, anchors[usable])
+
+        self.counts = np.bincount(self._boxes, minlength=len(batch.rows))
+        self.by_shape = np.bincount(shapes, minlength=len(batch.shapes))
+        self.passing = np.zeros(len(batch.rows), bool)
+        self.passing[
+            self._boxes[passes(recipe.rule, batch.boxes.take(self._boxes, axis=0), self._corners)]
+        ] = True
+
+    def sharing(self) -> Mask:
+        sharing = np.zeros_like(self.passing)
+        if self._assignment.shares_anchors:
+            sharing[np.concatenate(self._overwritten())] = True
+        return sharing
+
+    def crowding(self) -> tuple[Mask, Mask]:
+        return np.zeros_like(self.passing), np.zeros_like(self.passing)  # Their verdicts already tell.
+
+    def least_reach(self) -> Floats:
+        near, far = self._corners[:, :2], self._corners[:, 2:]
+        least = np.full(len(self.counts), np.inf, np.float32)
+        np.minimum.at(
+            least, self._boxes, _reach(self._batch.boxes[self._boxes], (near + far) / 2, far - near)
+        )
+        return least
+
+    def rivals(self, missed: Mask) -> Ints:
+        batch, rule = self._batch, self._recipe.rule
+        rivals = np.full(len(missed), -1)
+        if rule.test == "iou":
+            falls_back = rule.fallback_iou is not None and missed & (batch.best_iou >= rule.fallback_iou)
+            boxes = np.flatnonzero((batch.best_iou >= rule.threshold) | falls_back)
+            rivals[boxes] = batch.owners(self._matched, boxes, batch.best_anchor[boxes])
+        elif rule.test in ("none", "centre"):
+            # Ask the rule which anchors each box would take if it were alone.
+            hopeful = missed & (batch.rows >= 0)
+            for chosen, targets in batch.alone(np.flatnonzero(hopeful)):
+                predictions = self._predictions and _repeated(self._predictions, len(chosen))
+                images, anchors, _ = self._recipe.assign(batch.anchors, targets, predictions).pairs.numpy().T
+                np.maximum.at(rivals, chosen[images], batch.owners(self._matched, chosen[images], anchors))
+        elif not self._assignment.shares_anchors:
+            losers, winners = self._overwritten()
+            rivals[losers] = winners
+        return np.where((rivals != np.arange(len(rivals))) & (batch.rows[rivals] >= 0), rivals, -1)
+
+    def _overwritten(self) -> tuple[Ints, Ints]:
+        """Return the boxes that paired with an anchor that `matched` gives to another, and those others."""
+        _, anchors, boxes = (column.numpy() for column in self._assignment.every_pair(self._batch.targets))
+        owners = self._batch.owners(self._matched, boxes, anchors)
+        return boxes[owners != boxes], owners[owners != boxes]
+
+
+class Candidates:
+    """The windows that the recipe's assigner will select from, once there are predictions."""
+
+    def __init__(self, recipe: Recipe, batch: Batch) -> None:
+        self._batch = batch
+        windows = candidates_of(recipe.assigner, batch.anchors, batch.targets)
+        self._cells = (windows.cells * batch.targets.usable[:, None, None]).numpy()
+        windows = Windows(torch.from_numpy(self._cells))
+        self._sizes = windows.counts.numpy()
+
+        self.counts, self.by_shape = self._sizes.sum(axis=1), self._sizes.sum(axis=0)
+        if recipe.rule.test == "centre":
+            windows &= Windows.of_centres(batch.anchors, batch.targets)
+        self.passing = windows.counts.any(dim=1).numpy()
+
+    def sharing(self) -> Mask:
+        return np.zeros_like(self.passing)
+
+    def crowding(self) -> tuple[Mask, Mask]:
+        batch = self._batch
+        return find_crowding(batch.anchors.tables, batch.targets.offsets.numpy(), self._cells, self.counts)
+
+    def least_reach(self) -> Floats:
+        boxes, metrics = self._batch.boxes[:, None], self._batch.anchors.tables.metrics.numpy()
+        origins, strides, sides = metrics[:, :2], metrics[:, 2:4], metrics[:, 4:]
+        nearest = np.rint(((boxes[..., :2] + boxes[..., 2:]) / 2 - origins) / strides)
+        nearest = nearest.clip(self._cells[..., [2, 0]], self._cells[..., [3, 1]] - 1)
+        return np.where(self._sizes > 0, _reach(boxes, origins + nearest * strides, sides), np.inf).min(
+            axis=1
+        )
+
+    def rivals(self, missed: Mask) -> Ints:
+        return np.full(len(missed), -1)  # Boxes do not compete for candidates.
+
+
+def centres_inside(batch: Batch, targets: Targets) -> Ints:
+    """Return (N,): how many cells, over all levels, have their centre strictly inside each box."""
+    counts, layout = (
+        Windows.of_centres(batch.anchors, targets).counts.numpy(),
+        batch.anchors.tables.layout.numpy(),
+    )
+    return counts[:, np.unique(layout[:, -1], return_index=True)[1]].sum(axis=1)
+
+
+def _repeated(predictions: Predictions, count: int) -> Predictions:
+    outputs = predictions.logits, predictions.deltas, predictions.objectness
+    return Predictions(*(output.expand(count, *output.shape[1:]) for output in outputs if output is not None))
+
+
+def _reach(boxes: Floats, centres: Floats, sides: Floats) -> Floats:
+    return (np.maximum(centres - boxes[..., :2], boxes[..., 2:] - centres) / sides).max(axis=-1)

@@ -1,0 +1,1 @@
+"""An audit in the terminal, as a page, and as a CSV."""

@@ -1,0 +1,1 @@
+"""Fits, trials and comparisons in the terminal and as a page."""
