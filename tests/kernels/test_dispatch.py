@@ -8,7 +8,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import anchorkit as ak
 from anchorkit.kernels import dispatch, operators
 from anchorkit.kernels.cases import CASES, SMALL, Scene
-from anchorkit.kernels.twins import tensors_in
+from anchorkit.kernels.verify import tensors_in
 
 
 class Recorder(TorchDispatchMode):

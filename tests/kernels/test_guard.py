@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 import anchorkit as ak
 from anchorkit.kernels import cpu, dispatch, guard, operators
 from anchorkit.kernels.cases import CASES, SMALL, Scene
-from anchorkit.kernels.twins import difference, map_tensors
+from anchorkit.kernels.verify import difference, map_tensors
 
 CPU = torch.device("cpu")
 RECIPE, SIZE = small_preset("retinanet-torchvision")

@@ -9,7 +9,7 @@ import anchorkit as ak
 from anchorkit.kernels import dispatch
 from anchorkit.kernels.cases import SMALL, Scene
 from anchorkit.kernels.reference import selection
-from anchorkit.kernels.twins import tensors_in
+from anchorkit.kernels.verify import tensors_in
 
 # Operations whose result the host needs, or whose result's shape depends on values.
 WAITING = {"_local_scalar_dense", "equal", "nonzero", "nms", "unique_consecutive", "masked_select"}

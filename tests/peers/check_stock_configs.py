@@ -19,7 +19,7 @@ import mmyolo.utils
 import torch
 
 import anchorkit as ak
-from anchorkit.interop.configs.python_config import read_python_config
+from anchorkit.interop.configs.mmdet.python_config import read_python_config
 
 IMAGE_SIZE = 96, 160
 MMYOLO = Path(mmyolo.__file__).parent / ".mim" / "configs"

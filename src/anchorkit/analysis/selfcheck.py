@@ -16,7 +16,7 @@ from anchorkit import __version__
 from anchorkit.kernels import dispatch
 from anchorkit.kernels.cases import REALISTIC, Scale, Scene
 from anchorkit.kernels.guard import load_kernel, reraise_interrupt, summary
-from anchorkit.kernels.twins import Twin, difference, map_tensors
+from anchorkit.kernels.verify import Twin, difference, map_tensors
 from anchorkit.predictions import Predictions
 from anchorkit.progress import Progress
 from anchorkit.recipes.presets import preset, presets

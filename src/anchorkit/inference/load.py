@@ -16,7 +16,7 @@ from anchorkit.errors import AnchorkitError
 from anchorkit.extras import require_extra
 from anchorkit.files import StrPath, read_text
 from anchorkit.inference.model import Run
-from anchorkit.interop.configs.darknet_cfg import is_weights
+from anchorkit.interop.configs.darknet.cfg import is_weights
 from anchorkit.interop.configs.pickled import is_checkpoint
 from anchorkit.interop.weights import darknet, live, yolov5
 from anchorkit.interop.weights.graph import Graph

@@ -16,7 +16,7 @@ from torch.torch_version import TorchVersion
 
 from anchorkit.errors import AnchorkitError, suggest
 from anchorkit.kernels.guard import Guard, load_kernel
-from anchorkit.kernels.twins import Twin, device_of, without_autocast
+from anchorkit.kernels.verify import Twin, device_of, without_autocast
 
 Backend = Literal["auto", "reference", "numba", "triton"]
 Function = TypeVar("Function", bound=Callable[..., Any])

@@ -13,7 +13,7 @@ import torch
 
 from anchorkit.errors import AnchorkitError
 from anchorkit.kernels.cases import SMALL, Scene
-from anchorkit.kernels.twins import Twin, difference, map_tensors
+from anchorkit.kernels.verify import Twin, difference, map_tensors
 
 _PACKAGES = {"numba": "anchorkit.kernels.cpu", "triton": "anchorkit.kernels.gpu"}
 _OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "not enough memory")

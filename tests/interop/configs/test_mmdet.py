@@ -1,7 +1,7 @@
 import pytest
 
 import anchorkit as ak
-from anchorkit.interop.configs.python_config import read_python_config
+from anchorkit.interop.configs.mmdet.python_config import read_python_config
 
 SSD = """
 model = dict(bbox_head=dict(type='SSDHead', anchor_generator=dict(

@@ -7,8 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from anchorkit.errors import AnchorkitError
-from anchorkit.interop.configs import ultralytics, yolov5
 from anchorkit.interop.configs.pickled import Record, head_of
+from anchorkit.interop.configs.ultralytics import read as ultralytics
+from anchorkit.interop.configs.yolov5 import read as yolov5
 from anchorkit.recipes.recipe import Recipe
 
 

@@ -7,15 +7,13 @@ import torch
 
 from anchorkit.errors import AnchorkitError, suggest
 from anchorkit.geometry.grid import Level
-from anchorkit.interop.configs import (
-    darknet,
-    detectron2_export,
-    mmdet_export,
-    torchvision,
-    ultralytics_export,
-    yolov5_export,
-)
+from anchorkit.interop.configs.darknet import convert as darknet
+from anchorkit.interop.configs.detectron2 import export as detectron2_export
 from anchorkit.interop.configs.load import load_recipe
+from anchorkit.interop.configs.mmdet import export as mmdet_export
+from anchorkit.interop.configs.torchvision import export as torchvision
+from anchorkit.interop.configs.ultralytics import export as ultralytics_export
+from anchorkit.interop.configs.yolov5 import export as yolov5_export
 from anchorkit.recipes.recipe import Recipe
 
 _WRITERS = {

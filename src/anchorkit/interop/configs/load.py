@@ -9,12 +9,18 @@ from typing import Any
 
 from anchorkit.errors import AnchorkitError, suggest
 from anchorkit.files import load_yaml, read_text
-from anchorkit.interop.configs import autoanchor, checkpoint, darknet, detectron2, mmdet, ultralytics, yolov5
-from anchorkit.interop.configs.darknet_cfg import config_beside, is_weights, parse_cfg
+from anchorkit.interop.configs import checkpoint
+from anchorkit.interop.configs.darknet import convert as darknet
+from anchorkit.interop.configs.darknet.cfg import config_beside, is_weights, parse_cfg
+from anchorkit.interop.configs.detectron2 import read as detectron2
 from anchorkit.interop.configs.layers import in_lower_case, read_layers
+from anchorkit.interop.configs.mmdet import read as mmdet
+from anchorkit.interop.configs.mmdet.python_config import read_python_config
 from anchorkit.interop.configs.pickled import is_checkpoint, read_checkpoint
-from anchorkit.interop.configs.python_config import read_python_config
 from anchorkit.interop.configs.section import Section
+from anchorkit.interop.configs.ultralytics import read as ultralytics
+from anchorkit.interop.configs.yolov5 import autoanchor
+from anchorkit.interop.configs.yolov5 import read as yolov5
 from anchorkit.recipes.coherence import warn_of_other_size
 from anchorkit.recipes.file import VERSION_KEY, recipe_from_document
 from anchorkit.recipes.presets import preset, presets

@@ -25,10 +25,10 @@ from anchorkit.recipes.recipe import Recipe
 
 # A model's framework is already imported, so one that is not needs no patches, and may not be installed.
 _FAMILIES = {
-    "torchvision": ("retinanet", "fcos", "ssd", "rcnn"),
-    "detectron2": ("detectron2",),
-    "ultralytics.nn.tasks": ("ultralytics",),
-    "yolox.models": ("yolox",),
+    "torchvision": ("torchvision.retinanet", "torchvision.fcos", "torchvision.ssd", "torchvision.rcnn"),
+    "detectron2": ("detectron2.patches",),
+    "ultralytics.nn.tasks": ("ultralytics.model",),
+    "yolox.models": ("yolox.head",),
 }
 
 Network = Callable[[Tensor], Predictions]

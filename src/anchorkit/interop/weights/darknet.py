@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from anchorkit.errors import AnchorkitError
 from anchorkit.files import read_bytes, read_text
 from anchorkit.interop.configs import load_recipe
-from anchorkit.interop.configs.darknet_cfg import Layer, config_beside, output_sizes, parse_cfg
+from anchorkit.interop.configs.darknet.cfg import Layer, config_beside, output_sizes, parse_cfg
 from anchorkit.interop.configs.section import Section
 from anchorkit.interop.weights import graph
 from anchorkit.interop.weights.graph import Channels, Margin, Step

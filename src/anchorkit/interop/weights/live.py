@@ -66,7 +66,7 @@ class _Ultralytics(nn.Module):
         self.model, self.two_heads, self.stride = model, two_heads, int(model.stride.max())
 
     def forward(self, images: Tensor) -> Predictions:
-        from anchorkit.interop.patching.ultralytics_loss import HEADS, read_outputs
+        from anchorkit.interop.patching.ultralytics.loss import HEADS, read_outputs
 
         head = self.model.model[-1]
         require_whole_cells(images, self.stride)

@@ -11,7 +11,7 @@ from anchorkit.errors import AnchorkitError
 from anchorkit.geometry.boxes import convert_boxes
 from anchorkit.geometry.grid import Anchors
 from anchorkit.geometry.points import CornerCoder
-from anchorkit.interop.patching import trial
+from anchorkit.interop.patching import verify as trial
 from anchorkit.interop.patching.stock import require_stock
 from anchorkit.interop.patching.swap import (
     Network,

@@ -4,7 +4,8 @@ from typing import Any, NamedTuple
 
 from anchorkit.errors import AnchorkitError
 from anchorkit.geometry.points import AnchorPoints
-from anchorkit.interop.configs import ultralytics, writing
+from anchorkit.interop.configs import writing
+from anchorkit.interop.configs.ultralytics import read as ultralytics
 from anchorkit.interop.configs.writing import Export, Rows, literal
 from anchorkit.recipes.recipe import Recipe
 

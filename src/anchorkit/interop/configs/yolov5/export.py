@@ -2,8 +2,9 @@
 
 from anchorkit.assign.yolo import SideRatioAssigner
 from anchorkit.errors import AnchorkitError
-from anchorkit.interop.configs import writing, yolov5
+from anchorkit.interop.configs import writing
 from anchorkit.interop.configs.writing import Export, Rows, literal
+from anchorkit.interop.configs.yolov5 import read as yolov5
 from anchorkit.recipes.recipe import Recipe
 
 _USUAL_STRIDES = 8, 16, 32

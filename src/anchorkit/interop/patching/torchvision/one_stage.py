@@ -10,7 +10,7 @@ from anchorkit.detect.postprocess import Detections
 from anchorkit.errors import AnchorkitError
 from anchorkit.interop.patching.settings import named_losses, result_dtype, survey
 from anchorkit.interop.patching.swap import account_for, leave_to_host, outside_graphs
-from anchorkit.interop.patching.torchvision_parts import Probe, anchors_under_head, feature_maps, probe
+from anchorkit.interop.patching.torchvision.parts import Probe, anchors_under_head, feature_maps, probe
 from anchorkit.predictions import Predictions
 from anchorkit.recipes.recipe import Recipe
 

@@ -12,8 +12,7 @@ from ultralytics.utils.tal import TaskAlignedAssigner
 
 from anchorkit.errors import AnchorkitError
 from anchorkit.geometry.boxes import convert_boxes
-from anchorkit.interop.patching import trial
-from anchorkit.interop.patching import ultralytics_loss as losses
+from anchorkit.interop.patching import verify as trial
 from anchorkit.interop.patching.stock import require_framework_code, require_stock
 from anchorkit.interop.patching.swap import (
     Network,
@@ -26,7 +25,8 @@ from anchorkit.interop.patching.swap import (
     patched_class,
     unpatched,
 )
-from anchorkit.interop.patching.ultralytics_trainer import patched_trainer
+from anchorkit.interop.patching.ultralytics import loss as losses
+from anchorkit.interop.patching.ultralytics.trainer import patched_trainer
 from anchorkit.predictions import Predictions
 from anchorkit.recipes.one_to_one import OneToOne
 from anchorkit.recipes.presets import preset

@@ -5,11 +5,11 @@ from typing import Any
 from torch import Tensor
 from torchvision.models.detection import retinanet as theirs
 
-from anchorkit.interop.patching import torchvision_parts as parts
-from anchorkit.interop.patching.one_stage import HeadOutputs, OneStage, Targets
 from anchorkit.interop.patching.settings import box_loss, score_threshold
 from anchorkit.interop.patching.stock import can_bypass, require_stock, require_stock_functions
 from anchorkit.interop.patching.swap import Patch
+from anchorkit.interop.patching.torchvision import parts
+from anchorkit.interop.patching.torchvision.one_stage import HeadOutputs, OneStage, Targets
 from anchorkit.recipes.presets import cached_preset
 from anchorkit.recipes.recipe import Recipe
 

@@ -13,7 +13,7 @@ from anchorkit.geometry.generators import ShapeAnchors
 from anchorkit.geometry.grid import Size
 from anchorkit.geometry.resize import Letterbox, Side, Stretch
 from anchorkit.interop.configs import writing
-from anchorkit.interop.configs.darknet_cfg import Layer, output_sizes
+from anchorkit.interop.configs.darknet.cfg import Layer, output_sizes
 from anchorkit.interop.configs.section import Section
 from anchorkit.interop.configs.writing import Export, literal
 from anchorkit.losses.regression import DarknetBoxLoss, IoULoss

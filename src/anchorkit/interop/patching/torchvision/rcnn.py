@@ -13,8 +13,6 @@ from anchorkit.detect.postprocess import Postprocess
 from anchorkit.detect.suppression import NMS
 from anchorkit.errors import AnchorkitError
 from anchorkit.geometry.grid import Size
-from anchorkit.interop.patching import torchvision_parts as parts
-from anchorkit.interop.patching.one_stage import Targets
 from anchorkit.interop.patching.settings import (
     count_by_class,
     named_losses,
@@ -25,6 +23,8 @@ from anchorkit.interop.patching.settings import (
 )
 from anchorkit.interop.patching.stock import require_stock
 from anchorkit.interop.patching.swap import Patch, leave_to_host, outside_graphs
+from anchorkit.interop.patching.torchvision import parts
+from anchorkit.interop.patching.torchvision.one_stage import Targets
 from anchorkit.losses.regression import SmoothL1Loss
 from anchorkit.predictions import Predictions
 from anchorkit.recipes.box_head import BoxHead

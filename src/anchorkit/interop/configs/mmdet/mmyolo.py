@@ -7,12 +7,12 @@ from anchorkit.assign.yolo import SideRatioAssigner
 from anchorkit.detect.selectors import ObjectnessGate, TopPerImage
 from anchorkit.geometry.generators import Strides
 from anchorkit.geometry.resize import Letterbox
-from anchorkit.interop.configs import mmdet_parts as parts
-from anchorkit.interop.configs.mmdet_anchors import read_generator
-from anchorkit.interop.configs.mmdet_points import points, yolox
-from anchorkit.interop.configs.mmdet_resize import read_resize
+from anchorkit.interop.configs.mmdet import parts
+from anchorkit.interop.configs.mmdet.anchors import read_generator
+from anchorkit.interop.configs.mmdet.points import points, yolox
+from anchorkit.interop.configs.mmdet.resize import read_resize
 from anchorkit.interop.configs.section import Section
-from anchorkit.interop.configs.yolov5 import OTA_NOTE
+from anchorkit.interop.configs.yolov5.read import OTA_NOTE
 from anchorkit.losses.points import YoloV8Loss
 from anchorkit.losses.regression import IoULoss
 from anchorkit.losses.yolo import YoloV5Loss

@@ -6,8 +6,8 @@ from anchorkit.detect.selectors import CenternessGate, ObjectnessGate
 from anchorkit.geometry.generators import Strides
 from anchorkit.geometry.points import AnchorPoints
 from anchorkit.geometry.resize import ShortSide
-from anchorkit.interop.configs import mmdet_parts as parts
-from anchorkit.interop.configs.mmdet_resize import read_resize
+from anchorkit.interop.configs.mmdet import parts
+from anchorkit.interop.configs.mmdet.resize import read_resize
 from anchorkit.interop.configs.section import Section
 from anchorkit.losses.classification import FocalLoss
 from anchorkit.losses.points import FCOSLoss, YoloXLoss

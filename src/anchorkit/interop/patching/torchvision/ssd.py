@@ -15,12 +15,12 @@ from anchorkit.errors import AnchorkitError
 from anchorkit.geometry.generators import SSDPriors
 from anchorkit.geometry.layout import default_grid_sizes
 from anchorkit.geometry.resize import Stretch
-from anchorkit.interop.patching import torchvision_parts as parts
 from anchorkit.interop.patching.cells import read_cells
-from anchorkit.interop.patching.one_stage import HeadOutputs, OneStage, Targets
 from anchorkit.interop.patching.settings import score_threshold
 from anchorkit.interop.patching.stock import can_bypass, require_stock
 from anchorkit.interop.patching.swap import Patch
+from anchorkit.interop.patching.torchvision import parts
+from anchorkit.interop.patching.torchvision.one_stage import HeadOutputs, OneStage, Targets
 from anchorkit.recipes.presets import cached_preset
 from anchorkit.recipes.recipe import Recipe
 

@@ -6,8 +6,8 @@ from typing import Any
 from anchorkit.errors import AnchorkitError
 from anchorkit.geometry.generators import Shapes
 from anchorkit.geometry.resize import Side
-from anchorkit.interop.configs import yolov5
 from anchorkit.interop.configs.section import Section
+from anchorkit.interop.configs.yolov5 import read as yolov5
 from anchorkit.recipes.recipe import Recipe
 
 _PAIR = re.compile(r"(\d++(?:\.\d*+)?+)[ \t]*+,[ \t]*+(\d++(?:\.\d*+)?+)")

@@ -16,10 +16,10 @@ from anchorkit.detect.selectors import ObjectnessGate, TopPerLevel
 from anchorkit.errors import AnchorkitError
 from anchorkit.geometry.coders import DeltaCoder
 from anchorkit.geometry.resize import ShortSide, Stretch
-from anchorkit.interop.configs import mmdet_parts as parts
-from anchorkit.interop.configs import mmdet_points, mmyolo
-from anchorkit.interop.configs.mmdet_anchors import read_generator
-from anchorkit.interop.configs.mmdet_resize import read_resize
+from anchorkit.interop.configs.mmdet import mmyolo, parts
+from anchorkit.interop.configs.mmdet import points as mmdet_points
+from anchorkit.interop.configs.mmdet.anchors import read_generator
+from anchorkit.interop.configs.mmdet.resize import read_resize
 from anchorkit.interop.configs.section import Section
 from anchorkit.losses.anchor_loss import AnchorLoss
 from anchorkit.losses.classification import FocalLoss, SoftmaxLoss

@@ -10,11 +10,11 @@ from torchvision.models.detection._utils import BoxLinearCoder
 from anchorkit.errors import AnchorkitError
 from anchorkit.geometry.generators import AnchorGenerator
 from anchorkit.geometry.points import AnchorPoints
-from anchorkit.interop.patching import torchvision_parts as parts
-from anchorkit.interop.patching.one_stage import HeadOutputs, OneStage, Targets
 from anchorkit.interop.patching.settings import score_threshold
 from anchorkit.interop.patching.stock import can_bypass, require_stock, require_stock_functions
 from anchorkit.interop.patching.swap import Patch
+from anchorkit.interop.patching.torchvision import parts
+from anchorkit.interop.patching.torchvision.one_stage import HeadOutputs, OneStage, Targets
 from anchorkit.predictions import Predictions
 from anchorkit.recipes.presets import cached_preset
 from anchorkit.recipes.recipe import Recipe

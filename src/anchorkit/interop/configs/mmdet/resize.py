@@ -9,7 +9,7 @@ import msgspec
 import numpy as np
 
 from anchorkit.geometry.resize import CornerLetterbox, Letterbox, Rescale, Resize, ShortSide, Side, stretch
-from anchorkit.interop.configs.mmdet_parts import detector
+from anchorkit.interop.configs.mmdet.parts import detector
 from anchorkit.interop.configs.section import Section
 from anchorkit.part import Positive
 

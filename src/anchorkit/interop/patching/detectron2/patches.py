@@ -10,8 +10,8 @@ from detectron2.utils.events import get_event_storage
 from torch import Tensor
 
 from anchorkit.geometry.grid import AnchorGrid
-from anchorkit.interop.patching import detectron2_parts as parts
 from anchorkit.interop.patching import settings
+from anchorkit.interop.patching.detectron2 import parts
 from anchorkit.interop.patching.stock import require_stock
 from anchorkit.interop.patching.swap import Patch, account_for, leave_to_host, outside_graphs
 from anchorkit.kernels.types import BACKGROUND

@@ -1,0 +1,1 @@
+"""Reads and writes detectron2's YAML configs."""

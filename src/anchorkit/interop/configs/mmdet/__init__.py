@@ -1,0 +1,1 @@
+"""Reads and writes mmdetection's and mmyolo's configs."""

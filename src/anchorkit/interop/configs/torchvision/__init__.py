@@ -1,0 +1,1 @@
+"""Writes a recipe's anchors as torchvision code."""

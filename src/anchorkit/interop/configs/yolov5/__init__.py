@@ -1,0 +1,1 @@
+"""Reads and writes YOLOv5's and YOLOv7's model YAML."""

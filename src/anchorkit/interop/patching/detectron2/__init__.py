@@ -1,0 +1,1 @@
+"""Patches for detectron2's RetinaNet and RPN."""

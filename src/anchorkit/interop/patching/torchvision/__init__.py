@@ -1,0 +1,1 @@
+"""Patches for torchvision's detectors."""

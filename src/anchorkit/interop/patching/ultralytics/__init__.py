@@ -1,0 +1,1 @@
+"""Patches for Ultralytics' models, losses and trainers."""
