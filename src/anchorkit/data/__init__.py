@@ -2,7 +2,7 @@
 
 from anchorkit.data.dataset import Dataset
 from anchorkit.data.images import open_image
-from anchorkit.data.read import FORMATS, read_dataset
-from anchorkit.data.screen import Skipped
+from anchorkit.data.read import ANNOTATION_SUFFIXES, FORMATS, read_dataset
+from anchorkit.data.screen import ANY_CLASS, Skipped
 
-__all__ = ["FORMATS", "Dataset", "Skipped", "open_image", "read_dataset"]
+__all__ = ["ANNOTATION_SUFFIXES", "ANY_CLASS", "FORMATS", "Dataset", "Skipped", "open_image", "read_dataset"]

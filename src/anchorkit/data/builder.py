@@ -14,17 +14,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from anchorkit.data.dropped import LabelFile
 from anchorkit.data.images import ImageFinder, ImagePaths, read_image_size
-from anchorkit.data.layout import examples, ordered_splits
-from anchorkit.data.screen import Reason, Skipped, geometry_faults, overhanging
+from anchorkit.data.layout import LabelFile, examples, ordered_splits
+from anchorkit.data.screen import ANY_CLASS, Reason, Skipped, geometry_faults, overhanging
 from anchorkit.data.sizes import ImageRecord, review_sizes
 from anchorkit.data.text import number as parse_number
 from anchorkit.errors import AnchorkitError
 from anchorkit.limits import MAX_IMAGE_SIDE
 
 SIZE_ADVICE = "Give --images DIR to read sizes from the images, or --default-image-size HxW."
-ANY_CLASS = -1  # The label of an ignore region that names no class.
 
 
 def parse_size(height: object, width: object) -> tuple[int, int] | None:
@@ -171,18 +169,20 @@ class Builder:
             "image_listings": tuple(record.splits for record in records),
             "boxes": corners[rows],
             "labels": label[rows],
+            "areas": np.prod(corners[rows, 2:].astype(np.float64) - corners[rows, :2], axis=1),
+            "difficult": np.zeros(len(rows), bool),
             "offsets": _offsets(new_index[image[rows]], len(kept)),
             "box_origins": facts[rows, 2:4],
             "origins": tuple(self.origins),
             "crowd_boxes": corners[crowd_rows],
-            "crowd_labels": label[crowd_rows].clip(0),
+            "crowd_labels": label[crowd_rows],
             "crowd_offsets": _offsets(new_index[image[crowd_rows]], len(kept)),
             "class_names": tuple(self.class_names),
             "category_ids": tuple(self.category_ids or range(len(self.class_names))),
             "skipped": tuple(self._renumbered(record, new_index) for *_, record in self._skipped),
             "warnings": tuple(f"{finding}: {examples(found)}." for finding, found in self._notes.items()),
             "sources": tuple(dict.fromkeys(self.sources)),
-            "_label_files": tuple(map(self.label_files.get, kept)) if self.label_files else (),
+            "label_files": tuple(map(self.label_files.get, kept)) if self.label_files else (),
         }
 
     def relative(self, text: object) -> str:

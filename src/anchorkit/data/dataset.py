@@ -11,9 +11,8 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from anchorkit.data.arrays import read_arrays
-from anchorkit.data.dropped import LabelFile
 from anchorkit.data.images import ImagePaths
-from anchorkit.data.layout import canonical_split, lists_split, ordered_splits
+from anchorkit.data.layout import LabelFile, canonical_split, lists_split, ordered_splits
 from anchorkit.data.screen import Skipped
 from anchorkit.errors import AnchorkitError, suggest
 from anchorkit.files import StrPath
@@ -42,6 +41,10 @@ class Dataset:
     """(G, 4): xyxy in the image's pixels, finite and of positive size."""
     labels: NDArray[np.int64]
     """(G,): indices into `class_names`."""
+    areas: NDArray[np.float64]
+    """(G,): the area in square pixels by which AP sizes each box: COCO's `area`, or else the box's own."""
+    difficult: NDArray[np.bool_]
+    """(G,): the boxes that VOC or DOTA marks as difficult. They are trained on, but AP ignores them."""
     offsets: NDArray[np.int64]
     """(N + 1,)"""
     box_origins: NDArray[np.int64]
@@ -51,6 +54,7 @@ class Dataset:
     crowd_boxes: NDArray[np.float32]
     """(R, 4): crowd regions, laid out as `boxes` are. Each is also in `skipped`."""
     crowd_labels: NDArray[np.int64]
+    """(R,): indices into `class_names`, or `ANY_CLASS` (-1) for a region that applies to every class."""
     crowd_offsets: NDArray[np.int64]
 
     class_names: tuple[str, ...]
@@ -60,7 +64,7 @@ class Dataset:
     warnings: tuple[str, ...]
     sources: tuple[Path, ...]
     """The annotation files that were read."""
-    _label_files: tuple[LabelFile | None, ...] = ()
+    label_files: tuple[LabelFile | None, ...] = ()
     """Each image's, if the labels are YOLO's."""
 
     @staticmethod
@@ -149,12 +153,14 @@ class Dataset:
             image_listings=pick(self.image_listings),
             boxes=self.boxes[rows],
             labels=self.labels[rows],
+            areas=self.areas[rows],
+            difficult=self.difficult[rows],
             offsets=offsets,
             box_origins=self.box_origins[rows],
             crowd_boxes=self.crowd_boxes[crowd_rows],
             crowd_labels=self.crowd_labels[crowd_rows],
             crowd_offsets=crowd_offsets,
-            _label_files=self._label_files and pick(self._label_files),
+            label_files=self.label_files and pick(self.label_files),
             skipped=tuple(
                 record._replace(image_index=new_index[record.image_index])
                 for record in self.skipped

@@ -4,33 +4,20 @@ We read past such a line. Their rules are stricter, and differ from each other.
 """
 
 from collections.abc import Iterator
-from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
+from anchorkit.data.dataset import Dataset
 from anchorkit.data.shapes import around
 from anchorkit.data.text import lines
 from anchorkit.files import read_bytes
 from anchorkit.limits import MAX_LABEL_BYTES
 
-if TYPE_CHECKING:
-    from anchorkit.data.dataset import Dataset
-
 TRAINERS = {"yolov5": "YOLOv5", "ultralytics": "Ultralytics"}
 
 _SMALLEST_SIDE = 10
 _ULTRALYTICS_SLACK = 0.01
-
-
-class LabelFile(NamedTuple):
-    """An image's YOLO labels."""
-
-    path: Path
-    name: str
-    """The path as locations give it."""
-    keypoint_values: int
-    """How many values follow each box, by the config's kpt_shape."""
 
 
 class Dropped(NamedTuple):
@@ -44,12 +31,12 @@ class Dropped(NamedTuple):
     """How many of the dataset's usable boxes go with it."""
 
 
-def dropped_images(dataset: "Dataset", framework: str | None) -> list[Dropped]:
+def dropped_images(dataset: Dataset, framework: str | None) -> list[Dropped]:
     """Return the images that `framework` drops. Only YOLO labels, which it reads as they are, have any."""
     if framework not in TRAINERS:
         return []
     dropped = []
-    for index, file in enumerate(dataset._label_files):
+    for index, file in enumerate(dataset.label_files):
         if file is None:
             continue
         text = read_bytes(file.path, MAX_LABEL_BYTES).decode(errors="replace")

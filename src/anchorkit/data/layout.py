@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path, PurePath, PurePosixPath
+from typing import NamedTuple
 
 from anchorkit.errors import AnchorkitError
 from anchorkit.limits import MAX_FOLDER_FILES
@@ -15,6 +16,16 @@ SPLITS = {
     "trainval": "trainval",
 }
 _CLASS_LISTS = ("classes.txt", "_classes.txt", "_darknet.labels")
+
+
+class LabelFile(NamedTuple):
+    """An image's YOLO labels."""
+
+    path: Path
+    name: str
+    """The path as locations give it."""
+    keypoint_values: int
+    """How many values follow each box, by the config's kpt_shape."""
 
 
 def canonical_split(name: str) -> str:

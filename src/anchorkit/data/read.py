@@ -63,6 +63,8 @@ _MARKED: dict[str, Reader] = {
 }
 _READERS = _GENERAL | _MARKED
 FORMATS = tuple(_READERS)
+ANNOTATION_SUFFIXES = frozenset({".gz"}.union(*(reader.SUFFIXES for reader in _READERS.values())))
+"""The last extension, in lower case, of every file that `read_dataset` recognises."""
 
 _MISREADS = {  # A few such records are slips. When they outnumber the boxes, the files are of another kind.
     Reason.PIXEL_VALUES: "are in pixels, but fractions of the image are needed. Divide them by its size.",

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import msgspec
@@ -16,16 +17,36 @@ _FORM = 'Each needs "image_id", "category_id", "bbox" as [x, y, width, height], 
 
 
 class Results(NamedTuple):
-    """n detections under the file's own ids, as text, so that 7 and "7" are one."""
+    """n detections, with the images and classes as the file identifies them. Ids are text: 7 is "7"."""
 
     source: str
-    image_ids: list[str]  # each only once
-    file_names: list[str]  # for each of those, or ""
-    category_ids: list[str]  # each only once
-    images: NDArray[np.int64]  # (n,) places in `image_ids`
-    categories: NDArray[np.int64]  # (n,) places in `category_ids`
-    boxes: NDArray[np.float64]  # (n, 4) as stated, which should be x, y, width and height in pixels
-    scores: NDArray[np.float64]  # (n,)
+    """The path as it was given, for messages."""
+    image_ids: list[str]
+    """Each image's id, file name or stem, once. It may list images that have no detection."""
+    file_names: list[str]
+    """The file name of each of `image_ids`, or ""."""
+    category_ids: list[str]
+    """Each category's id or name. An id is repeated if the file gives it several names."""
+    category_names: list[str]
+    """The name that the file gives each of `category_ids`, or ""."""
+    images: NDArray[np.int64]
+    """(n,): indices into `image_ids`."""
+    categories: NDArray[np.int64]
+    """(n,): indices into `category_ids`."""
+    boxes: NDArray[np.float64]
+    """(n, 4): x, y, width and height, in pixels unless `normalised`."""
+    scores: NDArray[np.float64]
+    """(n,)"""
+    normalised: bool = False
+    """Whether the boxes are fractions of their image's width and height."""
+    alternative_boxes: tuple[NDArray[np.float64], ...] = ()
+    """Other readings of `boxes`, also as xywh, where the file does not say what its four values mean."""
+    images_by_name: bool = False
+    """Whether `image_ids` are file names or stems, which must not be matched with COCO ids."""
+    classes_by_index: bool = False
+    """Whether `category_ids` count the model's classes from 0, as YOLO's and darknet's do."""
+    files: tuple[Path, ...] = ()
+    """The files that were read."""
 
 
 class _Detection(msgspec.Struct, gc=False):
@@ -34,10 +55,16 @@ class _Detection(msgspec.Struct, gc=False):
     bbox: tuple[float, float, float, float]
     score: float
     file_name: str | None = None
+    category_name: str | int | None = None
 
 
 class _Wrapped(msgspec.Struct):
     annotations: list[_Detection]
+
+
+def is_results(path: StrPath) -> bool:
+    """Tell whether a path is a file or a folder of detections, rather than a model."""
+    return Path(path).is_file() and Path(path).name.lower().endswith((".json", ".json.gz"))
 
 
 def read_results(source: StrPath | Sequence[Mapping[str, Any]]) -> Results:
@@ -59,17 +86,30 @@ def read_results(source: StrPath | Sequence[Mapping[str, Any]]) -> Results:
     found = read if isinstance(read, list) else read.annotations
 
     image_ids, images = _numbered([str(one.image_id) for one in found])
-    category_ids, categories = _numbered([str(one.category_id) for one in found])
+    pairs, categories = _numbered([(str(one.category_id), str(one.category_name or "")) for one in found])
+    category_ids, category_names = [pair[0] for pair in pairs], [pair[1].strip() for pair in pairs]
     names = {str(one.image_id): one.file_name for one in found if one.file_name}
     boxes = np.array([one.bbox for one in found], np.float64).reshape(-1, 4)
     scores = np.array([one.score for one in found], np.float64)
     for place in np.flatnonzero(~np.isfinite(boxes).all(axis=1) | ~np.isfinite(scores))[:1]:
         raise AnchorkitError(f"{name}, detection {place + 1:,}: its bbox or score is not finite. Remove it.")
     file_names = [names.get(own, "") for own in image_ids]
-    return Results(name, image_ids, file_names, category_ids, images, categories, boxes, scores)
+    files = (Path(name),) if records is None else ()
+    return Results(
+        name,
+        image_ids,
+        file_names,
+        category_ids,
+        category_names,
+        images,
+        categories,
+        boxes,
+        scores,
+        files=files,
+    )
 
 
-def _numbered(keys: list[str]) -> tuple[list[str], NDArray[np.int64]]:
+def _numbered(keys: list[Any]) -> tuple[list[Any], NDArray[np.int64]]:
     places = {key: place for place, key in enumerate(dict.fromkeys(keys))}
     return list(places), np.array([places[key] for key in keys], np.int64)
 

@@ -6,6 +6,9 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+ANY_CLASS = -1
+"""The label of an ignore region that has no class, and so applies to every class."""
+
 
 class Reason(StrEnum):
     """docs/datasets.md explains each."""

@@ -31,7 +31,11 @@ def write_coco(dataset: Dataset, folder: Path) -> list[str]:
     categories = [{"id": i, "name": name} for i, name in zip(category_ids, dataset.class_names, strict=True)]
     columns = [
         (_decimals(dataset.boxes), dataset.labels.tolist(), dataset.offsets.tolist()),
-        (_decimals(dataset.crowd_boxes), dataset.crowd_labels.tolist(), dataset.crowd_offsets.tolist()),
+        (
+            _decimals(dataset.crowd_boxes),
+            dataset.crowd_labels.clip(0).tolist(),
+            dataset.crowd_offsets.tolist(),
+        ),
     ]
     by_file = defaultdict(list)
     for index, listing in enumerate(dataset.image_listings):

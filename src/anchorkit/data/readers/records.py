@@ -7,8 +7,8 @@ from typing import Any, NamedTuple, TypeVar
 
 import msgspec
 
-from anchorkit.data.builder import ANY_CLASS, Builder
-from anchorkit.data.screen import Reason
+from anchorkit.data.builder import Builder
+from anchorkit.data.screen import ANY_CLASS, Reason
 from anchorkit.data.shapes import Box
 from anchorkit.data.text import lines
 from anchorkit.errors import AnchorkitError

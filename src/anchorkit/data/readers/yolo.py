@@ -9,7 +9,7 @@ from itertools import islice
 from pathlib import Path
 
 from anchorkit.data.builder import Builder
-from anchorkit.data.dropped import LabelFile
+from anchorkit.data.layout import LabelFile
 from anchorkit.data.readers.table_layout import rows
 from anchorkit.data.readers.yolo_config import Config, find_configs, read_config
 from anchorkit.data.readers.yolo_layout import Sample, has_labels, list_samples
