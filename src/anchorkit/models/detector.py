@@ -99,53 +99,58 @@ class Detector(nn.Module):
             each image's "boxes" (k, 4) xyxy input pixels, "scores" (k,) and "labels" (k,).
         """
         if targets is None:
-            return self._detect(images, image_sizes, [self.recipe])[0]
-        levels, predictions, anchors = self._first_stage(images)
+            return self.detect_under(images, image_sizes, [self.recipe])[0]
+        levels, predictions, anchors = self.first_stage(images)
         losses = self.recipe.loss(
             predictions, anchors, targets, progress=progress, account=self.account if self.training else None
         )
         if self.recipe.box_head:
             sizes = [target.get("image_size", anchors.image_size) for target in targets]
             regions = self.recipe.box_head.sample(self.recipe.propose(predictions, anchors, sizes), targets)
-            logits, deltas = self._second_stage(levels, regions.boxes)
+            logits, deltas = self._classify_regions(levels, regions.boxes)
             second = self.recipe.box_head.loss(logits, deltas, regions)
             losses |= {f"roi_{name}": loss for name, loss in second.items()}
         return losses
 
     def predictions(self, images: Tensor) -> Predictions:
         """Return the first stage's raw outputs for the images that `forward` takes."""
-        return self._first_stage(images)[1]
+        return self.first_stage(images)[1]
 
-    def _detect(
+    def detect_under(
         self, images: Tensor, image_sizes: Sequence[Size] | None, recipes: Sequence[Recipe]
     ) -> list[Detections]:
-        """Run the network once, and detect under each recipe. They differ from its own in their limits."""
-        levels, predictions, anchors = self._first_stage(images)
+        """Run the network once, and return the detections under each of several recipes.
+
+        The recipes may differ from the detector's own only in their thresholds and caps.
+        """
+        levels, predictions, anchors = self.first_stage(images)
         sizes = [anchors.image_size] * len(images) if image_sizes is None else image_sizes
         if not recipes[0].box_head:
             return [recipe.detect(predictions, anchors, sizes) for recipe in recipes]
         proposals = [image["boxes"] for image in recipes[0].detect(predictions, anchors, sizes)]
-        logits, deltas = self._second_stage(levels, proposals)
+        logits, deltas = self._classify_regions(levels, proposals)
         return [head.detect(logits, deltas, proposals, sizes) for one in recipes if (head := one.box_head)]
 
     @property
-    def _region_head(self) -> Any:
+    def second_stage(self) -> Any:
+        """The module that holds a two-stage detector's `pooling` and `classify`."""
         return self.network if self.region_head is None else self.region_head
 
-    def _second_stage(self, levels: list[Tensor], regions: Sequence[Tensor]) -> Any:
-        return self._region_head.classify(self._region_head.pooling.pool(levels, regions))
+    def _classify_regions(self, levels: list[Tensor], regions: Sequence[Tensor]) -> Any:
+        return self.second_stage.classify(self.second_stage.pooling.pool(levels, regions))
 
-    def _first_stage(self, images: Tensor) -> tuple[list[Tensor], Predictions, AnchorGrid]:
+    def first_stage(self, images: Tensor) -> tuple[list[Tensor], Predictions, AnchorGrid]:
+        """Return the neck's feature maps, the head's raw outputs, and their anchors."""
         if not isinstance(images, Tensor) or images.ndim != 4 or images.shape[1] != 3:
             found = tuple(images.shape) if isinstance(images, Tensor) else type(images).__name__
             raise AnchorkitError(f"images must be one (B, 3, H, W) tensor, not {found}.")
         size = images.shape[2], images.shape[3]
-        levels, predictions = self._run_network(images / 255 if images.dtype == torch.uint8 else images)
+        levels, predictions = self.run_network(images / 255 if images.dtype == torch.uint8 else images)
         anchors = self.recipe.anchors(size, grid_sizes=predictions.grid_sizes, device=images.device)
         return levels, predictions, anchors
 
-    def _run_network(self, images: Tensor) -> tuple[list[Tensor], Predictions]:
-        """Return the neck's maps, which only a second stage needs, and the head's outputs."""
+    def run_network(self, images: Tensor) -> tuple[list[Tensor], Predictions]:
+        """Return the neck's feature maps and the head's raw outputs, for (B, 3, H, W) RGB from 0 to 1."""
         if self.network is None:
             levels = self.neck(self.backbone(images), (images.shape[2], images.shape[3]))
             return levels, self.head(levels)
@@ -155,3 +160,5 @@ class Detector(nn.Module):
         if not isinstance(predictions, Predictions):
             raise AnchorkitError(f"The network must return Predictions, not {type(predictions).__name__}.")
         return [], predictions
+
+    _detect, _first_stage, _run_network, _region_head = detect_under, first_stage, run_network, second_stage
