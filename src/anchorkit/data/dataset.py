@@ -168,6 +168,18 @@ class Dataset:
             ),
         )
 
+    def with_boxes(self, keep: NDArray[np.bool_]) -> "Dataset":
+        """Return the same images and ignore regions, with only the boxes of a (G,) mask."""
+        return replace(
+            self,
+            boxes=self.boxes[keep],
+            labels=self.labels[keep],
+            areas=self.areas[keep],
+            difficult=self.difficult[keep],
+            offsets=np.concatenate([[0], np.cumsum(keep)])[self.offsets],
+            box_origins=self.box_origins[keep],
+        )
+
 
 def no_such_split(name: str, splits: Sequence[str]) -> str:
     advice = suggest(name, splits) if splits else "It has no splits, so leave --split out."

@@ -1,5 +1,6 @@
 """The reader of COCO results: a list of detections, as every framework can write it."""
 
+import os
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -37,6 +38,8 @@ class Results(NamedTuple):
     """(n, 4): x, y, width and height, in pixels unless `normalised`."""
     scores: NDArray[np.float64]
     """(n,)"""
+    format: str = "coco"
+    """One of "coco", "darknet", "table" and "text"."""
     normalised: bool = False
     """Whether the boxes are fractions of their image's width and height."""
     alternative_boxes: tuple[NDArray[np.float64], ...] = ()
@@ -62,8 +65,10 @@ class _Wrapped(msgspec.Struct):
     annotations: list[_Detection]
 
 
-def is_results(path: StrPath) -> bool:
-    """Tell whether a path is a file or a folder of detections, rather than a model."""
+def is_results(path: object) -> bool:
+    """Tell whether something is a list, a file or a folder of detections, rather than a model."""
+    if not isinstance(path, str | os.PathLike):
+        return isinstance(path, list | tuple)
     return Path(path).is_file() and Path(path).name.lower().endswith((".json", ".json.gz"))
 
 
