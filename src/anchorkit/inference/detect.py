@@ -1,30 +1,61 @@
-"""Detections in the pixels of original images, under other thresholds than the recipe's if need be."""
+"""Running a `Detector` on images, with the settings that a user may change after training."""
 
 import dataclasses
+import math
+import numbers
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from itertools import groupby, islice
-from typing import NamedTuple
 
 import torch
 from PIL import Image
 from torch import Tensor
-from torch.nn.functional import interpolate
-from torchvision.transforms.v2.functional import pil_to_tensor
 
 from anchorkit.devices import autocast, enough_memory
 from anchorkit.errors import AnchorkitError
 from anchorkit.geometry.grid import Size
-from anchorkit.geometry.resize import Placement
 from anchorkit.models.detector import Detector
-from anchorkit.preprocess import padded_batch, resized_pixels
+from anchorkit.preprocess import NetworkInput, SourceImage, input_batch, place, prepare
 from anchorkit.recipes.recipe import Recipe
 
-_BATCH_SIZE = 8
+BATCH_SIZE = 8
 
 
-class _Input(NamedTuple):
-    pixels: Tensor
-    placement: Placement
+@dataclass(frozen=True)
+class DetectOptions:
+    """The settings that a user may change after training. None keeps the model's own.
+
+    Attributes:
+        score_threshold: a detection's confidence must be above this.
+        max_detections: the most detections that an image gives.
+        image_size: the network's input size, as one number or (height, width).
+        nms_threshold: NMS drops a box whose IoU with a better one is above this.
+        for_evaluation: select candidates as is usual for measuring AP. For a YOLO, that means a confidence
+            threshold of 0.001, and that one anchor may offer several classes.
+    """
+
+    score_threshold: float | None = None
+    max_detections: int | None = None
+    image_size: Size | int | None = None
+    nms_threshold: float | None = None
+    for_evaluation: bool = False
+
+    def __post_init__(self) -> None:
+        threshold, cap, overlap = self.score_threshold, self.max_detections, self.nms_threshold
+        if threshold is not None and not (isinstance(threshold, numbers.Real) and math.isfinite(threshold)):
+            raise AnchorkitError(f"--score-threshold must be a confidence, such as 0.25, not {threshold!r}.")
+        if cap is not None and not (isinstance(cap, numbers.Integral) and cap > 0):
+            raise AnchorkitError(f"--max-detections must be a count, such as 300, not {cap!r}.")
+        if overlap is not None and not (isinstance(overlap, numbers.Real) and 0 <= overlap <= 1):
+            raise AnchorkitError(f"--nms-threshold must be an IoU from 0 to 1, not {overlap!r}.")
+
+    def applied_to(self, recipe: Recipe) -> Recipe:
+        """Return the recipe with these settings."""
+        if self.for_evaluation and hasattr(recipe.selector, "for_evaluation"):
+            recipe = recipe.replace(selector=recipe.selector.for_evaluation())
+        return for_inference(
+            recipe, self.score_threshold, self.max_detections, self.image_size, self.nms_threshold
+        )
 
 
 def with_limits(recipe: Recipe, score_threshold: float | None, max_detections: int | None) -> Recipe:
@@ -40,7 +71,7 @@ def with_limits(recipe: Recipe, score_threshold: float | None, max_detections: i
         )
     if max_detections is None:
         return recipe
-    # An earlier cap must not be the one that binds.
+    # No earlier cap may be lower than the final one.
     earlier = {
         "top_k": getattr(recipe.selector, "top_k", None),
         "max_candidates": recipe.postprocess.max_candidates,
@@ -69,53 +100,48 @@ def for_inference(
     return with_limits(recipe, score_threshold, max_detections)
 
 
+def as_source(image: Image.Image | SourceImage) -> SourceImage:
+    """Return a plain RGB image as one whose boxes are in its own pixels."""
+    return SourceImage(image) if isinstance(image, Image.Image) else image
+
+
+def in_batches(inputs: Iterable[NetworkInput], size: int = BATCH_SIZE) -> Iterator[list[NetworkInput]]:
+    """Group neighbours of one padded size, so that no image's detections depend on the other images."""
+    for _, alike in groupby(inputs, key=lambda one: one.padded_size):
+        while batch := list(islice(alike, size)):
+            yield batch
+
+
 def detect_in_images(
     detector: Detector,
     recipes: Sequence[Recipe],
-    images: Iterable[Image.Image],
+    images: Iterable[Image.Image | SourceImage],
     dtype: torch.dtype = torch.float32,
 ) -> Iterator[list[dict[str, Tensor]]]:
-    """Yield each RGB image's "boxes" (k, 4) xyxy in its own pixels, "scores" and "labels", on the CPU.
+    """Yield each RGB image's detections under each recipe, from one pass of the network.
 
-    There is one such dict for each of `recipes`, which differ only in their limits. Only neighbours of one
-    padded size share a batch, so no image's result depends on the others.
+    Args:
+        recipes: these differ from the detector's own only in their thresholds and caps, and share one resize.
+
+    Yields:
+        A dict for each recipe, on the CPU: "boxes" (k, 4) xyxy in the image's pixels, "scores" and "labels".
     """
-
-    def prepared(image: Image.Image) -> _Input:
-        placement, pixels = recipes[0].resize.place([(image.height, image.width)]), detector.pixels
-        if pixels.trim_to:
-            spare = (placement.padded - placement.resized) % pixels.trim_to
-            placement = Placement(
-                placement.original, placement.resized, placement.resized + spare, spare // 2
-            )
-        size = placement.resized[0].tolist()
-        if pixels.antialias:
-            return _Input(resized_pixels(image, size) / 255, placement)
-        return _Input(interpolate(pil_to_tensor(image)[None] / 255, size, mode="bilinear")[0], placement)
-
-    for _, alike in groupby(map(prepared, images), key=lambda one: one.placement.padded.tolist()):
-        while batch := list(islice(alike, _BATCH_SIZE)):
-            yield from _detect(detector, recipes, batch, dtype)
+    pixels = detector.pixels
+    sources = map(as_source, images)
+    inputs = (prepare(source, place(recipes[0].resize, source.size, pixels), pixels) for source in sources)
+    for batch in in_batches(inputs):
+        yield from _detect(detector, recipes, batch, dtype)
 
 
 @torch.no_grad()
 def _detect(
-    detector: Detector, recipes: Sequence[Recipe], batch: list[_Input], dtype: torch.dtype
+    detector: Detector, recipes: Sequence[Recipe], batch: list[NetworkInput], dtype: torch.dtype
 ) -> list[list[dict[str, Tensor]]]:
     device = next(detector.parameters()).device
-    origins = [one.placement.origin[0].tolist() for one in batch]
-    sizes = [(one.placement.origin + one.placement.resized)[0].tolist() for one in batch]
-    images = padded_batch(
-        [one.pixels for one in batch], origins, batch[0].placement.padded[0].tolist(), detector.pixels.fill
-    )
     with autocast(device, dtype), enough_memory("--image-size"):
-        found = detector._detect(images.to(device), sizes, recipes)
-    return [[_in_original(each[at], one.placement) for each in found] for at, one in enumerate(batch)]
-
-
-def _in_original(found: dict[str, Tensor], placement: Placement) -> dict[str, Tensor]:
-    height, width = placement.original[0].tolist()
-    boxes = torch.from_numpy(placement.to_original(found["boxes"].cpu().numpy()))
-    boxes = boxes.clamp(min=0).minimum(boxes.new_tensor([width, height] * 2))
-    seen = (boxes[:, 2:] > boxes[:, :2]).all(dim=1)  # not wholly in the padding
-    return {name: values.cpu()[seen] for name, values in (found | {"boxes": boxes}).items()}
+        images = input_batch(batch, detector.pixels).to(device)
+        by_recipe = detector._detect(images, [one.far_corner for one in batch], recipes)
+    return [
+        [one.source.restore(found[index], one.placement) for found in by_recipe]
+        for index, one in enumerate(batch)
+    ]

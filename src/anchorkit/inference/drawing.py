@@ -1,4 +1,4 @@
-"""Boxes and captions on a picture."""
+"""Drawing boxes and their captions on an image."""
 
 import colorsys
 import functools
@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
 from matplotlib import font_manager, ft2font
 from PIL import Image, ImageDraw, ImageFont, ImageOps
 
@@ -14,49 +15,68 @@ from anchorkit.text import printable
 
 DRAW_ABOVE = 0.3
 _MIN_PICTURE_SIDE = 640  # Smaller images are enlarged, so that the boxes do not hide them.
-_MAX_CAPTIONS = 40
+_MAX_CAPTIONS = 40  # With more boxes than this, captions would hide the image.
+_MAX_CAPTION_LENGTH = 40
 _GOLDEN_RATIO = 0.618  # Stepping the hue by this keeps neighbouring classes far apart.
-_SHEET_COLUMNS, _TILE_SIDE = 4, 480
+_SHEET_COLUMNS = 4
+_TILE_SIDE = 480
 
 
 def draw(
-    image: Image.Image, found: Mapping[str, Any], class_names: Sequence[str], above: float = DRAW_ABOVE
+    image: Image.Image,
+    found: Mapping[str, Any],
+    class_names: Sequence[str],
+    above: float = DRAW_ABOVE,
+    stated_size: tuple[int, int] | None = None,
 ) -> Image.Image:
-    """Return a copy of the image with the boxes that score `above` or more, the first on top.
+    """Return a copy of the image that shows the boxes whose confidence is at least `above`, the first on top.
 
     Args:
-        found: (k, 4) xyxy "boxes", (k,) "labels" and, unless they are true boxes, (k,) "scores".
+        found: (k, 4) xyxy "boxes", (k,) "labels" and, unless they are ground truth, (k,) "scores".
+        stated_size: the (height, width) in which the boxes are measured. By default the image's own.
     """
     zoom = max(_MIN_PICTURE_SIDE // max(image.size), 1)
     picture = image.resize((image.width * zoom, image.height * zoom), Image.Resampling.BICUBIC)
-    pen, line = ImageDraw.Draw(picture), max(round(max(picture.size) / 400), 1)
-    scores = found["scores"].tolist() if "scores" in found else [None] * len(found["labels"])
-    every = zip(found["boxes"].tolist(), scores, found["labels"].tolist(), strict=True)
-    rows = [row for row in every if row[1] is None or row[1] >= above][::-1]
-    for box, _, label in rows:
-        pen.rectangle([edge * zoom for edge in box], outline=_colour(label), width=line)
-    for box, score, label in rows if len(rows) <= _MAX_CAPTIONS else ():
-        name, file = _legible(printable(class_names[label])[:40], label)
-        text, font = name if score is None else f"{name} {score:.2f}", _font(file, 6 * line)
-        width, height = pen.textlength(text, font) + 2 * line, 7.5 * line
-        left, top = max(min(box[0] * zoom, picture.width - width), 0), max(box[1] * zoom - height, 0)
-        pen.rectangle([left, top, left + width, top + height], fill=_colour(label))
-        pen.text((left + line, top + height / 2), text, "black", font, anchor="lm")
+    height, width = stated_size or (image.height, image.width)
+    boxes = np.reshape(found["boxes"].tolist(), (-1, 4)) * (
+        [picture.width / width, picture.height / height] * 2
+    )
+    scores = found["scores"].tolist() if "scores" in found else [None] * len(boxes)
+    rows = zip(boxes.tolist(), scores, found["labels"].tolist(), strict=True)
+    shown = [(box, score, label) for box, score, label in rows if score is None or score >= above][::-1]
+
+    pen = ImageDraw.Draw(picture)
+    line_width = max(round(max(picture.size) / 400), 1)
+    for box, _, label in shown:
+        pen.rectangle(box, outline=_colour(label), width=line_width)
+    if len(shown) > _MAX_CAPTIONS:
+        return picture
+    for box, score, label in shown:
+        name, font_file = _caption_and_font(printable(class_names[label])[:_MAX_CAPTION_LENGTH], label)
+        text = name if score is None else f"{name} {score:.2f}"
+        font = _font(font_file, 6 * line_width)
+        text_width = pen.textlength(text, font) + 2 * line_width
+        text_height = 7.5 * line_width
+        left = max(min(box[0], picture.width - text_width), 0)
+        top = max(box[1] - text_height, 0)
+        pen.rectangle([left, top, left + text_width, top + text_height], fill=_colour(label))
+        pen.text((left + line_width, top + text_height / 2), text, "black", font, anchor="lm")
     return picture
 
 
 def contact_sheet(pictures: Sequence[Image.Image]) -> Image.Image:
-    """Return the pictures in rows of four."""
+    """Return one image that shows the pictures in rows of four."""
     tiles = [ImageOps.contain(picture, (_TILE_SIDE, _TILE_SIDE)) for picture in pictures]
     width, height = (max(tile.size[axis] for tile in tiles) + 4 for axis in (0, 1))
     columns = min(len(tiles), _SHEET_COLUMNS)
     sheet = Image.new("RGB", (columns * width, -(-len(tiles) // columns) * height), "white")
-    for place, tile in enumerate(tiles):
-        sheet.paste(tile, (place % columns * width + 2, place // columns * height + 2))
+    for index, tile in enumerate(tiles):
+        sheet.paste(tile, (index % columns * width + 2, index // columns * height + 2))
     return sheet
 
 
 def as_jpeg(picture: Image.Image) -> bytes:
+    """Return the picture encoded as a JPEG file."""
     content = io.BytesIO()
     picture.save(content, "JPEG", quality=92)
     return content.getvalue()
@@ -68,9 +88,10 @@ def _colour(label: int) -> tuple[int, ...]:
 
 
 @functools.lru_cache(1024)
-def _legible(name: str, label: int) -> tuple[str, str]:
-    """Return a caption and a font file that has its letters. If none has, the class's number stands in."""
-    usual, letters = str(font_manager.findfont("DejaVu Sans")), set(map(ord, f"{name} .0123456789"))
+def _caption_and_font(name: str, label: int) -> tuple[str, str]:
+    """Return a caption and a font file that has its letters. If none has, the caption is the class number."""
+    usual = str(font_manager.findfont("DejaVu Sans"))
+    letters = set(map(ord, f"{name} .0123456789"))
     if letters <= _letters(usual):
         return name, usual
     for file in _installed_fonts():

@@ -82,7 +82,7 @@ def _opened(
         return source
     if isinstance(source, nn.Module):
         trained = live.load(source)
-        return _as_run(trained, trained.class_names or _coco_names(trained), device)
+        return _as_run(trained, trained.class_names or _coco_names(trained), None, device)
     if not isinstance(source, str | os.PathLike):
         raise AnchorkitError(f"A model is a path or a torch.nn.Module, not a {type(source).__name__}.")
     path = Path(source)
@@ -92,11 +92,11 @@ def _opened(
         return load_run(path, device=device)
     if is_checkpoint(path):
         trained = yolov5.load(path)
-        return _as_run(trained, trained.class_names, device)
+        return _as_run(trained, trained.class_names, path, device)
     if is_weights(path) or config is not None:
         trained = darknet.load(path, None if config is None else Path(config), partial=partial)
         names = _names_beside(path, config, trained.recipe.num_classes) if seeks_names else ()
-        return _as_run(trained, names, device)
+        return _as_run(trained, names, path, device)
     raise AnchorkitError(f"{path}: is no model that we read. Give a run folder, a .weights or a YOLOv5 .pt.")
 
 
@@ -137,16 +137,29 @@ def load_run(
             stacklevel=2,
         )
     return Run(
-        detector.to(choose_device(device)).eval(), manifest.class_names, manifest.category_ids, settings
+        detector.to(choose_device(device)).eval(),
+        manifest.class_names,
+        manifest.category_ids,
+        settings,
+        source=Path(folder),
     )
 
 
-def _as_run(trained: Trained, names: Sequence[str], device: str | torch.device | None) -> Run:
+def _as_run(
+    trained: Trained, names: Sequence[str], source: Path | None, device: str | torch.device | None
+) -> Run:
     ids = tuple(range(trained.first_id, trained.first_id + trained.recipe.num_classes))
     detector = Detector(trained.recipe, network=trained.network)
     detector.pixels = trained.pixels
     names = tuple(names) if len(names) == len(ids) else tuple(map(str, ids))
-    return Run(detector.to(choose_device(device)).eval(), names, ids, Settings())
+    return Run(
+        detector.to(choose_device(device)).eval(),
+        names,
+        ids,
+        Settings(),
+        trainer=trained.trainer,
+        source=source,
+    )
 
 
 def _coco_names(trained: Trained) -> Sequence[str]:

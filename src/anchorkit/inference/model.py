@@ -1,42 +1,75 @@
-"""A trained model, opened for use."""
+"""A trained model that is ready for use: what every kind offers, and `Run`, the kind that has a recipe."""
 
+import dataclasses
+from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import KW_ONLY, dataclass
+from pathlib import Path
 from typing import Any
 
 from PIL import Image
+from torch import Tensor
 
-from anchorkit import notebook
-from anchorkit.analysis.evaluation.detected import evaluation_splits
-from anchorkit.analysis.evaluation.evaluation import Evaluation, judge
-from anchorkit.analysis.evaluation.findings import Subject
-from anchorkit.data import Dataset, read_dataset
+from anchorkit.data import Dataset
+from anchorkit.errors import AnchorkitError
 from anchorkit.extras import require_extra
 from anchorkit.files import StrPath
 from anchorkit.geometry.grid import Size
-from anchorkit.inference.detect import detect_in_images, for_inference
-from anchorkit.inference.detections import Found, FoundInEach, found_in
-from anchorkit.inference.nms_sweep import survey
+from anchorkit.inference.detect import DetectOptions, detect_in_images
+from anchorkit.inference.detections import DetectionsByImage, ImageDetections
 from anchorkit.inference.sources import Origin, pictures
+from anchorkit.interop.weights.trained import LiveNetwork, Trainer
 from anchorkit.models.detector import Detector
+from anchorkit.preprocess import SourceImage
 from anchorkit.progress import Progress
 from anchorkit.recipes.recipe import Recipe
 from anchorkit.settings import Settings
 
 
-@dataclass(frozen=True, eq=False, repr=False)
-class Run:
-    """A trained detector, in evaluation mode, with the names and COCO ids of its classes."""
+class Model(ABC):
+    """What `load_model` returns: a trained model that predicts and can be evaluated.
 
-    detector: Detector
+    Attributes:
+        class_names: the name of each label.
+        category_ids: the COCO category id of each label.
+        trainer: the trainer that the model belongs to: "anchorkit", "ultralytics", "yolov5", "darknet" or
+            "torchvision". It is None for a function and for an ONNX file.
+        source: the file or folder that it was loaded from, as given. It is None for a live model.
+    """
+
     class_names: tuple[str, ...]
     category_ids: tuple[int, ...]
-    settings: Settings
+    trainer: Trainer | None = None
+    source: Path | None = None
 
     @property
-    def recipe(self) -> Recipe:
-        return self.detector.recipe
+    def recipe(self) -> Recipe | None:
+        """The model's anchors, assignment and decoding. A function and an ONNX file have none."""
+        return None
+
+    @property
+    def built_in(self) -> DetectOptions:
+        """The settings that are fixed inside the model, as in an ONNX graph. The others are None."""
+        return DetectOptions()
+
+    @abstractmethod
+    def detect(
+        self, images: Iterable[Image.Image | SourceImage], variants: Sequence[DetectOptions]
+    ) -> Iterator[list[dict[str, Tensor]]]:
+        """Yield each RGB image's detections under each of `variants`, from one pass of the network.
+
+        Args:
+            variants: these share one `image_size`.
+
+        Yields:
+            A dict for each variant, on the CPU and best first: "boxes" (k, 4) float32 xyxy in the image's
+            pixels, "scores" (k,) float32 and "labels" (k,) int64.
+        """
+
+    def live_network(self) -> LiveNetwork:
+        """Return the network for an audit. Only a model with a recipe has one."""
+        raise AnchorkitError(f"{self!r} has no recipe, so it has no anchors to audit or fit.")
 
     def predict(
         self,
@@ -46,20 +79,24 @@ class Run:
         max_detections: int | None = None,
         image_size: Size | int | None = None,
         nms_threshold: float | None = None,
-    ) -> FoundInEach:
-        """Return each image's detections, best first. The four settings are the recipe's by default.
+    ) -> DetectionsByImage:
+        """Return each image's detections, best first. The four settings are the model's own by default.
 
         Args:
-            images: a file, a folder (its images, by path), a glob, a video (its frames), a Pillow image, an
-                (H, W, 3) array or a (3, H, W) tensor; or a list or a batch of those. Pixels are RGB, as
-                uint8 or from 0 to 1.
+            images: a file, a folder (its images and videos, sorted by path), a glob, a video (its frames), a
+                Pillow image, an (H, W, 3) array or a (3, H, W) tensor; or a list or a batch of those. Pixels
+                are RGB, as unsigned integers or as floating point from 0 to 1.
+            score_threshold: a detection's confidence must be above this.
+            max_detections: the most detections that an image gives.
+            image_size: the network's input size, as one number or (height, width).
+            nms_threshold: NMS drops a box whose IoU with a better one is above this.
 
         Returns:
-            For each image a dict: "boxes" (k, 4) float32 xyxy in its own pixels, "scores" (k,), "labels"
-            (k,), the k class "names", its "path" or None, and a video's "frame". It has `draw` and `table`.
+            A dict for each image: "boxes" (k, 4) float32 xyxy in its own pixels, "scores" (k,), "labels"
+            (k,), the k class "names", its "path" or None, and a video's "frame". Each has `draw` and `table`.
         """
-        recipe = for_inference(self.recipe, score_threshold, max_detections, image_size, nms_threshold)
-        return FoundInEach(found for found, _ in detect_in(self, recipe, pictures(images)))
+        options = DetectOptions(score_threshold, max_detections, image_size, nms_threshold)
+        return DetectionsByImage(found for found, _ in predict_each(self, options, pictures(images)))
 
     def evaluate(
         self,
@@ -71,44 +108,117 @@ class Run:
         nms_threshold: float | None = None,
         progress: Progress | None = None,
     ) -> dict[str, Any]:
-        """Return `ak.evaluate`'s plain data, with COCO's metrics from 0 to 1. Classes match by name.
+        """Return `anchorkit.evaluate(model, data, ...).to_dict()`, with COCO's metrics from 0 to 1."""
+        from anchorkit.inference.evaluate import evaluate  # That module imports this one.
 
-        Args:
-            split: by default test, or else val, or else every image.
-            max_detections: the most that an image gives; by default the run's, which is 100 unless raised.
-            image_size, nms_threshold: by default the recipe's.
-        """
-        dataset = data if isinstance(data, Dataset) else read_dataset(data)
-        split, progress = split or evaluation_splits(dataset)[0], progress or notebook.progress_bar()
-        surveyed = survey(self, dataset, split, max_detections, image_size, nms_threshold, progress)
-        return Evaluation(judge(surveyed.readable_part(), None, None, progress), None, Subject()).to_dict()
+        evaluation = evaluate(
+            self,  # type: ignore[arg-type]
+            data,
+            split=split,
+            max_detections=max_detections,
+            image_size=image_size,
+            nms_threshold=nms_threshold,
+            progress=progress,
+        )
+        return evaluation.to_dict()
 
     def export_onnx(
-        self, path: StrPath, input_size: Size | int | None = None, *, free_batch: bool = False
+        self,
+        path: StrPath,
+        input_size: Size | int | None = None,
+        *,
+        free_batch: bool = False,
+        score_threshold: float | None = None,
+        nms_threshold: float | None = None,
+        max_detections: int | None = None,
+        nms: bool = True,
     ) -> None:
-        """Write the model as ONNX, with its decoding and NMS.
+        """Write the model as ONNX, with its decoding and NMS. Only a model with a recipe can be exported.
 
-        It takes "image", (1, 3, H, W) float32 RGB from 0 to 1, resized and padded as its metadata says. It
-        gives "boxes" (k, 4) xyxy input pixels, "scores" (k,) and "labels" (k,), best first.
+        The graph takes "image", (1, 3, H, W) float32 RGB from 0 to 1, resized and padded as its metadata
+        says. It gives "boxes" (k, 4) xyxy in input pixels, "scores" (k,) and "labels" (k,), best first.
 
         Args:
-            input_size: (H, W). By default the recipe's, which is free where that keeps each image's aspect.
-            free_batch: it takes (B, 3, H, W). Each output then has a row an image, filled up with zeros,
-                and "counts" (B,) says how many of a row are detections.
+            input_size: fixes (H, W). By default they are free if they follow each image's aspect ratio in
+                `predict`, and are otherwise the recipe's.
+            free_batch: the graph takes (B, 3, H, W). Each output then has a row for each image, padded with
+                zeros, and "counts" (B,) says how many entries of a row are detections.
+            score_threshold: a detection's confidence must be above this. By default the model's.
+            nms_threshold: the IoU threshold of NMS. By default the model's.
+            max_detections: the most detections that an image gives. By default the model's.
+            nms: if False, the graph ends after decoding. It gives "boxes" (B, A, 4) and "scores" (B, A, C)
+                for all A anchors and C classes.
         """
+        options = DetectOptions(score_threshold, max_detections, input_size, nms_threshold)
+        self._export_onnx(path, options, free_batch=free_batch, nms=nms)
+
+    def _export_onnx(self, path: StrPath, options: DetectOptions, *, free_batch: bool, nms: bool) -> None:
+        raise AnchorkitError(f"{self!r} has no recipe, so it cannot be exported. Export the original model.")
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Run(Model):
+    """A trained detector that has a recipe, in evaluation mode.
+
+    Attributes:
+        detector: the network and its recipe.
+        settings: those that `anchorkit train` used, or the defaults for a model from another trainer.
+    """
+
+    detector: Detector
+    class_names: tuple[str, ...]
+    category_ids: tuple[int, ...]
+    settings: Settings
+    _: KW_ONLY
+    trainer: Trainer = "anchorkit"
+    source: Path | None = None
+
+    @property
+    def recipe(self) -> Recipe:
+        """The model's anchors, assignment and decoding."""
+        return self.detector.recipe
+
+    def detect(
+        self, images: Iterable[Image.Image | SourceImage], variants: Sequence[DetectOptions]
+    ) -> Iterator[list[dict[str, Tensor]]]:
+        recipes = [options.applied_to(self.recipe) for options in variants]
+        return detect_in_images(self.detector, recipes, images)
+
+    def live_network(self) -> LiveNetwork:
+        detector = self.detector
+        network = LiveNetwork(self.recipe, detector, detector.predictions, detector.pixels)
+        return dataclasses.replace(network, class_names=self.class_names, category_ids=self.category_ids)
+
+    def _export_onnx(self, path: StrPath, options: DetectOptions, *, free_batch: bool, nms: bool) -> None:
         require_extra("onnx", "onnxscript")
         from anchorkit.inference.onnx.export import export_onnx
 
-        export_onnx(self.detector, path, input_size, self.class_names, free_batch=free_batch)
+        export_onnx(self.detector, path, options.image_size, self.class_names, free_batch=free_batch)
 
     def __repr__(self) -> str:
         backbone = f" on {self.settings.backbone!r}" if self.detector.network is None else ""
         return f"Run({self.recipe.name!r}{backbone}, {len(self.class_names)} classes)"
 
 
+def predict_each(
+    model: Model, options: DetectOptions, opened: Iterable[tuple[Origin, Image.Image]]
+) -> Iterator[tuple[ImageDetections, Image.Image]]:
+    """Yield each image's detections with the image, holding no more than one batch of images at a time."""
+    waiting: deque[tuple[Origin, Image.Image]] = deque()
+
+    def images() -> Iterator[SourceImage]:
+        for origin, image in opened:
+            waiting.append((origin, image))
+            yield SourceImage(image, origin.stated_size)
+
+    for [found] in model.detect(images(), [options]):
+        origin, image = waiting.popleft()
+        yield ImageDetections.of(origin, found, model.class_names), image
+
+
 def detect_in(
     run: Run, recipe: Recipe, opened: Iterable[tuple[Origin, Image.Image]]
-) -> Iterator[tuple[Found, Image.Image]]:
+) -> Iterator[tuple[ImageDetections, Image.Image]]:
     """Yield each picture with its detections, holding no more of them than one batch."""
     waiting: deque[tuple[Origin, Image.Image]] = deque()
 
@@ -119,4 +229,4 @@ def detect_in(
 
     for [detections] in detect_in_images(run.detector, [recipe], images()):
         origin, image = waiting.popleft()
-        yield found_in(origin, detections, run.class_names), image
+        yield ImageDetections.of(origin, detections, run.class_names), image

@@ -152,8 +152,8 @@ def _resize_rule(detector: Detector, fixed: Size | None, multiple: int | None) -
     """Return what docs/models.md calls the resize metadata."""
     resize: Any = detector.recipe.resize
     rule = {
-        "antialias": detector.pixels.antialias,
-        "fill": [round(255 * part) for part in detector.pixels.fill],
+        "antialias": detector.pixels.interpolation == "pillow",
+        "fill": [round(part) for part in detector.pixels.fill],
     }
     if fixed is None:
         own = dataclasses.asdict(resize) if dataclasses.is_dataclass(resize) else {}  # type: ignore[arg-type]

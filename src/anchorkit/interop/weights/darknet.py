@@ -46,7 +46,7 @@ def load(path: Path, config: Path | None, *, partial: bool = False) -> Trained:
         raise AnchorkitError(f"{config}: {error}") from None
     blocks = [network.heads[place] if is_head else network.trunk[place] for is_head, place in order]
     _fill(blocks, path, config, partial)
-    return Trained(recipe, network, Pixels(antialias=False, fill=(0.5,) * 3))
+    return Trained(recipe, network, Pixels("darknet", fill=(127.5,) * 3, round_down=True), "darknet")
 
 
 def _blueprint(sections: list[Layer], recipe: Recipe) -> tuple[graph.Blueprint, list[tuple[bool, int]]]:

@@ -9,7 +9,7 @@ from anchorkit.errors import AnchorkitError
 from anchorkit.interop.patching.models import network_from_model, recipe_from_model, refuse_report, unpatch
 from anchorkit.interop.weights.graph import require_whole_cells
 from anchorkit.interop.weights.pooling import Pooling
-from anchorkit.interop.weights.trained import Pixels, Trained
+from anchorkit.interop.weights.trained import Pixels, Trained, yolo_pixels
 from anchorkit.predictions import Predictions
 from anchorkit.recipes.presets import preset
 
@@ -33,9 +33,15 @@ def load(model: nn.Module) -> Trained:
         )
     )
     # It pads with zeros after normalising, which is the mean colour.
-    pixels = Pixels(antialias=False, fill=tuple(own.transform.image_mean))
+    pixels = Pixels("torch", fill=tuple(255 * mean for mean in own.transform.image_mean))
     network = _TorchvisionRCNN(own, tuple(recipe.generator.strides)) if recipe.box_head else _Torchvision(own)
-    return Trained(recipe, network, pixels, first_id=int(recipe.head.softmax or recipe.box_head is not None))
+    return Trained(
+        recipe,
+        network,
+        pixels,
+        "torchvision",
+        first_id=int(recipe.head.softmax or recipe.box_head is not None),
+    )
 
 
 def _from_ultralytics(model: Any, image_size: Any) -> Trained:
@@ -50,8 +56,13 @@ def _from_ultralytics(model: Any, image_size: Any) -> Trained:
         recipe = recipe.replace(
             image_size=image_size if isinstance(image_size, int) else (image_size[0], image_size[-1])
         )
-    pixels = Pixels(antialias=False, trim_to=max(*recipe.generator.strides, 32))
-    return Trained(recipe, _Ultralytics(model, needs_no_nms), pixels, network_from_model(model)[1])
+    return Trained(
+        recipe,
+        _Ultralytics(model, needs_no_nms),
+        yolo_pixels(recipe),
+        "ultralytics",
+        network_from_model(model)[1],
+    )
 
 
 def _copy(module: nn.Module) -> Any:

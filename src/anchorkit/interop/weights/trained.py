@@ -1,26 +1,39 @@
-"""What every source of a trained model gives."""
+"""The records that describe a trained model, whichever framework it comes from."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Literal, Protocol, runtime_checkable
 
-from torch import nn
+from torch import Tensor, nn
 
+from anchorkit.predictions import Predictions
 from anchorkit.recipes.recipe import Recipe
+
+Trainer = Literal["anchorkit", "ultralytics", "yolov5", "darknet", "torchvision"]
+Interpolation = Literal["pillow", "opencv", "torch", "darknet"]
+
+GREY = 114
+"""The usual value of padding, from 0 to 255."""
 
 
 @dataclass(frozen=True)
 class Pixels:
-    """How a framework turns a picture into the input that its recipe's resize rule describes.
+    """How a framework fills the input whose size and layout a recipe's resize rule gives.
+
+    The defaults are those of anchorkit's own trainer.
 
     Attributes:
-        antialias: a shrunk pixel averages all that it covers, as in Pillow. OpenCV's and torchvision's
-            bilinear resizes read four.
-        fill: the RGB of the padding, from 0 to 1.
-        trim_to: a letterbox's padding is cut down to the next multiple of this, as YOLOv5 does to predict.
+        interpolation: whose bilinear resize is used. Pillow's antialiases, and the others read four pixels.
+            Pillow's and OpenCV's round to uint8. darknet's aligns the corner pixels of input and output.
+        fill: the RGB of the padding, from 0 to 255.
+        trim_to: a letterbox is padded only to the next multiple of this, as in YOLOv5's `detect.py`.
+        round_down: a letterbox rounds the resized sides down, as darknet does.
     """
 
-    antialias: bool = True
-    fill: tuple[float, ...] = (114 / 255,) * 3
+    interpolation: Interpolation = "pillow"
+    fill: tuple[float, ...] = (GREY,) * 3
     trim_to: int | None = None
+    round_down: bool = False
 
 
 @dataclass(frozen=True)
@@ -28,14 +41,46 @@ class Trained:
     """A model from another framework.
 
     Attributes:
-        network: turns (B, 3, H, W) RGB from 0 to 1 into `Predictions`. One with a second stage has
-            `first_stage`, which also gives the maps, their `pooling`, and `classify` for the pooled regions.
+        network: turns (B, 3, H, W) RGB from 0 to 1 into `Predictions`. A two-stage network has `first_stage`,
+            which also returns the feature maps, their `pooling`, and `classify` for the pooled regions.
         class_names: empty if the source records none.
-        first_id: what the framework calls the first class: 1 where 0 is the background.
+        first_id: the framework's id of the first class: 1 where 0 is the background.
     """
 
     recipe: Recipe
     network: nn.Module
     pixels: Pixels
+    trainer: Trainer
     class_names: tuple[str, ...] = ()
     first_id: int = 0
+
+
+@dataclass(frozen=True)
+class LiveNetwork:
+    """What an audit needs in order to run a model.
+
+    Attributes:
+        module: holds the weights.
+        forward: turns (B, 3, H, W) RGB from 0 to 1 into the first stage's raw outputs.
+        class_names, category_ids: empty if the model records none.
+    """
+
+    recipe: Recipe
+    module: nn.Module
+    forward: Callable[[Tensor], Predictions]
+    pixels: Pixels
+    class_names: tuple[str, ...] = ()
+    category_ids: tuple[int, ...] = ()
+
+
+@runtime_checkable
+class HasLiveNetwork(Protocol):
+    """A `Detector` or a loaded model, both of which are defined in layers above the audit."""
+
+    def live_network(self) -> LiveNetwork:
+        """Return the network, with what is needed to run it."""
+
+
+def yolo_pixels(recipe: Recipe) -> Pixels:
+    """Return the preprocessing with which YOLOv5 and Ultralytics predict."""
+    return Pixels("opencv", trim_to=max(*recipe.generator.strides, 32))

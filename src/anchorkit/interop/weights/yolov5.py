@@ -9,7 +9,7 @@ from anchorkit.errors import AnchorkitError
 from anchorkit.interop.configs import checkpoint
 from anchorkit.interop.configs.pickled import Record, head_of, names_of, read_checkpoint
 from anchorkit.interop.weights import graph
-from anchorkit.interop.weights.trained import Pixels, Trained
+from anchorkit.interop.weights.trained import Trained, yolo_pixels
 from anchorkit.limits import MAX_LAYERS
 
 _ACTIVATIONS: dict[str, Any] = {
@@ -44,8 +44,7 @@ def load(path: Path) -> Trained:
             raise AnchorkitError(f"its head is {head.kind}, of {list(head.children)}, and not YOLOv5's")
         recipe = checkpoint.to_recipe(model, settings, path)
         network = _Translation().network(model, head, recipe)
-    pixels = Pixels(antialias=False, trim_to=max(*recipe.generator.strides, 32))
-    return Trained(recipe, network, pixels, names_of(model))
+    return Trained(recipe, network, yolo_pixels(recipe), "yolov5", names_of(model))
 
 
 class _Translation:
