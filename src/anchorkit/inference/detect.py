@@ -140,7 +140,7 @@ def _detect(
     device = next(detector.parameters()).device
     with autocast(device, dtype), enough_memory("--image-size"):
         images = input_batch(batch, detector.pixels).to(device)
-        by_recipe = detector._detect(images, [one.far_corner for one in batch], recipes)
+        by_recipe = detector.detect_under(images, [one.far_corner for one in batch], recipes)
     return [
         [one.source.restore(found[index], one.placement) for found in by_recipe]
         for index, one in enumerate(batch)

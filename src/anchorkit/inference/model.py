@@ -36,12 +36,14 @@ class Model(ABC):
         trainer: the trainer that the model belongs to: "anchorkit", "ultralytics", "yolov5", "darknet" or
             "torchvision". It is None for a function and for an ONNX file.
         source: the file or folder that it was loaded from, as given. It is None for a live model.
+        merges_classes: it was trained with all classes as one, as with Ultralytics' `single_cls`.
     """
 
     class_names: tuple[str, ...]
     category_ids: tuple[int, ...]
     trainer: Trainer | None = None
     source: Path | None = None
+    merges_classes: bool = False
 
     @property
     def recipe(self) -> Recipe | None:
@@ -172,6 +174,7 @@ class Run(Model):
     _: KW_ONLY
     trainer: Trainer = "anchorkit"
     source: Path | None = None
+    merges_classes: bool = False
 
     @property
     def recipe(self) -> Recipe:

@@ -83,7 +83,7 @@ def _free_multiple(recipe: Recipe) -> int | None:
 def _traced(detector: Detector, size: Size, *, free_size: bool, free_batch: bool) -> onnx.ModelProto:
     images = torch.zeros(1 + free_batch, 3, *size)
     with torch.no_grad():
-        grid = detector._first_stage(images)[2]
+        grid = detector.first_stage(images)[2]
     free: Any = torch.export.Dim.DYNAMIC
     batch = {0: free} if free_batch else {}
     inputs, axes = {"image": images}, [batch | ({2: free, 3: free} if free_size else {})]

@@ -74,7 +74,7 @@ class Traced(nn.Module):
         recipe, size = self.detector.recipe, (image.shape[2], image.shape[3])
         whole = torch.stack([torch.full((), side, dtype=torch.float32) for side in size[::-1] * 2])
         far = whole if sizes is None else torch.minimum(sizes.flip(1).repeat(1, 2)[:, None], whole)
-        levels, predictions = self.detector._run_network(image)
+        levels, predictions = self.detector.run_network(image)
         found = self._candidates(predictions.one_to_one or predictions, size)
         found = self._finished(found, recipe.postprocess, recipe.nms, far, whole)
         if head := recipe.box_head:
@@ -115,7 +115,7 @@ class Traced(nn.Module):
         return Anchors(*map(torch.cat, zip(*parts, strict=True)))
 
     def _refined(self, levels: list[Tensor], proposals: _Candidates) -> _Candidates:
-        head, layers = self.detector.recipe.box_head, self.detector._region_head
+        head, layers = self.detector.recipe.box_head, self.detector.second_stage
         assert head is not None
         pooling, regions = layers.pooling, proposals.boxes
         homes = pooling.levels(regions)
