@@ -3,7 +3,8 @@
 import dataclasses
 import functools
 import typing
-from typing import Annotated, Any
+from collections.abc import Callable
+from typing import Annotated, Any, NamedTuple, TypeVar
 
 import msgspec
 
@@ -14,6 +15,8 @@ NonNegative = Annotated[float, msgspec.Meta(ge=0, le=1e9)]
 Fraction = Annotated[float, msgspec.Meta(ge=0, le=1)]
 Threshold = Annotated[float, msgspec.Meta(gt=0, le=1)]
 Count = Annotated[int, msgspec.Meta(ge=1, le=2**31 - 1)]
+
+Record = TypeVar("Record", bound=NamedTuple)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,14 +31,49 @@ class Part:
         """Raise if the fields, each valid alone, contradict each other."""
 
 
+def declared(record: type[Record], part: object) -> Record:
+    """Return what a part declares, as a typed record with a default for whatever the part leaves out.
+
+    A part declares a field by having an attribute of that name, so a user's part needs no base class. This is
+    the only place where those optional attributes are looked up.
+    """
+    return record(*[getattr(part, name, default) for name, default in record._field_defaults.items()])
+
+
+class PartHooks(NamedTuple):
+    """The optional methods by which any part follows the rest of its recipe.
+
+    Attributes:
+        check_levels: raises if the part does not fit these strides.
+        check_coder: raises if the part does not fit this coder.
+        with_finer_level: returns the part for one more level, of half the finest stride.
+        with_coarser_level: returns the part for one more level, of twice the coarsest stride.
+        with_levels: returns the part for a slice of the levels.
+    """
+
+    check_levels: Callable[[tuple[int, ...]], None] | None = None
+    check_coder: Callable[[Any], None] | None = None
+    with_finer_level: Callable[[], Any] | None = None
+    with_coarser_level: Callable[[], Any] | None = None
+    with_levels: Callable[[slice], Any] | None = None
+
+
 def with_finer_level(part: Any) -> Any:
     """Return the part for a recipe with one more level, of half the finest stride."""
-    return part.with_finer_level() if hasattr(part, "with_finer_level") else part
+    change = declared(PartHooks, part).with_finer_level
+    return change() if change else part
+
+
+def with_coarser_level(part: Any) -> Any:
+    """Return the part for a recipe with one more level, of twice the coarsest stride."""
+    change = declared(PartHooks, part).with_coarser_level
+    return change() if change else part
 
 
 def with_levels(part: Any, kept: slice) -> Any:
     """Return the part for a recipe that keeps only these of its levels."""
-    return part.with_levels(kept) if hasattr(part, "with_levels") else part
+    change = declared(PartHooks, part).with_levels
+    return change(kept) if change else part
 
 
 def check_fields(owner: Any) -> None:
@@ -74,7 +112,12 @@ def _checked(value: Any, hint: Any, where: str) -> Any:
         raise AnchorkitError(f"{where} cannot be {value!r:.80}. {error}.") from None
 
 
+@typing.runtime_checkable
+class _Array(typing.Protocol):
+    def tolist(self) -> Any: ...
+
+
 def _plain(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return [_plain(item) for item in value]
-    return value.tolist() if hasattr(value, "tolist") else value
+    return value.tolist() if isinstance(value, _Array) else value

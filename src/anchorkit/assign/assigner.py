@@ -1,8 +1,9 @@
 """What an assigner is, and what it may state about itself."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, Literal, Protocol, TypeVar, runtime_checkable
+from types import MappingProxyType
+from typing import Any, Literal, NamedTuple, Protocol, TypeVar, runtime_checkable
 
 from anchorkit.assign.assignment import Assignment, checked
 from anchorkit.assign.windows import Windows
@@ -10,7 +11,7 @@ from anchorkit.errors import AnchorkitError
 from anchorkit.geometry.coders import BoxCoder
 from anchorkit.geometry.grid import AnchorGrid
 from anchorkit.kernels.types import Targets
-from anchorkit.part import Fraction, Part, Positive
+from anchorkit.part import Fraction, Part, Positive, declared
 from anchorkit.predictions import Predictions
 
 Method = TypeVar("Method", bound=Callable[..., Any])
@@ -20,8 +21,7 @@ Method = TypeVar("Method", bound=Callable[..., Any])
 class Assigner(Protocol):
     """Matches anchors to boxes. The recipe applies crowd regions and its border rule afterwards.
 
-    It may state a `rule`, which is a `MatchRule`. If that `reads_predictions`, it also has
-    `candidates(anchors, targets)`, which returns the `Windows` that it selects from.
+    It may also declare `AssignerTraits`.
     """
 
     def assign(
@@ -60,17 +60,35 @@ class MatchRule(Part):
     centre_distance: float | None = None
 
 
-_UNSTATED = MatchRule()
+class AssignerTraits(NamedTuple):
+    """What an assigner may declare.
+
+    Attributes:
+        rule: what counts as a good match, and whether the assigner reads predictions.
+        candidates: returns the anchors that each box may select from. One that reads predictions needs it.
+        remedies: changes to its settings that would leave fewer boxes unassigned, for the audit to try.
+        for_new_shapes: returns the assigner to use once the anchor shapes have been fitted afresh.
+    """
+
+    rule: MatchRule | None = None
+    candidates: Callable[[AnchorGrid, Targets], Windows] | None = None
+    remedies: Mapping[str, Any] = MappingProxyType({})
+    for_new_shapes: Callable[[], Assigner] | None = None
+
+
+_DEFAULT_RULE = MatchRule()
 
 
 def rule_of(assigner: Assigner) -> MatchRule:
-    rule = getattr(assigner, "rule", None)
-    return rule if isinstance(rule, MatchRule) else _UNSTATED
+    """Return the rule that the assigner declares, or else the default one."""
+    rule = declared(AssignerTraits, assigner).rule
+    return rule if isinstance(rule, MatchRule) else _DEFAULT_RULE
 
 
 def candidates_of(assigner: Assigner, anchors: AnchorGrid, targets: Targets) -> Windows:
     """Return the candidates of an assigner whose rule reads predictions."""
-    windows = assigner.candidates(anchors, targets) if hasattr(assigner, "candidates") else None
+    candidates = declared(AssignerTraits, assigner).candidates
+    windows = candidates(anchors, targets) if candidates else None
     if not isinstance(windows, Windows) or windows.cells.shape != (
         len(targets.boxes),
         len(anchors.tables.layout),
@@ -81,6 +99,10 @@ def candidates_of(assigner: Assigner, anchors: AnchorGrid, targets: Targets) -> 
             "that returns Windows, such as Windows.of_centres(anchors, targets)."
         )
     return windows.within(anchors)
+
+
+class _MethodTraits(NamedTuple):
+    in_range: bool = False
 
 
 def in_range(assign: Method) -> Method:
@@ -104,6 +126,6 @@ def run_assigner(
         pairs = candidates_of(assigner, anchors, targets).pairs(anchors, targets)
         return Assignment.from_pairs(pairs, anchors, targets, shares_anchors=True)
     assignment = assigner.assign(anchors, targets, predictions, coder)
-    return (
-        assignment if getattr(assigner.assign, "in_range", False) else checked(assignment, anchors, targets)
-    )
+    if declared(_MethodTraits, assigner.assign).in_range:
+        return assignment
+    return checked(assignment, anchors, targets)

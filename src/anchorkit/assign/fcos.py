@@ -19,6 +19,7 @@ from anchorkit.part import Part, Positive
 from anchorkit.predictions import Predictions
 
 _LOW, _HIGH = 4, 8  # anchor widths
+_FIRST_SPLIT = 64  # pixels; where FCOS's finest level ends
 
 
 @dataclass(frozen=True)
@@ -55,6 +56,13 @@ class FCOSAssigner(Part):
         (low, high), *coarser = self.ranges
         middle = max((low + high) / 2, high / 2)
         return replace(self, ranges=((low, middle), (middle, high), *coarser))
+
+    def with_coarser_level(self) -> Self:
+        if self.ranges is None:
+            return self
+        *finer, (low, high) = self.ranges
+        middle = min(2 * low, (low + high) / 2) if low > 0 else min(high / 2, _FIRST_SPLIT)
+        return replace(self, ranges=(*finer, (low, middle), (middle, high)))
 
     def with_levels(self, kept: slice) -> Self:
         if self.ranges is None:

@@ -1,6 +1,7 @@
 """Selectors: which (anchor, class) pairs are worth decoding."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple, Protocol, Self, runtime_checkable
 
@@ -40,14 +41,25 @@ class Quota(NamedTuple):
     most: int | None
 
 
+class SelectorTraits(NamedTuple):
+    """What a selector may declare. Export to ONNX needs `score_table` and `quota`.
+
+    Attributes:
+        score_table: returns the (B, A, C) float32 scores of some predictions.
+        quota: how many of those scores the selector takes.
+        top_k: its setting for that count, if it has one.
+        for_evaluation: returns the selector with the settings that AP is usually measured with.
+    """
+
+    score_table: Callable[[Predictions], Tensor] | None = None
+    quota: Quota | None = None
+    top_k: int | None = None
+    for_evaluation: Callable[[], "Selector"] | None = None
+
+
 @runtime_checkable
 class Selector(Protocol):
-    """Picks the pairs that go on to NMS.
-
-    `select` is the fast way. To be exported, a selector also states what it computes: `score_table`, the
-    (B, A, C) float32 scores of some predictions, and the `quota` of them that it takes. It may have
-    `for_evaluation()`, which returns it as AP is customarily measured.
-    """
+    """Picks the (anchor, class) pairs that go on to NMS. It may also declare `SelectorTraits`."""
 
     @property
     def score_threshold(self) -> float | None:

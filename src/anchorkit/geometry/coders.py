@@ -1,8 +1,9 @@
 """Box coders: between boxes and the four numbers that a head predicts for each anchor."""
 
 import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Annotated, Literal, Protocol, Self, runtime_checkable
+from typing import Annotated, Literal, NamedTuple, Protocol, Self, runtime_checkable
 
 import msgspec
 import torch
@@ -11,7 +12,7 @@ from torch import Tensor
 from anchorkit.geometry.boxes import centres_and_sides, corners
 from anchorkit.geometry.constants import constant
 from anchorkit.geometry.generators import check_level_count
-from anchorkit.geometry.grid import Anchors
+from anchorkit.geometry.grid import Anchors, Size
 from anchorkit.part import Part, Positive
 
 # Coders whose peers have no cap still get this one, so that a saturated head gives finite areas.
@@ -21,16 +22,32 @@ _RCNN_CAP = math.log(1000 / 16)
 CentreScale = Annotated[float, msgspec.Meta(ge=1, le=16)]
 
 
+class CoderTraits(NamedTuple):
+    """What a box coder may declare.
+
+    Attributes:
+        box_channels: how many deltas an anchor has.
+        initial_deltas: what a new head should predict. None means zeros.
+        centre_reach: how far, in strides, a decoded centre can lie from the anchor's.
+        max_distance: how far, in anchor sides, a decoded edge can lie from the anchor's centre. It is None if
+            the deltas are not distances, and infinite if they are distances with no limit.
+        bins: how many values each distance is spread over. It is None if the deltas are not distances.
+        distance_loss: the coder's own loss term, as `DistanceCoder.distance_loss`.
+    """
+
+    box_channels: int = 4
+    initial_deltas: Sequence[float] | None = None
+    centre_reach: float = math.inf
+    max_distance: float | None = None
+    bins: int | None = None
+    distance_loss: Callable[[Tensor, Tensor, Anchors, Size], Tensor] | None = None
+
+
 @runtime_checkable
 class BoxCoder(Protocol):
-    """Decoding undoes encoding, and moving a box and its anchor together leaves their deltas unchanged.
+    """Converts between boxes and the deltas that a head predicts. It may also declare `CoderTraits`.
 
-    It may state:
-
-    - `box_channels`: how many deltas an anchor has, if not 4.
-    - `initial_deltas`: what a new head should predict, if not zeros.
-    - `centre_reach`: how far, in strides, a decoded centre can lie from the anchor's.
-    - `max_distance`: how far, in anchor sides, a decoded edge can lie from the anchor's centre.
+    Decoding undoes encoding, and moving a box and its anchor together leaves their deltas unchanged.
     """
 
     def encode(self, boxes: Tensor, anchors: Anchors) -> Tensor:
@@ -110,6 +127,10 @@ class CellCoder(Part):
     def with_finer_level(self) -> Self:
         scales = self.scale_xy
         return replace(self, scale_xy=(scales[0], *scales)) if isinstance(scales, tuple) else self
+
+    def with_coarser_level(self) -> Self:
+        scales = self.scale_xy
+        return replace(self, scale_xy=(*scales, scales[-1])) if isinstance(scales, tuple) else self
 
     def with_levels(self, kept: slice) -> Self:
         return replace(self, scale_xy=self.scale_xy[kept]) if isinstance(self.scale_xy, tuple) else self

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
-from typing import Annotated, Literal, Protocol, Self, runtime_checkable
+from typing import Annotated, Literal, NamedTuple, Protocol, Self, runtime_checkable
 
 import msgspec
 import numpy as np
@@ -20,13 +20,29 @@ PerLevel = Annotated[tuple[Positive | Numbers, ...], msgspec.Meta(min_length=1, 
 Shapes = Annotated[tuple[tuple[Positive, Positive], ...], msgspec.Meta(min_length=1, max_length=256)]
 
 
+class GeneratorTraits(NamedTuple):
+    """What an anchor generator may declare.
+
+    Attributes:
+        is_points: only the anchors' centres matter, and not their sizes.
+        offset: where the anchors' centre lies in a cell, as a fraction of the stride. It is None if the
+            anchors are not one cell's anchors repeated at every stride.
+        infer_strides: the cells are spread over the input, and are not exactly one stride apart.
+    """
+
+    is_points: bool = False
+    offset: float | None = None
+    infer_strides: bool = False
+
+    @property
+    def centre(self) -> float:
+        """The offset, or else the middle of the cell."""
+        return 0.5 if self.offset is None else self.offset
+
+
 @runtime_checkable
 class AnchorGenerator(Hashable, Protocol):
-    """Lays anchors over an image.
-
-    It may state `is_points`, if only its anchors' centres matter, and have `with_finer_level()`, which
-    returns it with a level of half the stride and half the sizes in front, and `with_levels(slice)`.
-    """
+    """Lays anchors over an image. It may also declare `GeneratorTraits` and `PartHooks`."""
 
     @property
     def strides(self) -> tuple[int, ...]:
@@ -101,6 +117,13 @@ class SizeRatioAnchors(Part):
         halved = tuple(size / 2 for size in sizes[0])
         return replace(self, sizes=(halved, *sizes), ratios=(ratios[0], *ratios), strides=finer(self.strides))
 
+    def with_coarser_level(self) -> Self:
+        sizes, ratios = self.sizes_by_level, self.ratios_by_level
+        doubled = tuple(2 * size for size in sizes[-1])
+        return replace(
+            self, sizes=(*sizes, doubled), ratios=(*ratios, ratios[-1]), strides=coarser(self.strides)
+        )
+
     def with_levels(self, kept: slice) -> Self:
         sizes, ratios = self.sizes_by_level[kept], self.ratios_by_level[kept]
         return replace(self, sizes=sizes, ratios=ratios, strides=self.strides[kept])
@@ -151,6 +174,10 @@ class ShapeAnchors(Part):
     def with_finer_level(self) -> Self:
         halved = tuple((width / 2, height / 2) for width, height in self.shapes[0])
         return replace(self, shapes=(halved, *self.shapes), strides=finer(self.strides))
+
+    def with_coarser_level(self) -> Self:
+        doubled = tuple((2 * width, 2 * height) for width, height in self.shapes[-1])
+        return replace(self, shapes=(*self.shapes, doubled), strides=coarser(self.strides))
 
     def with_levels(self, kept: slice) -> Self:
         return replace(self, shapes=self.shapes[kept], strides=self.strides[kept])
@@ -211,8 +238,14 @@ class SSDPriors(Part):
         return [self._sides(level) for level in range(len(self.strides))]
 
     def with_finer_level(self) -> Self:
-        sizes, ratios = (self.sizes[0] / 2, *self.sizes), self.ratios_by_level
+        sizes = self.sizes[0] / 2, *self.sizes
+        ratios = self.ratios_by_level
         return replace(self, sizes=sizes, ratios=(ratios[0], *ratios), strides=finer(self.strides))
+
+    def with_coarser_level(self) -> Self:
+        sizes = *self.sizes, 2 * self.sizes[-1]
+        ratios = self.ratios_by_level
+        return replace(self, sizes=sizes, ratios=(*ratios, ratios[-1]), strides=coarser(self.strides))
 
     def with_levels(self, kept: slice) -> Self:
         sizes = (*self.sizes[:-1][kept], self.sizes[1:][kept][-1])
@@ -230,6 +263,11 @@ class SSDPriors(Part):
 def finer(strides: tuple[int, ...]) -> tuple[int, ...]:
     """Return the strides with half the finest in front."""
     return strides[0] // 2, *strides
+
+
+def coarser(strides: tuple[int, ...]) -> tuple[int, ...]:
+    """Return the strides with twice the coarsest at the end."""
+    return *strides, 2 * strides[-1]
 
 
 def check_level_count(name: str, count: int, strides: Sequence[int]) -> None:

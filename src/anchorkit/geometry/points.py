@@ -13,7 +13,7 @@ from torch import Tensor
 from anchorkit.geometry.boxes import centres_and_sides, corners
 from anchorkit.geometry.coders import LOOSEST_CAP
 from anchorkit.geometry.constants import constant
-from anchorkit.geometry.generators import Strides, finer, tile
+from anchorkit.geometry.generators import Strides, coarser, finer, tile
 from anchorkit.geometry.grid import Anchors, LevelEdges, Size
 from anchorkit.part import Fraction, Part
 
@@ -54,6 +54,9 @@ class AnchorPoints(Part):
 
     def with_finer_level(self) -> Self:
         return replace(self, strides=finer(self.strides))
+
+    def with_coarser_level(self) -> Self:
+        return replace(self, strides=coarser(self.strides))
 
     def with_levels(self, kept: slice) -> Self:
         return replace(self, strides=self.strides[kept])

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from anchorkit.limits import MAX_IMAGE_SIDE
-from anchorkit.part import Part
+from anchorkit.part import Part, declared
 
 Side = Annotated[int, msgspec.Meta(ge=1, le=MAX_IMAGE_SIDE)]
 
@@ -37,9 +37,23 @@ class Placement(NamedTuple):
         return scale[:, xyxy][rows], self.origin.astype(np.float32)[:, xyxy][rows]
 
 
+class ResizeTraits(NamedTuple):
+    """What a resize rule may declare.
+
+    Attributes:
+        description: the rule in a few words, for reports.
+        nominal_size: the size from which `at` makes this rule, where that is not its `input_size`.
+        pad_multiple: padding makes the input's sides multiples of this. It is None for a fixed input.
+    """
+
+    description: str | None = None
+    nominal_size: int | None = None
+    pad_multiple: int | None = None
+
+
 @runtime_checkable
 class Resize(Protocol):
-    """It may state a `description` for reports, and a `nominal_size`, from which `at` would make it."""
+    """Decides where an image lands in the network's input. It may also declare `ResizeTraits`."""
 
     @property
     def input_size(self) -> tuple[int, int]:
@@ -196,6 +210,16 @@ class Rescale(Part):
 
     def at(self, size: int | tuple[int, int]) -> ShortSide:
         return ShortSide(pad_multiple=self.pad_multiple).at(size)
+
+
+def nominal_size(resize: Resize) -> int | tuple[int, int]:
+    """Return the size that a user would give as `image_size` to get this rule."""
+    return declared(ResizeTraits, resize).nominal_size or resize.input_size
+
+
+def describe_resize(resize: Resize) -> str:
+    """Return the rule in a few words."""
+    return declared(ResizeTraits, resize).description or "input {} × {}".format(*resize.input_size)
 
 
 def stretch(size: tuple[int, int], pad_multiple: int = 1) -> Stretch | PaddedStretch:

@@ -1,5 +1,6 @@
 """What a criterion is, and what it is given."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol, runtime_checkable
 
@@ -8,7 +9,7 @@ from torch import Tensor
 
 from anchorkit.assign.assignment import Assignment, Pairs
 from anchorkit.geometry.coders import BoxCoder
-from anchorkit.geometry.grid import AnchorGrid, Anchors
+from anchorkit.geometry.grid import AnchorGrid, Anchors, Size
 from anchorkit.kernels.types import Targets
 from anchorkit.losses.regression import BoxLoss
 from anchorkit.predictions import HeadSpec, Predictions
@@ -64,15 +65,25 @@ class Step:
         return self.box_loss.per_pair(deltas, positives.boxes, positives.anchors, self.coder)
 
 
+class CriterionTraits(NamedTuple):
+    """What a criterion may declare.
+
+    Attributes:
+        shares_anchors: True if it trains every pair on a shared anchor, and False if only the box in
+            `matched`. The recipe makes its assignment agree. None lets the assignment decide.
+        per_image: takes the terms, the batch size and the input's size, and returns the terms for the trainer
+            to minimise. It is for a criterion whose own terms grow with the batch.
+        running_start: the first value of the recipe's running normaliser, if the criterion keeps one.
+    """
+
+    shares_anchors: bool | None = None
+    per_image: Callable[[dict[str, Tensor], int, Size], dict[str, Tensor]] | None = None
+    running_start: float | None = None
+
+
 @runtime_checkable
 class Criterion(Protocol):
-    """Adds up a step's losses. It may also state:
-
-    - `shares_anchors`: True if it trains every pair on a shared anchor, and False if only the box in
-      `matched`. The recipe then makes its assignment say so. By default the assignment decides.
-    - `per_image(terms, batch_size, image_size)`: the terms as the trainer should descend on them, if the
-      criterion's own grow with the batch.
-    """
+    """Computes a training step's loss terms. It may also declare `CriterionTraits`."""
 
     def head(self, num_classes: int) -> HeadSpec:
         """Return the outputs that it trains. The recipe fills in the coder's `box_channels`."""

@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from anchorkit.geometry.boxes import centres_and_sides
+from anchorkit.geometry.coders import CoderTraits
 from anchorkit.geometry.constants import constant
 from anchorkit.geometry.grid import Size
 from anchorkit.geometry.points import DistanceCoder
@@ -15,7 +16,7 @@ from anchorkit.kernels.types import IGNORED
 from anchorkit.losses.classification import FocalLoss
 from anchorkit.losses.criterion import Positives, Step
 from anchorkit.losses.regression import IoULoss, SmoothL1Loss
-from anchorkit.part import NonNegative, Part
+from anchorkit.part import NonNegative, Part, declared
 from anchorkit.predictions import HeadSpec
 
 _L1 = SmoothL1Loss(beta=0)
@@ -156,9 +157,10 @@ def _box_terms(step: Step, weights: Tensor | None) -> tuple[Tensor, Tensor | Non
         return losses.new_zeros(matched.shape[0]).index_add(0, images, losses * weight)
 
     boxes = by_image(step.box_losses(positives, deltas))
-    if not hasattr(coder, "distance_loss"):
+    distance_loss = declared(CoderTraits, coder).distance_loss
+    if distance_loss is None:
         return boxes, None
-    return boxes, by_image(coder.distance_loss(deltas, positives.boxes, positives.anchors, grid.image_size))
+    return boxes, by_image(distance_loss(deltas, positives.boxes, positives.anchors, grid.image_size))
 
 
 def _centerness(positives: Positives) -> Tensor:

@@ -1,7 +1,7 @@
 """Box terms. Each takes P pairs: (P, 4) float32 deltas, the (P, 4) xyxy boxes to learn, and their anchors."""
 
 from dataclasses import dataclass
-from typing import Protocol, runtime_checkable
+from typing import NamedTuple, Protocol, runtime_checkable
 
 import torch
 from torch import Tensor
@@ -16,9 +16,19 @@ from anchorkit.part import NonNegative, Part
 _YOLOX_EPSILON = 1e-16
 
 
+class BoxLossTraits(NamedTuple):
+    """What a box loss may declare.
+
+    Attributes:
+        kind: which IoU it is, if the loss is 1 − an IoU.
+    """
+
+    kind: str | None = None
+
+
 @runtime_checkable
 class BoxLoss(Protocol):
-    """One that is 1 − an IoU states that IoU's `kind`."""
+    """Scores each positive anchor's predicted box. It may also declare `BoxLossTraits`."""
 
     def per_pair(self, deltas: Tensor, boxes: Tensor, anchors: Anchors, coder: BoxCoder) -> Tensor:
         """Return the (P,) float32 losses."""

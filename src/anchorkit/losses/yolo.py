@@ -92,6 +92,9 @@ class YoloV5Loss(Part):
     def with_finer_level(self) -> Self:
         return replace(self, level_weights=(self.level_weights[0], *self.level_weights))
 
+    def with_coarser_level(self) -> Self:
+        return replace(self, level_weights=(*self.level_weights, self.level_weights[-1] / 4))
+
     def with_levels(self, kept: slice) -> Self:
         return replace(self, level_weights=self.level_weights[kept])
 

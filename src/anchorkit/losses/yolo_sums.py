@@ -9,7 +9,8 @@ from anchorkit.kernels import operators
 from anchorkit.kernels.reference.yolo import Scores, in_strides, sum_by_level
 from anchorkit.kernels.yolo import CellCoding, LinkedPairs, YoloRule, cell_coding
 from anchorkit.losses.criterion import Step
-from anchorkit.losses.regression import BoxLoss, DarknetBoxLoss, IoULoss
+from anchorkit.losses.regression import BoxLoss, BoxLossTraits, DarknetBoxLoss, IoULoss
+from anchorkit.part import declared
 
 _CIOU = IoULoss("ciou")
 
@@ -42,7 +43,7 @@ def _with_any_parts(step: Step, pairs: LinkedPairs, rule: YoloRule) -> Tensor:
     assert objectness is not None
     boxes, anchors = in_strides(pairs, step.anchors.take(pairs.anchors), step.targets)
     losses = misses = step.box_loss.per_pair(deltas, boxes, anchors, step.coder)
-    if rule.objectness != "matched" and getattr(step.box_loss, "kind", None) not in get_args(IoUKind):
+    if rule.objectness != "matched" and declared(BoxLossTraits, step.box_loss).kind not in get_args(IoUKind):
         misses = _CIOU.per_pair(deltas, boxes, anchors, step.coder)
     scores, levels = Scores(logits, objectness, losses, 1 - misses), step.anchors.take().levels
     return sum_by_level(

@@ -10,7 +10,7 @@ from anchorkit.errors import AnchorkitError
 from anchorkit.files import YamlLoader
 from anchorkit.part import Part, field_types, holds_part
 from anchorkit.recipes.file import build_part, part_named
-from anchorkit.recipes.levels import add_finer_level
+from anchorkit.recipes.levels import add_coarser_level, add_finer_level, drop_levels
 from anchorkit.recipes.overrides import overridden
 from anchorkit.recipes.recipe import Recipe
 
@@ -20,8 +20,8 @@ FINER_LEVEL = "finer_level=true"
 def with_changes(recipe: Recipe, changes: Iterable[str]) -> Recipe:
     """Apply changes such as "assigner=atss", "offset=0.5" and "box_head.max_detections=300", all at once.
 
-    A name is a keyword of `preset`, or a part's name and a dot before one of its own. "finer_level=true"
-    comes last, so that a list for each level is for the levels as they were.
+    A name is a keyword of `preset`, or a part's name and a dot before one of its own. "finer_level=true",
+    "coarser_level=true" and "drop_level=32" come last, so that a list for each level is for the old levels.
     """
     changes = list(changes)
     try:
@@ -29,13 +29,27 @@ def with_changes(recipe: Recipe, changes: Iterable[str]) -> Recipe:
         for name, value in map(_parsed, changes):
             if keywords.setdefault(name, value) != value:
                 raise AnchorkitError(f"{name} is given two values. Keep one.")
-        finer = keywords.pop("finer_level", False)
-        if not isinstance(finer, bool):
-            raise AnchorkitError(f"finer_level is true or false, not {finer!r:.60}.")
-        recipe = recipe.replace(**_keywords(recipe, keywords)) if keywords else recipe
-        return add_finer_level(recipe) if finer else recipe
+        finer = _switch(keywords, "finer_level")
+        coarser = _switch(keywords, "coarser_level")
+        dropped = keywords.pop("drop_level", [])
+        if keywords:
+            recipe = recipe.replace(**_keywords(recipe, keywords))
+        if finer:
+            recipe = add_finer_level(recipe)
+        if coarser:
+            recipe = add_coarser_level(recipe)
+        if dropped != []:
+            recipe = drop_levels(recipe, dropped if isinstance(dropped, list) else [dropped])
+        return recipe
     except AnchorkitError as error:
         raise AnchorkitError(f"--set {' --set '.join(changes):.200}: {error}") from None
+
+
+def _switch(keywords: dict[str, Any], name: str) -> bool:
+    value = keywords.pop(name, False)
+    if not isinstance(value, bool):
+        raise AnchorkitError(f"{name} is true or false, not {value!r:.60}.")
+    return value
 
 
 def _parsed(change: str) -> tuple[str, Any]:

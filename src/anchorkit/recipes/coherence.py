@@ -8,20 +8,22 @@ from typing import Any
 from anchorkit.assign.assigner import Assigner, rule_of
 from anchorkit.assign.targets import Border
 from anchorkit.errors import AnchorkitError
-from anchorkit.geometry.coders import BoxCoder
-from anchorkit.geometry.generators import AnchorGenerator
+from anchorkit.geometry.coders import BoxCoder, CoderTraits
+from anchorkit.geometry.generators import AnchorGenerator, GeneratorTraits
 from anchorkit.geometry.grid import Size
 from anchorkit.geometry.resize import Resize
+from anchorkit.part import PartHooks, declared
 from anchorkit.predictions import HeadSpec
 
 
 def check_parts(parts: Iterable[Any], generator: AnchorGenerator, coder: BoxCoder) -> None:
     """Let each part refuse the levels or the coder that it is given."""
     for part in parts:
-        if hasattr(part, "check_levels"):
-            part.check_levels(generator.strides)
-        if hasattr(part, "check_coder"):
-            part.check_coder(coder)
+        hooks = declared(PartHooks, part)
+        if hooks.check_levels:
+            hooks.check_levels(generator.strides)
+        if hooks.check_coder:
+            hooks.check_coder(coder)
 
 
 def check_heads(trained: HeadSpec, read: HeadSpec) -> None:
@@ -54,13 +56,13 @@ def check_assigner(
             "The border rule could ignore a guaranteed anchor. Use Border(before_matching=True)."
         )
 
-    reach = getattr(coder, "centre_reach", math.inf)
+    reach = declared(CoderTraits, coder).centre_reach
     if reach < math.inf and rule.centre_distance == math.inf:
         raise AnchorkitError(
             f"{name} picks anchors in cells far from a box's centre, which {type(coder).__name__} "
             "cannot reach. Use a DeltaCoder with it, or one of YOLO's assigners."
         )
-    if reach < math.inf and getattr(generator, "offset", 0.5) != 0.5:
+    if reach < math.inf and declared(GeneratorTraits, generator).centre != 0.5:
         raise AnchorkitError(
             f"{type(coder).__name__} needs anchors in the middle of their cells. Set offset=0.5."
         )

@@ -5,7 +5,7 @@ from typing import Self
 
 from anchorkit.assign.assigner import Assigner
 from anchorkit.assign.dynamic import TaskAlignedAssigner
-from anchorkit.part import Fraction, Part, with_finer_level, with_levels
+from anchorkit.part import Fraction, Part, with_coarser_level, with_finer_level, with_levels
 
 
 @dataclass(frozen=True)
@@ -27,6 +27,9 @@ class OneToOne(Part):
 
     def with_finer_level(self) -> Self:
         return replace(self, assigner=with_finer_level(self.assigner))
+
+    def with_coarser_level(self) -> Self:
+        return replace(self, assigner=with_coarser_level(self.assigner))
 
     def with_levels(self, kept: slice) -> Self:
         return replace(self, assigner=with_levels(self.assigner, kept))

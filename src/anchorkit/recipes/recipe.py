@@ -13,19 +13,19 @@ from anchorkit.assign.assigner import Assigner, MatchRule, rule_of, run_assigner
 from anchorkit.assign.assignment import Assignment
 from anchorkit.assign.targets import Border, TargetDicts, joined_labels, pack_targets
 from anchorkit.detect.postprocess import Candidates, Detections, Postprocess
-from anchorkit.detect.selectors import Selector
+from anchorkit.detect.selectors import Selector, SelectorTraits
 from anchorkit.detect.suppression import NMS
 from anchorkit.errors import AnchorkitError
-from anchorkit.geometry.coders import BoxCoder
-from anchorkit.geometry.generators import AnchorGenerator
+from anchorkit.geometry.coders import BoxCoder, CoderTraits
+from anchorkit.geometry.generators import AnchorGenerator, GeneratorTraits
 from anchorkit.geometry.grid import AnchorGrid, Size
 from anchorkit.geometry.layout import anchor_grid, as_size
 from anchorkit.geometry.resize import Resize
 from anchorkit.kernels import operators
 from anchorkit.kernels.types import Targets
-from anchorkit.losses.criterion import Criterion, Step
+from anchorkit.losses.criterion import Criterion, CriterionTraits, Step
 from anchorkit.losses.regression import BoxLoss
-from anchorkit.part import Count, Part, check_fields
+from anchorkit.part import Count, Part, check_fields, declared
 from anchorkit.predictions import HeadSpec, Predictions
 from anchorkit.recipes import coherence
 from anchorkit.recipes.box_head import BoxHead
@@ -87,15 +87,16 @@ class Recipe(nn.Module):
         super().__init__()
         check_fields(self)
         self._check_coherence()
-        start = getattr(self.criterion, "running_start", None)
+        start = declared(CriterionTraits, self.criterion).running_start
         self.running_positives: Tensor | None
-        self.register_buffer("running_positives", start and torch.tensor(start, dtype=torch.float32))
+        running = None if start is None else torch.tensor(start, dtype=torch.float32)
+        self.register_buffer("running_positives", running)
 
     @property
     def head(self) -> HeadSpec:
         """The outputs that the head must give for each anchor."""
         trained = self.criterion.head(1 if self.box_head else self.num_classes)
-        channels = getattr(self.coder, "box_channels", 4)
+        channels = declared(CoderTraits, self.coder).box_channels
         return HeadSpec(
             trained.logits, channels, trained.softmax, trained.confidence, self.one_to_one is not None
         )
@@ -103,7 +104,8 @@ class Recipe(nn.Module):
     @property
     def rule(self) -> MatchRule:
         """The assigner's rule, under which boxes share anchors only if the criterion trains them so."""
-        rule, shares = rule_of(self.assigner), getattr(self.criterion, "shares_anchors", None)
+        rule = rule_of(self.assigner)
+        shares = declared(CriterionTraits, self.criterion).shares_anchors
         return rule if shares is None else dataclasses.replace(rule, shares_anchors=shares)
 
     @property
@@ -115,6 +117,11 @@ class Recipe(nn.Module):
     def has_objectness(self) -> bool:
         """Whether the head gives each anchor one more logit: YOLO's objectness, or FCOS's centre-ness."""
         return self.head.confidence is not None
+
+    @property
+    def has_points(self) -> bool:
+        """Whether the anchors are points, which have no sizes to fit."""
+        return declared(GeneratorTraits, self.generator).is_points
 
     def replace(self, **keywords: Any) -> "Recipe":
         """Return a new recipe with some parts or settings changed. The keywords are those of `preset`."""
@@ -289,7 +296,8 @@ class Recipe(nn.Module):
         for assigner in assigners:
             coherence.check_assigner(assigner, self.generator, self.coder, head, self.border)
         coherence.check_heads(head, self.selector.head(1 if self.box_head else self.num_classes))
-        by_level = hasattr(self.selector, "quota") and self.selector.quota.within == "level"
+        quota = declared(SelectorTraits, self.selector).quota
+        by_level = quota is not None and quota.within == "level"
         if self.box_head and not (by_level and head == HeadSpec(head.logits, softmax=head.softmax)):
             raise AnchorkitError(
                 "A box_head needs a first stage whose selector is TopPerLevel, with one head of four deltas."
@@ -307,7 +315,7 @@ class Recipe(nn.Module):
         assignment = run_assigner(
             assigner, anchors, targets if before else targets._replace(bounds=None), predictions, self.coder
         )
-        shares = getattr(self.criterion, "shares_anchors", None)
+        shares = declared(CriterionTraits, self.criterion).shares_anchors
         if shares is not None and shares != assignment.shares_anchors:
             are_candidates = predictions is None and rule_of(assigner).reads_predictions
             assignment = dataclasses.replace(assignment, shares_anchors=shares or are_candidates)
