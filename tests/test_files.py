@@ -10,12 +10,12 @@ from anchorkit.files import (
     YamlLoader,
     check_output,
     load_yaml,
-    new_folder,
     read_bytes,
     read_text,
     write_atomically,
 )
 from anchorkit.limits import MAX_CONFIG_BYTES, MAX_DATASET_BYTES, MAX_YAML_DEPTH, MAX_YAML_NODES
+from anchorkit.outputs import new_folder
 
 
 @pytest.fixture
@@ -38,7 +38,7 @@ def test_reads_up_to_the_limit_and_no_further(file, pack):
 
 def test_an_oversized_file_is_refused_unread(file):
     os.truncate(path := file(""), MAX_DATASET_BYTES + 1)
-    with pytest.raises(AnchorkitError, match="limit of 2048 MiB"):
+    with pytest.raises(AnchorkitError, match="limit of 4096 MiB"):
         read_bytes(path, MAX_DATASET_BYTES)
 
 
@@ -68,6 +68,10 @@ def test_text_is_utf8_with_or_without_a_bom(file):
 def test_yaml_numbers_aliases_and_merges(file):
     loaded = load_yaml(file("a: &a {x: 1e-3, y: 1.5E3}\r\nb: {<<: *a, x: 2}\r\nc: [1e3x, '1e3']"))
     assert loaded == {"a": {"x": 0.001, "y": 1500.0}, "b": {"x": 2, "y": 1500.0}, "c": ["1e3x", "1e3"]}
+
+
+def test_yaml_numbers_are_neither_octal_nor_base_60(file):
+    assert load_yaml(file("[0100, 0900, -010, 0x10, 1:2, 1:2.5]")) == [100, 900, -10, 16, "1:2", "1:2.5"]
 
 
 def test_yaml_may_nest_up_to_the_limit(file):

@@ -12,6 +12,7 @@ import time
 import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -22,9 +23,29 @@ from anchorkit.limits import MAX_CONFIG_BYTES, MAX_GZIP_RATIO, MAX_YAML_DEPTH, M
 
 StrPath = str | os.PathLike[str]
 
+DRAFTS = ".anchorkit-*.tmp"
+"""The names of files and folders that are still being written."""
+
 _CHUNK_BYTES = 2**20
-_DRAFTS, _ABANDONED_SECONDS = ".anchorkit-*.tmp", 600
+_ABANDONED_SECONDS = 600
 _RATIO_EXEMPT_BYTES = 32 * 2**20  # A small file does no harm, however well it packs.
+
+_files_read: ContextVar[set[Path] | None] = ContextVar("files_read", default=None)
+
+
+@contextmanager
+def recording_reads() -> Iterator[None]:
+    """Record the files that a command reads, so that none of its outputs can replace one."""
+    token = _files_read.set(set())
+    try:
+        yield
+    finally:
+        _files_read.reset(token)
+
+
+def files_read() -> set[Path]:
+    """Return the configs and other small files that the current command has read."""
+    return _files_read.get() or set()
 
 
 def read_bytes(path: StrPath, limit: int) -> bytes:
@@ -36,9 +57,10 @@ def read_bytes(path: StrPath, limit: int) -> bytes:
                 raise _too_large(path, limit)
             packed = file.peek(2).startswith(b"\x1f\x8b")
             if stat.S_ISREG(status.st_mode) and not packed:
-                file.raw.seek(0, os.SEEK_SET)  # Going round the buffer spares a copy of the whole file.
+                file.raw.seek(0, os.SEEK_SET)  # Bypassing the buffer saves a copy of the whole file.
                 return file.raw.read()
-            stream, content = gzip.GzipFile(fileobj=file) if packed else file, io.BytesIO()
+            stream = gzip.GzipFile(fileobj=file) if packed else file
+            content = io.BytesIO()
             while content.write(stream.read(_CHUNK_BYTES)):
                 if content.tell() > limit:
                     raise _too_large(path, limit)
@@ -71,6 +93,9 @@ def _too_large(path: StrPath, limit: int) -> AnchorkitError:
 
 def read_text(path: StrPath, limit: int = MAX_CONFIG_BYTES) -> str:
     """Return a UTF-8 file's text, without its BOM."""
+    # Label files are too many to record, and no output can be taken for one.
+    if limit <= MAX_CONFIG_BYTES and (recorded := _files_read.get()) is not None:
+        recorded.add(Path(path))
     try:
         return read_bytes(path, limit).decode("utf-8-sig")
     except UnicodeDecodeError as error:
@@ -79,7 +104,9 @@ def read_text(path: StrPath, limit: int = MAX_CONFIG_BYTES) -> str:
 
 
 class YamlLoader(yaml.composer.Composer, yaml.CSafeLoader):
-    """A safe loader that bounds nesting and aliases, refuses repeated keys, and reads 1e-3 as a float.
+    """A safe loader that bounds nesting and aliases, refuses repeated keys and reads numbers as YAML 1.2 does.
+
+    So 1e-3 is a float, 0100 is a hundred and not octal, and 1:2 is text and not base 60.
 
     libyaml parses, for speed, and the composer is Python's, so that it can count.
     To accept another tag, subclass it and call `add_constructor` on the subclass.
@@ -93,7 +120,8 @@ class YamlLoader(yaml.composer.Composer, yaml.CSafeLoader):
         self._expanded_sizes: dict[yaml.Node | None, int] = {}
 
     def compose_node(self, parent: yaml.Node | None, index: Any) -> Any:
-        event, nodes_before = self.peek_event(), self._nodes
+        event = self.peek_event()
+        nodes_before = self._nodes
         if self._depth >= MAX_YAML_DEPTH:
             raise _refusal(f"nested deeper than the limit of {MAX_YAML_DEPTH} levels", event)
         self._depth += 1
@@ -110,7 +138,8 @@ class YamlLoader(yaml.composer.Composer, yaml.CSafeLoader):
         return node
 
     def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
-        node, seen = super().compose_mapping_node(anchor), set()
+        node = super().compose_mapping_node(anchor)
+        seen = set()
         for key, _ in node.value:
             if isinstance(key, yaml.ScalarNode) and key.value != "<<":
                 if key.value in seen:
@@ -126,7 +155,18 @@ class YamlLoader(yaml.composer.Composer, yaml.CSafeLoader):
         except (ValueError, LookupError, AttributeError, OverflowError):  # As for 2024-13-45 or !!int x.
             raise _refusal(f"not a valid {node.tag.rpartition(':')[2]}", node) from None
 
+    def construct_integer(self, node: yaml.ScalarNode) -> int | str:
+        if ":" in node.value:
+            return node.value
+        return int(node.value) if node.value.lstrip("+-").isdecimal() else self.construct_yaml_int(node)
 
+    def construct_float(self, node: yaml.ScalarNode) -> float | str:
+        return node.value if ":" in node.value else self.construct_yaml_float(node)
+
+
+YamlLoader.add_constructor("tag:yaml.org,2002:int", YamlLoader.construct_integer)
+YamlLoader.add_constructor("tag:yaml.org,2002:float", YamlLoader.construct_float)
+YamlLoader.add_implicit_resolver("tag:yaml.org,2002:int", re.compile(r"[-+]?[0-9]+$"), list("-+0"))
 YamlLoader.add_implicit_resolver(
     "tag:yaml.org,2002:float", re.compile(r"[-+]?(\d+(\.\d*)?|\.\d+)[eE][-+]?\d+$"), list("-+.0123456789")
 )
@@ -165,9 +205,9 @@ def check_output(path: StrPath, inputs: Iterable[StrPath] = ()) -> None:
                 raise AnchorkitError(f"{path}: is not an ordinary file. Give a file name.")
         folder = next(parent for parent in target.parents if parent.exists())
     except OSError as error:
-        raise _unwritable(path, error.strerror) from None
+        raise unwritable(path, error.strerror) from None
     if not folder.is_dir() or not os.access(folder, os.W_OK):
-        raise _unwritable(path, f"{folder} is not a writable folder")
+        raise unwritable(path, f"{folder} is not a writable folder")
 
 
 def write_atomically(path: StrPath, data: str | bytes, *, inputs: Iterable[StrPath] = ()) -> None:
@@ -181,7 +221,7 @@ def write_atomically(path: StrPath, data: str | bytes, *, inputs: Iterable[StrPa
 def draft_of(path: StrPath) -> Iterator[BinaryIO]:
     """Yield a file to fill. Once whole, it takes the place of `path`."""
     target = Path(os.path.realpath(path))
-    draft = _new_draft(target.parent)
+    draft = new_draft(target.parent)
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
         with draft.open("xb") as file:
@@ -192,7 +232,7 @@ def draft_of(path: StrPath) -> Iterator[BinaryIO]:
             shutil.copymode(target, draft)
         draft.replace(target)
     except OSError as error:
-        raise _unwritable(path, error.strerror) from None
+        raise unwritable(path, error.strerror) from None
     finally:
         with suppress(OSError):
             draft.unlink()
@@ -201,14 +241,15 @@ def draft_of(path: StrPath) -> Iterator[BinaryIO]:
 def remove_drafts(folder: Path, idle_seconds: float = 0) -> None:
     """Remove the drafts that killed processes left, if nothing has been written to them for this long."""
     with suppress(OSError):
-        for draft in folder.glob(_DRAFTS):
+        for draft in folder.glob(DRAFTS):
             if all(time.time() - path.stat().st_mtime >= idle_seconds for path in [draft, *draft.rglob("*")]):
                 shutil.rmtree(draft) if draft.is_dir() else draft.unlink()
 
 
-def _new_draft(folder: Path) -> Path:
+def new_draft(folder: Path) -> Path:
+    """Return an unused name for a draft in `folder`."""
     _tidy_once(folder)
-    return folder / _DRAFTS.replace("*", secrets.token_hex(8))
+    return folder / DRAFTS.replace("*", secrets.token_hex(8))
 
 
 @functools.cache
@@ -216,27 +257,6 @@ def _tidy_once(folder: Path) -> None:
     remove_drafts(folder, _ABANDONED_SECONDS)
 
 
-def check_new_folder(path: Path) -> None:
-    """Refuse a path that holds anything already."""
-    if path.exists() and (not path.is_dir() or any(not entry.match(_DRAFTS) for entry in path.iterdir())):
-        raise AnchorkitError(f"{path}: exists, and is not an empty folder. Give a new one.")
-
-
-@contextmanager
-def new_folder(path: Path) -> Iterator[Path]:
-    """Yield a draft folder to fill. Once whole, its content goes to `path`, which must be new or empty."""
-    check_new_folder(path)
-    draft = _new_draft(path)
-    try:
-        draft.mkdir(parents=True)
-        yield draft
-        for entry in list(draft.iterdir()):
-            entry.rename(path / entry.name)
-    except OSError as error:
-        raise _unwritable(path, f"{error.strerror}: {Path(error.filename or path).name}") from None
-    finally:
-        shutil.rmtree(draft, ignore_errors=True)
-
-
-def _unwritable(path: StrPath, cause: str | None) -> AnchorkitError:
+def unwritable(path: StrPath, cause: str | None) -> AnchorkitError:
+    """Return the error for an output that the system will not let us write."""
     return AnchorkitError(f"{path}: cannot be written ({cause}). Choose another place.")

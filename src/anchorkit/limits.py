@@ -4,7 +4,7 @@ MAX_ANCHORS = 50_000_000
 MAX_IMAGE_SIDE = 200_000
 MAX_IMAGE_PIXELS = 170_000_000  # Just under the point where Pillow itself refuses.
 
-MAX_DATASET_BYTES = 2 * 2**30
+MAX_DATASET_BYTES = 4 * 2**30
 MAX_EXPORT_BYTES = 256 * 2**20  # For files that are held whole as objects, at many times their size.
 MAX_RESULTS_BYTES = 512 * 2**20
 MAX_LABEL_BYTES = 32 * 2**20

@@ -20,6 +20,7 @@ from anchorkit.recipes.changes import with_changes
         (["offset=0.5", "max-detections=1000"], {"offset": 0.5, "max_detections": 1000}),
         (["ratios=0.2,1,5"], {"ratios": (0.2, 1, 5)}),
         (["nms=none"], {"nms": None}),
+        (["max_detections=0100"], {"max_detections": 100}),
     ],
 )
 def test_a_change_is_the_keyword_of_its_name(changes, keywords):
@@ -33,9 +34,23 @@ def test_every_preset_takes_a_finer_level(name):
     assert strides == (given.generator.strides[0] // 2, *given.generator.strides)
 
 
+@pytest.mark.parametrize("name", ak.presets())
+def test_every_preset_takes_a_coarser_level_and_gives_it_back(name):
+    given = ak.preset(name)
+    strides = given.generator.strides
+    coarser = with_changes(given, ["coarser_level=true"])
+    assert coarser.generator.strides == (*strides, 2 * strides[-1])
+    dropped = with_changes(coarser, [f"drop_level={2 * strides[-1]}"])
+    assert dropped.anchors().boxes.equal(given.anchors().boxes)
+
+
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
+        (["drop_level=16"], "finest or the coarsest"),
+        (["drop_level=12"], "No level has the stride 12"),
+        (["drop_level=8,16,32,64,128"], "every level"),
+        (["ratios=1:2"], "ratios"),
         (["offset"], "Give NAME=VALUE"),
         (["ofset=0.5"], "offset"),
         (["assigner=astt"], "ATSSAssigner"),

@@ -13,6 +13,8 @@ from cyclopts import App, CycloptsError, Parameter
 from anchorkit import __version__
 from anchorkit.cli.console import say
 from anchorkit.errors import AnchorkitError
+from anchorkit.files import recording_reads
+from anchorkit.text import naming_flags
 
 # The last two are what a shell reports for SIGINT and SIGPIPE.
 FAILED, MISUSED, INTERRUPTED, PIPE_CLOSED = 1, 2, 130, 141
@@ -57,7 +59,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         atexit.register(gc.freeze)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # A name may be outside the stream's encoding.
-    with warnings.catch_warnings():
+    with warnings.catch_warnings(), recording_reads(), naming_flags():
         warnings.showwarning = lambda message, *_: say(f"warning: {message}")
         try:
             _app(sys.argv[1:] if arguments is None else arguments)(

@@ -65,12 +65,12 @@ def audit(
 
     name = data.absolute().name
     if boxes:
-        from anchorkit.report.boxes import boxes_csv
+        from anchorkit.report.audit.boxes import boxes_csv
 
         write_atomically(boxes, boxes_csv(audits))
         say(f"Wrote {boxes}")
     if report:
-        from anchorkit.report.page import audit_page
+        from anchorkit.report.audit.page import audit_page
 
         write_atomically(report, audit_page(audits, name))
         say(f"Wrote {report}")

@@ -7,7 +7,7 @@ from typing import Literal
 
 from anchorkit.cli.console import progress_bar
 from anchorkit.cli.options import AS_FOUND, Data, DataOptions
-from anchorkit.files import check_new_folder, new_folder
+from anchorkit.outputs import check_new_folder, new_folder
 from anchorkit.text import counted, printable
 
 _SKIPPED_FILE, _SKIPPED_LISTED = "skipped.log", 10

@@ -127,12 +127,12 @@ def deliver(result: "Fit", source: str, out: Path, report: Path | None) -> None:
     """Write a fit's files, print it, and say what comes next."""
     from anchorkit.interop.configs.export import export_target
     from anchorkit.recipes.file import save_recipe
-    from anchorkit.report.audit.terminal import fit_blocks
     from anchorkit.report.blocks import print_blocks
+    from anchorkit.report.fit.terminal import fit_blocks
 
     save_recipe(result.recipe, out)
     if report:
-        from anchorkit.report.page import fit_page
+        from anchorkit.report.fit.page import fit_page
 
         write_atomically(report, fit_page(result, source))
     print_blocks(fit_blocks(result, source))

@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING, Annotated
 
 from cyclopts import Group, Parameter
 
+from anchorkit import outputs
 from anchorkit.errors import AnchorkitError
-from anchorkit.files import StrPath, check_output, read_head
+from anchorkit.files import StrPath
 
 if TYPE_CHECKING:
     from anchorkit.data import Dataset
@@ -29,8 +30,8 @@ Changes = Annotated[
     Parameter(
         name="--set",
         json_list=False,
-        help="NAME=VALUE: change the recipe, as in assigner=atss, offset=0.5 or finer_level=true. Repeat it "
-        "for more. `anchorkit show --parts` lists the names.",
+        help="NAME=VALUE: change the recipe, as in assigner=atss, offset=0.5, finer_level=true, "
+        "coarser_level=true or drop_level=32. Repeat it for more. `anchorkit show --parts` lists the names.",
     ),
 ]
 ImageSize = Annotated[
@@ -47,8 +48,7 @@ class DataOptions:
     """How to read a dataset.
 
     Attributes:
-        format: coco, voc, yolo, csv, cvat, labelme, labelstudio, huggingface, openimages, widerface,
-            visdrone, dota, kitti or crowdhuman. By default it is recognised.
+        format: The format's name, such as coco, voc, yolo or csv. By default it is recognised.
         split: Read only this split, such as train or val.
         images: The folder of the images, if they are not near the annotations.
         default_image_size: N or HxW: the size of images that have neither a stated size nor a file.
@@ -149,29 +149,16 @@ def open_recipe(source: str, image_size: str | None = None, changes: list[str] |
 
 
 def check_outputs(
-    outputs: Iterable[Path | None], inputs: Iterable[StrPath], dataset: "Dataset | None" = None
+    named: Iterable[Path | None], inputs: Iterable[StrPath], dataset: "Dataset | None" = None
 ) -> None:
-    """Refuse outputs that cannot be written, or would overwrite an input, a dataset's file or each other."""
-    inputs, seen = list(inputs), set()
-    for path in filter(None, outputs):
-        check_output(path, inputs)
-        _spare_bases(path, inputs)
-        if dataset is not None:
-            check_output(path, _files_of(dataset, path.resolve().name))
-        if path.resolve() in seen:
-            raise AnchorkitError(f"{path}: is named for two outputs. Give each its own file.")
-        seen.add(path.resolve())
-
-
-def _spare_bases(output: Path, inputs: Iterable[StrPath]) -> None:
-    """A config's bases are inputs too. They can lie anywhere, but none is a kind of file that we write."""
-    existing = read_head(output)
-    if existing and b"anchorkit_recipe" not in existing and output.suffix.lower() not in (".html", ".csv"):
-        for source in inputs:
-            if re.search(rb"(?im)^\W*_base_\W", read_head(Path(source))):
-                raise AnchorkitError(
-                    f"{output}: may be a base of {source}. Choose another name for the output."
-                )
+    """Refuse the outputs that the command may not write, given its inputs and any dataset that it read."""
+    paths = [path for path in named if path]
+    inputs = list(inputs)
+    if dataset is not None:
+        inputs += [
+            file for path in paths if path.exists() for file in _files_of(dataset, path.resolve().name)
+        ]
+    outputs.check_outputs(paths, inputs)
 
 
 def _files_of(dataset: "Dataset", name: str) -> Iterator[Path]:

@@ -21,7 +21,7 @@ from anchorkit.detect.postprocess import Postprocess
 from anchorkit.detect.selectors import CenternessGate, ObjectnessGate, TopPerClass, TopPerImage, TopPerLevel
 from anchorkit.detect.suppression import NMS
 from anchorkit.errors import AnchorkitError, suggest
-from anchorkit.files import YamlLoader, write_atomically
+from anchorkit.files import YamlLoader
 from anchorkit.geometry.coders import CellCoder, DeltaCoder
 from anchorkit.geometry.generators import ShapeAnchors, SizeRatioAnchors, SSDPriors
 from anchorkit.geometry.points import AnchorPoints, CornerCoder, DistanceCoder
@@ -31,6 +31,7 @@ from anchorkit.losses.classification import FocalLoss, SoftmaxLoss
 from anchorkit.losses.points import FCOSLoss, YoloV8Loss, YoloXLoss
 from anchorkit.losses.regression import DarknetBoxLoss, IoULoss, SmoothL1Loss, SquaredIoULoss
 from anchorkit.losses.yolo import DarknetLoss, YoloV5Loss
+from anchorkit.outputs import write_output
 from anchorkit.part import field_types, holds_part
 from anchorkit.recipes.box_head import BoxHead
 from anchorkit.recipes.one_to_one import OneToOne
@@ -102,7 +103,7 @@ def recipe_to_yaml(recipe: Recipe, *, name_own_parts: bool = False) -> str:
 
 def save_recipe(recipe: Recipe, path: str | os.PathLike[str]) -> None:
     """Write the recipe as YAML, which `load_recipe` reads back equal. The running normaliser is not in it."""
-    write_atomically(Path(path), recipe_to_yaml(recipe))
+    write_output(Path(path), recipe_to_yaml(recipe))
 
 
 def recipe_from_document(document: Any, source: object, given: Recipe | None = None) -> Recipe:

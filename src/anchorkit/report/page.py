@@ -1,78 +1,11 @@
-"""The report: one HTML file that needs no network and runs no script."""
+"""Renders the HTML reports. Each is one file that needs no network and runs no script."""
 
-import warnings
-from collections.abc import Sequence
-from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import Any
 
 import jinja2
 
 from anchorkit import __version__
-from anchorkit.analysis.audit.audit import Audit
-from anchorkit.analysis.fitting.fit import Fit
-from anchorkit.errors import AnchorkitError
-from anchorkit.interop.configs.export import export_config, export_target
-from anchorkit.recipes.file import recipe_to_yaml
-from anchorkit.recipes.recipe import Recipe
-from anchorkit.report import tables
-from anchorkit.report.audit import findings, plots
-from anchorkit.report.fit import trials
-from anchorkit.report.pictures import worst_images
 from anchorkit.text import counted, percent, printable
-
-_PICTURES = 6
-
-
-class Config(NamedTuple):
-    """A recipe as text to paste. `target` is the framework, or None for our own recipe file."""
-
-    target: str | None
-    text: str
-    caveats: list[str]
-
-
-def audit_page(audits: Sequence[Audit], source: str) -> str:
-    """Return the report on the first audit. Any others, of other recipes, are compared with it."""
-    audit, advice = audits[0], audits[0].advice
-    fitted = next((r for r in advice.remedies if r.kind == "fitted-anchors"), None) if advice else None
-    helps = advice and fitted and fitted.tally.covered > advice.current.tally.covered
-    return _filled(
-        [audit],
-        source,
-        kind="Anchor audit",
-        lead=findings.lead(audit),
-        remarks=list(findings.remarks(audit)),
-        warnings=audit.dataset.warnings,
-        comparisons={"comparison": tables.by_recipe(audits)} if len(audits) > 1 else {},
-        advice=advice and (tables.remedies(advice), findings.advice_note(advice)),
-        config=_config(fitted.recipe if fitted and helps else audit.recipe),
-        config_note=(
-            "The fitted anchors from the table of remedies. They come from a quick search on the sample; "
-            "anchorkit fit searches longer, and scores on images that it did not see."
-            if helps
-            else "The anchors that were audited."
-        ),
-    )
-
-
-def fit_page(fit: Fit, source: str) -> str:
-    """Return the report on a fit, with every panel before and after."""
-    audits = [fit.before] if fit.kept_current else [fit.before, fit.after]
-    what = "geometry" if fit.candidates else "anchors"
-    return _filled(
-        audits,
-        source,
-        kind="Anchor fit",
-        lead=findings.fit_lead(fit),
-        remarks=[*fit.notes, f"Before the fit: {findings.lead(fit.before)}"],
-        warnings=(*fit.warnings, *fit.before.dataset.warnings),
-        comparisons={f"choice-{index}": table for index, table in enumerate(trials.fit_tables(fit))}
-        | {"comparison": tables.before_and_after(audits)},
-        advice=None,
-        config=_config(fit.recipe),
-        config_note=f"The current {what}, worth keeping." if fit.kept_current else f"The fitted {what}.",
-        stages=[f"Current {what}", f"Fitted {what}"],
-    )
 
 
 def render(template: str, **content: Any) -> str:
@@ -85,47 +18,3 @@ def render(template: str, **content: Any) -> str:
     )
     environment.filters.update(printable=printable, percent=percent, counted=counted)
     return environment.get_template(template).render(version=__version__, **content)
-
-
-def _filled(audits: Sequence[Audit], source: str, **content: Any) -> str:
-    """Fill the page from one audit, or from two: before and after."""
-    first, last = audits[0], audits[-1]
-    return render(
-        "page.html",
-        audits=audits,
-        source=source,
-        best_iou_means=findings.BEST_IOU,
-        counted_means=findings.counted_means(first),
-        colours=plots.COLOURS,
-        resize=findings.resize_rule(last.recipe),
-        by_centres=findings.goes_by_centres(first),
-        meanings=findings.verdict_meanings(first),
-        plots=plots.size_plots(audits) if first.boxes else [],
-        most_points=plots.MOST_POINTS,
-        by_size=tables.by_size(audits),
-        by_class=tables.by_class(audits),
-        by_cause=tables.by_cause(audits),
-        positives=tables.positives_by_level(audits),
-        idle=list(findings.idle_anchors(last)),
-        pictures=worst_images(audits, _PICTURES // len(audits)),
-        missed=list(findings.missed_boxes(last, 10)),
-        dropped=list(findings.dropped_images(first, 20)),
-        skipped=list(findings.skipped_records(first, 20)),
-        skipped_summary=findings.skipped_summary(first),
-        **content,
-    )
-
-
-def _config(recipe: Recipe) -> Config | None:
-    """Return the recipe as its framework wants it, else as our file; None if it has a user's own parts."""
-    caveats = []
-    if target := export_target(recipe):
-        try:
-            with warnings.catch_warnings(record=True, action="always", category=UserWarning) as caught:
-                text = export_config(recipe, target)
-            return Config(target, text, [str(warning.message) for warning in caught])
-        except AnchorkitError as error:
-            caveats.append(str(error))
-    with suppress(AnchorkitError):
-        return Config(None, recipe_to_yaml(recipe), caveats)
-    return None

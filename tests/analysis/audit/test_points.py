@@ -8,9 +8,9 @@ import pytest
 from support.audits import one_image, scattered
 
 import anchorkit as ak
+from anchorkit.report.audit.boxes import boxes_csv
 from anchorkit.report.audit.findings import remarks
-from anchorkit.report.boxes import boxes_csv
-from anchorkit.report.page import audit_page
+from anchorkit.report.audit.page import audit_page
 
 BETWEEN, ON_CENTRE, THIN, LARGE = (
     [93, 93, 99, 99],

@@ -306,7 +306,7 @@ class Audit:
         return notebook.framed(self._page())
 
     def _page(self) -> str:
-        from anchorkit.report.page import audit_page
+        from anchorkit.report.audit.page import audit_page
 
         return audit_page([self], "the dataset")
 

@@ -49,7 +49,7 @@ class Fit:
         return notebook.framed(self._page())
 
     def _page(self) -> str:
-        from anchorkit.report.page import fit_page
+        from anchorkit.report.fit.page import fit_page
 
         return fit_page(self, "the dataset")
 

@@ -1,4 +1,4 @@
-"""Audits, fits and recipes as text for a terminal or a log."""
+"""Audits and recipes as text for a terminal or a log."""
 
 from collections.abc import Sequence
 
@@ -7,11 +7,9 @@ from rich.console import RenderableType
 from rich.text import Text
 
 from anchorkit.analysis.audit.audit import Audit
-from anchorkit.analysis.fitting.fit import Fit
 from anchorkit.geometry.grid import AnchorGrid
 from anchorkit.recipes.recipe import Recipe
-from anchorkit.report import tables
-from anchorkit.report.audit import findings
+from anchorkit.report.audit import findings, tables
 from anchorkit.report.blocks import (
     SEGMENTS,
     Blocks,
@@ -23,7 +21,6 @@ from anchorkit.report.blocks import (
     paragraph,
     titled,
 )
-from anchorkit.report.fit import trials
 from anchorkit.text import counted, percent, printable
 
 _MISSED_LISTED, _SKIPPED_LISTED = 3, 10
@@ -68,22 +65,6 @@ def comparison_blocks(audits: Sequence[Audit], source: str) -> Blocks:
     yield from _skipped(first)
 
 
-def fit_blocks(fit: Fit, source: str) -> Blocks:
-    audits = [fit.before] if fit.kept_current else [fit.before, fit.after]
-    yield Text(f"{printable(fit.before.recipe.name)} fitted to {printable(source)}", "dim")
-    yield from paragraph(printable(fit.summary), "bold")
-    yield bullets(fit.notes)
-    for table in trials.fit_tables(fit):
-        yield from titled(table)
-    yield from titled(tables.before_and_after(audits))
-    yield from titled(tables.by_size(audits))
-    yield from titled(tables.by_class(audits))
-    if not getattr(fit.recipe.generator, "is_points", False):
-        yield from _cell_anchors(fit.recipe.anchors())
-    yield Text()
-    yield pairs(findings.glossary(fit.before))
-
-
 def recipe_blocks(recipe: Recipe, anchors: AnchorGrid) -> Blocks:
     height, width = anchors.image_size
     yield Text(
@@ -99,7 +80,7 @@ def recipe_blocks(recipe: Recipe, anchors: AnchorGrid) -> Blocks:
     yield pairs((name, printable(part)) for name, part in parts.items() if part is not None)
     yield from titled(tables.levels(anchors))
     if not getattr(recipe.generator, "is_points", False):
-        yield from _cell_anchors(anchors)
+        yield from cell_anchor_blocks(anchors)
 
 
 def _title(audit: Audit, source: str) -> Text:
@@ -130,7 +111,7 @@ def _verdicts(audit: Audit) -> RenderableType:
     return indented(grid)
 
 
-def _cell_anchors(anchors: AnchorGrid) -> Blocks:
+def cell_anchor_blocks(anchors: AnchorGrid) -> Blocks:
     yield from paragraph("Cell anchors, width × height in input pixels", "bold")
     sides = [(level.cell_anchors[:, 2:] - level.cell_anchors[:, :2]).tolist() for level in anchors.levels]
     yield pairs(

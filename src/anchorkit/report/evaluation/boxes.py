@@ -5,7 +5,7 @@ from functools import cache
 import numpy as np
 
 from anchorkit.analysis.evaluation.evaluation import Evaluation
-from anchorkit.report.boxes import csv_file
+from anchorkit.report.tables import csv_file
 from anchorkit.text import inert
 
 

@@ -1,14 +1,13 @@
 """The CSV of every box and every skipped record."""
 
-import csv
-import io
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from itertools import chain
 
 import numpy as np
 
 from anchorkit.analysis.audit.audit import Audit
 from anchorkit.report.audit.findings import goes_by_centres
+from anchorkit.report.tables import csv_file
 from anchorkit.text import inert
 
 # With plain x1 to y2, a copy saved in the dataset's folder would be read as more annotations.
@@ -24,15 +23,6 @@ _DETAILS = np.array(["", _CROWDED, _TOO_LARGE, f"{_CROWDED}; {_TOO_LARGE}"], obj
 
 def boxes_csv(audits: Sequence[Audit]) -> bytes:
     return csv_file(_COLUMNS, chain(*map(_box_rows, audits), _skipped_rows(audits[0])))
-
-
-def csv_file(columns: Iterable[str], rows: Iterable[Sequence[object]]) -> bytes:
-    """Return UTF-8 with a BOM, without which spreadsheets garble names in other scripts."""
-    content = io.BytesIO()
-    with io.TextIOWrapper(content, "utf-8-sig", newline="") as text:
-        csv.writer(text).writerows(chain([columns], rows))
-        text.flush()
-        return content.getvalue()
 
 
 def _skipped_rows(audit: Audit) -> Iterator[Sequence[object]]:
