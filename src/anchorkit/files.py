@@ -104,7 +104,7 @@ def read_text(path: StrPath, limit: int = MAX_CONFIG_BYTES) -> str:
 
 
 class YamlLoader(yaml.composer.Composer, yaml.CSafeLoader):
-    """A safe loader that bounds nesting and aliases, refuses repeated keys and reads numbers as YAML 1.2 does.
+    """A safe loader that bounds nesting and aliases, refuses repeated keys and has YAML 1.2's numbers.
 
     So 1e-3 is a float, 0100 is a hundred and not octal, and 1:2 is text and not base 60.
 

@@ -11,7 +11,8 @@ from PIL import Image
 from support.audits import HOSTILE, one_image, scattered
 
 import anchorkit as ak
-from anchorkit.report.audit.page import audit_page, fit_page
+from anchorkit.report.audit.page import audit_page
+from anchorkit.report.fit.page import fit_page
 
 PANELS = {"sizes", "by-size", "by-class", "levels", "causes", "images", "config"}
 

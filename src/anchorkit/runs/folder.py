@@ -18,11 +18,11 @@ from anchorkit.errors import AnchorkitError
 from anchorkit.files import StrPath, load_yaml, read_text, remove_drafts, write_atomically
 from anchorkit.interop.weights.graph import Blueprint
 from anchorkit.limits import MAX_DATASET_BYTES, MAX_LABEL_BYTES
+from anchorkit.models.architectures import architecture_of_format_1
+from anchorkit.models.detector import Detector
 from anchorkit.recipes.file import recipe_from_document, recipe_to_yaml
 from anchorkit.recipes.recipe import Recipe
-from anchorkit.models.architectures import architecture_of_format_1
 from anchorkit.runs.fingerprint import Listing
-from anchorkit.models.detector import Detector
 from anchorkit.settings import Settings
 
 FORMAT_VERSION = 3

@@ -1,0 +1,1 @@
+"""The run folder: its files, their format versions, and the fingerprint of its data."""
