@@ -39,3 +39,15 @@ def small_recipe(name, **keywords):
     """Return a preset for a 48 × 64 picture."""
     recipe = ak.preset(name, num_classes=2, image_size=(48, 64), **keywords)
     return recipe.replace(max_detections=50, training_max_proposals=20) if recipe.box_head else recipe
+
+
+def register_micro_backbone():
+    """Give timm a ResNet of eight channels, whose checkpoints are small enough to commit. Return its name."""
+    import timm
+
+    def micro_resnet(pretrained=False, **keywords):
+        return timm.create_model("test_resnet", channels=(8, 8, 8, 8), stem_width=8, **keywords)
+
+    if not timm.is_model("micro_resnet"):
+        timm.models.register_model(micro_resnet)
+    return "micro_resnet"
