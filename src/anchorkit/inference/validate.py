@@ -10,11 +10,13 @@ from numpy.typing import NDArray
 from PIL import Image
 from torch import Tensor
 
+from anchorkit.analysis.audit.ceiling import roomy_cap
 from anchorkit.analysis.evaluation.detected import Detected
 from anchorkit.analysis.evaluation.matching import Detections, match
 from anchorkit.analysis.evaluation.precision import coco_metrics
 from anchorkit.data import Dataset
 from anchorkit.data.class_names import listed, same_classes
+from anchorkit.detections import Detections as Columns
 from anchorkit.errors import AnchorkitError
 from anchorkit.inference.detect import detect_in_images, with_limits
 from anchorkit.models.detector import Detector
@@ -139,3 +141,37 @@ def _as_rows(
         own,
     )
     return np.column_stack(columns)[own >= 0]
+
+
+def detection_cap(dataset: Dataset, at_least: int | None = None) -> int:
+    """Return the default limit on detections per image: one that holds the dataset's most crowded image."""
+    usual = at_least or 100
+    most = int(np.diff(dataset.offsets).max(initial=0))
+    return usual if most <= usual else roomy_cap(most)
+
+
+def detect_for_validation(
+    detector: Detector, dataset: Dataset, indices: Sequence[int], cap: int, dtype: torch.dtype
+) -> tuple[Columns, dict[int, str]]:
+    """Return the detections in these images as AP is measured, and why any image is unreadable."""
+    labels = np.arange(detector.recipe.num_classes)
+    recipe = scoring_recipe(detector.recipe, cap)
+    [rows], unreadable = detect_in_dataset(detector, [recipe], dataset, indices, labels, dtype)
+    return Columns(*as_detected(dataset, rows, labels, cap).detections), unreadable
+
+
+def validation_metrics(
+    dataset: Dataset, detections: Columns, unreadable: Mapping[int, str], cap: int
+) -> dict[str, Any]:
+    """Return COCO's metrics over the readable images."""
+    corners = detections.boxes
+    rows = np.column_stack(
+        [
+            detections.images,
+            corners[:, :2],
+            corners[:, 2:] - corners[:, :2],
+            detections.scores,
+            detections.labels,
+        ]
+    )
+    return average_precision(dataset, rows, np.arange(len(dataset.class_names)), unreadable, cap)
