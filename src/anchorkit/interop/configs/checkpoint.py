@@ -9,6 +9,7 @@ from typing import Any
 from anchorkit.errors import AnchorkitError
 from anchorkit.interop.configs.pickled import Record, head_of
 from anchorkit.interop.configs.ultralytics import read as ultralytics
+from anchorkit.interop.configs.ultralytics.safety import check_config
 from anchorkit.interop.configs.yolov5 import read as yolov5
 from anchorkit.recipes.recipe import Recipe
 
@@ -19,8 +20,9 @@ def reading(path: Path) -> Iterator[None]:
     try:
         yield
     except AnchorkitError as error:
-        raise AnchorkitError(f"{path}: {str(error).rstrip('.')}.") from None
-    except (TypeError, ValueError, AttributeError, LookupError, RuntimeError) as error:
+        message = str(error).removeprefix(f"{path}: ").rstrip(".")
+        raise AnchorkitError(f"{path}: {message}.") from None
+    except (TypeError, ValueError, AttributeError, LookupError, RuntimeError, StopIteration) as error:
         cause = str(error).partition("\n")[0][:120]
         raise AnchorkitError(f"{path}: is not laid out as YOLO's checkpoints are ({cause}).") from None
 
@@ -37,6 +39,7 @@ def to_recipe(model: Record, settings: dict[str, Any], path: Path) -> Recipe:
             warnings.warn(f"{path}: {yolov5.OTA_NOTE}", stacklevel=3)
     else:
         ultralytics.check_head(head.kind)
+        check_config(model.get("yaml", {}), {})
         recipe = ultralytics.with_points(strides, head["reg_max"], "one2one_cv2" in head.children)
 
     size = settings.get("imgsz") or settings.get("img_size")

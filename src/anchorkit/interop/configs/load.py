@@ -16,7 +16,7 @@ from anchorkit.interop.configs.detectron2 import read as detectron2
 from anchorkit.interop.configs.layers import in_lower_case, read_layers
 from anchorkit.interop.configs.mmdet import read as mmdet
 from anchorkit.interop.configs.mmdet.python_config import read_python_config
-from anchorkit.interop.configs.pickled import is_checkpoint, read_checkpoint
+from anchorkit.interop.configs.pickled import checkpoint_in, is_checkpoint, read_checkpoint
 from anchorkit.interop.configs.section import Section
 from anchorkit.interop.configs.ultralytics import read as ultralytics
 from anchorkit.interop.configs.yolov5 import autoanchor
@@ -47,6 +47,7 @@ def load_recipe(source: str | os.PathLike[str] | Recipe) -> Recipe:
     path = Path(source)
     if os.path.isfile(path / "run.json"):  # noqa: PTH113
         path /= "recipe.yaml"
+    path = checkpoint_in(path) or path
     if not os.path.isfile(path):  # noqa: PTH113 - Path.is_file raises on a name that is too long.
         raise AnchorkitError(
             f"{str(source)!r} is neither a preset nor a file. {suggest(str(source), presets())}"

@@ -1,11 +1,14 @@
-"""YOLOv5's and Ultralytics' .pt files, which are pickled models, read without running any of their code.
+"""Reads YOLOv5's and Ultralytics' .pt files, which are pickled models, without running any of their code.
 
-PyTorch's restricted unpickler reads them. Every class that they name is replaced by an inert record.
+PyTorch's restricted unpickler reads them, with an inert record in place of every class that they name.
 """
 
+import os
 import pickle
 import warnings
 import zipfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -18,25 +21,36 @@ from anchorkit.limits import MAX_WEIGHTS_BYTES
 # What those trainers put in a checkpoint. Any other name is refused, though a record of it would do no harm.
 _EXPECTED = (
     *("models.", "utils.", "yolov5.", "ultralytics.", "torch.nn.modules.", "torch.nn.functional."),
+    *("torchvision.models.", "torchvision.ops.", "torchvision.transforms."),
     *("numpy.", "pathlib.", "argparse.Namespace", "types.SimpleNamespace", "builtins.getattr"),
     *("builtins.slice", "builtins.range", "__builtin__.getattr"),
 )
 
 
 class Record:
-    """What was pickled of one object: its class's name, and its attributes."""
+    """Holds what was pickled of one object.
 
+    Attributes:
+        origin: the full name of its class, or of the function that would have made it.
+        kind: the last part of that name.
+        arguments: what that class or function would have been called with.
+    """
+
+    origin: ClassVar[str]
     kind: ClassVar[str]
+    arguments: tuple[Any, ...]
 
-    def __new__(cls, *_: Any, **__: Any) -> "Record":
-        return super().__new__(cls)
+    def __new__(cls, *arguments: Any, **_: Any) -> "Record":
+        record = super().__new__(cls)
+        record.arguments = arguments
+        return record
 
     def __setstate__(self, state: Any) -> None:
         self.state = state
 
     def get(self, name: str, default: Any = None) -> Any:
         """Return an attribute, which for a module may be a child, a parameter or a buffer."""
-        own = self._table()
+        own = self.attributes
         for table in (own, *(own.get(key) for key in ("_modules", "_parameters", "_buffers"))):
             if isinstance(table, dict) and name in table:
                 return table[name]
@@ -51,7 +65,8 @@ class Record:
     def children(self) -> dict[str, "Record"]:
         return {name: child for name, child in self.get("_modules", {}).items() if isinstance(child, Record)}
 
-    def _table(self) -> dict[str, Any]:
+    @property
+    def attributes(self) -> dict[str, Any]:
         state = vars(self).get("state")
         return state if isinstance(state, dict) else {}
 
@@ -60,39 +75,85 @@ def is_checkpoint(path: Path) -> bool:
     return path.suffix.lower() in (".pt", ".pth")
 
 
+def checkpoint_in(folder: Path) -> Path | None:
+    """Return the best checkpoint of an Ultralytics or YOLOv5 run folder, or else its last one, or None."""
+    places = [folder / "weights", folder] if folder.name == "weights" else [folder / "weights"]
+    files = (place / name for place in places for name in ("best.pt", "last.pt"))
+    return next(filter(os.path.isfile, files), None)
+
+
+def pickled_names(path: Path) -> list[str]:
+    """Return the full names of the classes and functions that a checkpoint needs, besides tensors'."""
+    with _unpickling(path):
+        return sorted(torch.serialization.get_unsafe_globals_in_checkpoint(path))
+
+
+def read_content(path: Path) -> dict[str, Any]:
+    """Return everything that a checkpoint holds, with a `Record` for each object."""
+    with _unpickling(path), zipfile.ZipFile(path) as archive:
+        if sum(entry.file_size for entry in archive.infolist()) > MAX_WEIGHTS_BYTES:
+            raise AnchorkitError(f"{path}: is past the limit of {MAX_WEIGHTS_BYTES // 2**30} GiB.")
+        # torch.load does not look at the checksums, and torch.save can be told to leave them out.
+        if any(entry.CRC for entry in archive.infolist()) and (damaged := archive.testzip()):
+            raise AnchorkitError(f"{path}: is damaged ({damaged!r:.80} fails its checksum). Copy it again.")
+    names = pickled_names(path)
+    if foreign := [name for name in names if not name.startswith(_EXPECTED)]:
+        raise needs_code(path, foreign[0])
+    records = [
+        (type("Record", (Record,), {"origin": name, "kind": name.rpartition(".")[2]}), name) for name in names
+    ]
+    with _unpickling(path), warnings.catch_warnings(action="ignore"):
+        torch.serialization.add_safe_globals(list(records))
+        content = torch.load(path, map_location="cpu", weights_only=True)
+    return content if isinstance(content, dict) else {"model": content}
+
+
 def read_checkpoint(path: Path) -> tuple[Record, dict[str, Any]]:
-    """Return the model, averaged if the file has that, and the settings that it was trained with."""
+    """Return the model, or its moving average if the file has one, and the arguments of its training."""
+    content = read_content(path)
+    settings = content.get("train_args") or content.get("opt")
+    return model_of(content, path), settings if isinstance(settings, dict) else {}
+
+
+def model_of(content: dict[str, Any], path: Path) -> Record:
+    """Return the model that its trainer would load: the moving average, if the checkpoint has one."""
+    model = content.get("model") if content.get("ema") is None else content["ema"]
+    if not isinstance(model, Record) or not isinstance(model.get("model"), Record):
+        raise AnchorkitError(
+            f"{path}: holds no YOLOv5 or Ultralytics model. If it is a state dict, load it into its model "
+            "and pass that to anchorkit.load_model."
+        )
+    return model
+
+
+def needs_code(path: Path, name: str) -> AnchorkitError:
+    """Return the error for a checkpoint that names a class or function which is not known to be harmless."""
+    return AnchorkitError(
+        f"{path}: needs {name!r:.80} to load, and anchorkit runs no code from a file. If you trust it, load "
+        "it yourself and pass the model to anchorkit.load_model."
+    )
+
+
+@contextmanager
+def _unpickling(path: Path) -> Iterator[None]:
+    """Set aside the classes that others have told PyTorch to trust, and explain a failure to read."""
+    trusted = torch.serialization.get_safe_globals()
+    torch.serialization.clear_safe_globals()
     try:
-        with zipfile.ZipFile(path) as archive:
-            if sum(entry.file_size for entry in archive.infolist()) > MAX_WEIGHTS_BYTES:
-                raise AnchorkitError(f"{path}: is past the limit of {MAX_WEIGHTS_BYTES // 2**30} GiB.")
-        names = torch.serialization.get_unsafe_globals_in_checkpoint(path)
-        if foreign := sorted(name for name in names if not name.startswith(_EXPECTED)):
-            raise AnchorkitError(
-                f"{path}: needs {foreign[0]!r:.80} to load, and anchorkit runs no code from a file. If you "
-                "trust it, load it yourself and pass the model to anchorkit.load_model."
-            )
-        records = [(type("Record", (Record,), {"kind": name.rpartition(".")[2]}), name) for name in names]
-        with torch.serialization.safe_globals(list(records)), warnings.catch_warnings(action="ignore"):
-            content = torch.load(path, map_location="cpu", weights_only=True)
+        yield
     except AnchorkitError:
         raise
     except pickle.UnpicklingError:
         raise AnchorkitError(
             f"{path}: cannot be read without running its code, which anchorkit never does."
         ) from None
+    except OSError as error:
+        raise AnchorkitError(f"{path}: cannot be read ({error.strerror}). Check the file.") from None
     except Exception:  # A damaged archive or pickle can raise nearly anything.
         raise AnchorkitError(f"{path}: is cut short, or is no PyTorch checkpoint. Copy it again.") from None
-
-    content = content if isinstance(content, dict) else {"model": content}
-    model = content.get("ema") or content.get("model")
-    if not isinstance(model, Record) or not isinstance(model.get("model"), Record):
-        raise AnchorkitError(
-            f"{path}: holds no YOLOv5 or Ultralytics model. If it is a state dict, load it into its model "
-            "and pass that to anchorkit.load_model."
-        )
-    settings = content.get("train_args") or content.get("opt")
-    return model, settings if isinstance(settings, dict) else {}
+    finally:
+        torch.serialization.clear_safe_globals()
+        torch.serialization.add_safe_globals(trusted)
 
 
 def head_of(model: Record) -> Record:
