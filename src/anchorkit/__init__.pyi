@@ -52,6 +52,7 @@ from .geometry.resize import Stretch as Stretch
 from .inference.evaluate import evaluate as evaluate
 from .inference.load import load_model as load_model
 from .inference.load import load_run as load_run
+from .inference.model import Model as Model
 from .inference.model import Run as Run
 from .interop.configs import export_config as export_config
 from .interop.configs import load_recipe as load_recipe

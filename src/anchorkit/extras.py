@@ -1,15 +1,18 @@
-"""The check for the `train` extra. Its packages are imported where they are used, after this check."""
+"""Checks that the `train` extra is installed. Its packages are imported only after this check."""
 
 from importlib.util import find_spec
 
 from anchorkit.errors import AnchorkitError
 
-_PACKAGES = ("timm", "safetensors")
-
 
 def require_extra(*others: str) -> None:
-    """Say what to install, if a package of the extra or one of `others` is absent."""
-    if missing := [name for name in (*_PACKAGES, *others) if find_spec(name) is None]:
+    """Say what to install if anchorkit's own networks cannot be built, or one of `others` is absent."""
+    require_packages("timm", "safetensors", *others)
+
+
+def require_packages(*names: str) -> None:
+    """Say what to install if one of these packages of the extra is absent."""
+    if missing := [name for name in names if find_spec(name) is None]:
         raise AnchorkitError(
             f"This needs the train extra ({', '.join(missing)} not found). "
             'In anchorkit\'s source folder, run: pip install ".[train]"'

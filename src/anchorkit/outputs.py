@@ -115,19 +115,22 @@ class OutputFolder:
 
     def require_own(self) -> None:
         """Refuse a folder that holds files, unless this command has written to it before."""
-        if not self._written and any(self.path.glob("[!.]*")):
+        # An attempt that was interrupted early may have left empty folders and hidden drafts.
+        if not self._written and any(not entry.is_dir() for entry in self.path.rglob("[!.]*")):
             raise AnchorkitError(
                 f"{self.path}: holds files that {self._command} did not write. Choose a new or empty folder."
             )
 
-    def check(self, name: StrPath, inputs: Iterable[StrPath] = ()) -> None:
-        """Refuse a name, relative to the folder, whose file is an input or is not this command's own."""
-        path = self.path / name
-        _protect(path, inputs)
-        if path.exists() and (Path(name).as_posix(), _digest(path)) not in self._written:
-            raise AnchorkitError(
-                f"{path}: is not the file that {self._command} wrote there. Move it, or write elsewhere."
-            )
+    def check(self, names: Iterable[StrPath], inputs: Iterable[Path] = ()) -> None:
+        """Refuse any name, relative to the folder, whose file is an input or is not this command's own."""
+        sources = {source.resolve() for source in inputs}
+        for name in names:
+            path = self.path / name
+            _protect(path, [path] if path.resolve() in sources else [])
+            if path.exists() and (Path(name).as_posix(), _digest(path)) not in self._written:
+                raise AnchorkitError(
+                    f"{path}: is not the file that {self._command} wrote there. Move it, or write elsewhere."
+                )
 
     def write(self, name: StrPath, data: str | bytes) -> None:
         """Write one file whole, with text as UTF-8. A file that already holds this data is left alone."""
@@ -141,7 +144,7 @@ class OutputFolder:
     @contextmanager
     def open(self, name: StrPath) -> Iterator[BinaryIO]:
         """Yield a file to fill, which appears under `name` once it is whole."""
-        self.check(name)
+        self.check([name])
         with draft_of(self.path / name) as file:
             yield file
             file.flush()

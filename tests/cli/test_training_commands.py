@@ -100,7 +100,7 @@ def test_predict_draws_each_image_and_harms_none(call, tmp_path):
     for _ in range(2):  # The second call must not take the first's pictures for images.
         code, out, err = call("predict", RUN, images, "--out", images / "found")
         assert (code, "3 pictures" in out, "broken.jpg: cannot be opened" in err) == (0, True, True)
-    assert {file.name for file in (images / "found").iterdir()} == {
+    assert {file.name for file in (images / "found").glob("[!.]*")} == {
         "1.JPG",
         "1.png.jpg",
         "2.png.jpg",

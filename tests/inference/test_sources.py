@@ -2,7 +2,6 @@
 
 import json
 import sys
-from fractions import Fraction
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -56,9 +55,9 @@ def test_the_input_size_and_the_nms_threshold(run, shapes):
 
 
 def test_a_video_is_detected_frame_by_frame_and_drawn(run, shapes, tmp_path):
-    with video.writing(tmp_path / "clip.mp4", Fraction(5)) as add:
+    with video.writing(tmp_path / "clip.mp4") as add:
         for number in (1, 2, 3):
-            add(Image.open(shapes.with_name(f"{number}.png")))
+            add(video.Frame(Image.open(shapes.with_name(f"{number}.png")), number / 5))
     found = run.predict(tmp_path / "clip.mp4")
     assert [one["frame"] for one in found] == [0, 1, 2] and found[2].draw().size == (640, 480)
     still = run.predict(shapes.with_name("3.png"))[0]

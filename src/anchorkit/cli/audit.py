@@ -17,7 +17,7 @@ from anchorkit.cli.options import (
     check_outputs,
     open_recipe,
 )
-from anchorkit.files import write_atomically
+from anchorkit.outputs import write_output
 
 
 def audit(
@@ -67,12 +67,12 @@ def audit(
     if boxes:
         from anchorkit.report.audit.boxes import boxes_csv
 
-        write_atomically(boxes, boxes_csv(audits))
+        write_output(boxes, boxes_csv(audits))
         say(f"Wrote {boxes}")
     if report:
         from anchorkit.report.audit.page import audit_page
 
-        write_atomically(report, audit_page(audits, name))
+        write_output(report, audit_page(audits, name))
         say(f"Wrote {report}")
     if as_json:
         results = [one.to_dict() for one in audits]

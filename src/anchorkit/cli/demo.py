@@ -5,6 +5,7 @@ from pathlib import Path
 from anchorkit.cli.console import progress_bar
 from anchorkit.cli.fit import deliver
 from anchorkit.cli.options import check_outputs
+from anchorkit.outputs import OutputFolder
 from anchorkit.text import printable
 
 _NAME = "synthetic-harbour"
@@ -16,7 +17,8 @@ def demo(*, out: Path = Path("anchorkit-demo")) -> None:
     Args:
         out: The folder for the dataset, the fitted recipe and the report.
     """
-    recipe, report = out / "fitted.yaml", out / "report.html"
+    recipe = out / "fitted.yaml"
+    report = out / "report.html"
     check_outputs([recipe, report], [])
     with progress_bar() as progress:
         progress("Drawing a synthetic dataset", 0, 0)
@@ -26,7 +28,7 @@ def demo(*, out: Path = Path("anchorkit-demo")) -> None:
         from anchorkit.report.blocks import print_blocks
         from anchorkit.tuning.fit import fit
 
-        audited = audit(write_harbour(out / _NAME), progress=progress)
+        audited = audit(write_harbour(OutputFolder(out, "demo"), _NAME), progress=progress)
         fitted = fit(audited.dataset, audited.recipe, held_out=0.5, progress=progress)
 
     print(f"This dataset is synthetic: the demo drew it into {printable(out / _NAME)}.\n")

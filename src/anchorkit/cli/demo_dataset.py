@@ -1,4 +1,4 @@
-"""The demo's synthetic dataset: a harbour from above, with objects that stock anchors serve badly."""
+"""The demo's synthetic dataset: a harbour from above, with objects that the default anchors fit badly."""
 
 import io
 import json
@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from PIL import Image, ImageDraw
 
-from anchorkit.files import write_atomically
+from anchorkit.outputs import OutputFolder
 
 _IMAGES, _HEIGHT, _WIDTH = 160, 600, 900
 _Box = tuple[float, float, float, float]
@@ -18,7 +18,7 @@ class _Kind(NamedTuple):
     name: str
     per_image: float
     length: float  # the median, in pixels
-    slimness: float  # length over beam
+    slimness: float  # length over width
     colour: str
 
 
@@ -32,14 +32,15 @@ _KINDS = (
 )
 
 
-def write_harbour(folder: Path) -> Path:
-    """Write the pictures and a COCO file into `folder`, the same on every run, and return the file's path."""
+def write_harbour(output: OutputFolder, subfolder: str) -> Path:
+    """Write the pictures and a COCO file into a subfolder, the same each time. Return the file's path."""
     random = np.random.default_rng(0)
     images: list[dict[str, Any]] = []
     annotations: list[dict[str, Any]] = []
     for image in range(1, _IMAGES + 1):
-        objects, name = _lay_out(random), f"images/{image:03}.jpg"
-        write_atomically(folder / name, _picture(objects, random))
+        objects = _lay_out(random)
+        name = f"images/{image:03}.jpg"
+        output.write(Path(subfolder, name), _picture(objects, random))
         images.append({"id": image, "file_name": name, "height": _HEIGHT, "width": _WIDTH})
         for kind, (x1, y1, x2, y2) in objects:
             ids = {"id": len(annotations) + 1, "image_id": image, "category_id": _KINDS.index(kind) + 1}
@@ -50,8 +51,8 @@ def write_harbour(folder: Path) -> Path:
         "images": images,
         "annotations": annotations,
     }
-    write_atomically(folder / "annotations.json", json.dumps(document))
-    return folder / "annotations.json"
+    output.write(Path(subfolder, "annotations.json"), json.dumps(document))
+    return output.path / subfolder / "annotations.json"
 
 
 def _lay_out(random: np.random.Generator) -> list[tuple[_Kind, _Box]]:
@@ -61,12 +62,12 @@ def _lay_out(random: np.random.Generator) -> list[tuple[_Kind, _Box]]:
             length = kind.length * random.lognormal(0, 0.22)
             sides = random.permutation([length, length / kind.slimness * random.lognormal(0, 0.1)])
             centre = random.uniform((0, 0), (_WIDTH, _HEIGHT))
-            if objects and kind.length < 30 and random.random() < 0.8:  # Small things keep company.
+            if objects and kind.length < 30 and random.random() < 0.8:  # Small objects come in clusters.
                 x1, y1, x2, y2 = objects[-random.integers(1, min(len(objects), 3) + 1)][1]
                 centre = np.array([x2 + 1 + sides[0] / 2, random.uniform(y1, y2)])
             x1, y1, x2, y2 = np.concatenate([centre - sides / 2, centre + sides / 2]).round().tolist()
-            afloat = x1 >= 0 and y1 >= 0 and x2 <= _WIDTH and y2 <= _HEIGHT
-            if afloat and all(x2 <= a or y2 <= b or x1 >= c or y1 >= d for _, (a, b, c, d) in objects):
+            inside = x1 >= 0 and y1 >= 0 and x2 <= _WIDTH and y2 <= _HEIGHT
+            if inside and all(x2 <= a or y2 <= b or x1 >= c or y1 >= d for _, (a, b, c, d) in objects):
                 objects.append((kind, (x1, y1, x2, y2)))
     return objects
 

@@ -1,4 +1,4 @@
-"""The arguments that several commands share. Nothing here loads torch until a command runs."""
+"""Defines the arguments that several commands share. Nothing here loads torch until a command runs."""
 
 import re
 import warnings
@@ -15,10 +15,10 @@ from anchorkit.files import StrPath
 
 if TYPE_CHECKING:
     from anchorkit.data import Dataset
-    from anchorkit.inference.model import Run
+    from anchorkit.inference.model import Model
     from anchorkit.recipes.recipe import Recipe
 
-RECIPE_HELP = "A preset's name, a recipe file, a framework's config, a run folder or a YOLO .pt."
+RECIPE_HELP = "A preset's name, a recipe file, a framework's config, a YOLO .pt or a run folder."
 
 Data = Annotated[
     Path, Parameter(help="A file or folder of annotations, such as COCO, Pascal VOC, YOLO or CSV.")
@@ -83,7 +83,11 @@ class DataOptions:
 AS_FOUND = DataOptions()
 
 ModelArgument = Annotated[
-    Path, Parameter(help="The folder that train wrote, darknet's .weights, or a YOLOv5 .pt.")
+    Path,
+    Parameter(
+        help="An Ultralytics .pt or run folder, the folder that train wrote, a YOLOv5 .pt, "
+        "darknet's .weights, or an .onnx that anchorkit exported."
+    ),
 ]
 Device = Annotated[
     str | None, Parameter(help="cpu, or a GPU such as cuda:1. By default a GPU if there is one.")
@@ -97,14 +101,14 @@ Devices = Annotated[
 ]
 NmsThreshold = Annotated[
     float | None,
-    Parameter(help="NMS drops a box that overlaps a better one by more. By default the recipe's."),
+    Parameter(help="The IoU threshold of NMS. By default the model's."),
 ]
 
 
 @Parameter(name="*", group=Group("Reading darknet's weights", sort_key=2))
 @dataclass(frozen=True, kw_only=True)
 class ModelOptions:
-    """What lies beside a model.
+    """The files that go with darknet's weights.
 
     Attributes:
         config: The cfg, if it does not lie beside the weights.
@@ -114,10 +118,8 @@ class ModelOptions:
     config: Path | None = None
     names: Path | None = None
 
-    def open(self, path: Path, device: str | None) -> "Run":
-        from anchorkit.extras import require_extra
-
-        require_extra()
+    def open(self, path: Path, device: str | None) -> "Model":
+        """Load the model onto the device."""
         from anchorkit.inference.load import load_model
 
         return load_model(path, config=self.config, names=self.names, device=device)

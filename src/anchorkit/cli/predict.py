@@ -23,9 +23,7 @@ from anchorkit.errors import AnchorkitError
 from anchorkit.text import counted, printable
 
 if TYPE_CHECKING:
-    from anchorkit.data import Dataset
-
-_ANNOTATIONS = ".json", ".gz", ".jsonl", ".odgt", ".xml", ".yaml", ".yml", ".data", ".txt", ".csv", ".tsv"
+    from anchorkit.inference.write import PredictInputs
 
 
 def predict(
@@ -44,55 +42,60 @@ def predict(
     image_folder: Path | None = None,
     model: ModelOptions = BESIDE_IT,
 ) -> None:
-    """Detect in images or a video, and write drawn copies and COCO results.
+    """Detect objects in images or videos, and write drawn copies and COCO results.
 
     Args:
         images: An image, a video, a folder, a quoted glob, or a dataset, whose ids the results then take.
         out: The folder for the pictures and results.json.
-        score_threshold: Detections must score above this. By default the recipe's.
-        draw_above: The pictures show only those that score this or more.
-        max_detections: The most that an image gives. By default the recipe's.
-        split: Take only this split of a dataset.
-        image_folder: A dataset's images, if they are not near its annotations.
+        score_threshold: Keep detections whose confidence is above this. By default the model's.
+        draw_above: Draw only the detections whose confidence is at least this.
+        max_detections: The maximum number of detections per image. By default the model's.
+        split: Use only this split of a dataset.
+        image_folder: The folder of a dataset's images, if they are not near its annotations.
     """
-    size, opened = parse_size(image_size), model.open(run, device)
-    from anchorkit.inference.detect import for_inference
+    size = parse_size(image_size)
+    loaded = model.open(run, device)
+    from anchorkit.inference.detect import DetectOptions
     from anchorkit.inference.write import RESULTS_NAME, write_results
 
-    recipe = for_inference(opened.recipe, score_threshold, max_detections, size, nms_threshold)
-    files, root, dataset = _inputs(images, DataOptions(split=split, images=image_folder))
+    options = DetectOptions(score_threshold, max_detections, size, nms_threshold)
+    inputs = _inputs(images, DataOptions(split=split, images=image_folder))
     with progress_bar() as progress:
-        written = write_results(opened, recipe, files, root, dataset, out, draw_above, progress)
+        written = write_results(loaded, options, inputs, out, draw_above, progress)
 
     kinds = {"picture": written.pictures, "video": written.videos}
     drawn = " and ".join(counted(count, kind) for kind, count in kinds.items() if count)
     print(
-        printable(f"Wrote {drawn}, and {counted(len(written.results), 'detection')} in {out / RESULTS_NAME}.")
+        printable(f"Wrote {drawn}, and {counted(written.detections, 'detection')} in {out / RESULTS_NAME}.")
     )
     if not written.best_score:
         say("Nothing was drawn: the model sees no object here. Check its classes and --image-size.")
-    elif not written.results:
-        lower = "--score-threshold" + " and --draw-above" * (written.best_score < draw_above)
-        say(f"Nothing was drawn: the first images' best score is {written.best_score:.3f}. Lower {lower}.")
+    elif not written.detections:
+        flags = (
+            "--score-threshold and --draw-above" if written.best_score < draw_above else "--score-threshold"
+        )
+        say(f"Nothing was drawn: the first images' best score is {written.best_score:.3f}. Lower {flags}.")
     elif written.best_score < draw_above:
         say(f"Nothing was drawn: the best score is {written.best_score:.3f}. Lower --draw-above.")
 
 
-def _inputs(path: Path, reading: DataOptions) -> tuple[list[Path], Path | None, "Dataset | None"]:
-    """Return the files, the folder that their names start from if it was given, and any dataset."""
+def _inputs(path: Path, reading: DataOptions) -> "PredictInputs":
+    from anchorkit.data import ANNOTATION_SUFFIXES
     from anchorkit.inference.sources import files_at
+    from anchorkit.inference.write import PredictInputs
 
-    if reading != AS_FOUND or (path.is_file() and path.suffix.lower() in _ANNOTATIONS):
+    if reading != AS_FOUND or (path.is_file() and path.suffix.lower() in ANNOTATION_SUFFIXES):
         dataset = reading.read(path)
-        if not (files := [file for file in dataset.image_paths if file]):
+        files = [file for file in dataset.image_paths if file]
+        if not files:
             raise AnchorkitError(f"{path}: none of its images was found. Give --image-folder.")
         if absent := len(dataset) - len(files):
-            warnings.warn(f"{counted(absent, 'image')} of the dataset not found.", stacklevel=2)
-        return list(dict.fromkeys(files)), None, dataset
+            warnings.warn(f"Skipping {counted(absent, 'image')} that could not be found.", stacklevel=2)
+        return PredictInputs(list(dict.fromkeys(files)), dataset=dataset)
     files = files_at(path)
     if not path.is_dir():
-        return files, None, None
-    if any(path.rglob("*.json*")):  # Only COCO's files have ids, and most folders are no dataset at all.
-        with suppress(AnchorkitError), warnings.catch_warnings(action="ignore"):
-            return files, path, DataOptions(format="coco").read(path)
-    return files, path, None
+        return PredictInputs(files)
+    # Labels in the folder supply ids and stated sizes. Most folders have none, which is no fault.
+    with suppress(AnchorkitError), warnings.catch_warnings(action="ignore"):
+        return PredictInputs(files, path, reading.read(path))
+    return PredictInputs(files, path)

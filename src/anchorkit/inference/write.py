@@ -1,169 +1,220 @@
-"""What `anchorkit predict` writes: a drawn copy of each image and video, and COCO results."""
+"""Writes the output of `anchorkit predict`: a drawn copy of each image and video, and COCO results."""
 
+import dataclasses
 import json
 import os
 import warnings
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from PIL import Image
 
 from anchorkit.data import Dataset
-from anchorkit.data.class_names import listed
 from anchorkit.errors import AnchorkitError
-from anchorkit.files import check_output, write_atomically
 from anchorkit.inference import drawing, video
-from anchorkit.inference.detect import with_limits
-from anchorkit.inference.detections import Found
-from anchorkit.inference.model import Run, detect_in
+from anchorkit.inference.coco_ids import coco_ids
+from anchorkit.inference.detect import DetectOptions
+from anchorkit.inference.detections import ImageDetections
+from anchorkit.inference.model import Model, predict_each
 from anchorkit.inference.sources import Origin, pictures
-from anchorkit.inference.validate import dataset_labels
+from anchorkit.outputs import OutputFolder
+from anchorkit.preprocess import open_dataset_image, to_rgb
 from anchorkit.progress import Progress
-from anchorkit.recipes.recipe import Recipe
 
 RESULTS_NAME = "results.json"
-_SEARCHED_FOR_BEST, _FAINTEST = 8, 1e-3
+# When nothing is detected, this many images are tried again at this confidence, to say how near they came.
+_RETRIED_IMAGES = 8
+_LOWEST_CONFIDENCE = 1e-3
 
 
-@dataclass
-class Written:
-    """`best_score` is of any detection or, if there is none, of any candidate in the first images."""
+class PredictInputs(NamedTuple):
+    """The images and videos to detect in.
 
-    pictures: int = 0
-    videos: int = 0
-    best_score: float = 0.0
-    results: list[dict[str, Any]] = field(default_factory=list)
+    Attributes:
+        root: the folder that their names are relative to. By default the nearest one that holds them all.
+        dataset: gives its ids and its stated image sizes to the files that belong to it.
+    """
+
+    files: list[Path]
+    root: Path | None = None
+    dataset: Dataset | None = None
+
+
+class Written(NamedTuple):
+    """What was written. With no detections, `best_score` is that of any candidate in the first images."""
+
+    pictures: int
+    videos: int
+    detections: int
+    best_score: float
 
 
 def write_results(
-    run: Run,
-    recipe: Recipe,
-    files: list[Path],
-    root: Path | None,
-    dataset: Dataset | None,
+    model: Model,
+    options: DetectOptions,
+    inputs: PredictInputs,
     out: Path,
     draw_above: float,
     progress: Progress,
 ) -> Written:
-    """Detect in images and videos under `recipe`. Those of `dataset` get its ids.
+    """Detect in every file, and write the drawn copies and the results into the folder `out`.
 
-    Args:
-        root: the folder that names are relative to. By default the nearest that holds all the files.
+    An unreadable file is skipped with a warning, unless all are unreadable.
     """
-    root = root or Path(os.path.commonpath([file.absolute().parent for file in files]))
-    files = _apart_from(out, root, files)
-    names = {file: file.absolute().relative_to(root.absolute()) for file in files}
-    image_ids, category_ids = _ids(run, names, dataset)
-    written, problems = Written(), []
+    return _Writer(model, options, inputs, out, draw_above).write(progress)
 
-    def opened() -> Iterator[tuple[Origin, Image.Image]]:
-        for done, file in enumerate(files):
-            progress("Detecting", done, len(files))
-            try:
-                yield from () if video.is_video(file) else pictures(file)
-            except AnchorkitError as error:
-                problems.append(error)
 
-    def recorded(found: Found, image: Image.Image) -> Image.Image:
-        written.best_score = max([written.best_score, *found["scores"][:1].tolist()])
-        written.results += _as_coco(found, image_ids[found["path"]], names[found["path"]], category_ids)
-        return drawing.draw(image, found, run.class_names, draw_above)
+class _Writer:
+    def __init__(
+        self, model: Model, options: DetectOptions, inputs: PredictInputs, out: Path, draw_above: float
+    ) -> None:
+        self.model = model
+        self.options = options
+        self.dataset = inputs.dataset
+        self.draw_above = draw_above
+        self.folder = OutputFolder(out, "predict")
+        self.names = _relative_names(inputs, out)
+        self.drawn_names = _drawn_names(self.names)
+        self.folder.require_own()
+        self.folder.check([RESULTS_NAME, *self.drawn_names.values()], self.names)
+        self.indices = _dataset_indices(self.names, inputs.dataset)
+        self.ids = coco_ids(model, self.names, inputs.dataset, self.indices)
+        self.results: list[dict[str, Any]] = []
+        self.best_score = 0.0
+        self.problems: dict[Path, AnchorkitError] = {}
 
-    for found, image in detect_in(run, recipe, opened()):
-        name = names[found["path"]]
-        own_name = name if name.suffix.lower() in (".jpg", ".jpeg") else f"{name}.jpg"
-        write_atomically(out / own_name, drawing.as_jpeg(recorded(found, image)), inputs=[found["path"]])
-        written.pictures += 1
-    for file in filter(video.is_video, files):
-        progress(f"Detecting in {file.name}", 0, 0)
-        own_name = names[file] if file.suffix.lower() == ".mp4" else f"{names[file]}.mp4"
-        check_output(out / own_name, [file])
-        with video.writing(out / own_name, video.frame_rate(file)) as add:
-            for found, image in detect_in(run, recipe, pictures(file)):
-                add(recorded(found, image))
-        written.videos += 1
+    def write(self, progress: Progress) -> Written:
+        images = [file for file in self.names if not video.is_video(file)]
+        videos = [file for file in self.names if video.is_video(file)]
+        for done, (found, image) in enumerate(predict_each(self.model, self.options, self._opened(images))):
+            progress("Detecting", done, len(images))
+            self.folder.write(self.drawn_names[found["path"]], drawing.as_jpeg(self._record(found, image)))
+        for file in videos:
+            progress(f"Detecting in {file.name}", 0, 0)
+            self._write_video(file)
 
-    if len(problems) == len(files):
-        raise problems[0] if problems else AnchorkitError(f"{root}: holds no images but earlier pictures.")
-    for problem in problems:
-        warnings.warn(f"Skipping an image. {problem}", stacklevel=2)
-    write_atomically(out / RESULTS_NAME, json.dumps(written.results))
-    if not written.best_score:
-        first = islice(opened() if written.pictures else pictures(files[0]), _SEARCHED_FOR_BEST)
-        faint = detect_in(run, with_limits(recipe, _FAINTEST, 1), first)
-        written.best_score = max(
-            (score for found, _ in faint for score in found["scores"].tolist()), default=0.0
+        if len(self.problems) == len(self.names):
+            raise next(iter(self.problems.values()))
+        for problem in self.problems.values():
+            warnings.warn(f"Skipping a file. {problem}", stacklevel=3)
+        self.folder.write(RESULTS_NAME, json.dumps(self.results))
+        images = [file for file in images if file not in self.problems]
+        videos = [file for file in videos if file not in self.problems]
+        best_score = self.best_score or self._best_candidate(
+            self._opened(images) if images else pictures(videos)
         )
-    return written
+        return Written(len(images), len(videos), len(self.results), best_score)
+
+    def _opened(self, images: Iterable[Path]) -> Iterator[tuple[Origin, Image.Image]]:
+        for file in images:
+            try:
+                if self.dataset is not None and file in self.indices:
+                    height, width = self.dataset.image_sizes[self.indices[file]].tolist()
+                    image = open_dataset_image(self.dataset, self.indices[file])
+                    yield Origin(file, stated_size=(height, width)), image
+                else:
+                    yield Origin(file), to_rgb(file)
+            except AnchorkitError as error:
+                self.problems[file] = error
+
+    def _write_video(self, file: Path) -> None:
+        times: deque[float] = deque()
+
+        def opened() -> Iterator[tuple[Origin, Image.Image]]:
+            try:
+                for number, frame in enumerate(video.timed_frames(file)):
+                    times.append(frame.time)
+                    yield Origin(file, number), frame.image
+            except AnchorkitError as error:
+                self.problems[file] = error
+                raise
+
+        earlier_results = len(self.results)
+        try:
+            with self.folder.open(self.drawn_names[file]) as draft, video.writing(Path(draft.name)) as add:
+                for found, image in predict_each(self.model, self.options, opened()):
+                    add(video.Frame(self._record(found, image), times.popleft()))
+        except AnchorkitError:
+            if file not in self.problems:  # The fault is in the model or the output, and not in this video.
+                raise
+            del self.results[earlier_results:]
+
+    def _record(self, found: ImageDetections, image: Image.Image) -> Image.Image:
+        """Add an image's detections to the results, and return the image with them drawn on it."""
+        file = found["path"]
+        source = {"image_id": self.ids.images[file], "file_name": self.names[file].as_posix()}
+        if "frame" in found:
+            source["frame"] = found["frame"]
+        columns = (found[key].tolist() for key in ("boxes", "scores", "labels"))
+        for (x1, y1, x2, y2), score, label in zip(*columns, strict=True):
+            self.best_score = max(self.best_score, score)
+            if (category_id := self.ids.categories[label]) is not None:
+                box = [round(value, 3) for value in (x1, y1, x2 - x1, y2 - y1)]
+                self.results.append(
+                    {**source, "category_id": category_id, "bbox": box, "score": round(score, 5)}
+                )
+        stated_size = None
+        if self.dataset is not None and file in self.indices:
+            stated_size = tuple(self.dataset.image_sizes[self.indices[file]].tolist())
+        return drawing.draw(image, found, self.model.class_names, self.draw_above, stated_size)
+
+    def _best_candidate(self, opened: Iterable[tuple[Origin, Image.Image]]) -> float:
+        if self.model.built_in.score_threshold is not None:
+            return 0.0
+        options = dataclasses.replace(self.options, score_threshold=_LOWEST_CONFIDENCE, max_detections=1)
+        retried = predict_each(self.model, options, islice(opened, _RETRIED_IMAGES))
+        return max((score for found, _ in retried for score in found["scores"].tolist()), default=0.0)
 
 
-def _apart_from(out: Path, root: Path, files: list[Path]) -> list[Path]:
-    """Refuse a folder whose files the pictures could replace, and leave an earlier call's pictures out."""
-    if out.resolve() == root.resolve():
+def _relative_names(inputs: PredictInputs, out: Path) -> dict[Path, Path]:
+    """Return each file's name under the root, leaving out the pictures that an earlier call drew."""
+    files = inputs.files
+    root = (inputs.root or _common_folder(files)).resolve()
+    if out.resolve() == root:
         raise AnchorkitError(
             f"{out}: holds the images, which the pictures would replace. Choose another --out."
         )
-    check_output(out / RESULTS_NAME)
-    if not (out / RESULTS_NAME).exists() and any(out.glob("[!.]*")):
-        raise AnchorkitError(
-            f"{out}: holds other files, which the pictures could replace. Choose another --out."
-        )
-    is_inside = root.resolve() in out.resolve().parents
-    return [file for file in files if not (is_inside and out.resolve() in file.resolve().parents)]
+    if root in out.resolve().parents:
+        files = [file for file in files if out.resolve() not in file.resolve().parents]
+    if not files:
+        raise AnchorkitError(f"{root}: holds no images other than those in {out}.")
+    start = inputs.root or _common_folder(files)
+    return {file: Path(os.path.relpath(file, start)) for file in files}
 
 
-def _ids(
-    run: Run, names: dict[Path, Path], dataset: Dataset | None
-) -> tuple[dict[Path, int | str], Sequence[int | None]]:
-    """Return each file's image id, and each class's category id or None."""
-    image_ids = dict(zip(names, _ids_by_name(list(names.values())), strict=True))
-    if dataset is None or all(own is None for own in dataset.image_ids):
-        return image_ids, run.category_ids
-
-    known = {
-        path.resolve(): own for path, own in zip(dataset.image_paths, dataset.image_ids, strict=True) if path
-    }
-    stated = {file: own for file in names if (own := known.get(file.resolve())) is not None}
-    if not stated:
-        return image_ids, run.category_ids
-    if len(set(stated.values())) < len(stated):
-        warnings.warn("The dataset's splits use the same image ids. Choose one with --split.", stacklevel=3)
-    labels = dataset_labels(run.class_names, run.category_ids, dataset)
-    if (labels < 0).all():
-        warnings.warn(
-            "The dataset has none of the model's classes, so category_id is the model's.", stacklevel=3
-        )
-    elif lacking := [name for name, label in zip(run.class_names, labels, strict=True) if label < 0]:
-        warnings.warn(
-            f"The dataset has no id for {listed(lacking)}, so the results leave those out.", stacklevel=3
-        )
-    ids = [dataset.category_ids[label] if label >= 0 else None for label in labels]
-    # Another image's number could be one of the dataset's ids, so it goes by its name.
-    others = {file: name.as_posix() for file, name in names.items()}
-    return others | stated, run.category_ids if (labels < 0).all() else ids
+def _common_folder(files: Iterable[Path]) -> Path:
+    return Path(os.path.commonpath([os.path.normpath(file.absolute().parent) for file in files]))
 
 
-def _ids_by_name(names: Sequence[Path]) -> Sequence[int | str]:
-    """COCO's files are named by their ids. Others go by their stems or, if two share one, by their paths."""
-    numbered = all(name.stem.isdecimal() for name in names)
-    ids: list[int | str] = [int(name.stem) if numbered else name.stem for name in names]
-    return ids if len(set(ids)) == len(ids) else [name.as_posix() for name in names]
+def _drawn_names(names: Mapping[Path, Path]) -> dict[Path, str]:
+    """Return a distinct name for each file's drawn copy, on a disk that ignores letter case too.
+
+    A JPEG or an MP4 keeps its name, and any other file gains the suffix of its copy.
+    """
+
+    def suffixes(name: Path) -> tuple[str, ...]:
+        return (".mp4",) if video.is_video(name) else (".jpg", ".jpeg")
+
+    def needs_suffix(file: Path) -> bool:
+        return file.suffix.lower() not in suffixes(file)
+
+    drawn = {}
+    taken = set()
+    for file in sorted(names, key=needs_suffix):
+        suffix = suffixes(file)[0]
+        name = names[file].as_posix() + (suffix if needs_suffix(file) else "")
+        while name.casefold() in taken:
+            name += suffix
+        taken.add(name.casefold())
+        drawn[file] = name
+    return drawn
 
 
-def _as_coco(
-    found: Found, image_id: int | str, name: Path, category_ids: Sequence[int | None]
-) -> Iterator[dict[str, Any]]:
-    columns = (found[key].tolist() for key in ("boxes", "scores", "labels"))
-    for (x1, y1, x2, y2), score, label in zip(*columns, strict=True):
-        if category_ids[label] is not None:
-            yield {
-                "image_id": image_id,
-                "file_name": name.as_posix(),
-                **({"frame": found["frame"]} if "frame" in found else {}),
-                "category_id": category_ids[label],
-                "bbox": [round(value, 3) for value in (x1, y1, x2 - x1, y2 - y1)],
-                "score": round(score, 5),
-            }
+def _dataset_indices(files: Iterable[Path], dataset: Dataset | None) -> dict[Path, int]:
+    if dataset is None:
+        return {}
+    known = {path.resolve(): index for index, path in enumerate(dataset.image_paths) if path}
+    return {file: known[file.resolve()] for file in files if file.resolve() in known}

@@ -19,8 +19,9 @@ from anchorkit.assign.assigner import MatchRule
 from anchorkit.data import Dataset, Skipped, read_dataset
 from anchorkit.data.dropped import Dropped, dropped_images
 from anchorkit.errors import AnchorkitError
-from anchorkit.files import StrPath, write_atomically
+from anchorkit.files import StrPath
 from anchorkit.geometry.boxes import SIZE_BANDS, SIZE_EDGES
+from anchorkit.outputs import write_output
 from anchorkit.progress import Progress
 from anchorkit.recipes.recipe import Recipe
 
@@ -300,7 +301,7 @@ class Audit:
 
     def save_report(self, path: StrPath) -> None:
         """Write the HTML page that `--report` writes."""
-        write_atomically(path, self._page(), inputs=self.dataset.sources)
+        write_output(path, self._page(), inputs=self.dataset.sources)
 
     def _repr_html_(self) -> str:
         return notebook.framed(self._page())
