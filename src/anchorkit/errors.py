@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 
 class AnchorkitError(ValueError):
-    """Bad input. The message says where, and what to do; the command line prints it as one line."""
+    """Raised for bad input. The message says where the problem is and what to do, in one line."""
 
 
 def suggest(name: object, known: Iterable[str]) -> str:

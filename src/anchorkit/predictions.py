@@ -108,7 +108,8 @@ class Predictions:
                 _paired_maps(*pair, class_major, box_channels) for pair in zip(logits, deltas, strict=True)
             ]
             maps = [pair[0] for pair in pairs]
-            self.logit_maps, self.delta_maps = _views(maps), _views([pair[1] for pair in pairs])
+            self.logit_maps = _views(maps)
+            self.delta_maps = _views([pair[1] for pair in pairs])
             if objectness is not None:
                 self.objectness_maps = _views(_objectness_maps(objectness, maps))
         self.grid_sizes = [(level.shape[3], level.shape[4]) for level in maps]
@@ -157,7 +158,8 @@ class Predictions:
             # Slices would each fill a whole gradient of their own.
             deltas, _, logits = rows.split([OBJECTNESS, 1, rows.shape[1] - OBJECTNESS - 1], dim=1)
             return logits, deltas, objectness
-        logits, every = operators.gather_rows(self.logit_maps, images, anchors, -1)[0], self.objectness
+        logits = operators.gather_rows(self.logit_maps, images, anchors, -1)[0]
+        every = self.objectness
         return logits, self.delta_rows(images, anchors), None if every is None else every.float()
 
     def yolo_maps(self) -> tuple[Maps, bool]:
@@ -172,10 +174,10 @@ class Predictions:
         return operators.gather_rows(self.delta_maps, images.contiguous(), anchors.contiguous(), -1)[0]
 
     def check(self, anchors: AnchorGrid, head: HeadSpec) -> None:
-        """Refuse outputs that do not belong to these anchors and this head. The kernels rely on this."""
+        """Refuse outputs whose shapes do not match these anchors and this head. The kernels rely on this."""
         if self.box_channels != head.box_channels:
             raise AnchorkitError(
-                f"The head gives {self.box_channels} deltas an anchor but the recipe's coder needs "
+                f"The head gives {self.box_channels} deltas per anchor but the recipe's coder needs "
                 f"{head.box_channels}. Size the head by recipe.head, and give from_maps its box_channels=."
             )
         if self.device != anchors.device:
@@ -201,7 +203,7 @@ class Predictions:
                 )
         if self.num_logits != head.logits:
             raise AnchorkitError(
-                f"The head gives {self.num_logits} logits an anchor but the recipe needs "
+                f"The head gives {self.num_logits} logits per anchor but the recipe needs "
                 f"{head.logits}. Set its num_classes, and size the head by recipe.num_logits."
             )
         if (head.confidence is None) != (self.objectness_maps is None):
@@ -230,7 +232,8 @@ def _paired_maps(
     logits: Tensor, deltas: Tensor, class_major: bool, box_channels: int
 ) -> tuple[Tensor, Tensor]:
     """Return one level's logits and deltas, each as (B, n, K, H, W)."""
-    logits, deltas = _checked("Each map of logits", logits, 4), _checked("Each map of deltas", deltas, 4)
+    logits = _checked("Each map of logits", logits, 4)
+    deltas = _checked("Each map of deltas", deltas, 4)
     per_cell = max(deltas.shape[1] // box_channels, 1)
     _expect("A map of deltas", deltas, (logits.shape[0], per_cell * box_channels, *logits.shape[2:]), logits)
     if logits.shape[1] % per_cell:
@@ -238,7 +241,8 @@ def _paired_maps(
             f"{logits.shape[1]} channels of logits do not divide among {per_cell} anchors per cell. If an "
             f"anchor has more than {box_channels} deltas, pass box_channels=."
         )
-    columns, deltas = logits.shape[1] // per_cell, deltas.unflatten(1, (per_cell, box_channels))
+    columns = logits.shape[1] // per_cell
+    deltas = deltas.unflatten(1, (per_cell, box_channels))
     if class_major:
         return logits.unflatten(1, (columns, per_cell)).transpose(1, 2), deltas
     return logits.unflatten(1, (per_cell, columns)), deltas
@@ -274,7 +278,7 @@ def _views(maps: list[Tensor]) -> Maps:
     for level in maps:
         if (level.shape[0], level.shape[2], level.device) != (first.shape[0], first.shape[2], first.device):
             raise AnchorkitError(
-                "The maps must agree on the batch size, the outputs an anchor and the device."
+                "The maps must agree on the batch size, the outputs per anchor and the device."
             )
     return [level.flatten(3).permute(0, 3, 1, 2) for level in maps]
 

@@ -57,7 +57,7 @@ def test_every_preset_takes_a_coarser_level_and_gives_it_back(name):
         (["offset=half"], "offset"),
         (["offset=0", "offset=0.5"], "two values"),
         (["ratios=[1"], "brackets"),
-        (["offset=!!python/name:os.system"], "no number, word or list"),
+        (["offset=!!python/name:os.system"], "not a number, a word or a list"),
         (["box_head.max_detections=5"], "no part 'box_head'"),
     ],
 )

@@ -92,7 +92,7 @@ def test_a_file_reads_the_same_however_it_was_typed(old, new, tmp_path):
         ("num_classes:", "num_clases:", "Did you mean 'num_classes'?"),
         ("[4, 8, 16, 32, 64]", "[8, 16, 32, 64]", "in generator, sizes has 5 entries but there are 4 levels"),
         ("type: IoUAssigner", "type: IoUAsigner", "Did you mean 'IoUAssigner'?"),
-        ("type: IoUAssigner", "type: collections.Counter", "none of our parts"),
+        ("type: IoUAssigner", "type: collections.Counter", "not a known part"),
         ("type: IoUAssigner", "type: !!python/name:print ''", "python/name:print"),
         ("  type: IoUAssigner\n", "", "'assigner.type' is missing"),
         ("  strides: [4, 8, 16, 32, 64]\n", "", "'generator.strides' is missing"),

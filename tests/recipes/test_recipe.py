@@ -178,7 +178,7 @@ def test_mismatched_inputs_are_named():
         "for 9 anchors but the grid has": lambda: recipe.detect(
             ak.Predictions(logits[:, :9], deltas[:, :9]), anchors
         ),
-        "2 logits an anchor but the recipe needs 3": lambda: recipe.detect(
+        "2 logits per anchor but the recipe needs 3": lambda: recipe.detect(
             ak.Predictions(logits[..., :2], deltas), anchors
         ),
         "takes no objectness": lambda: recipe.detect(ak.Predictions(logits, deltas, logits[..., 0]), anchors),

@@ -1,4 +1,4 @@
-"""What an assigner is, and what it may state about itself."""
+"""Defines the `Assigner` protocol, and what an assigner may declare about itself."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -36,7 +36,7 @@ class Assigner(Protocol):
 
 @dataclass(frozen=True)
 class MatchRule(Part):
-    """What an assigner tells the audit, the fit and the recipe's checks.
+    """Describes an assigner's matching rule to the audit, the fit and the recipe's checks.
 
     Attributes:
         test: what a match must pass for its box to count as covered: "iou" on the grid, "shape-iou" with
@@ -121,7 +121,7 @@ def run_assigner(
     predictions: Predictions | None,
     coder: BoxCoder,
 ) -> Assignment:
-    """Return the assigner's matches, safe for the kernels; or its candidates, if it lacks its predictions."""
+    """Return the assigner's matches, safe for the kernels; or its candidates, if predictions are missing."""
     if predictions is None and rule_of(assigner).reads_predictions:
         pairs = candidates_of(assigner, anchors, targets).pairs(anchors, targets)
         return Assignment.from_pairs(pairs, anchors, targets, shares_anchors=True)

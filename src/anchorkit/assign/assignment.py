@@ -1,4 +1,4 @@
-"""What an assigner returns: which anchors learn which boxes."""
+"""Defines `Assignment`, which says which anchors learn which ground-truth boxes."""
 
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple, Self
@@ -37,7 +37,7 @@ class Pairs(NamedTuple):
     boxes: Tensor  # (P,) int64, among the packed targets
 
     def compacted(self) -> "Pairs":
-        """Drop the padding, where that is free."""
+        """Drop the padding, unless that would make the CPU wait for a GPU."""
         if not may_count(self.anchors.device):
             return self
         used = used_slots(self.anchors)
@@ -67,7 +67,7 @@ class Pairs(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Assignment:
-    """Which anchors learn which boxes. A recipe's criterion and its audit both read this one.
+    """Says which anchors learn which ground-truth boxes. The criterion and the audit both read it.
 
     Attributes:
         matched: (B, A) int32: the box's index within its image, -1 for background, -2 for ignored. Where
@@ -75,8 +75,8 @@ class Assignment:
         shares_anchors: whether every pair trains its anchor's box outputs, or only the box in `matched`.
         quality: (B, A) float32 from 0 to 1, and 0 for all but positives: how good each match is. Criteria use
             it as a soft class target and as a weight. None counts every match as 1.
-        most_positives: no fewer than the batch's positives, if that is known without reading `matched`. It
-            lets a GPU list them without waiting.
+        most_positives: an upper bound on the batch's positives, if one is known without reading `matched`.
+            It lets a GPU list them without waiting.
     """
 
     matched: Tensor
@@ -96,7 +96,7 @@ class Assignment:
 
     @property
     def pairs(self) -> Tensor:
-        """(n, 3) int64: image, anchor and box of every positive pair. On a GPU, the host waits for this."""
+        """(n, 3) int64: image, anchor and box of every positive pair. On a GPU, the CPU waits for this."""
         if self._pairs is None or self._offsets is None:
             images, anchors = _positives(self.matched)
             return torch.stack([images, anchors, self.matched[images, anchors].long()], dim=1)
@@ -159,7 +159,7 @@ def resolve_conflicts(wanted: Tensor, merit: Tensor, anchors: AnchorGrid, target
 
 
 def checked(assignment: Assignment, anchors: AnchorGrid, targets: Targets) -> Assignment:
-    """Make what an assigner returned safe for the kernels, which index by it unchecked."""
+    """Validate an assigner's result, since the kernels use its indices without checking them."""
     shape = targets.batch_size, len(anchors)
     matched = assignment.matched if isinstance(assignment, Assignment) else None
     if (
@@ -178,7 +178,8 @@ def checked(assignment: Assignment, anchors: AnchorGrid, targets: Targets) -> As
             f"The assigner matched anchor {anchor} of image {image} to box {int(matched[image, anchor])}, "
             "which that image does not have. Indices count within each image."
         )
-    matched, quality = torch.where(valid, matched, IGNORED).int().contiguous(), assignment.quality
+    matched = torch.where(valid, matched, IGNORED).int().contiguous()
+    quality = assignment.quality
     if quality is not None:
         if quality.shape != shape or quality.device != anchors.device:
             raise AnchorkitError(f"An assignment's quality must be {shape} numbers on {anchors.device}.")

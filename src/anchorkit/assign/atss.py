@@ -22,10 +22,10 @@ _INSIDE_MARGIN = 0.01  # pixels, as in the authors' code and mmdetection
 
 @dataclass(frozen=True)
 class ATSSAssigner(Part):
-    """Each box sets its own IoU threshold: the mean plus the standard deviation over its nearest anchors.
+    """Gives each box its own IoU threshold: the mean plus the standard deviation over its nearest anchors.
 
-    Those that reach it, with their centre inside the box, are positive. A contested anchor goes to the
-    highest IoU.
+    Anchors that reach it, with their centre inside the box, are positive. An anchor that several boxes want
+    goes to the one with the highest IoU.
 
     Attributes:
         candidates_per_level: how many anchors with the nearest centres a box considers on each level.
@@ -43,12 +43,14 @@ class ATSSAssigner(Part):
             anchors.tables, targets, self.candidates_per_level, 0.0, True
         ).flatten(1)
         found = nearest >= 0
-        candidates, boxes = anchors.take(nearest).boxes, targets.boxes[:, None]
+        candidates = anchors.take(nearest).boxes
+        boxes = targets.boxes[:, None]
         iou = overlap(boxes, candidates) * found
 
         # Measured from the highest, equal IoUs are exactly their own mean.
-        count, highest = found.sum(dim=1, keepdim=True), iou.amax(dim=1, keepdim=True)
-        precise = iou.float() if iou.device.type == "mps" else iou.double()  # where a sum's order cannot show
+        count = found.sum(dim=1, keepdim=True)
+        highest = iou.amax(dim=1, keepdim=True)
+        precise = iou.float() if iou.device.type == "mps" else iou.double()  # hides the summation order
         mean = highest + ((precise - highest) * found).sum(dim=1, keepdim=True) / count.clamp(min=1)
         variance = ((iou - mean) * found).square().sum(dim=1, keepdim=True) / (count - 1).clamp(min=1)
         threshold = (mean + variance.sqrt()).float()

@@ -18,13 +18,13 @@ from anchorkit.kernels.types import Targets
 from anchorkit.part import Part, Positive
 from anchorkit.predictions import Predictions
 
-_LOW, _HIGH = 4, 8  # anchor widths
+_RANGE_START, _RANGE_END = 4, 8  # anchor widths
 _FIRST_SPLIT = 64  # pixels; where FCOS's finest level ends
 
 
 @dataclass(frozen=True)
 class FCOSAssigner(Part):
-    """An anchor takes the smallest box that holds its centre, and whose farthest edge is in range.
+    """Assigns each anchor to the smallest box that holds its centre and whose farthest edge is in range.
 
     Attributes:
         centre_radius: the centre must also lie less than this many anchor widths from the box's, on each
@@ -68,14 +68,16 @@ class FCOSAssigner(Part):
         if self.ranges is None:
             return self
         lows, highs = zip(*self.ranges[kept], strict=True)  # The outer levels take over what the others took.
-        lows, highs = (self.ranges[0][0], *lows[1:]), (*highs[:-1], self.ranges[-1][1])
+        lows = self.ranges[0][0], *lows[1:]
+        highs = *highs[:-1], self.ranges[-1][1]
         return replace(self, ranges=tuple(zip(lows, highs, strict=True)))
 
     @in_range
     def assign(
         self, anchors: AnchorGrid, targets: Targets, predictions: Predictions | None, coder: BoxCoder
     ) -> Assignment:
-        grid, radius = anchors.tables, self.centre_radius or math.inf
+        grid = anchors.tables
+        radius = self.centre_radius or math.inf
         windows = operators.centre_windows(grid, targets, True, 0.0, 0.0, radius, True)
         ranges = constant(self.ranges or _usual_ranges(anchors), windows)
         matched = operators.match_smallest(
@@ -86,10 +88,8 @@ class FCOSAssigner(Part):
 
 def _usual_ranges(anchors: AnchorGrid) -> tuple[tuple[float, float], ...]:
     widths = [level.widths[0] for level in anchors.levels]
-    lows, highs = (
-        [0, *(_LOW * width for width in widths[1:])],
-        [*(_HIGH * width for width in widths[:-1]), math.inf],
-    )
+    lows = [0, *(_RANGE_START * width for width in widths[1:])]
+    highs = [*(_RANGE_END * width for width in widths[:-1]), math.inf]
     return tuple(zip(lows, highs, strict=True))
 
 

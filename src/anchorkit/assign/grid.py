@@ -23,9 +23,10 @@ _PAIRS_AT_ONCE = 2**20
 
 @dataclass(frozen=True)
 class GridAssigner(Part):
-    """Only the anchors of a cell that holds some box's centre may be positive. On a GPU, the host waits.
+    """Assigns by IoU, among the anchors of the cells that hold a box's centre.
 
-    Each box also claims those of them that it overlaps most, and later boxes overwrite earlier ones.
+    Each box also claims those of them that it overlaps most, and later boxes overwrite earlier ones. On a
+    GPU, this assigner makes the CPU wait.
 
     Attributes:
         background_iou: an anchor whose best IoU is at most this is background.
@@ -53,7 +54,9 @@ class GridAssigner(Part):
     def assign(
         self, anchors: AnchorGrid, targets: Targets, predictions: Predictions | None, coder: BoxCoder
     ) -> Assignment:
-        shape, low, high = (targets.batch_size, len(anchors)), self.background_iou, self.positive_iou
+        shape = targets.batch_size, len(anchors)
+        low = self.background_iou
+        high = self.positive_iou
         matched = operators.match_iou(anchors.tables, targets, _above(low), _above(high), "none", 0.0)
         cells = operators.pair_cells(anchors.tables, targets, *anchors.image_size, "iou", -1.0, False)[..., 0]
         boxes = torch.arange(len(cells), device=cells.device).repeat_interleave(cells.shape[1])
@@ -71,7 +74,8 @@ class GridAssigner(Part):
         """Pair each box with its best among the (N, S) `cells` of its image's boxes, some boxes at a time."""
         if not len(cells):
             return
-        corners, counts = anchors.take(cells).boxes, targets.offsets.diff()[targets.images]
+        corners = anchors.take(cells).boxes
+        counts = targets.offsets.diff()[targets.images]
         step = max(_PAIRS_AT_ONCE // (int(counts.max()) * cells.shape[1]), 1)
         for chunk in torch.arange(len(cells), device=cells.device).split(step):
             sizes = counts[chunk]

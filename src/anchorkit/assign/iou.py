@@ -17,12 +17,12 @@ from anchorkit.predictions import Predictions
 
 @dataclass(frozen=True)
 class IoUAssigner(Part):
-    """Each anchor takes the box that it overlaps most, if it overlaps it enough.
+    """Assigns each anchor to the box that it overlaps most, if their IoU is high enough.
 
     Attributes:
         background_iou: an anchor whose best IoU is below this is background.
         positive_iou: one at or above this is positive. Those in between are ignored.
-        promotion: how a box also gets the anchors that suit it best, whatever their IoU.
+        promotion: how a box also gets its best anchors whatever their IoU ("low-quality matches").
             "ties" (detectron2, torchvision): they turn positive, but each keeps its own best box.
             "claim-ties" (mmdetection): they go to this box, and later boxes overwrite earlier ones.
             "claim-first" (torchvision's SSD): likewise, but only the first of them.
@@ -56,7 +56,7 @@ class IoUAssigner(Part):
 
     @property
     def remedies(self) -> dict[str, Any]:
-        """The settings that would let it miss fewer boxes, for the audit to try."""
+        """The settings that would leave fewer boxes unassigned, for the audit to try."""
         return {} if self.guarantee or self.promotion == "bipartite" else {"guarantee": True}
 
     @in_range

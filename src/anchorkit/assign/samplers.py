@@ -1,4 +1,4 @@
-"""Samplers: which of the assigned anchors a step trains on. The rest become ignored."""
+"""Samplers, which choose the assigned anchors that a step trains on. The rest are ignored."""
 
 from dataclasses import dataclass
 
@@ -12,7 +12,7 @@ from anchorkit.part import Count, Fraction, Part, Positive
 
 @dataclass(frozen=True)
 class BalancedSampler(Part):
-    """Faster R-CNN: draw positives uniformly up to their share of a budget, and fill it with background."""
+    """Samples positives up to their share of a budget, and fills it with background, as in Faster R-CNN."""
 
     samples_per_image: Count = 256
     positive_fraction: Fraction = 0.5
@@ -24,25 +24,25 @@ class BalancedSampler(Part):
         return self.samples_per_image
 
     def keep(self, matched: Tensor, logits: Maps, generator: torch.Generator | None) -> Tensor:
-        """`sample`, with the arguments that every sampler is given."""
+        """Call `sample`, taking the arguments that every sampler is given."""
         return self.sample(matched, generator)
 
     def sample(self, matched: Tensor, generator: torch.Generator | None) -> Tensor:
         """Return `matched` (B, A) int32, with the anchors that were not drawn ignored."""
         positives = (matched >= 0).sum(dim=1).clamp(max=int(self.samples_per_image * self.positive_fraction))
         if generator is None:
-            lots = torch.rand(matched.shape, device=matched.device, dtype=torch.float32)
+            priorities = torch.rand(matched.shape, device=matched.device, dtype=torch.float32)
         else:
-            lots = torch.rand(
+            priorities = torch.rand(
                 matched.shape, generator=generator, device=generator.device, dtype=torch.float32
             )
         quotas = torch.stack([positives, self.samples_per_image - positives], dim=1)
-        return operators.subsample(matched, lots.to(matched.device), quotas)
+        return operators.subsample(matched, priorities.to(matched.device), quotas)
 
 
 @dataclass(frozen=True)
 class HardNegativeMiner(Part):
-    """SSD: keep every positive, and the background anchors with the highest softmax loss."""
+    """Keeps every positive and the background anchors with the highest softmax loss, as SSD does."""
 
     negatives_per_positive: Positive = 3.0
 
@@ -50,7 +50,7 @@ class HardNegativeMiner(Part):
     budget = None
 
     def keep(self, matched: Tensor, logits: Maps, generator: torch.Generator | None) -> Tensor:
-        """`sample`, with the arguments that every sampler is given."""
+        """Call `sample`, taking the arguments that every sampler is given."""
         return self.sample(matched, logits)
 
     def sample(self, matched: Tensor, logits: Maps) -> Tensor:

@@ -21,7 +21,7 @@ _SIDE_WEIGHT = 0.25  # the distance is between half-sides
 
 @dataclass(frozen=True)
 class WassersteinAssigner(Part):
-    """Each box takes its most similar anchors, and a contested anchor goes to the more similar box.
+    """Assigns each box its most similar anchors. An anchor that two boxes want goes to the more similar.
 
     Similarity is exp(−W / c), where W is the distance between the vectors (x, y, width / 2, height / 2). The
     dataset's constant c does not change a ranking, so it is no parameter here.

@@ -21,7 +21,7 @@ from anchorkit.predictions import Predictions
 
 @dataclass(frozen=True)
 class ShapeAssigner(Part):
-    """YOLOv3 and v4: each box takes the shape of highest IoU when centres are aligned.
+    """Assigns each box the anchor shape of highest IoU when centres are aligned, as YOLOv3 and v4 do.
 
     Attributes:
         extra_shape_iou: it also takes every shape above this IoU. None takes only the best.
@@ -41,7 +41,7 @@ class ShapeAssigner(Part):
 
     @property
     def remedies(self) -> dict[str, Any]:
-        """The settings that would let it miss fewer boxes, for the audit to try."""
+        """The settings that would leave fewer boxes unassigned, for the audit to try."""
         return {} if self.share_anchors else {"share_anchors": True}
 
     @in_range
@@ -78,7 +78,7 @@ class ShapeAssigner(Part):
 
 @dataclass(frozen=True)
 class MaskedShapeAssigner(ShapeAssigner):
-    """darknet, where the levels' masks do not hold each shape once, as in the tiny models.
+    """Assigns as darknet does when its masks repeat or leave out some shapes, as in the tiny models.
 
     A shape that is on several levels trains on all of them.
 
@@ -108,7 +108,7 @@ class MaskedShapeAssigner(ShapeAssigner):
 
 @dataclass(frozen=True)
 class SideRatioAssigner(Part):
-    """YOLOv5: each box takes every shape that is near it in both width and height.
+    """Assigns each box every anchor shape that is close to it in both width and height, as YOLOv5 does.
 
     Attributes:
         max_side_ratio: each side must differ from the anchor's by a smaller factor than this.
@@ -164,7 +164,8 @@ def _confident(among: Tensor, predictions: Predictions, score: float) -> Tensor:
 
 def _pairs(table: Tensor, targets: Targets, box_axis: int) -> Pairs:
     """List, row after row, a table of anchors that has a row or a column for each box."""
-    anchors, width = table.flatten(), table.shape[1]
+    anchors = table.flatten()
+    width = table.shape[1]
     slots = used_slots(anchors)
     boxes = slots % width if box_axis else slots // width
     anchors = anchors.index_select(0, slots) if may_count(table.device) else anchors

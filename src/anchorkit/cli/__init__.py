@@ -1,4 +1,4 @@
-"""The command line: one thin module for each command, and the one place where faults become messages."""
+"""The command line: one thin module for each command, and the one place where errors become messages."""
 
 import atexit
 import gc
@@ -16,8 +16,10 @@ from anchorkit.errors import AnchorkitError
 from anchorkit.files import recording_reads
 from anchorkit.text import naming_flags
 
-# The last two are what a shell reports for SIGINT and SIGPIPE.
-FAILED, MISUSED, INTERRUPTED, PIPE_CLOSED = 1, 2, 130, 141
+FAILED = 1
+MISUSED = 2
+INTERRUPTED = 130  # what a shell reports for SIGINT
+PIPE_CLOSED = 141  # and for SIGPIPE
 
 # Each command's function and its line in the help, which must not wait for the command's imports.
 _COMMANDS = {
@@ -54,7 +56,7 @@ def _app(arguments: Sequence[str] = ()) -> App:
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run one command, and return its exit code."""
     if arguments is None:
-        # The process is ours. Sweeping torch's objects, while it loads and again at exit, costs a second.
+        # Garbage collection over torch's objects, while it loads and again at exit, would cost a second.
         gc.set_threshold(100_000)
         atexit.register(gc.freeze)
     if isinstance(sys.stdout, io.TextIOWrapper):

@@ -1,4 +1,4 @@
-"""From decoded candidates to each image's detections."""
+"""Turns decoded candidates into each image's detections."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -15,7 +15,7 @@ from anchorkit.geometry.boxes import extend
 from anchorkit.geometry.grid import Size
 from anchorkit.part import Count, NonNegative, Part
 
-Detections = list[dict[str, Tensor]]
+DetectionDicts = list[dict[str, Tensor]]
 
 
 class Candidates(NamedTuple):
@@ -30,16 +30,16 @@ class Candidates(NamedTuple):
 
 @dataclass(frozen=True)
 class Postprocess(Part):
-    """Clipping, filters and caps around NMS. Boxes that are not finite are always dropped.
+    """Clips, filters and limits the boxes before and after NMS. Boxes that are not finite are always dropped.
 
     Attributes:
         clip: when boxes are clipped to the unpadded image.
         min_side: once clipped, boxes with a side below this many pixels, or with no area, are dropped. None
             keeps even those.
-        max_candidates: the most that an image hands to NMS.
+        max_candidates: the maximum number of boxes per image that go into NMS.
         suppress_within: boxes suppress only those of the same "class", the same "level", or the whole
             "image".
-        max_detections: the most that NMS keeps for an image.
+        max_detections: the maximum number of detections per image.
     """
 
     clip: Literal["before-nms", "after-nms", "never"] = "before-nms"
@@ -55,7 +55,7 @@ class Postprocess(Part):
         image_sizes: Sequence[Any] | Tensor,
         input_size: Size,
         plus_one: bool = False,
-    ) -> Detections:
+    ) -> DetectionDicts:
         """Return each image's "boxes" (k, 4), "scores" (k,) and "labels" (k,), by descending score.
 
         Args:
@@ -79,10 +79,8 @@ class Postprocess(Part):
         else:
             groups = {"class": labels, "level": levels}.get(self.suppress_within)
             groups = torch.zeros_like(order) if groups is None else groups[order]
-            offsets, limit = (
-                torch.searchsorted(images[order], image_numbers),
-                self.max_detections or UNLIMITED,
-            )
+            offsets = torch.searchsorted(images[order], image_numbers)
+            limit = self.max_detections or UNLIMITED
             order = order[nms.keep(boxes.index_select(0, order), groups, offsets, limit, input_size)]
         boxes = boxes[order]
         if self.clip == "after-nms":

@@ -1,11 +1,11 @@
-"""Candidates in order: image after image, and each image's best first."""
+"""Sorts candidates by image, and within each image by descending score."""
 
 import torch
 from torch import Tensor
 
 
 def ranked(images: Tensor, scores: Tensor) -> Tensor:
-    """Return the order of (n,) int64 images and (n,) float32 scores. One integer sort does for both."""
+    """Return the order of (n,) int64 images and (n,) float32 scores. It takes one integer sort."""
     bits = (scores + 0.0).view(torch.int32)  # adding 0 turns -0 into 0
     ascending = bits ^ ((bits >> 31) & 0x7FFFFFFF)
     return ((images << 32) - ascending).argsort(stable=True)

@@ -1,4 +1,4 @@
-"""Selectors: which (anchor, class) pairs are worth decoding."""
+"""Selectors, which pick the (anchor, class) pairs that are worth decoding."""
 
 import math
 from collections.abc import Callable
@@ -35,7 +35,7 @@ class Selection(NamedTuple):
 
 
 class Quota(NamedTuple):
-    """The most (anchor, class) pairs that a selector takes from each level, class or image."""
+    """The maximum number of (anchor, class) pairs that a selector takes from each level, class or image."""
 
     within: Literal["anchor", "level", "class", "image"]  # "anchor": the image, of each anchor's best class
     most: int | None
@@ -74,11 +74,11 @@ class Selector(Protocol):
 
 @dataclass(frozen=True)
 class TopPerLevel(Part):
-    """RetinaNet and the RPN: each level's best pairs.
+    """Selects each level's highest-scoring (anchor, class) pairs, as RetinaNet and the RPN do.
 
     Attributes:
         score_threshold: a score must be above this. None takes any.
-        top_k: the most that a level gives. None takes all.
+        top_k: the maximum number of pairs per level. None takes all.
         scores: "sigmoid" of the logit, the "logit" itself, or "softmax" with background in column 0.
     """
 
@@ -115,7 +115,7 @@ class TopPerLevel(Part):
 
 @dataclass(frozen=True)
 class TopPerClass(Part):
-    """SSD: each class's best anchors by softmax probability, which must be above `score_threshold`."""
+    """Selects each class's best anchors whose softmax probability is above `score_threshold`, as in SSD."""
 
     score_threshold: Fraction = 0.01
     top_k: Count | None = 400
@@ -140,7 +140,7 @@ class TopPerClass(Part):
 
 @dataclass(frozen=True)
 class TopPerImage(Part):
-    """Ultralytics: each image's best pairs by σ(class), which must be above `score_threshold`.
+    """Selects each image's best pairs whose σ(class) is above `score_threshold`, as Ultralytics does.
 
     Attributes:
         multi_label: an anchor offers every class that passes, rather than only its best.
@@ -181,7 +181,7 @@ class TopPerImage(Part):
 
 @dataclass(frozen=True)
 class CenternessGate(Part):
-    """FCOS: each level's best pairs by √(σ(class) · σ(centre-ness)), if above `score_threshold`."""
+    """Selects each level's best pairs whose √(σ(class) · σ(centre-ness)) is above `score_threshold`."""
 
     score_threshold: Fraction = 0.2
     top_k: Count | None = 1000
@@ -202,7 +202,8 @@ class CenternessGate(Part):
         squares = [
             view.float().sigmoid().mul_(gate.float().sigmoid()) for view, gate in zip(*levels, strict=True)
         ]
-        floor, classes = self.score_threshold**2 * (1 - 1e-5), predictions.num_logits
+        floor = self.score_threshold**2 * (1 - 1e-5)
+        classes = predictions.num_logits
         images, indices, values = operators.select_top(squares, floor, self.top_k or UNLIMITED)
         return Selection(images, indices // classes, indices % classes, values.sqrt()).above(
             self.score_threshold
@@ -211,7 +212,7 @@ class CenternessGate(Part):
 
 @dataclass(frozen=True)
 class ObjectnessGate(Part):
-    """YOLO: σ(objectness) · σ(class) must be above `score_threshold`.
+    """Selects the pairs whose σ(objectness) · σ(class) is above `score_threshold`, as in YOLOv3 to v5.
 
     Attributes:
         multi_label: an anchor offers every class that passes, rather than only its best.
@@ -259,7 +260,7 @@ def _gated(predictions: Predictions) -> Tensor:
 
 
 def _logit_below(probability: float) -> float:
-    """Return a logit just under the probability's, so that the float32 score has the last word."""
+    """Return a logit just under the probability's, so that the float32 score decides a close case."""
     probability *= 1 - 1e-5
     return math.log(probability / (1 - probability)) if probability > 0 else -math.inf
 

@@ -15,7 +15,7 @@ from anchorkit.part import Fraction, Part, Positive
 
 @dataclass(frozen=True)
 class NMS(Part):
-    """Greedy NMS: a box suppresses lower-scoring ones whose IoU with it is above `iou_threshold`.
+    """Runs greedy NMS, in which a box suppresses lower-scoring ones whose IoU is above `iou_threshold`.
 
     Attributes:
         distance_exponent: makes it DIoU-NMS, which first subtracts DIoU's penalty to this power from the IoU.

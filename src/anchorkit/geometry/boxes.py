@@ -1,4 +1,4 @@
-"""Box formats. Everything public is xyxy: left, top, right and bottom, in input pixels."""
+"""Converts between box formats. Public boxes are xyxy: left, top, right and bottom, in input pixels."""
 
 from itertools import pairwise
 from typing import Literal, get_args
@@ -39,7 +39,7 @@ def area(boxes: Tensor) -> Tensor:
 def extend(boxes: Tensor, pixels: float) -> Tensor:
     """Move the right and bottom edges of (..., 4) xyxy boxes outwards.
 
-    Corners that name the last pixel inside the box become ordinary ones with +1, and go back with -1.
+    Use +1 to turn corners that name the last pixel inside the box into ordinary ones, and -1 to go back.
     """
     return torch.cat([boxes[..., :2], boxes[..., 2:] + pixels], dim=-1) if pixels else boxes
 

@@ -1,4 +1,4 @@
-"""Box coders: between boxes and the four numbers that a head predicts for each anchor."""
+"""Box coders, which convert between boxes and the deltas that a head predicts for each anchor."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -15,7 +15,7 @@ from anchorkit.geometry.generators import check_level_count
 from anchorkit.geometry.grid import Anchors, Size
 from anchorkit.part import Part, Positive
 
-# Coders whose peers have no cap still get this one, so that a saturated head gives finite areas.
+# This cap applies even where the original framework has none, so that a saturated head gives finite areas.
 LOOSEST_CAP = math.log(1e6)
 _RCNN_CAP = math.log(1000 / 16)
 
@@ -73,7 +73,7 @@ class BoundedCoder(BoxCoder, Protocol):
 
 @dataclass(frozen=True)
 class DeltaCoder(Part):
-    """R-CNN's coder: the centre's shift in anchor sides, and the log of each side's scale.
+    """Encodes a box as R-CNN does: the centre's shift in anchor sides, and the log of each side's scale.
 
     It needs only the anchors' corners, so a plain (..., 4) xyxy tensor will do for `anchors`.
 
@@ -103,10 +103,10 @@ class DeltaCoder(Part):
 
 @dataclass(frozen=True)
 class CellCoder(Part):
-    """YOLO's coder: the centre stays near the anchor's cell.
+    """Encodes a box as YOLOv3 to v5 do, with its centre near the anchor's cell.
 
-    It lies `scale_xy · (σ(t) − ½)` strides from the anchor's centre. A box out of that reach, or more than
-    four times its anchor under "squared", encodes to the nearest box that is within it.
+    The centre lies `scale_xy · (σ(t) − ½)` strides from the anchor's centre. A box out of that reach, or
+    more than four times its anchor under "squared", encodes to the nearest box that is within it.
 
     Attributes:
         scale_xy: how many cells wide the centre's reach is; one number, or one for each level.

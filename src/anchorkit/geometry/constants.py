@@ -1,4 +1,4 @@
-"""Python numbers on a device, without making the host wait for it."""
+"""Copies Python numbers to a device without making the CPU wait for it."""
 
 import functools
 from collections.abc import Hashable
@@ -14,18 +14,18 @@ _captured: dict[Hashable, Tensor] = {}
 
 
 def upload(values: object, like: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
-    """Return a new tensor on the device of `like`. For numbers that change from batch to batch."""
+    """Return a new tensor on the device of `like`. Use it for numbers that change from batch to batch."""
     return torch.tensor(values, dtype=dtype, device="cpu").to(like.device, non_blocking=True)
 
 
 def constant(values: Hashable, like: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
-    """`upload` a number or nested tuples, once for each device. The result is shared: never write to it."""
+    """Return a cached tensor of a number or nested tuples. The result is shared, so never write to it."""
     if is_traced(like):
         return upload(values, like, dtype)
     key = values, dtype, like.device
     slot, capturing = _slot(key), is_capturing(like.device)
     if not slot:
-        with torch.inference_mode(False):  # What validation made, training must be able to save.
+        with torch.inference_mode(False):  # Autograd must be able to save a tensor made in validation.
             made = upload(values, like, dtype)
         if capturing or is_fake(made):  # Neither holds its values yet.
             return made
@@ -34,7 +34,7 @@ def constant(values: Hashable, like: Tensor, dtype: torch.dtype = torch.float32)
 
 
 def is_traced(tensor: Tensor) -> bool:
-    """Tell whether a compiler or an exporter is following this code, which then may keep no tensor."""
+    """Tell whether a compiler or an exporter is tracing this code, so that no tensor may be cached."""
     return torch.compiler.is_compiling() or torch.jit.is_tracing() or is_fake(tensor)
 
 

@@ -1,4 +1,4 @@
-"""Anchor generators. Each repeats its peer's float operations, because exact ties decide matches."""
+"""Anchor generators. Each repeats its framework's float operations, because exact ties decide matches."""
 
 import math
 from collections.abc import Hashable, Sequence
@@ -58,7 +58,7 @@ class AnchorGenerator(Hashable, Protocol):
 
 @dataclass(frozen=True)
 class SizeRatioAnchors(Part):
-    """Every size with every ratio, in every cell: RetinaNet and Faster R-CNN.
+    """Puts an anchor of every size and aspect ratio in every cell, as RetinaNet and Faster R-CNN do.
 
     Attributes:
         sizes: square roots of the anchors' areas in pixels; one list for all levels, or a list for each.
@@ -132,7 +132,8 @@ class SizeRatioAnchors(Part):
         self, sizes: NDArray[np.float64], ratios: NDArray[np.float64], stride: int
     ) -> NDArray[np.float64]:
         if self.rounding == "corners":
-            root, scales = np.sqrt(ratios.astype(np.float32)), sizes.astype(np.float32)
+            root = np.sqrt(ratios.astype(np.float32))
+            scales = sizes.astype(np.float32)
             sides = 2 * np.round(np.stack([1 / root * scales, root * scales], axis=-1) / 2)
         elif self.rounding == "cell":
             widths = np.round(np.sqrt(stride**2 / ratios))
@@ -146,7 +147,7 @@ class SizeRatioAnchors(Part):
 
 @dataclass(frozen=True)
 class ShapeAnchors(Part):
-    """Listed shapes in every cell: YOLO.
+    """Puts anchors of the listed widths and heights in every cell, as YOLOv3 to v5 do.
 
     Attributes:
         shapes: for each level, its anchors' (width, height) in pixels, in the order of YOLO's configs.
@@ -185,7 +186,7 @@ class ShapeAnchors(Part):
 
 @dataclass(frozen=True)
 class SSDPriors(Part):
-    """SSD's priors: two squares, then a wide and a tall box for each ratio.
+    """Puts SSD's priors in every cell: two squares, then a wide and a tall box for each ratio.
 
     Attributes:
         sizes: the small square's side in pixels for each level, and one more at the end. A level's large
@@ -295,6 +296,7 @@ def _by_level(name: str, values: PerLevel, strides: Sequence[int]) -> tuple[tupl
 def tile(
     sides: NDArray[np.float64], stride: tuple[float, float], offset: float, grid_size: Size
 ) -> LevelEdges:
+    """Repeat anchors of (n, 2) widths and heights in every cell of a level. All lengths are in pixels."""
     half = (sides / 2).astype(np.float32)
     y, x = (
         ((np.arange(n) + offset) * step).astype(np.float32) for n, step in zip(grid_size, stride, strict=True)

@@ -20,7 +20,7 @@ Size = tuple[int, int]
 
 @dataclass(frozen=True)
 class LevelEdges:
-    """What a generator says about one level that has n anchors per cell. All in float32 pixels."""
+    """The edges of one level's anchors, n in each cell, in float32 pixels."""
 
     stride: tuple[float, float]  # between rows, between columns
     cell_anchors: NDArray[np.float32]  # (n, 4) xyxy, centred on the origin
@@ -43,7 +43,7 @@ class GridTables(NamedTuple):
 
 
 class Anchors(NamedTuple):
-    """Some of a grid's anchors, as a coder receives them."""
+    """A selection of a grid's anchors, in the form that a coder takes."""
 
     boxes: Tensor  # (..., 4) float32 xyxy pixels
     strides: Tensor  # (..., 2) float32 pixels between columns and between rows
@@ -99,7 +99,9 @@ class AnchorGrid:
         layout, metrics, edges = [], [], []
         start = x_start = 0
         for index, level in enumerate(levels):
-            per_cell, rows, columns = len(level.x), level.y.shape[1], level.x.shape[1]
+            per_cell = len(level.x)
+            rows = level.y.shape[1]
+            columns = level.x.shape[1]
             stop = start + rows * columns * per_cell
             widths = tuple((level.cell_anchors[:, 2] - level.cell_anchors[:, 0]).tolist())
             self.levels.append(
@@ -114,8 +116,7 @@ class AnchorGrid:
                 x_start += columns + rows
             start = stop
 
-        # A grid first made during validation is served again in training, where autograd must be able to save
-        # it.
+        # A grid that is cached during validation is reused in training, where autograd must save it.
         with torch.inference_mode(False):
             self.tables = GridTables(
                 _upload(np.concatenate(edges), np.float32, device),
@@ -183,7 +184,8 @@ class AnchorGrid:
 
     def _edges_by_level(self) -> list[tuple[Tensor, Tensor]]:
         """Return each level's (columns, n, 2) and (rows, n, 2) edges."""
-        pairs, start = [], 0
+        pairs = []
+        start = 0
         for level in self.levels:
             rows, columns = level.grid_size
             stop = start + level.anchors_per_cell * (columns + rows)

@@ -1,4 +1,4 @@
-"""IoU and its relatives."""
+"""Computes IoU, GIoU, DIoU and CIoU."""
 
 import math
 from typing import Literal, get_args
@@ -42,7 +42,7 @@ def intersection(first: Tensor, second: Tensor) -> Tensor:
 def overlap(first: Tensor, second: Tensor, kind: IoUKind = "iou", epsilon: float = 0.0) -> Tensor:
     """Return the (...) IoU of the given kind between (..., 4) xyxy boxes. They broadcast.
 
-    The order of the operations for plain IoU is the peers', and decides which matches tie.
+    Plain IoU uses the same order of operations as the frameworks, because that decides which matches tie.
     """
     shared = intersection(first, second)
     union = area(first) + area(second) - shared

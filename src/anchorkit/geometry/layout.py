@@ -1,4 +1,4 @@
-"""From a generator and an input size to a checked, cached grid."""
+"""Builds and caches the anchor grid of a generator and an input size."""
 
 import functools
 import operator

@@ -22,7 +22,7 @@ LAST_BIN_MARGIN = 0.01  # A target stays this far under the last bin, so that it
 
 @dataclass(frozen=True)
 class AnchorPoints(Part):
-    """One point in every cell. As a box, it is the square of one stride about the point.
+    """Puts one anchor point in every cell. As a box, a point is a square whose side is the stride.
 
     Attributes:
         strides: pixels between cells, for each level.
@@ -64,7 +64,7 @@ class AnchorPoints(Part):
 
 @dataclass(frozen=True)
 class DistanceCoder(Part):
-    """The distances from the anchor's centre to the box's left, top, right and bottom edges.
+    """Encodes a box as the distances from the anchor's centre to its left, top, right and bottom edges.
 
     Their unit is the anchor's width or height, which for `AnchorPoints` is the stride.
 
@@ -86,7 +86,7 @@ class DistanceCoder(Part):
 
     @property
     def initial_deltas(self) -> tuple[float, ...]:
-        """About two anchor sides each way: a box that overlaps small objects well enough to be assigned."""
+        """A new head's deltas. They reach about two anchor sides each way, so small objects get assigned."""
         return (2.0,) * 4 if self.bins == 1 else tuple(-0.4 * value for value in range(self.bins)) * 4
 
     def encode(self, boxes: Tensor, anchors: Anchors) -> Tensor:
@@ -125,7 +125,7 @@ class DistanceCoder(Part):
 
 @dataclass(frozen=True)
 class CornerCoder(Part):
-    """YOLOX's coder: the centre's offset from the anchor's top left corner, and the log of each side.
+    """Encodes a box as YOLOX does: its centre's offset from the anchor's corner, and the log of each side.
 
     Their unit is the anchor's width or height, which for `AnchorPoints` is the stride.
     """
@@ -133,11 +133,13 @@ class CornerCoder(Part):
     initial_deltas = 0.5, 0.5, 1.0, 1.0
 
     def encode(self, boxes: Tensor, anchors: Anchors) -> Tensor:
-        (centres, sides), unit = centres_and_sides(boxes), centres_and_sides(anchors.boxes)[1]
+        centres, sides = centres_and_sides(boxes)
+        unit = centres_and_sides(anchors.boxes)[1]
         return torch.cat([(centres - anchors.boxes[..., :2]) / unit, (sides / unit).log()], dim=-1)
 
     def decode(self, deltas: Tensor, anchors: Anchors) -> Tensor:
-        deltas, unit = deltas.float(), centres_and_sides(anchors.boxes)[1]
+        deltas = deltas.float()
+        unit = centres_and_sides(anchors.boxes)[1]
         centres = anchors.boxes[..., :2] + deltas[..., :2] * unit
         return corners(centres, deltas[..., 2:].clamp(max=LOOSEST_CAP).exp() * unit)
 

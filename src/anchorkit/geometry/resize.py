@@ -1,4 +1,4 @@
-"""Resize rules: how an image becomes the network's input. Anchor sizes mean nothing without one."""
+"""Resize rules, which say how an image becomes the network's input. Anchor sizes are in input pixels."""
 
 from dataclasses import dataclass, replace
 from typing import Annotated, Literal, NamedTuple, Protocol, Self, runtime_checkable
@@ -32,7 +32,8 @@ class Placement(NamedTuple):
         return (boxes - shift) / scale
 
     def _transform(self, images: ArrayLike) -> tuple[NDArray[np.float32], NDArray[np.float32]]:
-        xyxy, rows = [1, 0, 1, 0], np.asarray(images)
+        xyxy = [1, 0, 1, 0]
+        rows = np.asarray(images)
         scale = self.resized.astype(np.float32) / self.original.astype(np.float32)
         return scale[:, xyxy][rows], self.origin.astype(np.float32)[:, xyxy][rows]
 
@@ -146,7 +147,7 @@ class Letterbox(_FixedInput):
 
 @dataclass(frozen=True)
 class CornerLetterbox(_FixedInput):
-    """YOLOX: fit every image inside `input_size` (height, width), round down, and pad right and below."""
+    """Fit every image inside `input_size` (height, width), and pad right and below, as YOLOX does."""
 
     _verb = "letterboxed"
 
@@ -223,7 +224,7 @@ def describe_resize(resize: Resize) -> str:
 
 
 def stretch(size: tuple[int, int], pad_multiple: int = 1) -> Stretch | PaddedStretch:
-    """Return the plainest rule that stretches to `size` (height, width), and pads to multiples."""
+    """Return the simplest rule that stretches to `size` (height, width), and pads to multiples."""
     return PaddedStretch(size, pad_multiple) if any(side % pad_multiple for side in size) else Stretch(size)
 
 

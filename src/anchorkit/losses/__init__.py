@@ -1,1 +1,1 @@
-"""Losses: the terms on classes and boxes, and how each family of detectors adds them up."""
+"""Classification and box losses, and the criteria that combine them for each family of detectors."""

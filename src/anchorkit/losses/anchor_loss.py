@@ -26,7 +26,7 @@ _Regression = tuple[list[float], float, str, float]  # the last four arguments o
 
 @dataclass(frozen=True)
 class AnchorLoss(Part):
-    """A class term on the anchors that the sampler keeps, and a box term on the positives among them.
+    """Computes a classification loss on the sampled anchors, and a box loss on the positives among them.
 
     Attributes:
         normalizer: what divides both sums. Counts are at least 1.
@@ -73,10 +73,10 @@ class AnchorLoss(Part):
             matched = self.sampler.keep(matched, logits, step.generator)
         regression = _regression(step)
         by_positives = self.normalizer.endswith("-positives")
-        # A GPU's step is bound by launches, and normalising in PyTorch takes more than the losses do.
+        # Kernel launches dominate on a GPU, and normalising in PyTorch would need more than the losses do.
         on_gpu = backend_for(matched.device) == "triton"
         if on_gpu and by_positives and regression and type(self.classification) is FocalLoss:
-            return self._in_few_launches(matched, step, self.classification, regression)
+            return self._fused_terms(matched, step, self.classification, regression)
 
         class_divisor, box_divisor = self._divisors(matched, step)
         classes = self.classification.per_image(logits, matched, step.targets)
@@ -85,10 +85,11 @@ class AnchorLoss(Part):
             "box": (_box_loss_per_image(matched, step, regression) * (self.box_weight / box_divisor)).sum(),
         }
 
-    def _in_few_launches(
+    def _fused_terms(
         self, matched: Tensor, step: Step, focal: FocalLoss, regression: _Regression
     ) -> dict[str, Tensor]:
-        running, rate = step.running_positives, 1 - self.momentum if step.training else 0.0
+        running = step.running_positives
+        rate = 1 - self.momentum if step.training else 0.0
         scales, count = operators.loss_scales(
             matched, running, rate, self.normalizer == "image-positives", self.class_weight, self.box_weight
         )

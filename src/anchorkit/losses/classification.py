@@ -1,4 +1,4 @@
-"""Class terms for `AnchorLoss`."""
+"""Classification losses for `AnchorLoss`."""
 
 from dataclasses import dataclass
 

@@ -1,4 +1,4 @@
-"""What a criterion is, and what it is given."""
+"""Defines the `Criterion` protocol and the `Step` that a criterion receives."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -16,7 +16,7 @@ from anchorkit.predictions import HeadSpec, Predictions
 
 
 class Positives(NamedTuple):
-    """The P pairs that train, with what each should learn.
+    """The P positive (anchor, box) pairs, with the target of each.
 
     On a GPU some are padding, which holds harmless values. Multiply each pair's loss by `used` or `quality`.
     """
@@ -36,7 +36,7 @@ class Step:
     Attributes:
         generator: seeds any sampling.
         running_positives: () float32, the recipe's running normaliser, if the criterion keeps one.
-        training: whether the step may move that.
+        training: whether the step may update that normaliser.
     """
 
     predictions: Predictions
@@ -51,8 +51,10 @@ class Step:
 
     def positives(self) -> Positives:
         """Return the pairs that train, which are also the ones that an audit counts."""
-        pairs, quality = self.assignment.trained_pairs(self.targets), self.assignment.quality
-        anchors, used = self.anchors.take(pairs.anchors), pairs.anchors >= 0
+        pairs = self.assignment.trained_pairs(self.targets)
+        quality = self.assignment.quality
+        anchors = self.anchors.take(pairs.anchors)
+        used = pairs.anchors >= 0
         boxes = torch.where(used[:, None], self.targets.boxes[pairs.boxes], anchors.boxes)
         weights = used.float()
         quality = weights if quality is None else quality[pairs.images, pairs.anchors] * weights

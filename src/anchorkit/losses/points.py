@@ -24,8 +24,9 @@ _L1 = SmoothL1Loss(beta=0)
 
 @dataclass(frozen=True)
 class FCOSLoss(Part):
-    """Focal loss on every anchor; boxes and centre-ness on the positives. All are divided by their count.
+    """Computes FCOS's loss: focal loss on every anchor, and box and centre-ness losses on the positives.
 
+    All terms are divided by the number of positives.
     Centre-ness learns √(min(l, r) / max(l, r) · min(t, b) / max(t, b)) of the distances to the box's edges.
     """
 
@@ -40,7 +41,8 @@ class FCOSLoss(Part):
         return HeadSpec(num_classes, confidence="centerness")
 
     def compute(self, step: Step) -> dict[str, Tensor]:
-        positives, predictions = step.positives(), step.predictions
+        positives = step.positives()
+        predictions = step.predictions
         assert predictions.objectness_maps is not None
         images, anchors, _ = positives.pairs
         predicted = operators.gather_rows(
@@ -58,9 +60,9 @@ class FCOSLoss(Part):
 
 @dataclass(frozen=True)
 class YoloXLoss(Part):
-    """Objectness on every anchor; classes and boxes on the positives. All are divided by their count.
+    """Computes YOLOX's loss: objectness on every anchor, and class and box losses on the positives.
 
-    A positive's class target is its match's quality.
+    All terms are divided by the number of positives. A positive's class target is its match's quality.
 
     Attributes:
         l1_weight: on an L1 term over the raw box outputs. YOLOX sets it to 1 for its last epochs.
@@ -77,7 +79,8 @@ class YoloXLoss(Part):
         return HeadSpec(num_classes, confidence="objectness")
 
     def compute(self, step: Step) -> dict[str, Tensor]:
-        positives, matched = step.positives(), step.assignment.matched
+        positives = step.positives()
+        matched = step.assignment.matched
         logits, deltas, objectness = step.predictions.rows(positives.pairs.images, positives.pairs.anchors)
         wanted = torch.zeros_like(logits).scatter_(1, positives.labels[:, None], positives.quality[:, None])
         assert objectness is not None
@@ -98,9 +101,10 @@ class YoloXLoss(Part):
 
 @dataclass(frozen=True)
 class YoloV8Loss(Part):
-    """BCE on every anchor, towards each positive's quality; and box terms, weighted by it.
+    """Computes Ultralytics' loss: BCE on every anchor, and box losses on the positives.
 
-    All are divided by the batch's total quality and, as in Ultralytics, multiplied by the batch size.
+    A positive's match quality is its class target and its box losses' weight.
+    All terms are divided by the batch's total quality and, as in Ultralytics, multiplied by the batch size.
 
     Attributes:
         distance_weight: on a `DistanceCoder`'s own term: "dfl", the distribution focal loss, or with one bin
@@ -122,7 +126,8 @@ class YoloV8Loss(Part):
         classes = operators.quality_loss(step.predictions.logit_maps, matched, quality, step.targets)
         boxes, distances = _box_terms(step, quality)
 
-        sums, weights = {"cls": classes, "box": boxes}, [self.class_weight, self.box_weight]
+        sums = {"cls": classes, "box": boxes}
+        weights = [self.class_weight, self.box_weight]
         if distances is not None:
             sums["l1" if step.predictions.box_channels == 4 else "dfl"] = distances
             weights.append(self.distance_weight)
@@ -140,7 +145,10 @@ def _box_terms(step: Step, weights: Tensor | None) -> tuple[Tensor, Tensor | Non
     Args:
         weights: (B, A) float32, or None for 1.
     """
-    coder, loss, grid, matched = step.coder, step.box_loss, step.anchors, step.assignment.matched
+    coder = step.coder
+    loss = step.box_loss
+    grid = step.anchors
+    matched = step.assignment.matched
     # Exact types, because a subclass may have changed the formula that the kernel repeats.
     if type(coder) is DistanceCoder and type(loss) is IoULoss:
         maps = step.predictions.delta_maps

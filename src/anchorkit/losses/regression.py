@@ -1,4 +1,4 @@
-"""Box terms. Each takes P pairs: (P, 4) float32 deltas, the (P, 4) xyxy boxes to learn, and their anchors."""
+"""Box losses. Each takes (P, 4) float32 deltas, the (P, 4) xyxy target boxes, and their anchors."""
 
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol, runtime_checkable
@@ -36,7 +36,7 @@ class BoxLoss(Protocol):
 
 @dataclass(frozen=True)
 class SmoothL1Loss(Part):
-    """x² / 2β where |x| < β, else |x| − β / 2, summed over the four deltas. `beta` 0 is L1.
+    """Sums the smooth L1 loss over the deltas: x² / 2β where |x| < β, else |x| − β / 2. `beta` 0 is L1.
 
     Under a `CellCoder`, x is taken after the sigmoid, since a centre on its cell's edge has no finite delta.
     """
@@ -45,7 +45,8 @@ class SmoothL1Loss(Part):
 
     def per_pair(self, deltas: Tensor, boxes: Tensor, anchors: Anchors, coder: BoxCoder) -> Tensor:
         if isinstance(coder, BoundedCoder):
-            deltas, wanted = coder.predicted(deltas, anchors), coder.wanted(boxes, anchors)
+            deltas = coder.predicted(deltas, anchors)
+            wanted = coder.wanted(boxes, anchors)
         else:
             wanted = coder.encode(boxes, anchors)
         return functional.smooth_l1_loss(deltas, wanted, beta=self.beta, reduction="none").sum(dim=1)
@@ -53,7 +54,7 @@ class SmoothL1Loss(Part):
 
 @dataclass(frozen=True)
 class IoULoss(Part):
-    """1 − IoU, GIoU, DIoU or CIoU of the decoded box."""
+    """Computes 1 − IoU, GIoU, DIoU or CIoU of the decoded box."""
 
     kind: IoUKind = "giou"
 
@@ -63,7 +64,7 @@ class IoULoss(Part):
 
 @dataclass(frozen=True)
 class SquaredIoULoss(Part):
-    """YOLOX: 1 − IoU² of the decoded box."""
+    """Computes 1 − IoU² of the decoded box, as YOLOX does."""
 
     def per_pair(self, deltas: Tensor, boxes: Tensor, anchors: Anchors, coder: BoxCoder) -> Tensor:
         return 1 - overlap(coder.decode(deltas, anchors), boxes, "iou", _YOLOX_EPSILON).square()
@@ -71,7 +72,7 @@ class SquaredIoULoss(Part):
 
 @dataclass(frozen=True)
 class DarknetBoxLoss(Part):
-    """YOLOv3: BCE on the centre's place in its cell, and half the squared error of the log sides."""
+    """Computes YOLOv3's box loss: BCE on the centre, and half the squared error of the log sides."""
 
     def check_coder(self, coder: BoxCoder) -> None:
         if not isinstance(coder, BoundedCoder):

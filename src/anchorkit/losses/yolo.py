@@ -20,7 +20,7 @@ _YOLOV5_PIXELS = 640**2  # the input that its weights are for
 
 @dataclass(frozen=True)
 class DarknetLoss(Part):
-    """YOLOv3 and v4: sums over the batch, whose gradients are the ones that darknet writes.
+    """Computes the loss of YOLOv3 and v4, summed over the batch, with the gradients that darknet uses.
 
     Darknet's optimiser divides by the batch size; yours must too, to use its learning rates.
 
@@ -56,7 +56,7 @@ class DarknetLoss(Part):
 
 @dataclass(frozen=True)
 class YoloV5Loss(Part):
-    """YOLOv5: means within each level, summed over levels, times the batch size as in the original.
+    """Computes YOLOv5's loss: a mean within each level, summed over levels and times the batch size.
 
     An anchor's objectness target is its last pair's predicted IoU, of the box loss's kind or else CIoU. With
     one class there is no class term.

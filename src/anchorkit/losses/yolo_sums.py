@@ -1,4 +1,4 @@
-"""What YOLO's criteria add up: by one operator where it knows the parts, and else in plain PyTorch."""
+"""Sums YOLO's loss terms, with a fused kernel for the built-in parts and in plain PyTorch for others."""
 
 from typing import get_args
 
@@ -17,7 +17,8 @@ _CIOU = IoULoss("ciou")
 
 def level_sums(step: Step, rule: YoloRule) -> tuple[Tensor, Tensor]:
     """Return each level's (3, L) sums of the class, box and objectness terms, and its (L,) count of pairs."""
-    grid, pairs = step.anchors.tables, step.assignment.linked_pairs(step.targets)
+    grid = step.anchors.tables
+    pairs = step.assignment.linked_pairs(step.targets)
     coding = cell_coding(step.coder, grid.num_levels)
     kind = coding and _kind(step.box_loss, coding, rule)
     if coding and kind:
@@ -42,10 +43,11 @@ def _with_any_parts(step: Step, pairs: LinkedPairs, rule: YoloRule) -> Tensor:
     logits, deltas, objectness = step.predictions.rows(pairs.images, pairs.anchors)
     assert objectness is not None
     boxes, anchors = in_strides(pairs, step.anchors.take(pairs.anchors), step.targets)
-    losses = misses = step.box_loss.per_pair(deltas, boxes, anchors, step.coder)
+    losses = iou_losses = step.box_loss.per_pair(deltas, boxes, anchors, step.coder)
     if rule.objectness != "matched" and declared(BoxLossTraits, step.box_loss).kind not in get_args(IoUKind):
-        misses = _CIOU.per_pair(deltas, boxes, anchors, step.coder)
-    scores, levels = Scores(logits, objectness, losses, 1 - misses), step.anchors.take().levels
+        iou_losses = _CIOU.per_pair(deltas, boxes, anchors, step.coder)
+    scores = Scores(logits, objectness, losses, 1 - iou_losses)
+    levels = step.anchors.take().levels
     return sum_by_level(
         scores, step.assignment.matched, pairs, levels, len(step.anchors.levels), step.targets, rule
     )

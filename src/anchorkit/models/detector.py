@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from anchorkit.assign.account import Account
 from anchorkit.assign.targets import TargetDicts
-from anchorkit.detect.postprocess import Detections
+from anchorkit.detect.postprocess import DetectionDicts
 from anchorkit.errors import AnchorkitError
 from anchorkit.extras import require_extra
 from anchorkit.geometry.grid import AnchorGrid, Size
@@ -118,7 +118,7 @@ class Detector(nn.Module):
 
     def detect_under(
         self, images: Tensor, image_sizes: Sequence[Size] | None, recipes: Sequence[Recipe]
-    ) -> list[Detections]:
+    ) -> list[DetectionDicts]:
         """Run the network once, and return the detections under each of several recipes.
 
         The recipes may differ from the detector's own only in their thresholds and caps.

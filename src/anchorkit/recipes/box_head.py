@@ -1,4 +1,4 @@
-"""Faster R-CNN's second stage: the same three tasks, with proposals in the place of anchors."""
+"""Faster R-CNN's second stage: assignment, loss and inference, with proposals in place of anchors."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -11,7 +11,7 @@ from torch.nn import functional
 
 from anchorkit.assign.samplers import BalancedSampler
 from anchorkit.assign.targets import TargetDicts, pack_targets
-from anchorkit.detect.postprocess import Candidates, Detections, Postprocess
+from anchorkit.detect.postprocess import Candidates, DetectionDicts, Postprocess
 from anchorkit.detect.selectors import UNLIMITED
 from anchorkit.detect.suppression import NMS
 from anchorkit.errors import AnchorkitError
@@ -26,7 +26,7 @@ from anchorkit.limits import MAX_IMAGE_SIDE
 from anchorkit.losses.regression import IoULoss, SmoothL1Loss, SquaredIoULoss
 from anchorkit.part import Fraction, Part, Threshold
 
-Proposals = Sequence[Tensor] | Detections
+Proposals = Sequence[Tensor] | DetectionDicts
 
 
 class Regions(NamedTuple):
@@ -40,13 +40,13 @@ class Regions(NamedTuple):
 
 @dataclass(frozen=True)
 class BoxHead(Part):
-    """Samples regions, scores the head's outputs on them, and turns those into detections.
+    """Samples regions, computes the box head's loss on them, and turns its outputs into detections.
 
     The head gives (R, C + 1) logits with background in column 0. Its deltas are (R, 4 · C), or (R, 4 · (C +
     1)) with an unused first four, or (R, 4) for all classes alike.
 
     Attributes:
-        positive_iou: a region with this IoU or more is positive. There is no promotion.
+        positive_iou: a region with this IoU or more is positive. Low-quality matches are not added.
         background_iou: one whose IoU is at least the first and below the second is background.
         score_threshold: a detection's softmax probability must be above this.
         plus_one: widths are x2 − x1 + 1, as in the 2015 code.
@@ -69,7 +69,7 @@ class BoxHead(Part):
         proposed = _boxes_of(proposals, len(targets))
         size = MAX_IMAGE_SIDE, MAX_IMAGE_SIDE
         packed = pack_targets(targets, size, proposed[0].device, UNLIMITED, plus_one=self.plus_one)
-        regions, present = _side_by_side(extend(torch.cat(proposed), self.plus_one), proposed, packed)
+        regions, present = _padded_regions(extend(torch.cat(proposed), self.plus_one), proposed, packed)
 
         iou, boxes = operators.best_boxes(regions, packed)
         background = (iou >= self.background_iou[0]) & (iou < self.background_iou[1])
@@ -80,7 +80,8 @@ class BoxHead(Part):
 
         drawn = matched != IGNORED
         images, places = drawn.nonzero(as_tuple=True)
-        regions, matched = regions[images, places], matched[images, places].long()
+        regions = regions[images, places]
+        matched = matched[images, places].long()
         rows = torch.where(matched >= 0, packed.offsets[images] + matched, -1)
         labels = functional.pad(packed.labels, (0, 1), value=BACKGROUND)[rows]
         wanted = torch.where(rows[:, None] >= 0, functional.pad(packed.boxes, (0, 0, 0, 1))[rows], regions)
@@ -89,7 +90,8 @@ class BoxHead(Part):
 
     def loss(self, logits: Tensor, deltas: Tensor, regions: Regions) -> dict[str, Tensor]:
         """Return the float32 "cls" and "box" terms, each divided by the count of regions."""
-        count, classes = len(regions.labels), logits.shape[-1] - 1
+        count = len(regions.labels)
+        classes = logits.shape[-1] - 1
         deltas = _by_class(logits, deltas, count)
         if count and logits.device.type == "cpu" and int(regions.labels.max()) >= classes:
             raise AnchorkitError(
@@ -115,7 +117,7 @@ class BoxHead(Part):
     @torch.no_grad()
     def detect(
         self, logits: Tensor, deltas: Tensor, proposals: Proposals, image_sizes: Sequence[Any]
-    ) -> Detections:
+    ) -> DetectionDicts:
         """Return each image's "boxes", "scores" and "labels", from its proposals and unpadded size."""
         proposed = _boxes_of(proposals, len(image_sizes))
         regions = extend(torch.cat(proposed), self.plus_one)
@@ -142,7 +144,7 @@ def _offsets(proposed: list[Tensor]) -> Tensor:
     return upload([0, *accumulate(map(len, proposed))], proposed[0], torch.int64)
 
 
-def _side_by_side(boxes: Tensor, proposed: list[Tensor], targets: Targets) -> tuple[Tensor, Tensor]:
+def _padded_regions(boxes: Tensor, proposed: list[Tensor], targets: Targets) -> tuple[Tensor, Tensor]:
     """Return (B, R, 4): each image's proposals and then its boxes; and (B, R) bool: the rows in use."""
     offsets = _offsets(proposed)
     own = torch.arange(len(boxes), device=boxes.device)

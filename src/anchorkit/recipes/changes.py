@@ -1,4 +1,4 @@
-"""Changes to a recipe as a command line states them: NAME=VALUE, with the value in YAML."""
+"""Applies the command line's `--set NAME=VALUE` changes to a recipe. Each value is YAML."""
 
 import dataclasses
 from collections.abc import Iterable
@@ -59,7 +59,7 @@ def _parsed(change: str) -> tuple[str, Any]:
     try:  # A bare list needs no brackets, which a shell would take for a pattern.
         value = yaml.load(f"[{text}]" if "," in text and text[0] not in "[{" else text, YamlLoader)
     except yaml.YAMLError:
-        raise AnchorkitError(f"{text!r:.60} is no number, word or list. Check its brackets.") from None
+        raise AnchorkitError(f"{text!r:.60} is not a number, a word or a list. Check its brackets.") from None
     return name.replace("-", "_"), value
 
 
@@ -72,7 +72,7 @@ def _keywords(owner: Any, given: dict[str, Any]) -> dict[str, Any]:
             outer, _, rest = name.partition(".")
             inner.setdefault(outer, {})[rest] = value
     for name, settings in inner.items():
-        part = keywords.get(name, getattr(owner, name, None))
+        part = keywords.get(name, vars(owner).get(name))
         if not isinstance(part, Part):
             raise AnchorkitError(
                 f"This recipe has no part {name!r:.60}. `anchorkit show --parts` lists them."
@@ -84,7 +84,7 @@ def _keywords(owner: Any, given: dict[str, Any]) -> dict[str, Any]:
 def _value(owner: Any, name: str, value: Any) -> Any:
     hint = _hint(owner, name)
     if hint is None or not holds_part(hint):
-        # Python's word for null, unless it is one of the setting's own words.
+        # "none" means None, unless it is one of the setting's own choices.
         return None if value == "none" and "'none'" not in repr(hint) else value
     if value in (None, "none"):
         return None

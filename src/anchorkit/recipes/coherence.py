@@ -1,4 +1,4 @@
-"""Refusals of parts that do not fit together. Each is drawn from what the parts state about themselves."""
+"""Refuses parts that do not fit together, going by what each part declares."""
 
 import math
 import warnings
@@ -41,14 +41,16 @@ def check_heads(trained: HeadSpec, read: HeadSpec) -> None:
         )
     if trained.logits != read.logits:
         raise AnchorkitError(
-            f"The criterion trains {trained.logits} logits an anchor but the selector reads {read.logits}."
+            f"The criterion trains {trained.logits} logits per anchor but the selector reads {read.logits}."
         )
 
 
 def check_assigner(
     assigner: Assigner, generator: AnchorGenerator, coder: BoxCoder, head: HeadSpec, border: Border | None
 ) -> None:
-    rule, name = rule_of(assigner), type(assigner).__name__
+    """Refuse an assigner that does not fit the head, the border rule or the coder."""
+    rule = rule_of(assigner)
+    name = type(assigner).__name__
     if rule.needs_sigmoid and head.softmax:
         raise AnchorkitError(f"{name} reads each class's sigmoid, but the loss is a softmax. Use FocalLoss.")
     if rule.guarantees and border and not border.before_matching:
@@ -71,6 +73,7 @@ def check_assigner(
 
 
 def warn_of_other_size(fitted_size: Size | None, resize: Resize) -> None:
+    """Warn if the anchors were fitted to another input size than the rule now gives."""
     size = resize.input_size
     if fitted_size is not None and sorted(fitted_size) != sorted(size):
         warnings.warn(

@@ -1,4 +1,4 @@
-"""The recipe file: readable YAML that names our own parts and their settings, and nothing else."""
+"""Reads and writes the recipe file, which is YAML that names anchorkit's parts and their settings."""
 
 import dataclasses
 import os
@@ -67,7 +67,7 @@ _PARTS: dict[str, type] = {
     )
 }
 
-# A file without these stays as the first release wrote it, which a resumed run checks by its digest.
+# Leaving these out keeps a recipe's text as the first release wrote it. A resumed run checks its digest.
 _LEFT_OUT_IF_NONE = {"one_to_one", "fitted_size"}
 
 
@@ -102,7 +102,7 @@ def recipe_to_yaml(recipe: Recipe, *, name_own_parts: bool = False) -> str:
 
 
 def save_recipe(recipe: Recipe, path: str | os.PathLike[str]) -> None:
-    """Write the recipe as YAML, which `load_recipe` reads back equal. The running normaliser is not in it."""
+    """Write the recipe as YAML, which `load_recipe` reads back equal. The running normaliser is left out."""
     write_output(Path(path), recipe_to_yaml(recipe))
 
 
@@ -114,7 +114,7 @@ def recipe_from_document(document: Any, source: object, given: Recipe | None = N
         given: supplies the user's own parts, which the file only names.
     """
     try:
-        settings = _folded(document, "the file")
+        settings = _with_lower_case_keys(document, "the file")
         version = settings.pop(VERSION_KEY, None)
         if version is None:
             raise AnchorkitError(f"the line '{VERSION_KEY}: {FORMAT_VERSION}' is missing.")
@@ -122,7 +122,7 @@ def recipe_from_document(document: Any, source: object, given: Recipe | None = N
             raise AnchorkitError(f"{VERSION_KEY} is the format's version. Set it to {FORMAT_VERSION}.")
         if version > FORMAT_VERSION:
             raise AnchorkitError(
-                f"this is format {version}, and we read {FORMAT_VERSION}. Upgrade anchorkit."
+                f"this is format {version}, and this release reads {FORMAT_VERSION}. Upgrade anchorkit."
             )
         recipe: Recipe = _build(Recipe, settings, "", given)
     except AnchorkitError as error:
@@ -176,23 +176,26 @@ def part_named(name: str, hint: Any) -> str:
     found = [kind for kind in fitting if kind.lower() == wanted]
     found = found or [kind for kind in fitting if wanted and kind.lower().startswith(wanted)]
     if len(found) != 1:
-        raise AnchorkitError(f"{name!r:.60} names no one part. Give one of {', '.join(found or fitting)}.")
+        raise AnchorkitError(
+            f"{name!r:.60} does not name a single part. Give one of {', '.join(found or fitting)}."
+        )
     return found[0]
 
 
 def _fits(part: type, hint: Any) -> bool:
-    """`issubclass` refuses a protocol that has properties."""
+    """Tell whether a class fits an annotation. `issubclass` refuses a protocol that has properties."""
     for option in typing.get_args(hint) or (hint,):
         if typing.Protocol not in option.__bases__:
             if issubclass(part, option):
                 return True
-        elif all(hasattr(part, name) or name in field_types(part) for name in vars(option) if name[0] != "_"):
+        elif {name for name in vars(option) if name[0] != "_"} <= {*dir(part), *field_types(part)}:
             return True
     return False
 
 
 def build_part(value: Any, where: str, given: Any = None) -> Any:
-    settings = _folded(value, where)
+    """Build one part from its mapping. `where` names it in errors, and `given` supplies a user's own."""
+    settings = _with_lower_case_keys(value, where)
     names = {name.lower(): name for name in _PARTS}
     if "type" not in settings:
         raise AnchorkitError(f"the key '{where}.type' is missing. It names the part, as in 'type: NMS'.")
@@ -203,11 +206,11 @@ def build_part(value: Any, where: str, given: Any = None) -> Any:
             raise AnchorkitError(f"the {where} was your own {own.name}, not {OwnPart.of(given).name}.")
         return given or (own if where.rpartition(".")[2] in ONLY_FOR_TRAINING else own.refuse())
     if kind.lower() not in names:
-        raise AnchorkitError(f"{where}.type is {kind!r}, which is none of our parts. {suggest(kind, _PARTS)}")
+        raise AnchorkitError(f"{where}.type is {kind!r}, which is not a known part. {suggest(kind, _PARTS)}")
     return _build(_PARTS[names[kind.lower()]], settings, f"{where}.", given)
 
 
-def _folded(mapping: Any, where: str) -> dict[str, Any]:
+def _with_lower_case_keys(mapping: Any, where: str) -> dict[str, Any]:
     """Return a copy of a mapping with its keys in lower case."""
     if not isinstance(mapping, dict):
         raise AnchorkitError(f"{where} must hold 'key: value' lines, not {mapping!r:.60}.")

@@ -1,4 +1,4 @@
-"""Keywords that change a recipe: each names a part, or a setting of one of its parts."""
+"""Applies keywords to a recipe. Each names a part, or a setting of one of its parts."""
 
 import dataclasses
 from collections.abc import Iterator
@@ -11,7 +11,7 @@ from anchorkit.part import Part
 Owner = TypeVar("Owner")
 
 # A second stage or head repeats the first's names, so it is changed as a whole.
-_SEALED = "box_head", "one_to_one"
+_CHANGED_AS_A_WHOLE = "box_head", "one_to_one"
 
 
 def overridden(recipe: Owner, keywords: dict[str, Any]) -> Owner:
@@ -28,7 +28,8 @@ def overridden(recipe: Owner, keywords: dict[str, Any]) -> Owner:
         own = dataclasses.is_dataclass(part) and not isinstance(part, Part | type)
         if pending and own and (inner := _changes(part, pending, known)):
             changes[name] = dataclasses.replace(part, **inner)
-    for name in pending:
+    if pending:
+        name = next(iter(pending))
         raise AnchorkitError(f"This recipe has no setting {name!r}. {suggest(name, known)}")
     if image_size is not None:
         resize = changes.get("resize") or recipe.resize  # type: ignore[attr-defined]
@@ -42,7 +43,11 @@ def _changes(owner: Any, pending: dict[str, Any], known: list[str]) -> dict[str,
     known += values
     changes = {name: pending.pop(name) for name in values if name in pending}
     for name, part in (values | changes).items():
-        if isinstance(part, Part) and name not in _SEALED and (inner := _changes(part, pending, known)):
+        if (
+            isinstance(part, Part)
+            and name not in _CHANGED_AS_A_WHOLE
+            and (inner := _changes(part, pending, known))
+        ):
             changes[name] = dataclasses.replace(part, **inner)
     return changes
 

@@ -1,4 +1,4 @@
-"""A user's own parts in a stored recipe. A file holds no code, so it keeps only their names and settings."""
+"""Placeholders for a user's own parts in a stored recipe, which keeps only their names and settings."""
 
 import dataclasses
 from dataclasses import dataclass
@@ -27,8 +27,8 @@ class OwnPart(Part):
 
     def refuse(self, *_: Any) -> NoReturn:
         raise AnchorkitError(
-            f"This needs your own {self.name}, whose code no file holds. In Python, pass the recipe that "
-            "trained the run: load_run(folder, recipe=...)."
+            f"This needs your own {self.name}, and a run does not store code. In Python, pass the recipe "
+            "that trained the run: load_run(folder, recipe=...)."
         )
 
     assign = per_pair = compute = head = refuse
@@ -36,7 +36,7 @@ class OwnPart(Part):
 
 @dataclass(frozen=True)
 class OwnCriterion(OwnPart):
-    """A stand-in that knows the head, from the selector that reads it."""
+    """Stands in for a user's criterion, and takes the head's layout from the selector."""
 
     selector: Any = None
 

@@ -1,4 +1,4 @@
-"""The presets. Each is a few parts put together; what sets two frameworks apart is a named parameter."""
+"""Defines the presets. Every difference between two frameworks is a named parameter of a part."""
 
 import functools
 from collections.abc import Callable
@@ -295,7 +295,7 @@ def preset(name: str, /, **keywords: Any) -> Recipe:
     """Return a new recipe that does what the named detector does.
 
     A keyword replaces a part (`assigner=`, `coder=`, `box_loss=`, `nms=`, ...) or one setting of a part
-    (`num_classes=`, `sizes=`, `guarantee=`, `score_threshold=`, ...). `image_size=` moves the resize rule.
+    (`num_classes=`, `sizes=`, `guarantee=`, `score_threshold=`, ...). `image_size=` sets the input size.
     Printing a recipe shows every name.
     """
     if name not in _PRESETS:

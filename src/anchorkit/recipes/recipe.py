@@ -12,7 +12,7 @@ from anchorkit.assign.account import Account
 from anchorkit.assign.assigner import Assigner, MatchRule, rule_of, run_assigner
 from anchorkit.assign.assignment import Assignment
 from anchorkit.assign.targets import Border, TargetDicts, joined_labels, pack_targets
-from anchorkit.detect.postprocess import Candidates, Detections, Postprocess
+from anchorkit.detect.postprocess import Candidates, DetectionDicts, Postprocess
 from anchorkit.detect.selectors import Selector, SelectorTraits
 from anchorkit.detect.suppression import NMS
 from anchorkit.errors import AnchorkitError
@@ -39,7 +39,7 @@ Framework = Literal[
 
 @dataclass(frozen=True)
 class TrainingProposals(Part):
-    """The limits that replace the selector's and the postprocess's when `Recipe.propose` serves training."""
+    """The limits that `Recipe.propose` uses in training, in place of the selector's and the postprocess's."""
 
     training_top_k: Count | None = 2000
     training_max_candidates: Count | None = None
@@ -51,11 +51,11 @@ class Recipe(nn.Module):
     """One detector's anchors, assignment, box coding, losses and inference. `anchorkit.preset` makes one.
 
     Its parts are frozen, and `replace` returns a changed copy. Its only state is the running normaliser of
-    detectron2's RetinaNet, a buffer that moves in training mode alone.
+    detectron2's RetinaNet, a buffer that is updated only in training mode.
 
     Attributes:
         name: for reports and files. It changes no result, and equality ignores it.
-        framework: whose config the anchors should stay expressible in when they are fitted.
+        framework: the framework whose config must be able to express the anchors when they are fitted.
         num_classes: foreground classes.
         plus_one: right and bottom edges name the last pixel inside, so widths are x2 − x1 + 1.
         box_head: a second stage. With one, the recipe itself is the RPN, and takes all classes as one.
@@ -160,7 +160,7 @@ class Recipe(nn.Module):
         return anchor_grid(self.generator, as_size(image_size), grids, device, self.plus_one)
 
     def pack(self, anchors: AnchorGrid, targets: TargetDicts | Targets) -> Targets:
-        """Join and screen a batch's boxes, on the anchors' device. `assign` and `loss` do this themselves.
+        """Concatenate and validate a batch's boxes, on the anchors' device. `assign` and `loss` call this.
 
         Args:
             targets: for each image, "boxes" (G, 4) xyxy input pixels and "labels" (G,) from 0; optionally
@@ -198,7 +198,7 @@ class Recipe(nn.Module):
         *,
         generator: torch.Generator | None = None,
     ) -> Step:
-        """Return what the criterion is given: `loss` is `criterion.compute` of this."""
+        """Assign the targets, and return the `Step` that `loss` passes to `criterion.compute`."""
         packed = self.pack(anchors, targets)
         assignment = self._assign(self.assigner, anchors, packed, predictions)
         if self.running_positives is not None and self.running_positives.device != anchors.device:
@@ -250,7 +250,7 @@ class Recipe(nn.Module):
         predictions: Predictions,
         anchors: AnchorGrid,
         image_sizes: Sequence[Size] | Tensor | None = None,
-    ) -> Detections:
+    ) -> DetectionDicts:
         """Return each image's "boxes" (k, 4) xyxy input pixels, "scores" (k,) and "labels" (k,), best first.
 
         `image_sizes` are the unpadded (height, width) that boxes are clipped to. A two-stage recipe returns
@@ -268,12 +268,14 @@ class Recipe(nn.Module):
         image_sizes: Sequence[Size] | Tensor | None = None,
         *,
         training: bool | None = None,
-    ) -> Detections:
+    ) -> DetectionDicts:
         """Return the RPN's proposals, as `detect` does, under the limits for training or for testing.
 
         By default `training` follows the module's mode.
         """
-        limits, selector, postprocess = self.training_proposals, self.selector, self.postprocess
+        limits = self.training_proposals
+        selector = self.selector
+        postprocess = self.postprocess
         if self.box_head is None:
             raise AnchorkitError(
                 f"The recipe {self.name!r} has one stage and makes no proposals. Use detect."
@@ -334,7 +336,7 @@ class Recipe(nn.Module):
         image_sizes: Sequence[Size] | Tensor | None,
         selector: Selector,
         postprocess: Postprocess,
-    ) -> Detections:
+    ) -> DetectionDicts:
         predictions.check(anchors, self.head)
         if image_sizes is None:
             image_sizes = [anchors.image_size] * predictions.batch_size
@@ -346,8 +348,7 @@ class Recipe(nn.Module):
         return postprocess.apply(candidates, self.nms, image_sizes, anchors.image_size, self.plus_one)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        # The normaliser follows the model to its device, but not into a half type, where it would stop
-        # moving.
+        # The normaliser follows the model's device but stays float32, since half types would stall it.
         if self.running_positives is not None:
             moved = fn(self.running_positives)
             keeps_dtype = moved.dtype == torch.float32

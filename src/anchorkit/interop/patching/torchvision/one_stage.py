@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from anchorkit.detect.postprocess import Detections
+from anchorkit.detect.postprocess import DetectionDicts
 from anchorkit.errors import AnchorkitError
 from anchorkit.interop.patching.settings import named_losses, result_dtype, survey
 from anchorkit.interop.patching.swap import account_for, leave_to_host, outside_graphs
@@ -106,7 +106,7 @@ class OneStage(NamedTuple):
         )
 
     @outside_graphs
-    def _detect(self, model: Any, batch: Any, features: list[Tensor], outputs: HeadOutputs) -> Detections:
+    def _detect(self, model: Any, batch: Any, features: list[Tensor], outputs: HeadOutputs) -> DetectionDicts:
         recipe, dtype = self.read(model, outputs.num_logits, False), result_dtype(outputs.sample)
         anchors = anchors_under_head(recipe, batch, features, outputs.predictions, self.new_head)
         return [
