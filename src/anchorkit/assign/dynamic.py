@@ -16,7 +16,7 @@ from anchorkit.geometry.coders import BoxCoder
 from anchorkit.geometry.grid import AnchorGrid
 from anchorkit.geometry.points import DistanceCoder
 from anchorkit.kernels import operators
-from anchorkit.kernels.types import Targets
+from anchorkit.kernels.types import Maps, Targets
 from anchorkit.part import NonNegative, Part, Positive
 from anchorkit.predictions import Predictions
 
@@ -63,21 +63,10 @@ class TaskAlignedAssigner(Part):
     def assign(
         self, anchors: AnchorGrid, targets: Targets, predictions: Predictions | None, coder: BoxCoder
     ) -> Assignment:
-        predictions, windows = _given(self, predictions), self.candidates(anchors, targets).cells
-        matched, quality = operators.match_aligned(
-            [view.detach() for view in predictions.logit_maps],
-            _predicted_boxes(predictions, anchors, targets, windows, coder),
-            anchors.tables,
-            targets,
-            windows,
-            self.anchors_per_box,
-            self.score_power,
-            self.iou_power,
-            self.iou_kind == "ciou",
-            self.keep_best,
-        )
-        most = targets.boxes.shape[0] * (1 if self.keep_best else self.anchors_per_box)
-        return Assignment(matched, quality=quality, most_positives=most)
+        predictions = _require_predictions(self, predictions)
+        windows = self.candidates(anchors, targets)
+        boxes = predicted_boxes(predictions, anchors, targets, windows, coder)
+        return match_task_aligned(self, anchors, targets, windows, predictions.logit_maps, boxes)
 
     def with_finer_level(self) -> Self:
         return self._scaled(0.5)
@@ -115,16 +104,17 @@ class SimOTAAssigner(Part):
     def assign(
         self, anchors: AnchorGrid, targets: Targets, predictions: Predictions | None, coder: BoxCoder
     ) -> Assignment:
-        predictions, windows = _given(self, predictions), self.candidates(anchors, targets).cells
+        predictions = _require_predictions(self, predictions)
+        windows = self.candidates(anchors, targets)
         with torch.no_grad():
             objectness = predictions.objectness
         matched, quality = operators.match_simota(
             [view.detach() for view in predictions.logit_maps],
             None if objectness is None else objectness.detach().float().contiguous(),
-            _predicted_boxes(predictions, anchors, targets, windows, coder),
+            predicted_boxes(predictions, anchors, targets, windows, coder),
             anchors.tables,
             targets,
-            windows,
+            windows.cells,
             self.anchors_per_box,
             self.iou_cost,
         )
@@ -133,7 +123,41 @@ class SimOTAAssigner(Part):
         )
 
 
-def _given(assigner: Part, predictions: Predictions | None) -> Predictions:
+def match_task_aligned(
+    assigner: TaskAlignedAssigner,
+    anchors: AnchorGrid,
+    targets: Targets,
+    windows: Windows,
+    logit_maps: Maps,
+    boxes: Tensor,
+) -> Assignment:
+    """Run task-aligned assignment on given candidates.
+
+    Args:
+        assigner: the settings.
+        anchors: the grid of A anchors.
+        targets: the ground truth of B images.
+        windows: each box's candidates.
+        logit_maps: the predicted class logits.
+        boxes: (B, A, 4) contiguous float32 xyxy pixels, the predicted boxes. Only candidates are read.
+    """
+    matched, quality = operators.match_aligned(
+        [view.detach() for view in logit_maps],
+        boxes,
+        anchors.tables,
+        targets,
+        windows.cells,
+        assigner.anchors_per_box,
+        assigner.score_power,
+        assigner.iou_power,
+        assigner.iou_kind == "ciou",
+        assigner.keep_best,
+    )
+    most_per_box = 1 if assigner.keep_best else assigner.anchors_per_box
+    return Assignment(matched, quality=quality, most_positives=targets.boxes.shape[0] * most_per_box)
+
+
+def _require_predictions(assigner: Part, predictions: Predictions | None) -> Predictions:
     if predictions is None:
         raise AnchorkitError(
             f"{type(assigner).__name__} reads predictions. Without any, ask for its candidates."
@@ -142,15 +166,15 @@ def _given(assigner: Part, predictions: Predictions | None) -> Predictions:
 
 
 @torch.no_grad()
-def _predicted_boxes(
-    predictions: Predictions, anchors: AnchorGrid, targets: Targets, windows: Tensor, coder: BoxCoder
+def predicted_boxes(
+    predictions: Predictions, anchors: AnchorGrid, targets: Targets, windows: Windows, coder: BoxCoder
 ) -> Tensor:
-    """Return (B, A, 4) float32 xyxy pixels, decoded at least where a box looks."""
+    """Decode the predicted boxes as (B, A, 4) float32 xyxy pixels. Those outside `windows` may be zeros."""
     # The exact type, because a subclass may have changed the formula that the kernel repeats.
     fused = type(coder) is DistanceCoder
     if not fused and not may_count(anchors.device):
         return coder.decode(predictions.deltas.float(), anchors.take()).float().contiguous()
-    wanted = operators.mark_windows(anchors.tables, targets, windows)
+    wanted = operators.mark_windows(anchors.tables, targets, windows.cells)
     if fused:
         return operators.decode_distances(
             [view.detach() for view in predictions.delta_maps], wanted, anchors.tables

@@ -1,12 +1,23 @@
 """Finding the detectors within a model, to patch them, restore them or describe them."""
 
+from collections.abc import Sequence
 from typing import Any, NoReturn
 
 from torch import nn
 
 from anchorkit.assign.account import Account
 from anchorkit.errors import AnchorkitError
-from anchorkit.interop.patching.swap import Network, Patch, account_for, host_class, patch_for, patched_class
+from anchorkit.interop.patching.swap import (
+    Network,
+    Patch,
+    PatchOptions,
+    account_for,
+    host_class,
+    options_for,
+    patch_for,
+    patched_class,
+    set_options,
+)
 from anchorkit.recipes.recipe import Recipe
 
 _IN_PLACE = "patch changes the model in place, and returns text. Write `ak.patch(model)`, without `model =`."
@@ -31,25 +42,37 @@ def refuse_report(model: Any) -> None:
         raise AnchorkitError(_IN_PLACE)
 
 
-def patch(model: nn.Module) -> str:
+def patch(model: nn.Module, *, ignore: Sequence[str | int] | None = None, steer: bool | None = None) -> str:
     """Move a model's anchors, assignment, losses and post-processing to anchorkit, in place.
 
-    `model` is a torchvision, detectron2, Ultralytics or YOLOX detector, or any module that holds one. Its
-    settings stay where they are, and are read again at every call. Returns a line for each module that is now
-    patched.
+    The model's settings stay where they are, and are read again at every call. Patching again is harmless,
+    and keeps the options that it does not give.
 
-    Raises AnchorkitError, and changes nothing, if anchorkit cannot reproduce the model's results.
+    Args:
+        model: a torchvision, detectron2, Ultralytics or YOLOX detector, or any module that holds one.
+        ignore: for Ultralytics' detection models, the names or numbers of classes whose boxes are ignore
+            regions. They are neither objects nor background, in the loss and in validation.
+        steer: False stops Ultralytics' trainer from steering small boxes to a level that anchorkit added.
+
+    Returns:
+        A line of text for each module that is now patched.
+
+    Raises:
+        AnchorkitError: if anchorkit cannot reproduce the model's results. Nothing is changed then.
     """
+    given = PatchOptions.parse(ignore, steer)
     found = _detectors(model)
     for path, module, kind in found:
         try:
             kind.check(module)
+            kind.check_options(module, given, _owner(model, module))
         except AnchorkitError as error:
             raise AnchorkitError(f"Cannot patch {path}, so nothing was changed. {error}") from None
     lines = []
     for path, module, kind in found:
         state = "already patched" if isinstance(module, Patch) else "patched"
-        lines.append(f"{path} ({host_class(module).__name__}) {state}: {kind.replaces}")
+        set_options(module, given.over(options_for(module)))
+        lines.append(f"{path} ({host_class(module).__name__}) {state}: {kind.summary(module)}")
         if not isinstance(module, Patch):
             module.__class__ = patched_class(host_class(module))
     return Report("\n".join(lines))
@@ -65,6 +88,7 @@ def unpatch(model: nn.Module) -> None:
             )
     for _, module in patched:
         module.__class__ = host_class(module)
+        set_options(module, PatchOptions())
 
 
 def account(model: nn.Module) -> Account:
@@ -106,7 +130,12 @@ def _only_stage(model: nn.Module) -> tuple[str, Any, type[Patch], Any]:
         paths = ", ".join(path for path, _, _ in stages) or "none"
         raise AnchorkitError(f"A recipe describes one detector with anchors, but this model has: {paths}.")
     path, module, kind = stages[0]
-    return path, module, kind, next((other for other in model.modules() if module in other.children()), None)
+    return path, module, kind, _owner(model, module)
+
+
+def _owner(model: nn.Module, module: nn.Module) -> nn.Module | None:
+    """Return the module within `model` whose child `module` is, if there is one."""
+    return next((other for other in model.modules() if module in other.children()), None)
 
 
 def _modules(model: Any) -> list[tuple[str, Any]]:

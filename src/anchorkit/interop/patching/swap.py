@@ -12,6 +12,7 @@ import importlib
 import sys
 import weakref
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import torch
@@ -27,14 +28,43 @@ from anchorkit.recipes.recipe import Recipe
 _FAMILIES = {
     "torchvision": ("torchvision.retinanet", "torchvision.fcos", "torchvision.ssd", "torchvision.rcnn"),
     "detectron2": ("detectron2.patches",),
-    "ultralytics.nn.tasks": ("ultralytics.model",),
+    "ultralytics.nn.tasks": ("ultralytics.model", "ultralytics.yolo"),
     "yolox.models": ("yolox.head",),
 }
 
 Network = Callable[[Tensor], Predictions]
 """Turns (B, 3, H, W) RGB from 0 to 1 into a head's outputs."""
 
+
+@dataclass(frozen=True)
+class PatchOptions:
+    """The keywords of `patch`. None means that the user did not give one."""
+
+    ignore: tuple[str | int, ...] | None = None
+    steer: bool | None = None
+
+    @classmethod
+    def parse(cls, ignore: Any = None, steer: Any = None) -> "PatchOptions":
+        """Validate the keywords as a user gives them. A single class needs no list."""
+        if steer not in (None, True, False):
+            raise AnchorkitError(f"steer must be True or False, not {steer!r}.")
+        if ignore is None:
+            return cls(None, steer)
+        classes = tuple(ignore) if isinstance(ignore, list | tuple | set | frozenset) else (ignore,)
+        if not all(type(name) is int or isinstance(name, str) for name in classes):
+            raise AnchorkitError(f"ignore must be a list of class names or class numbers, not {ignore!r}.")
+        return cls(classes, steer)
+
+    def over(self, earlier: "PatchOptions") -> "PatchOptions":
+        """Return these options, with those that were not given taken from `earlier`."""
+        return PatchOptions(
+            earlier.ignore if self.ignore is None else self.ignore,
+            earlier.steer if self.steer is None else self.steer,
+        )
+
+
 _accounts: weakref.WeakKeyDictionary[nn.Module, Account] = weakref.WeakKeyDictionary()
+_options: weakref.WeakKeyDictionary[nn.Module, PatchOptions] = weakref.WeakKeyDictionary()
 
 
 class Patch:
@@ -49,6 +79,17 @@ class Patch:
     def check(module: Any) -> None:
         """Raise an error that says why, unless the patch reproduces this instance of `host`."""
         raise NotImplementedError
+
+    @staticmethod
+    def check_options(module: Any, options: PatchOptions, owner: Any) -> None:
+        """Raise an error unless the patch can follow these options. `owner` holds the module, or is None."""
+        if options.ignore:
+            raise AnchorkitError("ignore= works only for Ultralytics' detection models.")
+
+    @classmethod
+    def summary(cls, module: Any) -> str:
+        """Return what anchorkit runs for this module, for the text that `patch` returns."""
+        return cls.replaces
 
     @staticmethod
     def describe(module: Any, owner: Any) -> Recipe:
@@ -84,6 +125,7 @@ class Portable:
     def __deepcopy__(self: Any, memo: dict[int, Any]) -> Any:
         twin = memo[id(self)] = object.__new__(type(self))
         twin.__setstate__(copy.deepcopy(self.__getstate__(), memo))
+        set_options(twin, options_for(self))
         return twin
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
@@ -114,6 +156,16 @@ def account_for(module: Any) -> Account:
 def adopt(module: nn.Module, account: Account) -> None:
     """Make an account the module's own, when it takes the place of the module that trained."""
     _accounts[module] = account
+
+
+def options_for(module: nn.Module) -> PatchOptions:
+    """Return the options that a module was patched with."""
+    return _options.get(module, PatchOptions())
+
+
+def set_options(module: nn.Module, options: PatchOptions) -> None:
+    """Replace a module's options."""
+    _options[module] = options
 
 
 def patch_for(cls: type) -> type[Patch] | None:

@@ -1,79 +1,118 @@
-"""Ultralytics' detection, segmentation and pose models, YOLOv8 to YOLO26, and their `YOLO` object."""
+"""The patch for Ultralytics' detection, segmentation and pose models, YOLOv8 to YOLO26."""
 
+import contextlib
+import weakref
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
 from ultralytics.cfg import get_cfg
-from ultralytics.engine.model import Model
-from ultralytics.nn.tasks import BaseModel, DetectionModel
-from ultralytics.utils.tal import TaskAlignedAssigner
+from ultralytics.nn.tasks import BaseModel, DetectionModel, RTDETRDetectionModel
+from ultralytics.utils import LOGGER, RANK
+from ultralytics.utils import loss as stock_losses
+from ultralytics.utils.tal import RotatedTaskAlignedAssigner
 
 from anchorkit.errors import AnchorkitError
-from anchorkit.geometry.boxes import convert_boxes
-from anchorkit.interop.patching import verify as trial
-from anchorkit.interop.patching.stock import require_framework_code, require_stock
+from anchorkit.interop.patching import verify
 from anchorkit.interop.patching.swap import (
     Network,
     Patch,
+    PatchOptions,
     Portable,
     account_for,
-    adopt,
+    exporting,
     host_class,
     leave_to_host,
-    patched_class,
-    unpatched,
+    options_for,
+    outside_graphs,
 )
-from anchorkit.interop.patching.ultralytics import loss as losses
-from anchorkit.interop.patching.ultralytics.trainer import patched_trainer
+from anchorkit.interop.patching.ultralytics.assigner import AssignerStandIn, shadowed
+from anchorkit.interop.patching.ultralytics.candidates import StepOptions, class_numbers
+from anchorkit.interop.patching.ultralytics.loss import FusedLoss
+from anchorkit.interop.patching.ultralytics.plan import Plan, Share, plan_for
+from anchorkit.interop.patching.ultralytics.reading import head_criteria, read_outputs, read_recipe
+from anchorkit.interop.patching.ultralytics.stock_code import is_stock_function, replaced_code
 from anchorkit.predictions import Predictions
 from anchorkit.recipes.one_to_one import OneToOne
 from anchorkit.recipes.presets import preset
 from anchorkit.recipes.recipe import Recipe
 
-_TERMS = "box loss", "class loss", "distance loss"
+RT_DETR_REFUSAL = (
+    "It is an RT-DETR, which matches queries to boxes by the Hungarian algorithm and has no anchors, so "
+    "anchorkit has nothing to speed up or count."
+)
+
+
+@dataclass
+class _TrainingState:
+    steered_stride: int | None = None
+    announced: Plan | None = None
+
+
+_states: weakref.WeakKeyDictionary[Any, _TrainingState] = weakref.WeakKeyDictionary()
 
 
 class ModelPatch(Portable, Patch, DetectionModel):
+    """The model keeps its own criterion. At every call, our kernels stand in for the parts that are stock."""
+
     host = DetectionModel
-    replaces = "assignment and, for plain detection, the class, box and distance losses"
 
     @staticmethod
     def check(module: Any) -> None:
-        with trial.stock_copy(module) as model:
-            criterion = _criterion(model)
-            for head in losses.criteria_of(criterion):
-                if not hasattr(head, "assigner"):
-                    raise AnchorkitError(
-                        f"Its loss is {type(head).__name__}, which has no task-aligned assigner."
-                    )
-                _require_plain_assigner(head.assigner)
-            _compare(model, criterion)
-            # What agrees on one scene may still differ on another.
-            require_stock(model, BaseModel, "loss")
-            heads = losses.criteria_of(criterion)
-            for part in (
-                criterion,
-                *heads,
-                *(head.assigner for head in heads),
-                *(head.bbox_loss for head in heads),
-            ):
-                require_framework_code(part, "ultralytics")
+        if isinstance(module, RTDETRDetectionModel) or "RTDETR" in type(module.model[-1]).__name__:
+            raise AnchorkitError(RT_DETR_REFUSAL)
+        if "loss" in vars(module):
+            raise AnchorkitError(
+                "Its loss method has been replaced on the instance, where it would hide anchorkit's. "
+                "Override loss in a subclass instead."
+            )
+        criterion = _criterion_of(module)
+        heads = head_criteria(criterion).values()
+        if not heads:
+            raise AnchorkitError(f"Its criterion is a {type(criterion).__name__}, which has no assigner.")
+        if any(isinstance(head.assigner, RotatedTaskAlignedAssigner) for head in heads):
+            raise AnchorkitError(
+                "Its RotatedTaskAlignedAssigner is for oriented boxes, and the patch is for upright ones."
+            )
+
+    @staticmethod
+    def check_options(module: Any, options: PatchOptions, owner: Any) -> None:
+        if not options.ignore:
+            return
+        for head in head_criteria(_criterion_of(module)).values():
+            if isinstance(head, stock_losses.v8SegmentationLoss | stock_losses.v8PoseLoss):
+                raise AnchorkitError("ignore= works for detection, and this model trains masks or keypoints.")
+        # A model that is held by another object, or has only numbers for names, may get its names later.
+        names = ModelPatch.class_names(module)
+        if owner is None and not all(name.isdecimal() for name in names):
+            class_numbers(options.ignore, names)
+
+    @classmethod
+    def summary(cls, module: Any) -> str:
+        plan = _state_of(module).announced = current_plan(module)
+        return str(plan)
 
     @staticmethod
     def describe(module: Any, owner: Any) -> Recipe:
-        with trial.stock_copy(module) as model:
-            first, *second = map(losses.read_recipe, losses.criteria_of(_criterion(model)))
-            size = getattr(owner, "overrides", {}).get("imgsz") or model.args.imgsz
+        criterion = _criterion_of(module)
+        heads = head_criteria(criterion).values()
+        for head in heads:
+            plan = plan_for(head)
+            if plan.share is Share.NOTHING:
+                raise AnchorkitError(plan.reason)
+        first, *others = map(read_recipe, heads)
+        size = getattr(owner, "overrides", {}).get("imgsz") or _arguments_of(module).imgsz
         size = size if isinstance(size, int) else (size[0], size[-1])
-        if not second:
+        if not others:
             return first.replace(image_size=size)
-        schedule = {} if hasattr(model.criterion, "update") else {"first_share": 0.5, "last_share": 0.5}
-        ends = preset("yolo26")
-        one_to_one = OneToOne(second[0].assigner, **schedule)
+        # YOLO26 shifts the loss from one head to the other as it trains, and YOLOv10 does not.
+        schedule = {} if hasattr(criterion, "update") else {"first_share": 0.5, "last_share": 0.5}
+        one_to_one = OneToOne(others[0].assigner, **schedule)
+        yolo26 = preset("yolo26")
         return first.replace(
-            name=ends.name, image_size=size, one_to_one=one_to_one, selector=ends.selector, nms=None
+            name=yolo26.name, image_size=size, one_to_one=one_to_one, selector=yolo26.selector, nms=None
         )
 
     @staticmethod
@@ -84,142 +123,133 @@ class ModelPatch(Portable, Patch, DetectionModel):
     @staticmethod
     def network(module: Any, owner: Any) -> Network:
         def run(images: Tensor) -> Predictions:
-            head, channels = module.model[-1], module.yaml.get("channels", 3)
-            pixels = images.mean(dim=1, keepdim=True) if channels == 1 else images
-            return losses.read_outputs(module(pixels), head.nc, head.reg_max).predictions
+            head = module.model[-1]
+            if module.yaml.get("channels", 3) == 1:
+                images = images.mean(dim=1, keepdim=True)
+            return read_outputs(module(images), head.nc, head.reg_max).predictions
 
         return run
 
     def loss(self, batch: dict[str, Any], preds: Any = None) -> Any:
-        if leave_to_host(next(self.parameters()).device):
+        if exporting():
             return super().loss(batch, preds)
+        if not _has_stock_loss_method(self):
+            return outside_graphs(_run_own_loss_method)(self, super().loss, batch, preds)
         if getattr(self, "criterion", None) is None:
             self.criterion = self.init_criterion()
-        preds = self.forward(batch["img"]) if preds is None else preds
-        return losses.accelerated(self.criterion, account_for(self) if self.training else None)(preds, batch)
+        if preds is None:
+            preds = self.forward(batch["img"])
+        return _run_criterion(self, preds, batch)
 
 
-class YoloPatch(Portable, Patch, Model):
-    """Its trainer builds a model of its own, and it loads another when training ends. Both get patched."""
-
-    host = Model
-    replaces = "its trainer patches the model that it builds, and writes assignment.csv"
-    has_anchors = False
-
-    @staticmethod
-    def check(module: Any) -> None:
-        if not isinstance(module.model, DetectionModel):
-            kind = "an exported file" if isinstance(module.model, str) else f"a {type(module.model).__name__}"
-            raise AnchorkitError(f"It holds {kind}, and not a detection, segmentation or pose model.")
-
-    def save(self, *arguments: Any, **keywords: Any) -> None:
-        with unpatched(self.model):
-            super().save(*arguments, **keywords)
-
-    def train(self, trainer: Any = None, **keywords: Any) -> Any:
-        account = account_for(self.model)
-        try:
-            return super().train(patched_trainer(trainer or self._smart_load("trainer")), **keywords)
-        finally:
-            self.model.__class__ = patched_class(host_class(self.model))
-            adopt(self.model, getattr(self.trainer, "anchorkit_account", account))
+def steer(model: Any, stride: int | None) -> None:
+    """Steer a patched model's small boxes to the level of this stride while it trains. None stops that."""
+    _state_of(model).steered_stride = stride
 
 
-def _criterion(model: Any) -> Any:
-    """Give a copy of the model a criterion. Outside a trainer, its arguments are a dict or absent."""
-    arguments = getattr(model, "args", {})
-    if isinstance(arguments, dict):
-        model.args = get_cfg()
-        vars(model.args).update(
-            {key: arguments[key] for key in ("box", "cls", "dfl", "imgsz") if key in arguments}
-        )
-    if getattr(model, "class_weights", None) is not None:
-        model.class_weights = model.class_weights.cpu()
-    model.criterion = trial.theirs(model.init_criterion)
-    return model.criterion
+def current_plan(model: Any) -> Plan:
+    """Return how much of a model's loss our kernels would run now. Of two heads, the lesser counts."""
+    plans = _plans(model, _criterion_of(model)).values()
+    return min(plans, default=Plan(Share.NOTHING, "Its criterion has no assigner."))
 
 
-def _require_plain_assigner(assigner: Any) -> None:
-    """Refuse an assigner that changes the rule, as for oriented boxes and YOLO26's masks and poses."""
-    changed = [name for name in vars(TaskAlignedAssigner) if name in vars(type(assigner)) and name[0] != "_"]
-    if not isinstance(assigner, TaskAlignedAssigner) or (
-        type(assigner) is not TaskAlignedAssigner and changed
-    ):
+@outside_graphs
+def _run_criterion(model: Any, preds: Any, batch: dict[str, Any]) -> Any:
+    with _accelerated(model, model.criterion) as criterion:
+        return criterion(preds, batch)
+
+
+def _run_own_loss_method(model: Any, loss: Any, batch: dict[str, Any], preds: Any) -> Any:
+    """Run a `loss` method that is not the stock one. It may make its criterion on the way."""
+    with contextlib.ExitStack() as stack:
+        init_criterion = model.init_criterion
+
+        def init_accelerated() -> Any:
+            return stack.enter_context(_accelerated(model, init_criterion()))
+
+        if getattr(model, "criterion", None) is None:
+            stack.enter_context(shadowed(model, "init_criterion", init_accelerated))
+        else:
+            stack.enter_context(_accelerated(model, model.criterion))
+        return loss(batch, preds)
+
+
+@contextlib.contextmanager
+def _accelerated(model: Any, criterion: Any) -> Iterator[Any]:
+    """Put our stand-ins into a criterion for the length of the block, and yield what to call."""
+    state, plans = _state_of(model), _plans(model, criterion)
+    options = StepOptions(class_numbers(options_for(model).ignore or (), ModelPatch.class_names(model)))
+    if model.training:
+        options = replace(options, steered_stride=state.steered_stride, account=account_for(model))
+        _announce(state, min(plans.values(), default=Plan(Share.NOTHING, "Its criterion has no assigner.")))
+    if options.ignored and not plans:
         raise AnchorkitError(
-            f"It assigns by {type(assigner).__name__}, and anchorkit reproduces only TaskAlignedAssigner, "
-            "which judges upright boxes."
+            f"ignore= cannot be applied to a {type(criterion).__name__}: it has no assigner."
         )
 
-
-def _compare(model: Any, criterion: Any) -> None:
-    """Run the model's loss and ours on made-up outputs, in the form that its head gives them."""
-    heads = losses.criteria_of(criterion)
-    scene = trial.scene(heads[0].nc)
-    pixels = torch.rand(scene.batch_size, model.yaml.get("channels", 3), *trial.SIZE)
-    with torch.no_grad():
-        preds = tree_map_only(Tensor, Tensor.clone, trial.theirs(lambda: model(pixels)))
-        outputs = [preds[head] for head in losses.HEADS] if len(heads) > 1 else [preds]
-        for head, output in zip(heads, outputs, strict=True):
-            _make_plausible(
-                losses.read_outputs(output, head.nc, head.reg_max).predictions, losses.read_recipe(head)
-            )
-    leaves = [leaf.requires_grad_() for leaf in tree_leaves(preds) if isinstance(leaf, Tensor)]
-    fractions = convert_boxes(scene.boxes, "xyxy", "cxcywh") / torch.tensor(trial.SIZE[::-1] * 2)
-    batch = {
-        "img": pixels,
-        "batch_idx": scene.images.float(),
-        "cls": scene.labels[:, None].float(),
-        "bboxes": fractions,
-    }
-
-    if losses.keeps_its_terms(heads[0]):
-        for head, output in zip(heads, outputs, strict=True):
-            _compare_assigners(head, output, batch)
-        return
-    results = []
-    for loss, logged in (
-        losses.accelerated(criterion, None)(preds, batch),
-        trial.theirs(lambda: model.loss(batch, preds)),
-    ):
-        logged = torch.stack(list(logged.values())) if isinstance(logged, dict) else logged
-        terms = dict(zip(_TERMS, loss, strict=True)) if loss.shape == (3,) else {}
-        results.append(
-            terms
-            | {"total loss": loss.sum(), "logged loss": logged, "gradient": trial.gradient(loss, leaves)}
-        )
-    trial.require_same(*results)
+    with contextlib.ExitStack() as stack:
+        callable_criterion = criterion
+        for name, head in head_criteria(criterion).items():
+            share = plans[name].share
+            if share is not Share.EVERYTHING:
+                stack.enter_context(AssignerStandIn(head, options, share is Share.ASSIGNMENT).installed())
+            elif head is criterion:
+                callable_criterion = FusedLoss(head, options)
+            else:
+                stack.enter_context(shadowed(criterion, name, FusedLoss(head, options)))
+            options = replace(options, account=None)  # Only the one-to-many head is counted.
+        yield callable_criterion
 
 
-def _make_plausible(predictions: Predictions, recipe: Recipe) -> None:
-    """Overwrite the outputs with boxes of a few strides, as an untrained head's would miss small boxes."""
-    for view in predictions.logit_maps:
-        view.copy_(torch.randn(view.shape) - 1)
-    for view in predictions.delta_maps:
-        view.copy_(0.5 * torch.randn(view.shape) + torch.tensor(getattr(recipe.coder, "initial_deltas")))  # noqa: B009
+def _plans(model: Any, criterion: Any) -> dict[str, Plan]:
+    """Return the plan for each of `head_criteria`."""
+    heads = head_criteria(criterion)
+    device = next(model.parameters()).device
+    if leave_to_host(device):
+        return dict.fromkeys(heads, Plan(Share.NOTHING, f"anchorkit has no kernels on {device}."))
+    plans = {name: plan_for(head) for name, head in heads.items()}
+    # The user's code around a head's criterion may use any part of it, so the criterion must be the real one.
+    replaced = None
+    if not _has_stock_loss_method(model):
+        replaced = f"{host_class(model).__name__}.loss"
+    elif heads and "" not in heads:
+        replaced = replaced_code(criterion)
+    if replaced is None:
+        return plans
+    limit = Plan(Share.ASSIGNMENT, f"{replaced} is not Ultralytics' usual one.")
+    return {name: limit if plan.share is Share.EVERYTHING else plan for name, plan in plans.items()}
 
 
-def _compare_assigners(criterion: Any, preds: Any, batch: dict[str, Tensor]) -> None:
-    with torch.no_grad():
-        step = losses.assigned(criterion, preds, batch)[1]
-        anchors, targets = step.anchors.take(), step.targets
-        predicted = step.coder.decode(step.predictions.deltas, anchors)
-        rows = torch.cat([targets.labels[:, None], targets.boxes, torch.ones(len(targets.boxes), 1)], dim=1)
-        padded = torch.nn.utils.rnn.pad_sequence(
-            rows.split(targets.offsets.diff().tolist()), batch_first=True
-        )
-        centres = (anchors.boxes[:, :2] + anchors.boxes[:, 2:]) / 2
-        arguments = step.predictions.logits.sigmoid(), predicted, centres, *padded.split([1, 4, 1], dim=2)
-        results = []
-        for _, boxes, scores, _, indices in (
-            losses.dense_targets(step),
-            trial.theirs(lambda: criterion.assigner(*arguments)),
-        ):
-            weights = scores.sum(dim=2)
-            results.append(
-                {
-                    "class target": scores,
-                    "box target": boxes * weights[..., None],
-                    "matched box": indices * weights,
-                }
-            )
-    trial.require_same(*results)
+def _has_stock_loss_method(model: Any) -> bool:
+    method = getattr(host_class(model), "loss")  # noqa: B009
+    return method is BaseModel.loss and is_stock_function(method)
+
+
+def _announce(state: _TrainingState, plan: Plan) -> None:
+    """Log the plan when a change to the criterion has changed how much our kernels run."""
+    if (state.announced is None or plan.share != state.announced.share) and RANK <= 0:
+        LOGGER.info(f"anchorkit runs {str(plan).rstrip('.')}.")
+    state.announced = plan
+
+
+def _state_of(model: Any) -> _TrainingState:
+    return _states.setdefault(model, _TrainingState())
+
+
+def _arguments_of(model: Any) -> Any:
+    """Return a model's training arguments. Outside a trainer they are a dict, or absent."""
+    arguments = getattr(model, "args", {})
+    if not isinstance(arguments, dict):
+        return arguments
+    complete = get_cfg()
+    vars(complete).update(arguments)
+    return complete
+
+
+def _criterion_of(model: Any) -> Any:
+    """Return the model's criterion or, if it has none yet, the one that it would make. It is not kept."""
+    if getattr(model, "criterion", None) is not None:
+        return model.criterion
+    with verify.stock_copy(model) as twin, torch.no_grad():
+        twin.args = _arguments_of(twin)
+        return verify.theirs(twin.init_criterion)

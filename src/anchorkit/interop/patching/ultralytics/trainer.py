@@ -1,98 +1,265 @@
-"""Ultralytics' trainers, patching the model that they build and writing its account.
+"""Ultralytics' trainers, extended to patch the model that they build, steer it, and write its account.
 
-Under DDP, Ultralytics starts a script that imports the trainer's class by name. So a patched class's name
-spells out where its base is, and this module makes the class again when asked for that name.
+For DDP, Ultralytics gives each new process the trainer's class and its arguments. The class goes by name,
+in a pickle or, in older releases, in a script. So a patched class's name spells out where its base is, and
+this module makes the class again when it is asked for that name. Our options travel among the arguments.
 """
 
+import contextlib
 import functools
 import importlib
+import inspect
+import math
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import torch
+from ultralytics.engine.trainer import BaseTrainer
+from ultralytics.nn.tasks import DetectionModel
 from ultralytics.utils import LOGGER, RANK
 
 from anchorkit.assign.account import ACCOUNT_FILE, Account
+from anchorkit.errors import AnchorkitError
 from anchorkit.interop.patching.models import patch
-from anchorkit.interop.patching.swap import Patch, account_for, leave_to_host, unpatched
+from anchorkit.interop.patching.swap import Patch, PatchOptions, account_for, options_for, unpatched
+from anchorkit.interop.patching.ultralytics.assigner import shadowed
+from anchorkit.interop.patching.ultralytics.candidates import STEERED_STRIDES, class_numbers
+from anchorkit.interop.patching.ultralytics.model import ModelPatch, current_plan, steer
+from anchorkit.interop.patching.ultralytics.plan import Share
+from anchorkit.interop.patching.ultralytics.validation import ignoring_regions
 
-_PREFIX, _DOT = "Patched_", "_DOT_"
+_PREFIX = "Patched_"
+_DOT = "_DOT_"
+
+# A key of the model's YAML, which survives when the trainer builds the model again. Under it, a grown model
+# has "new_stride". A run's checkpoints have "resume" instead, which only a resumed run reads.
+_NOTE = "anchorkit"
 
 
 class _Patching:
-    """Put in front of a trainer's class."""
+    """Goes in front of a trainer's class. The trainer then also takes `ignore` and `steer` as overrides."""
 
-    anchorkit_account: Account  # of the whole run
-    anchorkit_epoch: Account  # of the last epoch
+    anchorkit_account: Account
+    """The counts of all the epochs that this trainer ran."""
 
     def __init__(self: Any, *arguments: Any, **keywords: Any) -> None:
-        super().__init__(*arguments, **keywords)
-        self.anchorkit_account, self.anchorkit_epoch = Account(), Account()
+        arguments, keywords, ours = _without_our_overrides(arguments, keywords)
+        self._anchorkit_counts_file = ours.pop("anchorkit_counts_file", None)
+        self._anchorkit_options = PatchOptions.parse(**ours)
+        self._anchorkit_steered_stride = None
+        self._anchorkit_epochs = {}  # each epoch's counts
+        self.anchorkit_account = Account()
+        super().__init__(*arguments, **keywords)  # type: ignore[misc]
+
+    def train(self: Any) -> Any:
+        if not getattr(self, "ddp", False):
+            return super().train()  # type: ignore[misc]
+        # This process only launches the ranks. Rank 0 hands the account back in a file.
+        options = self._anchorkit_options
+        with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
+            file = Path(folder, "counts.pt")
+            ours = {"ignore": options.ignore, "steer": options.steer, "anchorkit_counts_file": str(file)}
+            for name, value in ours.items():
+                stack.enter_context(shadowed(self.args, name, value))
+            result = super().train()  # type: ignore[misc]
+            if file.exists():
+                names, counts = torch.load(file, weights_only=True)
+                self.anchorkit_account = _account_of(names, counts)
+        return result
+
+    def set_model_attributes(self: Any) -> None:
+        # The model now has its classes, and is not yet compiled, wrapped, measured or copied for the EMA.
+        super().set_model_attributes()  # type: ignore[misc]
+        _settle_options(self)
+        _patch_models(self, self.model)
+
+    def get_validator(self: Any) -> Any:
+        return ignoring_regions(super().get_validator(), self._anchorkit_options.ignore or ())  # type: ignore[misc]
 
     def save_model(self: Any) -> Any:
-        with unpatched(self.ema.ema):
+        with _as_saved(self, self.ema.ema):
             return super().save_model()  # type: ignore[misc]
 
     def run_callbacks(self: Any, event: str) -> None:
-        # Registered callbacks would stay with the user's model, and not all releases send them through DDP.
-        if handle := _HANDLERS.get(event):
-            handle(self)
+        # Registered callbacks would stay with the user's model, and older releases drop them under DDP.
+        if event == "on_train_epoch_end":
+            _end_epoch(self)
+        elif event == "on_train_end":
+            _end_training(self)
         super().run_callbacks(event)  # type: ignore[misc]
+        if event == "on_train_epoch_start":  # The user's callbacks may have replaced the model by now.
+            _start_epoch(self)
+
+
+class _AutoBatching(BaseTrainer):
+    """Goes behind a task's trainer, which tells `BaseTrainer` how many boxes its most crowded image has."""
+
+    def auto_batch(self: Any, max_num_obj: int = 0, *arguments: Any, **keywords: Any) -> Any:
+        # For each anchor, Ultralytics reserves memory for every box and, given any box, for every class.
+        share = current_plan(_trained_model(self)).share
+        if share is Share.EVERYTHING and not getattr(self.args, "cls_pw", 0):
+            max_num_obj = 0
+        elif share is not Share.NOTHING:
+            max_num_obj = min(max_num_obj, 1)
+        return super().auto_batch(max_num_obj, *arguments, **keywords)
 
 
 @functools.cache
 def patched_trainer(base: type) -> type:
+    """Return a subclass of an Ultralytics trainer that trains patched."""
+    if not inspect.isclass(base) or not issubclass(base, BaseTrainer):
+        raise AnchorkitError(f"A patched model's trainer must be a subclass of BaseTrainer, not {base!r}.")
     if issubclass(base, _Patching):
         return base
     name = _PREFIX + f"{base.__module__}.{base.__name__}".replace(".", _DOT)
-    return type(name, (_Patching, base), {"__module__": __name__})
+    return type(name, (_Patching, base, _AutoBatching), {"__module__": __name__})
 
 
 def __getattr__(name: str) -> type:
     module, _, base = name.removeprefix(_PREFIX).replace(_DOT, ".").rpartition(".")
-    # A class from the user's own script cannot be found by name in another process.
+    # Another process cannot find a class of the user's script by name. cloudpickle then sends it by value.
     if not name.startswith(_PREFIX) or module in ("", "__main__"):
         raise AttributeError(name)
     return patched_trainer(getattr(importlib.import_module(module), base))
 
 
-def _start(trainer: Any) -> None:
-    patch(trainer.model)
+def _without_our_overrides(
+    arguments: tuple[Any, ...], keywords: dict[str, Any]
+) -> tuple[tuple[Any, ...], dict[str, Any], dict[str, Any]]:
+    """Take our keys out of a trainer's `overrides`, its second parameter, and return them last."""
+    is_positional = len(arguments) > 1
+    overrides = dict((arguments[1] if is_positional else keywords.get("overrides")) or {})
+    ours = {
+        key: overrides.pop(key) for key in ("ignore", "steer", "anchorkit_counts_file") if key in overrides
+    }
+    if not ours:
+        return arguments, keywords, ours
+    if is_positional:
+        return (arguments[0], overrides, *arguments[2:]), keywords, ours
+    return arguments, keywords | {"overrides": overrides}, ours
+
+
+def _settle_options(trainer: Any) -> None:
+    """Decide what this run ignores and steers. A resumed run goes on as it began, unless told otherwise."""
+    model = _trained_model(trainer)
+    note = model.yaml.get(_NOTE)
+    note = note if isinstance(note, dict) else {}
+    resumed = note.get("resume", {}) if trainer.resume else {}
+    options = trainer._anchorkit_options.over(options_for(model)).over(
+        PatchOptions.parse(resumed.get("ignore"))
+    )
+    trainer._anchorkit_options = options
+
+    stride = note.get("new_stride", resumed.get("steered_stride"))
+    if options.steer is not False and stride in model.stride.tolist():
+        trainer._anchorkit_steered_stride = stride
+
+    names = ModelPatch.class_names(model)
+    ignored = class_numbers(options.ignore or (), names)
+    if not ignored:
+        return
+    wanted = getattr(trainer.args, "classes", None)
+    if wanted is not None:  # The loader drops the boxes of all other classes.
+        trainer.args.classes = sorted({*(wanted if isinstance(wanted, list | tuple) else [wanted]), *ignored})
+    _log(
+        f"anchorkit treats boxes of {', '.join(repr(names[number]) for number in ignored)} as ignore regions."
+    )
+
+
+def _patch_models(trainer: Any, root: Any) -> None:
+    """Patch the model that trains within `root`, unless it is already patched with this run's options."""
+    model, options = _student(root), trainer._anchorkit_options
+    is_hidden = options.ignore and "loss" in vars(model)
+    if not isinstance(model, Patch) or options_for(model) != options or is_hidden:
+        report = patch(model, ignore=options.ignore, steer=options.steer)
+        if root is trainer.model:
+            _log(f"anchorkit runs {report.partition(': ')[2].rstrip('.')}.")
+
+
+def _start_epoch(trainer: Any) -> None:
+    _patch_models(trainer, trainer.model)
     if trainer.ema:
-        patch(trainer.ema.ema)
-    _epoch_account(trainer).reset()
-    if RANK <= 0:
-        works = not leave_to_host(trainer.device)
-        LOGGER.info(
-            f"anchorkit: {'assigning' if works else 'no kernels, so Ultralytics assigns'} on {trainer.device}"
+        _patch_models(trainer, trainer.ema.ema)
+    model = _trained_model(trainer)
+    account_for(model).reset()  # After running out of memory, Ultralytics starts the epoch again.
+
+    stride = trainer._anchorkit_steered_stride
+    last_steered = math.ceil(trainer.epochs / 2)
+    is_steered = trainer.epoch < last_steered
+    steer(model, stride if is_steered else None)
+    if stride is not None and is_steered and trainer.epoch == trainer.start_epoch:
+        _log(
+            f"anchorkit steers boxes under {STEERED_STRIDES * stride} px to the new stride-{stride} level "
+            f"through epoch {last_steered} of {trainer.epochs}, so that it learns them. "
+            "steer=False stops this."
         )
 
 
 def _end_epoch(trainer: Any) -> None:
-    live = _epoch_account(trainer)
+    model = _trained_model(trainer)
+    steer(model, None)
+    live = account_for(model)
     counts = live.counts.to(trainer.device, copy=True)
-    live.reset()
     if torch.distributed.is_available() and torch.distributed.is_initialized():
         torch.distributed.all_reduce(counts)
-    trainer.anchorkit_epoch = epoch = Account(live.class_names)
-    trainer.anchorkit_account.class_names = live.class_names
-    for account in (epoch, trainer.anchorkit_account):
-        account.add_counts(counts)
-    if RANK <= 0 and epoch.overall.boxes:
-        epoch.write_epoch(trainer.save_dir / ACCOUNT_FILE, trainer.epoch + 1)
+    # After a NaN, Ultralytics runs the epoch again, and its counts then replace these.
+    epochs = trainer._anchorkit_epochs
+    epochs[trainer.epoch] = counts.cpu()
+    trainer.anchorkit_account = _account_of(live.class_names, *epochs.values())
+    this_epoch = _account_of(live.class_names, epochs[trainer.epoch])
+    if RANK <= 0 and this_epoch.overall.boxes:
+        this_epoch.write_epoch(trainer.save_dir / ACCOUNT_FILE, trainer.epoch + 1)
 
 
-def _finish(trainer: Any) -> None:
-    if RANK <= 0 and trainer.anchorkit_epoch.overall.boxes:
-        where = trainer.save_dir / ACCOUNT_FILE
-        LOGGER.info(
-            f"\nanchorkit, on the last epoch: {trainer.anchorkit_epoch}\nEvery epoch and class: {where}"
-        )
+def _end_training(trainer: Any) -> None:
+    whole, epochs = trainer.anchorkit_account, trainer._anchorkit_epochs
+    if RANK > 0 or not whole.overall.boxes:
+        return
+    if trainer._anchorkit_counts_file:
+        torch.save((whole.class_names, whole.counts), trainer._anchorkit_counts_file)
+    last_epoch = _account_of(whole.class_names, epochs[max(epochs)])
+    _log(f"\nanchorkit, in the last epoch: {last_epoch}")
+    _log(f"Every epoch and class: {trainer.save_dir / ACCOUNT_FILE}")
 
 
-def _epoch_account(trainer: Any) -> Account:
-    # Under distillation, the teacher is patched too, but does not train.
-    patched: list[Any] = [module for module in trainer.model.modules() if isinstance(module, Patch)]
-    return account_for(next(m for m in patched if any(weight.requires_grad for weight in m.parameters())))
+@contextlib.contextmanager
+def _as_saved(trainer: Any, root: Any) -> Iterator[None]:
+    """Make a model what a checkpoint should hold: unpatched, and noting only what resuming needs."""
+    model = _student(root)
+    resume = {
+        "steered_stride": trainer._anchorkit_steered_stride,
+        "ignore": list(trainer._anchorkit_options.ignore or ()),
+    }
+    yaml = {key: value for key, value in model.yaml.items() if key != _NOTE}
+    if any(resume.values()):
+        yaml[_NOTE] = {"resume": resume}
+    with unpatched(model), shadowed(model, "yaml", yaml):
+        yield
 
 
-_HANDLERS = {"on_pretrain_routine_end": _start, "on_train_epoch_end": _end_epoch, "on_train_end": _finish}
+def _trained_model(trainer: Any) -> Any:
+    return _student(trainer.model)
+
+
+def _student(root: Any) -> Any:
+    """Return the detector within DDP's or `torch.compile`'s wrapper. Under distillation, skip the teacher."""
+    for name, module in root.named_modules():
+        if isinstance(module, DetectionModel) and "teacher" not in name:
+            return module
+    raise AnchorkitError(
+        f"The trainer holds a {type(root).__name__}, and not a detector that can be patched."
+    )
+
+
+def _account_of(class_names: tuple[str, ...], *counts: torch.Tensor) -> Account:
+    account = Account(class_names)
+    for table in counts:
+        account.add_counts(table)
+    return account
+
+
+def _log(message: str) -> None:
+    if RANK <= 0:
+        LOGGER.info(message)

@@ -1,0 +1,57 @@
+"""Ignore regions in Ultralytics' validator."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from anchorkit.geometry.boxes import area, convert_boxes
+from anchorkit.geometry.iou import intersection
+from anchorkit.interop.patching.ultralytics.candidates import StepOptions, class_numbers
+
+_SHARE_INSIDE = 0.5  # of a detection's area, as COCO's crowd regions have it at an IoU of 0.5
+
+
+def ignoring_regions(validator: Any, ignore: Sequence[str | int]) -> Any:
+    """Make a detection validator treat the boxes of some classes as ignore regions, and return it.
+
+    The regions are not ground truth, and detections of their classes are dropped. So is a detection that
+    matches no object and lies at least half inside one region.
+    """
+    if ignore:
+        validator.update_metrics = functools.partial(_update, validator, validator.update_metrics, ignore)
+    return validator
+
+
+def _update(
+    validator: Any,
+    update_metrics: Callable[..., None],
+    ignore: Sequence[str | int],
+    preds: list[dict[str, Tensor]],
+    batch: dict[str, Any],
+) -> None:
+    options = StepOptions(class_numbers(ignore, [str(name) for name in validator.data["names"].values()]))
+    is_region = options.is_region(batch["cls"].flatten())
+    objects = batch | {key: batch[key][~is_region] for key in ("batch_idx", "cls", "bboxes")}
+    height, width = batch["img"].shape[2:]
+    boxes = convert_boxes(batch["bboxes"], "cxcywh", "xyxy") * batch["bboxes"].new_tensor([width, height] * 2)
+
+    counted = []
+    for image, detections in enumerate(preds):
+        detections = _rows(detections, ~options.is_region(detections["cls"]))
+        regions = boxes[is_region & (batch["batch_idx"] == image)]
+        if len(regions) and len(detections["cls"]):
+            matches = validator._process_batch(detections, validator._prepare_batch(image, objects))["tp"]
+            detected = detections["bboxes"].float()
+            is_match = torch.from_numpy(matches.any(axis=1)).to(detected.device)
+            covered = intersection(detected[:, None], regions).amax(dim=1)
+            is_inside = (covered > 0) & (covered >= _SHARE_INSIDE * area(detected))
+            detections = _rows(detections, is_match | ~is_inside)
+        counted.append(detections)
+    update_metrics(counted, objects)
+
+
+def _rows(detections: dict[str, Tensor], kept: Tensor) -> dict[str, Tensor]:
+    return {key: column[kept] for key, column in detections.items()}
