@@ -1,17 +1,28 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# Extra requirements for pip, such as "torch==2.6.* torchvision==0.21.*".
+PINS ?=
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -q --numprocesses auto --maxprocesses 4 --dist worksteal
 
-.PHONY: demo test test-bounds
+.PHONY: demo test test-quick test-bounds lint docs
 
 demo: .venv/.installed
 	$(BIN)/anchorkit demo --out anchorkit-demo
 
-test: .venv/.installed-dev
+test: lint docs
+	$(PYTEST)
+
+test-quick: .venv/.installed-dev
+	$(PYTEST) -m "not slow"
+
+lint: .venv/.installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-	OMP_NUM_THREADS=1 $(BIN)/pytest -q --numprocesses auto --maxprocesses 4 --dist worksteal
+
+docs: .venv/.installed-dev
+	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build --strict
 
 # The CPU kernels again, with every array index checked. They compile afresh, into a cache of their own.
 test-bounds: .venv/.installed-dev
@@ -23,10 +34,10 @@ $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
 .venv/.installed: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --editable .
+	$(BIN)/python -m pip install --quiet --editable . $(PINS)
 	touch $@
 
 .venv/.installed-dev: pyproject.toml tests/peers/requirements.txt | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --editable ".[train,dev]"
+	$(BIN)/python -m pip install --quiet --editable ".[train,dev]" $(PINS)
 	$(BIN)/python -m pip install --quiet --no-deps --requirement tests/peers/requirements.txt
 	touch $@ .venv/.installed

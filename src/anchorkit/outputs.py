@@ -40,7 +40,7 @@ _SIGNATURES_AT_START = re.compile(
 _SIGNATURES_AT_END = re.compile(
     rb"<footer>\s*anchorkit \d"  # a report
     rb"|\n\x06resize\x12"  # an ONNX model's metadata
-    rb"|" + CHECKPOINT_SIGNATURE + rb"\Z"
+    rb"|\x00" + CHECKPOINT_SIGNATURE + rb"\Z"
 )
 _SIGNATURE_BYTES = 2**16
 
