@@ -145,6 +145,22 @@ def unpatched(module: nn.Module) -> Iterator[None]:
         module.__class__ = patched
 
 
+@contextlib.contextmanager
+def shadowed(owner: Any, name: str, value: Any) -> Iterator[None]:
+    """Give an object or a class another attribute within the block. A module's children are not touched."""
+    attributes = vars(owner)
+    had_one, previous = name in attributes, attributes.get(name)
+    base = type if isinstance(owner, type) else object
+    base.__setattr__(owner, name, value)
+    try:
+        yield
+    finally:
+        if had_one:
+            base.__setattr__(owner, name, previous)
+        else:
+            base.__delattr__(owner, name)
+
+
 def account_for(module: Any) -> Account:
     """Return the account of a patched module's training steps. Its copies have their own."""
     if module not in _accounts:

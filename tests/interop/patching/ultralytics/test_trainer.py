@@ -2,7 +2,9 @@
 
 import pickle
 import pickletools
+import subprocess
 import zipfile
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -180,3 +182,20 @@ def test_ddp_hands_the_options_to_the_ranks_and_the_account_back(
     assert len(steered_steps) == 1
     assert launcher.anchorkit_account.overall.boxes == 8
     assert "ignore" not in (tmp_path / "run" / "args.yaml").read_text().replace(str(tmp_path), "")
+
+
+def test_the_tuners_processes_train_patched(tmp_path, settings, monkeypatch):
+    def run_here(command, **_):
+        assert command[1] == "-c"
+        monkeypatch.setattr("sys.argv", ["-c", *command[3:]])
+        exec(command[2], {})
+        return subprocess.CompletedProcess(command, 0)
+
+    model = patched(write_checkpoint(tmp_path / "base.pt"), ignore=["ignored-region"])
+    monkeypatch.setattr(
+        "anchorkit.interop.patching.ultralytics.yolo.subprocess", SimpleNamespace(run=run_here)
+    )
+    monkeypatch.setattr("ultralytics.engine.tuner.plot_tune_results", lambda *_: None)
+    model.tune(iterations=1, epochs=1, space={"lr0": (1e-4, 1e-2)}, **settings)
+    [file] = tmp_path.rglob("assignment.csv")
+    assert [row["boxes"] for row in account_rows(file.parent, "all")] == ["8"]

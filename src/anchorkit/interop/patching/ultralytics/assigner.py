@@ -16,7 +16,7 @@ from anchorkit.assign.dynamic import TaskAlignedAssigner, match_task_aligned
 from anchorkit.assign.windows import Windows
 from anchorkit.errors import AnchorkitError
 from anchorkit.geometry.grid import AnchorGrid
-from anchorkit.interop.patching.swap import leave_to_host
+from anchorkit.interop.patching.swap import leave_to_host, shadowed
 from anchorkit.interop.patching.ultralytics.candidates import StepOptions, assign
 from anchorkit.interop.patching.ultralytics.reading import read_assigner, read_candidate_rule, read_strides
 from anchorkit.interop.rows import pack_rows
@@ -25,8 +25,6 @@ from anchorkit.recipes.presets import cached_preset
 
 DenseTargets = tuple[Tensor, Tensor, Tensor, Tensor, Tensor]
 """What Ultralytics' assigner returns for each anchor: label, box, class targets, positivity and box index."""
-
-_ABSENT = object()
 
 
 class AssignerInputs(NamedTuple):
@@ -38,21 +36,6 @@ class AssignerInputs(NamedTuple):
     labels: Tensor  # (B, G, 1)
     boxes: Tensor  # (B, G, 4) xyxy pixels
     present: Tensor  # (B, G, 1): 0 for padding
-
-
-@contextlib.contextmanager
-def shadowed(owner: Any, name: str, value: Any) -> Iterator[None]:
-    """Give one object another attribute within the block. Its class and other objects are not affected."""
-    attributes = vars(owner)
-    previous = attributes.get(name, _ABSENT)
-    attributes[name] = value
-    try:
-        yield
-    finally:
-        if previous is _ABSENT:
-            del attributes[name]
-        else:
-            attributes[name] = previous
 
 
 class AssignerStandIn:

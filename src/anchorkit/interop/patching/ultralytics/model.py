@@ -27,8 +27,9 @@ from anchorkit.interop.patching.swap import (
     leave_to_host,
     options_for,
     outside_graphs,
+    shadowed,
 )
-from anchorkit.interop.patching.ultralytics.assigner import AssignerStandIn, shadowed
+from anchorkit.interop.patching.ultralytics.assigner import AssignerStandIn
 from anchorkit.interop.patching.ultralytics.candidates import StepOptions, class_numbers
 from anchorkit.interop.patching.ultralytics.loss import FusedLoss
 from anchorkit.interop.patching.ultralytics.plan import Plan, Share, plan_for

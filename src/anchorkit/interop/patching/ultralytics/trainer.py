@@ -13,7 +13,7 @@ import math
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from ultralytics.engine.trainer import BaseTrainer
@@ -23,11 +23,11 @@ from ultralytics.utils import LOGGER, RANK
 from anchorkit.assign.account import ACCOUNT_FILE, Account
 from anchorkit.errors import AnchorkitError
 from anchorkit.interop.patching.models import patch
-from anchorkit.interop.patching.swap import Patch, PatchOptions, account_for, options_for, unpatched
-from anchorkit.interop.patching.ultralytics.assigner import shadowed
+from anchorkit.interop.patching.swap import Patch, PatchOptions, account_for, options_for, shadowed, unpatched
 from anchorkit.interop.patching.ultralytics.candidates import STEERED_STRIDES, class_numbers
 from anchorkit.interop.patching.ultralytics.model import ModelPatch, current_plan, steer
 from anchorkit.interop.patching.ultralytics.plan import Share
+from anchorkit.interop.patching.ultralytics.safe_loading import is_loading_safely, safe_loading, writing_own
 from anchorkit.interop.patching.ultralytics.validation import ignoring_regions
 
 _PREFIX = "Patched_"
@@ -36,6 +36,17 @@ _DOT = "_DOT_"
 # A key of the model's YAML, which survives when the trainer builds the model again. Under it, a grown model
 # has "new_stride". A run's checkpoints have "resume" instead, which only a resumed run reads.
 _NOTE = "anchorkit"
+
+
+_OUR_OVERRIDES = "ignore", "steer", "anchorkit_counts_file", "anchorkit_safe_loading"
+
+
+class FinishedRun(NamedTuple):
+    """What a patched trainer produced."""
+
+    checkpoint: Path
+    data: str  # the dataset's YAML
+    ignore: tuple[str | int, ...]
 
 
 class _Patching:
@@ -47,6 +58,9 @@ class _Patching:
     def __init__(self: Any, *arguments: Any, **keywords: Any) -> None:
         arguments, keywords, ours = _without_our_overrides(arguments, keywords)
         self._anchorkit_counts_file = ours.pop("anchorkit_counts_file", None)
+        self._anchorkit_contexts = contextlib.ExitStack()
+        if ours.pop("anchorkit_safe_loading", False):  # This is a rank, whose process ends with the run.
+            self._anchorkit_contexts.enter_context(safe_loading())
         self._anchorkit_options = PatchOptions.parse(**ours)
         self._anchorkit_steered_stride = None
         self._anchorkit_epochs = {}  # each epoch's counts
@@ -60,7 +74,12 @@ class _Patching:
         options = self._anchorkit_options
         with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
             file = Path(folder, "counts.pt")
-            ours = {"ignore": options.ignore, "steer": options.steer, "anchorkit_counts_file": str(file)}
+            ours = {
+                "ignore": options.ignore,
+                "steer": options.steer,
+                "anchorkit_counts_file": str(file),
+                "anchorkit_safe_loading": is_loading_safely(),
+            }
             for name, value in ours.items():
                 stack.enter_context(shadowed(self.args, name, value))
             result = super().train()  # type: ignore[misc]
@@ -79,7 +98,7 @@ class _Patching:
         return ignoring_regions(super().get_validator(), self._anchorkit_options.ignore or ())  # type: ignore[misc]
 
     def save_model(self: Any) -> Any:
-        with _as_saved(self, self.ema.ema):
+        with _as_saved(self, self.ema.ema), writing_own(self.last, self.best):
             return super().save_model()  # type: ignore[misc]
 
     def run_callbacks(self: Any, event: str) -> None:
@@ -117,6 +136,16 @@ def patched_trainer(base: type) -> type:
     return type(name, (_Patching, base, _AutoBatching), {"__module__": __name__})
 
 
+def finished_run(trainer: Any) -> FinishedRun | None:
+    """Return what a patched trainer produced, or None if this is not one or it saved no best checkpoint."""
+    if not isinstance(trainer, _Patching):
+        return None
+    run: Any = trainer
+    if not run.best.exists():
+        return None
+    return FinishedRun(run.best, str(run.args.data), run._anchorkit_options.ignore or ())
+
+
 def __getattr__(name: str) -> type:
     module, _, base = name.removeprefix(_PREFIX).replace(_DOT, ".").rpartition(".")
     # Another process cannot find a class of the user's script by name. cloudpickle then sends it by value.
@@ -131,9 +160,7 @@ def _without_our_overrides(
     """Take our keys out of a trainer's `overrides`, its second parameter, and return them last."""
     is_positional = len(arguments) > 1
     overrides = dict((arguments[1] if is_positional else keywords.get("overrides")) or {})
-    ours = {
-        key: overrides.pop(key) for key in ("ignore", "steer", "anchorkit_counts_file") if key in overrides
-    }
+    ours = {key: overrides.pop(key) for key in _OUR_OVERRIDES if key in overrides}
     if not ours:
         return arguments, keywords, ours
     if is_positional:

@@ -1,9 +1,16 @@
 """The patch for Ultralytics' `YOLO` object, which holds a model and makes its trainer and validator."""
 
+import contextlib
+import subprocess
+import sys
+from collections.abc import Iterator
+from types import SimpleNamespace
 from typing import Any
 
+from ultralytics.engine import trainer as stock_trainer
 from ultralytics.engine.model import Model
 from ultralytics.nn.tasks import DetectionModel
+from ultralytics.utils import LOGGER
 
 from anchorkit.errors import AnchorkitError
 from anchorkit.interop.patching.swap import (
@@ -16,11 +23,18 @@ from anchorkit.interop.patching.swap import (
     options_for,
     patched_class,
     set_options,
+    shadowed,
     unpatched,
 )
 from anchorkit.interop.patching.ultralytics.model import ModelPatch
 from anchorkit.interop.patching.ultralytics.trainer import patched_trainer
 from anchorkit.interop.patching.ultralytics.validation import ignoring_regions
+
+_STOCK_COMMAND = ["-m", "ultralytics.cfg.__init__"]
+_PATCHED_COMMAND = (
+    "import sys; from anchorkit.interop.patching.ultralytics.command import run_yolo; "
+    "run_yolo(sys.argv[1:], trust_files=True)"
+)
 
 
 class YoloPatch(Portable, Patch, Model):
@@ -65,6 +79,33 @@ class YoloPatch(Portable, Patch, Model):
             return ignoring_regions(kind(**arguments), options.ignore or ())
 
         return super().val(make_validator, **keywords)
+
+    def tune(self, use_ray: bool = False, *arguments: Any, **keywords: Any) -> Any:
+        options = _take_options(self, keywords)
+        if use_ray and options.ignore:
+            raise AnchorkitError("Ray Tune's workers train unpatched, so they cannot follow ignore=.")
+        if use_ray:
+            LOGGER.warning("Ray Tune's workers train unpatched. Ultralytics' own tuner keeps the patch.")
+        with unpatched(self.model), _patched_subprocesses(options):
+            return super().tune(use_ray, *arguments, **keywords)
+
+
+@contextlib.contextmanager
+def _patched_subprocesses(options: PatchOptions) -> Iterator[None]:
+    """Make the `yolo train` processes that the tuner starts train patched."""
+    from ultralytics.engine import tuner  # This imports a plotting library.
+
+    ours = [f"ignore={options.ignore!r}", f"steer={options.steer}"]
+
+    def run(command: list[str], **keywords: Any) -> Any:
+        if list(command[1:3]) == _STOCK_COMMAND:
+            command = [sys.executable, "-c", _PATCHED_COMMAND, *command[3:], *ours]
+        return subprocess.run(command, **keywords)
+
+    stand_in = SimpleNamespace(**vars(subprocess) | {"run": run})
+    # Which of the two modules starts them depends on the release.
+    with shadowed(tuner, "subprocess", stand_in), shadowed(stock_trainer, "subprocess", stand_in):
+        yield
 
 
 def _take_options(yolo: Any, keywords: dict[str, Any]) -> PatchOptions:
