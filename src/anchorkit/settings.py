@@ -1,10 +1,13 @@
-"""What decides a run's result, besides its data and its recipe. A run folder stores these."""
+"""The training settings: their names, types, defaults and help. A run folder stores them."""
 
+import dataclasses
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import msgspec
 
+from anchorkit.errors import AnchorkitError, suggest
 from anchorkit.part import Count, Fraction, NonNegative, Part, Positive
 
 Precision = Literal["auto", "float32", "bfloat16", "float16"]
@@ -12,40 +15,90 @@ ArchitectureName = Literal["retinanet", "faster-rcnn", "ssd", "yolov3", "yolov5"
 OptimizerName = Literal["muon", "adamw"]
 Flip = Literal["none", "horizontal", "both"]
 Width = Annotated[int, msgspec.Meta(ge=8, le=2048, multiple_of=8)]
+Seed = Annotated[int, msgspec.Meta(ge=0, le=2**32 - 1)]
 
 
 @dataclass(frozen=True, kw_only=True)
 class Settings(Part):
-    """How to train. docs/train.md explains each setting."""
+    """What decides a run's result, besides its data and its recipe.
 
-    weights: str | None = None  # where the first weights came from, if from a trained detector
+    Each is a keyword of `train`, and an option of the command.
+
+    Attributes:
+        weights: The trained model that the run was fine-tuned from.
+        backbone: Any timm model that offers `features_only`.
+        pretrained: Start from trained weights: those of the model to fine-tune, or the backbone's, which are
+            downloaded.
+        freeze_stem: Do not train a pretrained backbone's layers up to stride 4.
+        width: The channels of the neck and the heads, a multiple of 8. 64 suits a CPU, and the papers use
+            about 256.
+        architecture: The neck and the head. By default those of the recipe's family.
+        epochs: Passes over the training images.
+        batch_size: Images in a step, over all processes together.
+        optimizer: With muon, Muon trains the hidden layers of the neck and head, and AdamW the rest.
+        learning_rate: The peak rate, of both Muon and AdamW. It warms up for a tenth of the steps (500 at
+            most), and then decays as a cosine.
+        weight_decay: The decoupled weight decay of both Muon and AdamW.
+        clip_gradients: The maximum gradient norm. 0 turns clipping off.
+        precision: auto is mixed precision on a GPU and float32 on a CPU. bfloat16 is faster on CPUs that have
+            instructions for it, and slower on others.
+        seed: Decides the initial weights, the order of the images, the augmentation and any held-out images.
+        flip: Which ways images are mirrored. both suits microscopes and aerial views, and none suits text.
+        scale_jitter: Images are scaled up or down by a factor of up to 1 + this, and then cropped or padded.
+            A box that keeps under 30% of its area is dropped.
+        colour_jitter: Brightness, contrast and saturation change by up to this fraction. Hue is left alone,
+            since it may be the class.
+        mosaic: The fraction of samples that are made of four images, until the last fifth of the epochs. By
+            default 0.5 for YOLO, and otherwise 0.
+        self_adversarial: As in YOLOv4: on half of the steps, pixels first move by 4 / 255 in the direction
+            that hides the objects.
+        fit_anchors: Fit the anchors to the training images first.
+        validate_every: Epochs between validations.
+        patience: Stop once validation AP has not risen for this many epochs. By default training never stops
+            early.
+        max_detections: The most detections per image in validation. By default 100, or more if the most
+            crowded validation image needs it.
+    """
+
+    weights: str | None = None
     backbone: str = "resnet18"
     pretrained: bool = True
     freeze_stem: bool = True
     width: Width = 128
-    architecture: ArchitectureName | None = None  # by default, the one that suits the recipe
+    architecture: ArchitectureName | None = None
 
     epochs: Count = 30
     batch_size: Count = 8
     optimizer: OptimizerName = "muon"
     learning_rate: Positive = 5e-3
     weight_decay: NonNegative = 0.05
-    clip_gradients: NonNegative = 1.0  # the longest gradient that a step follows; 0 for any
+    clip_gradients: NonNegative = 1.0
     precision: Precision = "auto"
-    seed: Annotated[int, msgspec.Meta(ge=0, le=2**32 - 1)] = 0
+    seed: Seed = 0
 
     flip: Flip = "horizontal"
     scale_jitter: Fraction = 0.25
     colour_jitter: Fraction = 0.2
-    mosaic: Fraction | None = None  # by default, the architecture's
+    mosaic: Fraction | None = None
     self_adversarial: bool = False
 
     fit_anchors: bool = False
     validate_every: Count = 1
     patience: Count | None = None
-    max_detections: Count = 100
+    max_detections: Count | None = 100
 
     @property
     def jitter_for_fitting(self) -> float:
-        """`scale_jitter` as `fit` takes it."""
+        """`scale_jitter` as `fit` takes it: the scale lies between 1 - this and 1 + this."""
         return min(self.scale_jitter / (1 + self.scale_jitter), 0.5)
+
+
+SETTING_NAMES = tuple(field.name for field in dataclasses.fields(Settings))
+
+
+def checked_settings(given: Mapping[str, Any]) -> Settings:
+    """Return the settings with these values, or raise an error that names an unknown or invalid one."""
+    for name in given:
+        if name not in SETTING_NAMES:
+            raise AnchorkitError(f"Training has no setting {name!r}. {suggest(name, SETTING_NAMES)}")
+    return Settings(**given)

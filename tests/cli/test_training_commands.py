@@ -1,5 +1,6 @@
 import dataclasses
 import json
+import shlex
 import subprocess
 import sys
 from pathlib import Path
@@ -12,7 +13,6 @@ from support.shapes import write_shapes
 
 import anchorkit as ak
 from anchorkit.cli import main
-from anchorkit.cli.train import SettingOptions
 from anchorkit.settings import Settings
 
 RUN = Path(__file__).parents[1] / "fixtures" / "run-v1"
@@ -42,6 +42,9 @@ def test_train_says_what_it_does_and_keeps_its_run(call, tmp_path):
     )
     assert Image.open(tmp_path / "run" / "training.png").format == "PNG"
 
+    code, _, err = call(*shlex.split(out.partition("Next: anchorkit")[2]))
+    assert code == 0, err
+
     code, _, err = call(*command)
     assert (code, err.count("\n"), "--resume" in err) == (1, 1, True)
     code, _, err = call(*command, "--resume")
@@ -64,15 +67,15 @@ def test_a_bad_setting_is_refused_before_anything_is_written(option, message, ca
     assert not (tmp_path / "run").exists()
 
 
-def test_every_setting_is_an_option_whose_help_gives_its_default():
-    help_lines = dict(
-        line.strip().split(": ", 1) for line in SettingOptions.__doc__.splitlines() if ": " in line
-    )
-    options = {field.name for field in dataclasses.fields(SettingOptions)} | {"weights"}
-    assert options == set(dataclasses.asdict(Settings()))
+def test_every_setting_is_an_option_whose_help_gives_its_default(call, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "400")
+    lines = call("train", "--help")[1].splitlines()
     for name, value in dataclasses.asdict(Settings()).items():
-        if value not in (None, False) or name == "seed":
-            assert f"[default: {'on' if value is True else value}]" in help_lines[name]
+        flag = f"--{name.replace('_', '-')} "
+        [line] = [line for line in lines if line.strip("│ ").startswith(flag)]
+        assert "." in line
+        if value is not None and value is not False:
+            assert f"[default: {'on' if value is True else value}]" in line
 
 
 def test_eval_is_what_pycocotools_makes_of_predicts_results(call, tmp_path):
@@ -126,6 +129,7 @@ def test_without_the_extra_everything_says_what_to_install(call, monkeypatch):
             entry("retinanet")
 
 
+@pytest.mark.slow
 def test_help_does_not_wait_for_torch():
     helps = "[main([name, '--help']) for name in ('train', 'eval', 'predict')]"
     script = f"import sys; from anchorkit.cli import main; {helps}; sys.exit('torch' in sys.modules)"

@@ -108,7 +108,7 @@ def test_the_architecture_is_a_setting_of_its_own(name, architecture):
 
 
 def test_an_architecture_that_cannot_give_the_head_is_refused():
-    with pytest.raises(ak.AnchorkitError, match="Use --architecture decoupled"):
+    with pytest.raises(ak.AnchorkitError, match="Use architecture='decoupled'"):
         tiny("yolov8", architecture="yolov5")
 
 

@@ -51,3 +51,8 @@ def register_micro_backbone():
     if not timm.is_model("micro_resnet"):
         timm.models.register_model(micro_resnet)
     return "micro_resnet"
+
+
+def micro_settings(**changes):
+    """Return the keywords of the quickest training that there is: one epoch of the smallest network."""
+    return TINY | {"backbone": register_micro_backbone(), "width": 8, "epochs": 1} | changes

@@ -11,10 +11,10 @@ from support.commands import run as command
 from support.shapes import TINY, small_recipe
 
 import anchorkit as ak
-from anchorkit.inference import validate as evaluation
 from anchorkit.runs.folder import RunFolder
+from anchorkit.training import loop
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*(suit the data|anchors|Held-out|val split shares)")
+pytestmark = pytest.mark.filterwarnings("ignore:.*(suit the data|anchors)")
 STORED_RUN = Path(__file__).parents[1] / "fixtures" / "run-v1"
 BARELY = {"epochs": 1, "learning_rate": 1e-12, "batch_size": 4}
 
@@ -36,14 +36,14 @@ def test_a_runs_classes_keep_their_rows_by_name(run, shapes, tmp_path):
         log=lines.append,
         **BARELY,
     )
-    assert "Rows kept for 1 class: 'Blue'. New rows for 1 class: 'green'." in lines[1]
+    assert "weights for 1 class: 'Blue'. The head starts afresh for 1 class: 'green'." in lines[1]
     new = ak.load_run(tmp_path / "new")
     assert (new.recipe, new.settings.backbone) == (run.recipe, run.settings.backbone)
     old_rows, new_rows = (one.detector.head.logits[0].weight.unflatten(0, (-1, 2)) for one in (run, new))
     torch.testing.assert_close(new_rows[:, 0], old_rows[:, 1])
     assert not torch.allclose(new_rows[:, 1], old_rows[:, 0], atol=1e-3)
     torch.testing.assert_close(list(new.detector.neck.parameters()), list(run.detector.neck.parameters()))
-    with pytest.raises(ak.AnchorkitError, match="leave --width out"):
+    with pytest.raises(ak.AnchorkitError, match="leave width out"):
         ak.train(shapes, weights=STORED_RUN, out=tmp_path / "other", width=64)
 
 
@@ -52,7 +52,7 @@ def test_darknets_weights_become_an_ordinary_run(shapes, tmp_path):
     weights = darknet_files.write_model(tmp_path / "net", darknet_files.cfg(""))
     source, out = ak.load_model(weights).detector.network, tmp_path / "run"
     options = "--weights", weights, "--out", out, "--fit-anchors", "--learning-rate", 1e-12, "--batch-size", 4
-    assert "Rows kept for 1 class: 'blue'" in command("train", shapes, *options, "--epochs", 1).err
+    assert "keeps its weights for 1 class: 'blue'" in command("train", shapes, *options, "--epochs", 1).err
     weights.unlink()
     assert command("train", shapes, *options, "--epochs", 2, "--resume").code == 0
 
@@ -84,7 +84,7 @@ def test_a_backbone_alone_serves_to_train_but_not_to_predict(shapes, tmp_path):
 def test_the_best_epoch_early_stopping_and_more_epochs(shapes, tmp_path, monkeypatch):
     scores = iter([0.1, 0.4, 0.3, 0.2, 0.35, 0.5])
     monkeypatch.setattr(
-        evaluation, "average_precision", lambda *_: dict.fromkeys(["AP", "AP50", "AP75"], next(scores))
+        loop, "validation_metrics", lambda *_: dict.fromkeys(["AP", "AP50", "AP75"], next(scores))
     )
     out, lines = tmp_path / "run", []
     history = ak.train(
@@ -127,7 +127,7 @@ def test_changed_data_is_named_and_can_be_accepted(shapes, tmp_path):
     (data / "images/train/1.png").unlink()
     (data / "labels/train/2.txt").write_text("")
     with pytest.raises(
-        ak.AnchorkitError, match=r"1 image gone.*1\.png.*1 image with other boxes.*--accept-changes"
+        ak.AnchorkitError, match=r"1 image gone.*1\.png.*1 image with other boxes.*accept_changes=True"
     ):
         ak.train(data, out=out, resume=True)
     assert len(ak.train(data, out=out, resume=True, accept_changes=True)) == 2
@@ -152,7 +152,7 @@ def test_a_second_training_in_the_folder_is_refused(shapes, tmp_path):
 def test_running_out_of_memory_gets_advice_and_frees_the_folder(shapes, tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(ak.Recipe, "loss", lambda *_, **__: torch.empty(2**60, dtype=torch.uint8))
-        with pytest.raises(ak.AnchorkitError, match=r"ran out of memory.*--batch-size"):
+        with pytest.raises(ak.AnchorkitError, match=r"ran out of memory.*batch_size"):
             ak.train(shapes, small_recipe("yolov5"), out=tmp_path / "run", **TINY)
     assert RunFolder(tmp_path / "run").stage == "none"
 

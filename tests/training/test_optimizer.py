@@ -19,7 +19,7 @@ def test_a_backbone_of_small_weights_takes_small_steps():
     before = model.head.weight.detach().clone()
     optimizer = Optimizer(model, Settings(learning_rate=0.01, weight_decay=0), total_steps=1)
     loss = sum(weight.sum() for weight in model.parameters())
-    optimizer.descend(loss, 0, backbone_share(model), torch.amp.GradScaler("cpu", enabled=False))
+    optimizer.step(loss, 0, backbone_share(model), torch.amp.GradScaler("cpu", enabled=False))
     # Adam's first step is the rate itself.
     steps = [(before - layer.weight).mean().item() for layer in model.values()]
     assert steps == pytest.approx([0.001, 0.01], rel=1e-3)
@@ -31,7 +31,7 @@ def test_a_long_gradient_is_shortened_whatever_the_losss_scale(longest, followed
     model = nn.Linear(2, 1, bias=False)
     optimizer = Optimizer(model, Settings(clip_gradients=longest), total_steps=1)
     scaler = torch.amp.GradScaler("cpu", init_scale=scale, enabled=scale > 1)
-    optimizer.descend(model(torch.tensor([30.0, 40.0])).sum(), 0, 1, scaler)
+    optimizer.step(model(torch.tensor([30.0, 40.0])).sum(), 0, 1, scaler)
     # Adam's first moment is then a tenth of the gradient.
     assert (10 * optimizer.tensors()["optimizer.weight.exp_avg"][0]).tolist() == pytest.approx(followed)
 
@@ -52,7 +52,7 @@ def test_hidden_layers_step_as_under_torchs_muon():
         theirs.grad, peer.param_groups[0]["lr"] = torch.randn(8, 36), optimizer.learning_rate(step)
         loss = (model[0].weight.flatten(1) * theirs.grad.clone()).sum() + model[1].weight.sum()
         peer.step()
-        optimizer.descend(loss, step, 1, torch.amp.GradScaler("cpu", enabled=False))
+        optimizer.step(loss, step, 1, torch.amp.GradScaler("cpu", enabled=False))
     # torch iterates in bfloat16.
     assert (model[0].weight.flatten(1) - theirs).norm() < 0.03 * (theirs - start).norm()
     assert {"optimizer.0.weight.momentum", "optimizer.1.weight.exp_avg"} <= set(optimizer.tensors())
@@ -62,5 +62,5 @@ def test_hidden_layers_step_as_under_torchs_muon():
 def test_an_overflow_in_any_layer_spoils_no_weight(layer):
     model, scaler = hidden_and_output(), torch.amp.GradScaler("cpu", init_scale=1024)
     model[layer].weight.register_hook(lambda gradient: gradient * torch.inf)
-    Optimizer(model, Settings(), total_steps=1).descend(model(torch.randn(1, 4, 5, 5)).sum(), 0, 1, scaler)
+    Optimizer(model, Settings(), total_steps=1).step(model(torch.randn(1, 4, 5, 5)).sum(), 0, 1, scaler)
     assert all(weight.isfinite().all() for weight in model.parameters()) and scaler.get_scale() == 512

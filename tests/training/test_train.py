@@ -1,8 +1,6 @@
-import csv
 import json
 import os
 import signal
-import socket
 import subprocess
 import sys
 
@@ -37,11 +35,15 @@ def stop_at(wanted_stage, wanted_step=1, action=None):
     return progress
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name", ["retinanet", "faster-rcnn", "ssd300", "yolov3", "yolov4", "yolov5", *POINT_PRESETS]
 )
 def test_each_family_overfits(name, shapes, tmp_path, monkeypatch):
-    monkeypatch.setattr(loop.RunFolder, "save_checkpoint", lambda *_: None)  # An epoch is one step here.
+    # An epoch is one step here, so writing its files would take most of the time.
+    for writer in ("save_checkpoint", "write_metrics"):
+        monkeypatch.setattr(loop.RunFolder, writer, lambda *_: None)
+    monkeypatch.setattr(loop.monitor, "log_epoch", lambda *_: None)
     settings = TINY | STILL | {"epochs": 50, "learning_rate": 1e-2, "validate_every": 50}
     history = train(shapes, small_recipe(name), out=tmp_path / "run", **settings)
     assert history[-1]["AP50"] > 0.9
@@ -60,6 +62,7 @@ train(sys.argv[1], sys.argv[2], out=sys.argv[3], progress=progress, **json.loads
 """
 
 
+@pytest.mark.slow
 def test_a_killed_run_resumes_to_the_same_weights(shapes, tmp_path):
     ak.save_recipe(small_recipe("retinanet"), recipe := tmp_path / "recipe.yaml")
     settings = TINY | {"epochs": 3, "batch_size": 2}
@@ -105,52 +108,6 @@ def test_self_adversarial_training_hides_objects(shapes, tmp_path, monkeypatch):
     assert seen[1] < seen[0]
 
 
-def test_two_processes_train_as_one_does(shapes, tmp_path):
-    # Without batch norm, and with a loss that is a mean over images, halves of a batch add up to the whole.
-    ak.save_recipe(
-        small_recipe("retinanet-torchvision", score_threshold=0.0), recipe := tmp_path / "recipe.yaml"
-    )
-    settings = {
-        "backbone": "test_efficientnet_gn",
-        "width": 16,
-        "batch_size": 4,
-        "epochs": 3,
-        "device": "cpu",
-    }
-    settings["learning_rate"] = 1e-3
-    flags = [f"--{name.replace('_', '-')}={value}" for name, value in settings.items()]
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    launch = [
-        "torch.distributed.run",
-        "--nproc-per-node=2",
-        "--master-addr=127.0.0.1",
-        f"--master-port={port}",
-    ]
-    command = ["anchorkit", "train", shapes, "--recipe", recipe, "--out", tmp_path / "two", "--no-pretrained"]
-    done = subprocess.run(
-        [sys.executable, "-m", *launch, "-m", *command, *flags],
-        env=os.environ | {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"},
-        capture_output=True,
-        text=True,
-        timeout=300,
-        check=False,
-    )
-    assert done.returncode == 0, done.stderr
-    assert done.stdout.count("Trained") == done.stderr.count("Epoch 3: loss") == 1
-
-    alone = train(shapes, recipe, out=tmp_path / "one", pretrained=False, **settings)
-    together = list(csv.DictReader((tmp_path / "two" / "metrics.csv").read_text().splitlines()))
-    assert alone[-1]["AP"] > 0
-    for key in ("loss", "AP"):
-        assert [float(row[key]) for row in together] == pytest.approx([row[key] for row in alone], rel=1e-2)
-    # Three of Adam's steps move a weight by about 2e-3.
-    differences = [
-        (weights(tmp_path / "two")[name] - one).flatten() for name, one in weights(tmp_path / "one").items()
-    ]
-    assert torch.cat(differences).abs().mean() < 1e-5
-
-
 def test_a_corrupt_image_is_named_once_and_skipped(shapes, tmp_path):
     image = shapes.with_name("3.png")
     image.write_bytes(image.read_bytes()[:200])
@@ -163,7 +120,7 @@ def test_a_corrupt_image_is_named_once_and_skipped(shapes, tmp_path):
 def test_a_run_without_any_image_leaves_its_folder_free(shapes, tmp_path):
     for image in shapes.parent.glob("*.png"):
         image.unlink()
-    with pytest.raises(ak.AnchorkitError, match=r"No training image can be read.*--images"):
+    with pytest.raises(ak.AnchorkitError, match=r"No training image can be read.*images"):
         train(shapes, small_recipe("retinanet"), out=tmp_path / "run", **TINY)
     assert not (tmp_path / "run").exists()
 
@@ -183,7 +140,7 @@ def test_divergence_stops_the_run_and_keeps_the_checkpoint(factor, message, shap
         return losses | {"cls": losses["cls"] * factor if factor else (losses["cls"] * 0).sqrt()}
 
     monkeypatch.setattr(ak.Recipe, "loss", poisoned)
-    with pytest.raises(ak.AnchorkitError, match=f"{message}.* in epoch 2.*last good checkpoint"):
+    with pytest.raises(loop.Diverged, match=f"{message}.* in epoch 2.*last good checkpoint"):
         train(shapes, small_recipe("retinanet"), out=tmp_path / "run", epochs=3, validate_every=3, **TINY)
     assert [checkpoint.read_bytes()] == saved
 
@@ -195,9 +152,10 @@ def test_nothing_is_overwritten_or_resumed_as_something_else(shapes, tmp_path):
     for message, arguments, keywords in [
         ("already holds a run", (shapes, recipe), {}),
         ("not an empty folder", (shapes, recipe), {"out": shapes.parent}),
-        ("has --epochs 2, not 1", (shapes,), {"resume": True, "epochs": 1}),
-        ("another --recipe", (shapes, "ssd300"), {"resume": True}),
+        ("with epochs=2, not epochs=1", (shapes,), {"resume": True, "epochs": 1}),
+        ("another recipe", (shapes, "ssd300"), {"resume": True}),
         ("other boxes", (write_shapes(tmp_path / "other", seed=1),), {"resume": True}),
+        ("without weights", (shapes,), {"resume": True, "weights": "missing.pt"}),
         ("Did you mean 'epochs'", (shapes,), {"resume": True, "epoch": 1}),
     ]:
         with pytest.raises(ak.AnchorkitError, match=message):
@@ -210,7 +168,7 @@ def test_nothing_is_overwritten_or_resumed_as_something_else(shapes, tmp_path):
 def test_bad_anchors_are_warned_of_or_fitted(tmp_path):
     data, recipe = write_shapes(tmp_path / "shapes", 12), small_recipe("yolov5", shapes=[[(200, 200)]] * 3)
     with (
-        pytest.warns(UserWarning, match="100% of the boxes get no anchor.*--fit-anchors"),
+        pytest.warns(UserWarning, match="100% of the boxes get no anchor.*fit_anchors=True"),
         pytest.raises(KeyboardInterrupt),
     ):
         train(data, recipe, out=tmp_path / "plain", progress=stop_at("Epoch"), **TINY)

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from anchorkit.data.dataset import Dataset
-from anchorkit.data.layout import canonical_split
+from anchorkit.data.layout import canonical_split, lists_split
 from anchorkit.errors import AnchorkitError
 from anchorkit.text import counted
 
@@ -70,8 +70,8 @@ def split_for_training(
     offered = _listed(dataset, "train") if "train" in dataset.splits else ~(in_val | in_test)
     training = offered & (trained | ~(in_val | in_test))
     has_val_split = in_val.any()
-    if not training.any():  # Train and val are the same images, or the user gave only val or test.
-        training = offered if offered.any() else _listed(dataset, dataset.splits[0])
+    if not (offered & ~(in_val | in_test)).any():  # Train and val are the same, or there is only val or test.
+        training = offered if offered.any() else _listed(dataset, *dataset.splits[:1])
         has_val_split = False
     notes = ""
     if reserved := int((offered & ~training).sum()):
@@ -84,41 +84,46 @@ def split_for_training(
         how = f"the {counted(int(validation.sum()), 'image')} of the val split"
         if left_out := int((in_val & ~validation).sum()):
             notes += f" Validation leaves out {counted(left_out, 'image')} that the model trains on."
-    else:
-        validation = _hold_out(training, seed, trained, held_out, contents)
+        if seen := int((validation & ~unseen).sum()):
+            warnings.warn(
+                f"The model is also trained on {counted(seen, 'validation image')}, so AP is overestimated. "
+                "Give a val split of other images.",
+                stacklevel=2,
+            )
+    elif (validation := _hold_out(training, seed, trained, held_out, contents)).any():
         training = training & ~validation
         how = f"{validation.sum():,} held out at random (seed {seed}), since there is no separate val split"
+    else:
+        sample = _random_share(training, training, seed)
+        validation = sample if sample.any() and not in_val.any() else training
+        how = f"{validation.sum():,} of the same, since none can be held out. AP is therefore overestimated"
     if not (training & has_boxes).any():
         raise AnchorkitError("The training images have no usable box. An audit lists what was skipped.")
 
-    seen = validation & _with_copies(training | trained, contents)
-    is_held_out = bool(validation.any() and not seen.any())
-    if not validation.any():
-        validation = training
-        how = "the same ones, since they are too few to hold any out. AP is therefore overestimated"
-    elif seen.any():
-        warnings.warn(
-            f"The model is also trained on {counted(int(seen.sum()), 'validation image')}, so AP is "
-            "overestimated. Give a val split of other images.",
-            stacklevel=2,
-        )
-    description = f"Training on {counted(int(training.sum()), 'image')}, and validating on {how}.{notes}"
     return TrainingSplit(
-        np.flatnonzero(training), np.flatnonzero(validation), description, left_out, is_held_out
+        np.flatnonzero(training),
+        np.flatnonzero(validation),
+        f"Training on {counted(int(training.sum()), 'image')}, and validating on {how}.{notes}",
+        left_out,
+        held_out=not (validation & _with_copies(training | trained, contents)).any(),
     )
 
 
 def _hold_out(pool: Mask, seed: int, trained: Mask, held_out: Mask, contents: Sequence[str] | None) -> Mask:
     """Choose validation images from `pool`: those held out before, or else some that are not trained on."""
-    if (pool & held_out).any():
-        return pool & held_out
+    chosen = pool & held_out & ~trained
+    if not chosen.any():
+        chosen = _random_share(pool, pool & ~trained, seed)
+    return chosen & ~_with_copies(pool & ~chosen, contents)
+
+
+def _random_share(pool: Mask, candidates: Mask, seed: int) -> Mask:
+    """Draw as many of the candidates as make 15% of the pool, or none if the pool is tiny."""
     chosen = np.zeros_like(pool)
     if pool.sum() >= _FEWEST_IMAGES_TO_TRAIN:
-        candidates = np.flatnonzero(pool & ~trained if (pool & ~trained).any() else pool)
-        ranks = np.random.default_rng(seed).permutation(len(candidates))
-        chosen[candidates[ranks < round(_TRAINING_SHARE_HELD_OUT * pool.sum())]] = True
-    unique = chosen & ~_with_copies(pool & ~chosen, contents)
-    return unique if unique.any() else chosen
+        ranks = np.random.default_rng(seed).permutation(int(candidates.sum()))
+        chosen[candidates] = ranks < round(_TRAINING_SHARE_HELD_OUT * int(pool.sum()))
+    return chosen
 
 
 class FittingSplit(NamedTuple):
@@ -135,6 +140,10 @@ class FittingSplit(NamedTuple):
     validation: Dataset
     held_out: bool
     description: str
+
+    @property
+    def judging(self) -> Dataset:
+        return self.validation
 
     @property
     def units(self) -> NDArray[np.int64]:
@@ -200,6 +209,15 @@ def select_split(dataset: Dataset, split: str) -> Dataset:
     return dataset if split == "all" and split not in dataset.splits else dataset.split(split)
 
 
+def split_mask(dataset: Dataset, split: str) -> Mask:
+    """Return which of the dataset's images `select_split` gives."""
+    if split == "all" and split not in dataset.splits:
+        return np.ones(len(dataset), bool)
+    return np.array(
+        [lists_split(listing, canonical_split(split)) for listing in dataset.image_listings], bool
+    )
+
+
 class EvaluationImages(NamedTuple):
     """The images of a split that a model is scored on.
 
@@ -254,11 +272,6 @@ def _with_copies(images: Mask, contents: Sequence[str] | None) -> Mask:
         return images
     known = {contents[index] for index in np.flatnonzero(images).tolist()} - {""}
     return images | np.array([content in known for content in contents], bool)
-
-
-def training_and_validation(dataset: Dataset, seed: int) -> tuple[Dataset, Dataset, str]:
-    training, validation, description = divided_images(dataset, seed)
-    return dataset.subset(training), dataset.subset(validation), description
 
 
 def divided_images(dataset: Dataset, seed: int) -> tuple[NDArray[np.int64], NDArray[np.int64], str]:

@@ -15,17 +15,28 @@ from anchorkit.settings import ArchitectureName
 
 
 class Architecture(NamedTuple):
-    top_down: bool  # as in FPN
-    bottom_up: bool  # as in PAN
-    head: Callable[[Recipe, int], nn.Module]  # of the recipe and the width
-    mosaic: float = 0.0  # the default share of samples that are made of four images
+    """A neck and a head.
+
+    Attributes:
+        top_down: the neck has FPN's top-down path.
+        bottom_up: it also has PAN's bottom-up path.
+        head: builds the head, given the recipe and the width.
+        mosaic: the default of the `mosaic` setting.
+    """
+
+    top_down: bool
+    bottom_up: bool
+    head: Callable[[Recipe, int], nn.Module]
+    mosaic: float = 0.0
 
     def build(
         self, recipe: Recipe, channels: Sequence[int], source_strides: Sequence[int], width: int
     ) -> tuple[Neck, nn.Module]:
         """Return the neck and the head for a backbone whose maps have these channels and strides."""
-        paths = {"top_down": self.top_down, "bottom_up": self.bottom_up}
-        neck = Neck(channels, source_strides, recipe.generator.strides, width, **paths)
+        strides = recipe.generator.strides
+        neck = Neck(
+            channels, source_strides, strides, width, top_down=self.top_down, bottom_up=self.bottom_up
+        )
         head = self.head(recipe, width)
         return neck, TwoHeads(head) if recipe.one_to_one else head
 
@@ -45,13 +56,8 @@ def default_architecture(recipe: Recipe) -> ArchitectureName:
     head = recipe.head
     if head.confidence == "centerness":
         return "retinanet"
-    if getattr(recipe.generator, "is_points", False) or head.box_channels != 4 or head.one_to_one:
+    if recipe.has_points or head.box_channels != 4 or head.one_to_one:
         return "decoupled"
-    return architecture_of_format_1(recipe)
-
-
-def architecture_of_format_1(recipe: Recipe) -> ArchitectureName:
-    """Return the network of a run folder that names none. Stored weights fit only that, so this is frozen."""
     if recipe.has_objectness:
         return "yolov3" if isinstance(recipe.box_loss, DarknetBoxLoss) else "yolov5"
     if isinstance(recipe.selector, TopPerClass):

@@ -1,4 +1,4 @@
-"""Any timm network as a source of feature maps."""
+"""Turns any timm network into a source of feature maps."""
 
 import re
 from collections.abc import Sequence
@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from anchorkit.errors import AnchorkitError, suggest
+from anchorkit.text import option
 
 _STEM_STRIDE = 4
 _WRONG_SIZE = r"Kernel size can't|size is too small|must match|is invalid for input|divisible|per channel"
@@ -24,7 +25,7 @@ class Backbone(nn.Module):
     """Normalises images as the network expects, and gives its last map at each stride, finest first.
 
     Args:
-        finest_stride: finer maps than this needs are left out.
+        finest_stride: the stride of the recipe's finest level. Maps that it does not need are left out.
         freeze_stem: do not train the layers up to stride 4. Their backward pass is a third of a ResNet's.
 
     Attributes:
@@ -36,9 +37,11 @@ class Backbone(nn.Module):
 
     def __init__(self, name: str, finest_stride: int, *, pretrained: bool, freeze_stem: bool) -> None:
         super().__init__()
-        self.name, self.network = name, _create(name, pretrained)
+        self.name = name
+        self.network = _create(name, pretrained)
         _unstride_narrow_projections(self.network)
-        config, info = self.network.pretrained_cfg, self.network.feature_info
+        config = self.network.pretrained_cfg
+        info = self.network.feature_info
         for key in ("mean", "std"):
             self.register_buffer(key, torch.tensor(config[key]).view(3, 1, 1))
 
@@ -82,7 +85,7 @@ class Backbone(nn.Module):
             height, width = images.shape[2:]
             raise AnchorkitError(
                 f"The backbone {self.name!r} cannot take {height} × {width} pixels. Try a larger "
-                "--image-size, or another --backbone."
+                f"{option('image_size')}, or another {option('backbone')}."
             ) from error
 
 
@@ -98,11 +101,11 @@ def _unstride_narrow_projections(network: nn.Module) -> None:
             and layer.stride != (1, 1)
             and layer.in_channels // layer.groups % 16
         ):
-            layer.register_forward_pre_hook(partial(_every, layer.stride))
+            layer.register_forward_pre_hook(partial(_subsample, layer.stride))
             layer.stride = 1, 1
 
 
-def _every(stride: tuple[int, ...], _: nn.Module, inputs: tuple[Tensor]) -> Tensor:
+def _subsample(stride: tuple[int, ...], _: nn.Module, inputs: tuple[Tensor]) -> Tensor:
     return inputs[0][:, :, :: stride[0], :: stride[1]]
 
 
@@ -117,7 +120,7 @@ def _create(name: str, pretrained: bool) -> Any:
         except TypeError:
             continue
         except Exception as error:  # A hub client's errors share no base class.
-            advice = "Check the name and the network, or train without pretrained weights (--no-pretrained)."
+            advice = f"Check the name and your connection, or train with {option('pretrained', False)}."
             cause = str(error).partition("\n")[0].rstrip(".")
             raise AnchorkitError(f"The backbone {name!r} cannot be loaded ({cause}). {advice}") from error
         if options or not network.pretrained_cfg.get("fixed_input_size"):
@@ -132,6 +135,7 @@ def _probe_size(config: dict[str, Any]) -> Sequence[int]:
 
 
 def _weights_behind(maps: list[Tensor]) -> set[Tensor]:
+    """Return the weights that these feature maps depend on, from their autograd graph."""
     waiting: list[Any] = [level.grad_fn for level in maps]
     seen = set()
     while waiting:

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 
 import torch
 from torch import Tensor, nn
@@ -14,13 +14,24 @@ from anchorkit.errors import AnchorkitError
 from anchorkit.extras import require_extra
 from anchorkit.geometry.grid import AnchorGrid, Size
 from anchorkit.interop.configs import load_recipe
-from anchorkit.interop.weights.trained import Pixels
+from anchorkit.interop.weights.trained import LiveNetwork, Pixels
 from anchorkit.models.architectures import ARCHITECTURES, default_architecture
 from anchorkit.models.backbone import Backbone
 from anchorkit.models.heads import RegionHead
 from anchorkit.predictions import Predictions
 from anchorkit.recipes.recipe import Recipe
 from anchorkit.settings import ArchitectureName, Settings
+
+
+@runtime_checkable
+class TwoStageNetwork(Protocol):
+    """A network from another framework that brings its own second stage."""
+
+    def first_stage(self, images: Tensor) -> tuple[list[Tensor], Predictions]:
+        """Return the feature maps and the RPN's raw outputs."""
+
+    def classify(self, pooled: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the class logits and box deltas of pooled regions."""
 
 
 class Detector(nn.Module):
@@ -35,12 +46,12 @@ class Detector(nn.Module):
         freeze_stem: do not train the backbone's layers up to stride 4. By default, if they are pretrained.
         width: the channels of the neck and the heads, a multiple of 8. The papers' is about 256.
         architecture: the neck and the head, by name. By default those of the recipe's family.
-        network: a module of your own in place of all those, for a recipe of one stage. It takes (B, 3, H, W)
+        network: your own module, in place of all those, for a one-stage recipe. It takes (B, 3, H, W)
             float RGB from 0 to 1, and returns `Predictions`.
 
     Attributes:
-        account: what the assignment has given each box, over the steps taken in training mode.
-        pixels: how `Run` resizes and pads a picture for it.
+        account: counts the positive anchors of each box, over the steps taken in training mode.
+        pixels: how images are resized and padded for it.
     """
 
     def __init__(
@@ -61,18 +72,16 @@ class Detector(nn.Module):
         self.network = network
         self.region_head: RegionHead | None = None
         if network is not None:
-            if recipe.box_head and not hasattr(network, "classify"):
-                raise AnchorkitError("A network of your own needs a recipe of one stage. Set box_head=None.")
+            if recipe.box_head and not isinstance(network, TwoStageNetwork):
+                raise AnchorkitError("A network of your own needs a one-stage recipe. Set box_head=None.")
             return
 
         require_extra()
-        Settings(backbone=backbone, width=width, architecture=architecture)  # checks them
-        layers, finest = (
-            ARCHITECTURES[architecture or default_architecture(recipe)],
-            min(recipe.generator.strides),
-        )
+        Settings(backbone=backbone, width=width, architecture=architecture)  # Raises if one is invalid.
+        layers = ARCHITECTURES[architecture or default_architecture(recipe)]
+        finest = min(recipe.generator.strides)
         frozen = pretrained if freeze_stem is None else freeze_stem
-        # These three are the detector's own children, because stored weights go by their names.
+        # Stored weights are named after these attributes, so they cannot be renamed or nested.
         self.backbone = Backbone(backbone, finest, pretrained=pretrained, freeze_stem=frozen)
         self.neck, self.head = layers.build(recipe, self.backbone.channels, self.backbone.strides, width)
         self.region_head = RegionHead(recipe, width) if recipe.box_head else None
@@ -115,6 +124,10 @@ class Detector(nn.Module):
     def predictions(self, images: Tensor) -> Predictions:
         """Return the first stage's raw outputs for the images that `forward` takes."""
         return self.first_stage(images)[1]
+
+    def live_network(self) -> LiveNetwork:
+        """Return what an audit needs in order to run the network."""
+        return LiveNetwork(self.recipe, self, self.predictions, self.pixels)
 
     def detect_under(
         self, images: Tensor, image_sizes: Sequence[Size] | None, recipes: Sequence[Recipe]
@@ -160,5 +173,3 @@ class Detector(nn.Module):
         if not isinstance(predictions, Predictions):
             raise AnchorkitError(f"The network must return Predictions, not {type(predictions).__name__}.")
         return [], predictions
-
-    _detect, _first_stage, _run_network, _region_head = detect_under, first_stage, run_network, second_stage

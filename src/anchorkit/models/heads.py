@@ -8,13 +8,16 @@ import torch
 from torch import Tensor, nn
 
 from anchorkit.errors import AnchorkitError
+from anchorkit.geometry.coders import CoderTraits
 from anchorkit.interop.weights.graph import BOX_AND_OBJECTNESS
 from anchorkit.interop.weights.pooling import Pooling
 from anchorkit.models.neck import conv_block
+from anchorkit.part import declared
 from anchorkit.predictions import Predictions
 from anchorkit.recipes.recipe import Recipe
+from anchorkit.text import option
 
-# Nearly every anchor is background. A head that starts out saying so is not swamped by them.
+# Nearly every anchor is background. A head that starts out predicting that is not swamped by their loss.
 _OBJECT_PRIOR = 0.01
 _OBJECT_LOGIT = math.log(_OBJECT_PRIOR / (1 - _OBJECT_PRIOR))
 
@@ -22,13 +25,21 @@ _COARSEST_POOLED_STRIDE = 32
 
 
 class ClassRows(NamedTuple):
-    """An output layer's rows for one anchor: `before` that are no class's, and then `each` for every class.
+    """The layout of one anchor's rows in an output layer, so that fine-tuning can keep classes by name.
 
-    A layer that has such rows says so in its `class_rows`, so that fine-tuning can keep them by name.
+    Attributes:
+        before: the leading rows that belong to no class, such as the box, objectness or background.
+        each: the rows that then follow for every class.
     """
 
     before: int
     each: int = 1
+
+
+class LayerTraits(NamedTuple):
+    """What a layer may declare."""
+
+    class_rows: ClassRows | None = None
 
 
 class AnchorHead(nn.Module):
@@ -52,8 +63,8 @@ class AnchorHead(nn.Module):
             _output(width, _confidence_prior(recipe) * count, 3) for count in counts if recipe.has_objectness
         )
         self.box_channels = recipe.head.box_channels
-        # As in FCOS. GIoU would reward a box that is inside out on both axes.
-        self.rectifies = getattr(recipe.coder, "max_distance", None) == math.inf
+        # As in FCOS, distances pass through a ReLU. GIoU would reward a box that is inside out on both axes.
+        self.rectifies = declared(CoderTraits, recipe.coder).max_distance == math.inf
 
     def forward(self, levels: list[Tensor]) -> Predictions:
         logits, deltas, confidence = [], [], []
@@ -63,7 +74,8 @@ class AnchorHead(nn.Module):
             features = self.box_tower(level)
             boxes = self.deltas[layer](features)
             deltas.append(boxes.relu() if self.rectifies else boxes)
-            confidence += [self.confidence[layer](features)] if self.confidence else []
+            if self.confidence:
+                confidence.append(self.confidence[layer](features))
         return Predictions.from_maps(
             logits, deltas, box_channels=self.box_channels, objectness=confidence or None
         )
@@ -117,9 +129,11 @@ class YoloHead(nn.Module):
         if not recipe.has_objectness or recipe.head.box_channels != 4 or recipe.head.softmax:
             raise AnchorkitError(
                 "YOLO's head gives four deltas, objectness and sigmoid classes, which this recipe does not "
-                "take. Use --architecture decoupled."
+                f"take. Use {option('architecture', 'decoupled')}."
             )
-        self.num_classes, prior, rows = recipe.num_classes, yolo_prior(recipe), ClassRows(BOX_AND_OBJECTNESS)
+        self.num_classes = recipe.num_classes
+        prior = yolo_prior(recipe)
+        rows = ClassRows(BOX_AND_OBJECTNESS)
         self.levels = nn.ModuleList(
             nn.Sequential(
                 conv_block(width, 2 * width), _with_rows(_output(2 * width, prior * count, 1), rows)
@@ -136,7 +150,8 @@ class RegionHead(nn.Module):
 
     def __init__(self, recipe: Recipe, width: int) -> None:
         super().__init__()
-        strides, hidden = recipe.generator.strides, 4 * width
+        strides = recipe.generator.strides
+        hidden = 4 * width
         pooled = [stride for stride in strides if stride <= _COARSEST_POOLED_STRIDE] or [strides[0]]
         self.pooling = Pooling(tuple(pooled))
         self.hidden = nn.Sequential(
@@ -159,7 +174,7 @@ class RegionHead(nn.Module):
 
 
 def yolo_prior(recipe: Recipe) -> list[float]:
-    """Return what one anchor of a new YOLO head gives."""
+    """Return the initial biases of one anchor of a YOLO head."""
     classes = recipe.num_classes
     # YOLOv5 never trains a lone class's logit, so it has to start out certain.
     return _box_prior(recipe) + [_OBJECT_LOGIT] + [-math.log(classes - 1) if classes > 1 else 10.0] * classes
@@ -167,9 +182,9 @@ def yolo_prior(recipe: Recipe) -> list[float]:
 
 def _class_output(recipe: Recipe, width: int, count: int, kernel: int) -> nn.Module:
     layer = _output(width, _class_prior(recipe) * count, kernel)
-    return (
-        layer if recipe.box_head else _with_rows(layer, ClassRows(int(recipe.head.softmax)))
-    )  # An RPN has none.
+    if recipe.box_head:  # An RPN has no classes.
+        return layer
+    return _with_rows(layer, ClassRows(int(recipe.head.softmax)))
 
 
 def _with_rows(layer: Any, rows: ClassRows) -> Any:
@@ -183,7 +198,8 @@ def _class_prior(recipe: Recipe) -> list[float]:
 
 
 def _box_prior(recipe: Recipe) -> list[float]:
-    return [float(delta) for delta in getattr(recipe.coder, "initial_deltas", [0] * recipe.head.box_channels)]
+    initial = declared(CoderTraits, recipe.coder).initial_deltas
+    return [0.0] * recipe.head.box_channels if initial is None else [float(delta) for delta in initial]
 
 
 def _confidence_prior(recipe: Recipe) -> list[float]:

@@ -1,4 +1,4 @@
-"""From a backbone's maps to one map for each of a recipe's levels."""
+"""Turns a backbone's feature maps into one map for each of a recipe's levels."""
 
 import math
 from collections.abc import Sequence
@@ -43,7 +43,8 @@ class Neck(nn.Module):
         bottom_up: bool,
     ) -> None:
         super().__init__()
-        self.strides, self.top_down = tuple(strides), top_down
+        self.strides = tuple(strides)
+        self.top_down = top_down
         self._sources = [
             min(range(len(channels)), key=lambda source: abs(math.log(source_strides[source] / stride)))
             for level, stride in enumerate(strides)

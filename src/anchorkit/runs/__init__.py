@@ -1,1 +1,1 @@
-"""The run folder: its files, their format versions, and the fingerprint of its data."""
+"""The run folder: what a training stores, and how every earlier format of it is opened."""

@@ -1,40 +1,66 @@
-"""Telling whether a run's data is still what it was, and what has changed if not."""
+"""Short digests of files, datasets and weights, which tell whether a run's inputs have changed."""
 
+import functools
 import hashlib
-from collections import Counter
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import Any
 
-from anchorkit.data import Dataset
-from anchorkit.data.class_names import listed
-from anchorkit.text import counted
+import torch
+from torch import Tensor
 
-Listing = list[tuple[str, str]]
-"""Each image's name, and a digest of its boxes."""
+from anchorkit.data import Dataset
+
+_HEX_DIGITS = 16
+_REMEMBERED_FILES = 2**18
 
 
 def digest(*parts: Any) -> str:
-    return hashlib.sha256(b"".join(map(bytes, parts))).hexdigest()[:16]
+    """Return a digest of bytes and arrays. Run folders store these, so the formula must not change."""
+    return hashlib.sha256(b"".join(map(bytes, parts))).hexdigest()[:_HEX_DIGITS]
 
 
-def listing(dataset: Dataset) -> Listing:
-    spans = zip(dataset.image_names, dataset.offsets[:-1].tolist(), dataset.offsets[1:].tolist(), strict=True)
-    return [
-        (name, digest(dataset.boxes[start:stop], dataset.labels[start:stop])) for name, start, stop in spans
-    ]
+def file_digest(path: Path | None) -> str:
+    """Return a digest of a file's bytes, or "" if it cannot be read."""
+    try:
+        if path is None or not path.is_file():
+            return ""
+        status = path.stat()
+        return _read_digest(path.absolute(), status.st_size, status.st_mtime_ns, status.st_ino)
+    except OSError:
+        return ""
 
 
-def differences(before: Listing | None, now: Listing) -> str:
-    """Return what has changed, in words. A run of format 1 has no listing."""
-    gone, come = (
-        dict.fromkeys(name for name, _ in Counter(first) - Counter(second))
-        for first, second in ((before or now, now), (now, before or now))
+@functools.lru_cache(_REMEMBERED_FILES)
+def _read_digest(path: Path, *version: int) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()[:_HEX_DIGITS]
+
+
+def image_digests(dataset: Dataset) -> list[str]:
+    """Return the `file_digest` of each image."""
+    with ThreadPoolExecutor() as threads:
+        return list(threads.map(file_digest, list(dataset.image_paths)))
+
+
+def box_digests(dataset: Dataset) -> list[str]:
+    """Return a digest of each image's boxes and their classes."""
+    spans = zip(dataset.offsets[:-1].tolist(), dataset.offsets[1:].tolist(), strict=True)
+    return [digest(dataset.boxes[start:stop], dataset.labels[start:stop]) for start, stop in spans]
+
+
+def dataset_digest(dataset: Dataset) -> str:
+    """Return a digest of all that training and AP depend on. The files' names and places are left out."""
+    return digest(
+        repr(dataset.class_names).encode(),
+        "".join(image_digests(dataset)).encode(),
+        *(dataset.image_sizes, dataset.boxes, dataset.labels, dataset.offsets, dataset.difficult),
+        *(dataset.crowd_boxes, dataset.crowd_labels, dataset.crowd_offsets),
     )
-    groups = {
-        "gone or unreadable": [name for name in gone if name not in come],
-        "new": [name for name in come if name not in gone],
-        "with other boxes": [name for name in gone if name in come],
-    }
-    parts = [
-        f"{counted(len(names), 'image')} {how} ({listed(names)})" for how, names in groups.items() if names
-    ]
-    return "; ".join(parts) or "other boxes, or images in other splits"
+
+
+def weights_digest(weights: Mapping[str, Tensor]) -> str:
+    """Return a digest of a module's `state_dict`."""
+    tensors = (tensor.cpu().flatten().view(torch.uint8).numpy() for tensor in weights.values())
+    return digest(*(digest(tensor).encode() for tensor in tensors))

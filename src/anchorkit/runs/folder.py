@@ -1,10 +1,8 @@
-"""The run folder. It holds JSON, YAML and safetensors, and every later release must open it."""
+"""Reads and writes a run folder. It holds JSON, YAML and safetensors, and every later release opens it."""
 
 import csv
-import dataclasses
 import io
-import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, Literal
@@ -15,109 +13,118 @@ from torch import Tensor
 
 from anchorkit.assign.account import ACCOUNT_FILE
 from anchorkit.errors import AnchorkitError
-from anchorkit.files import StrPath, load_yaml, read_text, remove_drafts, write_atomically
+from anchorkit.files import (
+    StrPath,
+    load_yaml,
+    read_bytes,
+    read_head,
+    read_text,
+    remove_drafts,
+    write_atomically,
+)
 from anchorkit.interop.weights.graph import Blueprint
 from anchorkit.limits import MAX_DATASET_BYTES, MAX_LABEL_BYTES
-from anchorkit.models.architectures import architecture_of_format_1
 from anchorkit.models.detector import Detector
 from anchorkit.recipes.file import recipe_from_document, recipe_to_yaml
 from anchorkit.recipes.recipe import Recipe
-from anchorkit.runs.fingerprint import Listing
-from anchorkit.settings import Settings
+from anchorkit.runs.images import ImageRecord, RunImages
+from anchorkit.runs.manifest import FORMAT_VERSION, History, Manifest, State
+from anchorkit.runs.migrations import ImagesBeforeFormat4, with_current_settings
+from anchorkit.text import option
 
-FORMAT_VERSION = 3
-_MODEL = "model."
+StoredImages = RunImages | ImagesBeforeFormat4
+"""What a run knows of its images. `trained_on(dataset, split)` finds its training images in any dataset."""
+
+Stage = Literal["none", "begun", "checkpointed", "finished", "weights-removed"]
+
+_MODEL_PREFIX = "model."
+_LOCK_FILE = ".anchorkit.lock"
+_MAX_ANCESTORS = 10
 
 
-class _Versioned(msgspec.Struct):
+class _Version(msgspec.Struct):
     anchorkit_run: int
 
 
-class Manifest(_Versioned, kw_only=True):
-    """run.json. The digests let `resume` refuse other data or another recipe."""
-
-    anchorkit_run: int = FORMAT_VERSION
-    class_names: tuple[str, ...]
-    category_ids: tuple[int, ...]
-    settings: Settings
-    data_digest: str
-    recipe_digest: str  # of the recipe as it was given, before any fitting
-
-    def settings_for(self, recipe: Recipe) -> Settings:
-        """Return the settings, with those that older formats did not name as those runs had them."""
-        settings = self.settings
-        if self.anchorkit_run < 2:
-            settings = dataclasses.replace(settings, architecture=architecture_of_format_1(recipe))
-        if self.anchorkit_run < 3:
-            settings = dataclasses.replace(settings, optimizer="adamw", clip_gradients=0.0)
-        return settings
-
-
-class State(msgspec.Struct):
-    """How far a run has come. The learning rate and all randomness are functions of `step`."""
-
-    step: int = 0
-    seconds: float = 0.0
-    history: list[dict[str, int | float]] = []  # a row of metrics.csv for each finished epoch
-    loss_sums: dict[str, float] = {}  # over the epoch under way
-    assigned: list[list[list[int]]] = []  # the `Account.counts` of the epoch under way
-    backbone_share: float = 1.0  # of the learning rate, decided from the first weights
-    loss_scaler: dict[str, int | float] = {}  # float16's
-    first_epoch: int = 0  # the epochs that were done when the learning rate's schedule began
-    finished_with: int = 0  # the --epochs under which the run finished, perhaps early
-
-    def best_epochs(self) -> list[int]:
-        """Return the epochs that share the highest validation AP."""
-        best = max((row.get("AP", -1) for row in self.history), default=-1)
-        return [int(row["epoch"]) for row in self.history if row.get("AP") == best]
-
-
 class RunFolder:
-    """A run's files. While it trains it has a checkpoint, which gives way to the weights when it ends."""
+    """A run's files. While it trains it has a checkpoint, which the final weights replace when it ends."""
 
     def __init__(self, path: StrPath) -> None:
         self.path = Path(path)
         self.manifest_file = self.path / "run.json"
         self.recipe_file = self.path / "recipe.yaml"
+        self.network_file = self.path / "network.json"
+        self.images_file = self.path / "images.json"
         self.checkpoint_file = self.path / "checkpoint.safetensors"
         self.weights_file = self.path / "weights.safetensors"
+        self.best_file = self.path / "best.safetensors"
         self.metrics_file = self.path / "metrics.csv"
         self.account_file = self.path / ACCOUNT_FILE
         self.plot_file = self.path / "training.png"
-        self.best_file = self.path / "best.safetensors"
-        self.network_file = self.path / "network.json"
-        self.listing_file = self.path / "images.json"
         self.batch_picture = self.path / "batch.jpg"
         self.validation_picture = self.path / "validation.jpg"
         self.tensorboard_folder = self.path / "tensorboard"
 
     @property
-    def stage(self) -> Literal["none", "begun", "checkpointed", "finished"]:
-        if not self.manifest_file.is_file():
+    def stage(self) -> Stage:
+        """How far the run has come. A folder whose run.json is another program's holds no run."""
+        if b'"anchorkit_run"' not in read_head(self.manifest_file):
             return "none"
-        if self.weights_file.exists():
-            return "finished"
-        return "checkpointed" if self.checkpoint_file.exists() else "begun"
+        if newest := self._newest_weights():
+            return "checkpointed" if newest == self.checkpoint_file else "finished"
+        return "weights-removed" if self.metrics_file.exists() else "begun"
 
-    def refuse_if_used(self) -> None:
-        """A run that never saved any weights leaves nothing to lose, so its folder is free."""
-        if self.stage in ("checkpointed", "finished"):
+    def _newest_weights(self) -> Path | None:
+        return next(filter(Path.exists, (self.weights_file, self.checkpoint_file, self.best_file)), None)
+
+    @property
+    def _early_files(self) -> list[Path]:
+        """What a run writes before its first checkpoint. The manifest is last, and so is removed last."""
+        return [
+            *(self.recipe_file, self.network_file, self.images_file, self.batch_picture),
+            *(self.validation_picture, self.tensorboard_folder, self.account_file, self.manifest_file),
+        ]
+
+    def check_can_train(self, *, resume: bool, inputs: Iterable[StrPath] = ()) -> None:
+        """Refuse the folder unless it is new or empty, or holds the run to resume.
+
+        A run that was stopped before its first checkpoint has nothing to lose, so another may replace it,
+        unless the folder also holds other files or one of the command's `inputs`.
+        """
+        stage, elsewhere = self.stage, f"another {option('out')}"
+        if stage == "weights-removed":
             raise AnchorkitError(
-                f"{self.path}: already holds a run. Continue it with --resume, or choose another --out."
+                f"{self.path}: holds the results of a run whose weights have been removed. Put them back, or "
+                f"choose {elsewhere}."
             )
-        if self.stage == "none" and (self.path.is_file() or any(self.path.glob("[!.]*"))):
-            raise AnchorkitError(f"{self.path}: is not an empty folder. Choose another --out.")
+        if resume and stage != "none":
+            return
+        entries = set(self.path.glob("[!.]*"))
+        if stage == "none":
+            if entries or self.path.is_file():
+                problem = "holds no run to resume, and is not" if resume else "is not"
+                raise AnchorkitError(f"{self.path}: {problem} an empty folder. Choose {elsewhere}.")
+            return
+        holds_input = any(Path(path).resolve().is_relative_to(self.path.resolve()) for path in inputs)
+        if stage != "begun" or holds_input or not entries <= set(self._early_files):
+            raise AnchorkitError(
+                f"{self.path}: already holds a run. Continue it with {option('resume', True)}, or choose "
+                f"{elsewhere}."
+            )
+        self.read_manifest()  # A run of a later format is not ours to replace.
 
     @contextmanager
     def locked(self) -> Iterator[None]:
         """Keep other trainings out. The system frees the lock when its process ends, however it ends."""
-        is_new, lock = not self.path.exists(), self.path / ".lock"
+        created = [folder for folder in (self.path, *self.path.parents) if not folder.exists()]
+        lock = self.path / _LOCK_FILE
         self.path.mkdir(parents=True, exist_ok=True)
         try:
             held = filelock.FileLock(lock).acquire(blocking=False)
         except filelock.Timeout:
             raise AnchorkitError(
-                f"{self.path}: another training is running in it. Wait for that one, or choose another --out."
+                f"{self.path}: another training is running in it. Wait for that one, or choose another "
+                f"{option('out')}."
             ) from None
         with held:
             try:
@@ -125,97 +132,140 @@ class RunFolder:
                 yield
             finally:
                 with suppress(OSError):
-                    lock.unlink()
-                    if is_new:
-                        self.path.rmdir()  # only if nothing was written
+                    lock.unlink(missing_ok=True)
+                    for folder in created:
+                        folder.rmdir()  # This fails unless the folder is empty.
 
     def begin(
-        self, manifest: Manifest, listing: Listing, recipe: Recipe, blueprint: Blueprint | None
+        self, manifest: Manifest, images: RunImages, recipe: Recipe, blueprint: Blueprint | None
     ) -> None:
-        self.describe(manifest, listing)
+        """Write the files that describe a run. The manifest is first, since it marks the folder as ours."""
+        self.write_manifest(manifest)
+        self.write_images(images)
         if blueprint is not None:
             write_atomically(self.network_file, msgspec.json.encode(blueprint) + b"\n")
         write_atomically(self.recipe_file, recipe_to_yaml(recipe, name_own_parts=True))
 
-    def describe(self, manifest: Manifest, listing: Listing) -> None:
+    def discard_if_begun(self) -> None:
+        """Remove the files of a run that saved no checkpoint, and nothing else."""
+        if self.stage != "begun":
+            return
+        for events in self.tensorboard_folder.glob("events.out.tfevents.*"):
+            events.unlink()
+        with suppress(OSError):
+            self.tensorboard_folder.rmdir()
+        for file in filter(Path.is_file, self._early_files):
+            file.unlink()
+
+    def write_manifest(self, manifest: Manifest) -> None:
         write_atomically(self.manifest_file, msgspec.json.format(msgspec.json.encode(manifest)) + b"\n")
-        write_atomically(self.listing_file, msgspec.json.encode(listing))
 
-    def abandon_if_empty(self) -> None:
-        """Undo `begin` if no checkpoint was saved, so that a corrected command can use the same folder."""
-        if self.stage == "begun":
-            shutil.rmtree(self.tensorboard_folder, ignore_errors=True)
-            for file in (
-                *(self.recipe_file, self.network_file, self.listing_file, self.best_file, self.metrics_file),
-                *(self.account_file, self.plot_file, self.batch_picture, self.validation_picture),
-                self.manifest_file,
-            ):
-                file.unlink(missing_ok=True)
-
-    def read_listing(self) -> Listing | None:
-        return _decoded(self.listing_file, Listing)
-
-    def read_blueprint(self) -> Blueprint | None:
-        """Return the layers of a network from darknet or YOLOv5. Others follow from the settings."""
-        return _decoded(self.network_file, Blueprint)
+    def write_images(self, images: RunImages) -> None:
+        write_atomically(self.images_file, msgspec.json.encode(images))
 
     def read_manifest(self) -> Manifest:
-        if self.stage == "none":
-            raise AnchorkitError(f"{self.path}: holds no run.json. Give the folder that train's --out made.")
+        """Return run.json, with the settings that an older format did not name filled in."""
+        if not self.manifest_file.is_file():
+            raise AnchorkitError(f"{self.path}: holds no run.json. Give the folder that train wrote.")
         text = read_text(self.manifest_file, MAX_LABEL_BYTES)
         try:
-            version = msgspec.json.decode(text, type=_Versioned).anchorkit_run
-            if 1 <= version <= FORMAT_VERSION:
-                return msgspec.json.decode(text, type=Manifest)
+            version = msgspec.json.decode(text, type=_Version).anchorkit_run
+        except msgspec.ValidationError:
+            raise AnchorkitError(
+                f"{self.manifest_file}: was not written by anchorkit. Give the folder that train wrote."
+            ) from None
         except (msgspec.DecodeError, RecursionError) as error:
             raise _damaged(self.manifest_file, error) from None
-        raise AnchorkitError(
-            f"{self.manifest_file}: is format {version}, and we read up to {FORMAT_VERSION}. Upgrade "
-            f"anchorkit."
-        )
+        if not 1 <= version <= FORMAT_VERSION:
+            raise AnchorkitError(
+                f"{self.manifest_file}: has format {version}, and this release reads up to "
+                f"{FORMAT_VERSION}. Upgrade anchorkit."
+            )
+        manifest = _read_json(self.manifest_file, Manifest)
+        return with_current_settings(manifest, self.read_recipe if self.recipe_file.exists() else None)
 
     def read_recipe(self, given: Recipe | None = None) -> Recipe:
-        """`given` supplies any parts of the user's own."""
+        """Return the recipe that was trained. `given` supplies any parts of the user's own."""
         return recipe_from_document(load_yaml(self.recipe_file), self.recipe_file, given)
 
+    def read_blueprint(self) -> Blueprint | None:
+        """Return the layers of a network from darknet or YOLOv5. Other networks follow from the settings."""
+        return _read_json(self.network_file, Blueprint)  # type: ignore[no-any-return]
+
+    def read_images(self, ancestors: int = _MAX_ANCESTORS) -> StoredImages:
+        """Return the run's record of its images.
+
+        An older format does not list those of the run that it was fine-tuned from, so up to `ancestors` such
+        runs are read too.
+        """
+        images = _read_json(self.images_file, RunImages | list[ImageRecord])
+        if isinstance(images, RunImages):
+            return images
+        manifest = self.read_manifest()
+        source = None
+        if manifest.settings.weights and ancestors:
+            path = Path(manifest.settings.weights)
+            with suppress(AnchorkitError, OSError):
+                source = RunFolder(path.parent if path.is_file() else path).read_images(ancestors - 1)
+        return ImagesBeforeFormat4(manifest, images, source)
+
+    def read_state(self, path: Path | None = None) -> State:
+        """Return the state stored with a file of weights, by default the newest, without reading tensors."""
+        path = path or self._newest_weights()
+        if path is None:
+            return State()
+        with _opened(path) as file:
+            return msgspec.json.decode((file.metadata() or {}).get("state", "{}"), type=State)
+
+    def read_history(self) -> History:
+        """Return the metrics of each epoch that has been saved. metrics.csv is only a copy of these."""
+        return [] if self.stage == "none" else self.read_state().history
+
     def save_checkpoint(self, detector: Detector, optimizer_state: dict[str, Tensor], state: State) -> None:
-        weights = {_MODEL + name: tensor for name, tensor in detector.state_dict().items()}
+        weights = {_MODEL_PREFIX + name: tensor for name, tensor in detector.state_dict().items()}
         _save(self.checkpoint_file, weights | optimizer_state, state)
 
     def save_best(self, detector: Detector, state: State) -> None:
         _save(self.best_file, detector.state_dict(), state)
 
     def finish(self, detector: Detector, state: State) -> None:
+        """Save the final weights, and remove the files that they supersede."""
         _save(self.weights_file, detector.state_dict(), state)
         self.checkpoint_file.unlink(missing_ok=True)
-        if state.best_epochs()[-1:] == [len(state.history)]:
+        if state.last_epoch_is_best:
             self.best_file.unlink(missing_ok=True)
 
     def reopen(self) -> None:
         """Make a finished run unfinished, once it has a checkpoint again. Its best weights are kept."""
-        if self.stage == "finished":
-            self.weights_file.unlink() if self.best_file.exists() else self.weights_file.rename(
-                self.best_file
-            )
+        if self.best_weights():
+            self.weights_file.unlink(missing_ok=True)
+        elif self.weights_file.exists():
+            self.weights_file.replace(self.best_file)
 
     def best_weights(self) -> Path | None:
-        """Return the file of a finished run's best epoch, if that is not its last."""
-        return self.best_file if self.stage == "finished" and self.best_file.exists() else None
+        """Return best.safetensors, if the run is finished and no other file has weights as good."""
+        if self.stage != "finished" or not self.best_file.exists():
+            return None
+        with suppress(AnchorkitError):  # The best weights are still good if the last are damaged.
+            # A kill can come between saving the last weights and removing those that they beat.
+            if self.weights_file.exists() and self.read_state().last_epoch_is_best:
+                return None
+        return self.best_file
+
+    def default_weights(self) -> Path | None:
+        """Return the file that the run opens with: a finished run's best weights, or else the newest."""
+        return self.best_weights() or self._newest_weights()
 
     def restore(self, detector: Detector, path: Path | None = None) -> tuple[dict[str, Tensor], State]:
-        """Load a file's weights, or else the newest. Return any optimiser's tensors, and the state."""
-        from safetensors import SafetensorError, safe_open
-
-        if self.stage == "begun":
-            raise AnchorkitError(f"{self.path}: has no weights yet. Continue the run with train --resume.")
-        path = path or (self.weights_file if self.stage == "finished" else self.checkpoint_file)
-        prefix = _MODEL if path == self.checkpoint_file else ""
-        try:
-            with safe_open(path, "pt") as file:
-                tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
-                state = msgspec.json.decode((file.metadata() or {}).get("state", "{}"), type=State)
-        except (SafetensorError, OSError, msgspec.DecodeError) as error:
-            raise _damaged(path, error) from None
+        """Load a file's weights, by default the newest. Return any optimiser's tensors, and the state."""
+        path = path or self._newest_weights()
+        if path is None and self.stage == "begun":
+            raise AnchorkitError(f"{self.path}: has no weights yet. Resume its training.")
+        if path is None:
+            raise AnchorkitError(f"{self.path}: has no weights. Put {self.weights_file.name} back in it.")
+        with _opened(path) as file:
+            tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+        prefix = _MODEL_PREFIX if any(name.startswith(_MODEL_PREFIX) for name in tensors) else ""
         names = [name for name in tensors if name.startswith(prefix)]
         try:
             detector.load_state_dict({name.removeprefix(prefix): tensors.pop(name) for name in names})
@@ -224,14 +274,20 @@ class RunFolder:
                 f"{path}: does not fit the network that run.json and recipe.yaml describe. Undo any change "
                 "to their backbone, architecture, width, classes, levels or anchors per cell."
             ) from None
-        return tensors, state
+        return tensors, self.read_state(path)
 
-    def write_metrics(self, history: list[dict[str, Any]]) -> None:
+    def write_metrics(self, history: History) -> None:
         text = io.StringIO()
         writer = csv.DictWriter(text, list({name: None for row in history for name in row}))
         writer.writeheader()
         writer.writerows({name: f"{value:.6g}" for name, value in row.items()} for row in history)
         write_atomically(self.metrics_file, text.getvalue())
+
+    def metrics_lag(self, history: History) -> bool:
+        """Tell whether metrics.csv lacks an epoch, as it does after a stop right behind a checkpoint."""
+        exists = self.metrics_file.exists()
+        lines = read_bytes(self.metrics_file, MAX_DATASET_BYTES).splitlines() if exists else []
+        return len(lines[1:]) < len(history)
 
 
 def _save(path: Path, tensors: dict[str, Tensor], state: State) -> None:
@@ -241,7 +297,19 @@ def _save(path: Path, tensors: dict[str, Tensor], state: State) -> None:
     write_atomically(path, save(plain, {"state": msgspec.json.encode(state).decode()}))
 
 
-def _decoded(path: Path, kind: Any) -> Any:
+@contextmanager
+def _opened(path: Path) -> Iterator[Any]:
+    from safetensors import SafetensorError, safe_open
+
+    try:
+        with safe_open(path, "pt") as file:
+            yield file
+    except (SafetensorError, OSError, msgspec.DecodeError) as error:
+        raise _damaged(path, error) from None
+
+
+def _read_json(path: Path, kind: Any) -> Any:
+    """Return a JSON file as this type, or None if there is no such file."""
     try:
         return msgspec.json.decode(read_text(path, MAX_DATASET_BYTES), type=kind) if path.exists() else None
     except (msgspec.DecodeError, RecursionError) as error:

@@ -1,4 +1,4 @@
-"""Training batches. Each is a pure function of its step, so a resumed run sees what an unbroken one would."""
+"""Builds training batches. Each depends only on its step, so resuming does not change what a run sees."""
 
 import functools
 from typing import Any, NamedTuple
@@ -15,38 +15,41 @@ from anchorkit.preprocess import open_dataset_image, padded_batch, resized_pixel
 from anchorkit.recipes.recipe import Recipe
 from anchorkit.settings import Settings
 from anchorkit.training import augment
-from anchorkit.training.augment import Scene
+from anchorkit.training.augment import Sample
 
 _CACHE_BYTES = 2**29  # A dataset that is this small once resized stays in memory, in each loading process.
 _MOSAIC_UNTIL = 0.8  # The last epochs see whole images, as the detector will.
 
 
-class Batch(NamedTuple):
+class TrainingBatch(NamedTuple):
     images: Tensor | None  # (B, 3, H, W) uint8; None if no image at all can be read
     targets: list[dict[str, Any]]  # of NumPy arrays: a tensor from a worker would hold a file descriptor
-    problems: list[str]  # the images that were passed over, and why
+    problems: list[str]  # the images that were skipped, and why
 
 
-class Batches(torch.utils.data.Dataset[Batch]):
-    """One process's share of every step of a run. An unreadable image gives way to the next readable one."""
+class TrainingBatches(torch.utils.data.Dataset[TrainingBatch]):
+    """One rank's part of each step of a run. An unreadable image is replaced by the next readable one."""
 
     def __init__(
         self, dataset: Dataset, recipe: Recipe, settings: Settings, rank: int = 0, processes: int = 1
     ) -> None:
-        self.dataset, self.settings, self.rank, self.processes = dataset, settings, rank, processes
+        self.dataset = dataset
+        self.settings = settings
+        self.rank = rank
+        self.processes = processes
         self.batch_size = settings.batch_size
         self.steps_per_epoch = -(-len(dataset) // self.batch_size)
         self.placement = recipe.resize.place(dataset.image_sizes)
         architecture = ARCHITECTURES[settings.architecture or default_architecture(recipe)]
         self.mosaic = architecture.mosaic if settings.mosaic is None else settings.mosaic
         self._caches = 3 * self.placement.resized.prod(axis=1).sum() <= _CACHE_BYTES
-        self._cache: dict[int, Scene] = {}
+        self._cache: dict[int, Sample] = {}
         self._problems: dict[int, str] = {}
 
     def __len__(self) -> int:
         return self.settings.epochs * self.steps_per_epoch
 
-    def __getitem__(self, step: int) -> Batch:
+    def __getitem__(self, step: int) -> TrainingBatch:
         epoch, position = divmod(step, self.steps_per_epoch)
         order = _shuffled(len(self.dataset), self.settings.seed, epoch)
         # An epoch's last batch is filled up from its first.
@@ -54,41 +57,41 @@ class Batches(torch.utils.data.Dataset[Batch]):
         chosen = order.take(places, mode="wrap")
         known = len(self._problems)
         try:
-            scenes = [self._sample(epoch, index) for index in chosen.tolist()]
+            samples = [self._sample(epoch, index) for index in chosen.tolist()]
         except AnchorkitError as error:  # Raised in a worker, its message would gain a traceback.
-            return Batch(None, [], [str(error)])
+            return TrainingBatch(None, [], [str(error)])
 
         origins = self.placement.origin[chosen].tolist()
         height, width = self.placement.padded[chosen].max(axis=0).tolist()
         targets = [
             {
-                "boxes": scene.boxes + np.array([left, top] * 2, np.float32),
-                "labels": scene.labels,
-                "iscrowd": scene.iscrowd if scene.iscrowd.any() else None,
-                "image_size": (top + scene.size[0], left + scene.size[1]),
+                "boxes": sample.boxes + np.array([left, top] * 2, np.float32),
+                "labels": sample.labels,
+                "iscrowd": sample.iscrowd if sample.iscrowd.any() else None,
+                "image_size": (top + sample.size[0], left + sample.size[1]),
             }
-            for scene, (top, left) in zip(scenes, origins, strict=True)
+            for sample, (top, left) in zip(samples, origins, strict=True)
         ]
-        images = padded_batch([scene.pixels for scene in scenes], origins, (height, width))
-        return Batch(images, targets, list(self._problems.values())[known:])
+        images = padded_batch([sample.pixels for sample in samples], origins, (height, width))
+        return TrainingBatch(images, targets, list(self._problems.values())[known:])
 
-    def _sample(self, epoch: int, index: int) -> Scene:
+    def _sample(self, epoch: int, index: int) -> Sample:
         settings = self.settings
         random = np.random.default_rng([settings.seed, epoch, index, 1])
         height, width = self.placement.resized[index].tolist()
 
-        def varied(image: int) -> Scene:
-            scene = augment.flipped(self._readable_from(image), settings.flip, random)
-            return augment.rescaled(scene, settings.scale_jitter, random)
+        def augmented(image: int) -> Sample:
+            sample = augment.flipped(self._readable_from(image), settings.flip, random)
+            return augment.rescaled(sample, settings.scale_jitter, random)
 
         if random.random() < self.mosaic and epoch + 1 <= _MOSAIC_UNTIL * settings.epochs:
             others = random.integers(len(self.dataset), size=3).tolist()
-            scene = augment.mosaic([varied(image) for image in (index, *others)], (height, width), random)
+            sample = augment.mosaic([augmented(image) for image in (index, *others)], (height, width), random)
         else:
-            scene = augment.framed(varied(index), (height, width), random)
-        return augment.recoloured(scene, settings.colour_jitter, random)
+            sample = augment.framed(augmented(index), (height, width), random)
+        return augment.recoloured(sample, settings.colour_jitter, random)
 
-    def _readable_from(self, start: int) -> Scene:
+    def _readable_from(self, start: int) -> Sample:
         for offset in range(len(self.dataset)):
             index = (start + offset) % len(self.dataset)
             if index not in self._problems:
@@ -98,7 +101,7 @@ class Batches(torch.utils.data.Dataset[Batch]):
                     self._problems[index] = str(error)
         raise AnchorkitError(self._problems[start])
 
-    def _read(self, index: int) -> Scene:
+    def _read(self, index: int) -> Sample:
         dataset = self.dataset
         own, crowds = (
             slice(*offsets[index : index + 2]) for offsets in (dataset.offsets, dataset.crowd_offsets)
@@ -107,15 +110,15 @@ class Batches(torch.utils.data.Dataset[Batch]):
         # Clipped, so that a box that overhangs its image cannot reach into a mosaic's other tiles.
         limits = np.tile(self.placement.resized[index, ::-1], 2).astype(np.float32)
         scale = limits / np.tile(dataset.image_sizes[index, ::-1], 2).astype(np.float32)
-        scene = Scene(
+        sample = Sample(
             resized_pixels(open_dataset_image(dataset, index), self.placement.resized[index].tolist()),
             (boxes * scale).clip(0, limits),
             np.concatenate([dataset.labels[own], dataset.crowd_labels[crowds]]),
             np.arange(len(boxes)) >= own.stop - own.start,
         )
         if self._caches:
-            self._cache[index] = scene
-        return scene
+            self._cache[index] = sample
+        return sample
 
 
 @functools.lru_cache(2)

@@ -1,4 +1,4 @@
-"""Starting from a trained model: what fits is carried over, and classes keep their rows by name."""
+"""Copies a trained model's weights into a new detector. Classes keep their weights by name."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -11,13 +11,16 @@ from anchorkit.data.class_names import listed, same_classes
 from anchorkit.inference.model import Run
 from anchorkit.interop.weights.graph import BOX_AND_OBJECTNESS, Graph
 from anchorkit.models.detector import Detector
-from anchorkit.models.heads import ClassRows, yolo_prior
+from anchorkit.models.heads import ClassRows, LayerTraits, yolo_prior
+from anchorkit.part import declared
 from anchorkit.text import counted, percent
 
 
 def start_heads(detector: Detector) -> None:
-    """Give a `Graph`'s heads the prior that the trainer's own start with."""
-    for head in detector.network.heads if isinstance(detector.network, Graph) else ():
+    """Initialise the heads of a darknet or YOLOv5 network as the trainer's own YOLO head is initialised."""
+    if not isinstance(detector.network, Graph):
+        return
+    for head in detector.network.heads:
         convolution: Any = head[0]  # type: ignore[index]
         last: Any = head[-1]  # type: ignore[index]
         prior = torch.tensor(yolo_prior(detector.recipe))
@@ -51,17 +54,21 @@ def carry_over(source: Run, detector: Detector, class_names: Sequence[str]) -> s
     kept = [name for name, old_class in zip(class_names, old_classes, strict=True) if old_class >= 0]
     fresh = [name for name, old_class in zip(class_names, old_classes, strict=True) if old_class < 0]
     sentences = [f"Carried over {percent(carried, total)} of the weights."]
-    sentences += [f"Rows kept for {counted(len(kept), 'class')}: {listed(kept)}."] if kept else []
-    sentences += [f"New rows for {counted(len(fresh), 'class')}: {listed(fresh)}."] if fresh else []
+    if kept:
+        sentences.append(f"The head keeps its weights for {counted(len(kept), 'class')}: {listed(kept)}.")
+    if fresh:
+        sentences.append(f"The head starts afresh for {counted(len(fresh), 'class')}: {listed(fresh)}.")
     return " ".join(sentences)
 
 
 def _class_rows(detector: Detector) -> Iterator[tuple[str, ClassRows]]:
     """Yield the name and the layout of each tensor whose rows stand for classes."""
     for path, module in detector.named_modules():
-        rows = getattr(module, "class_rows", None)
+        rows = declared(LayerTraits, module).class_rows
         if isinstance(module, Graph):
-            path, module, rows = f"{path}.heads", module.heads, ClassRows(BOX_AND_OBJECTNESS)
+            path += ".heads"
+            module = module.heads
+            rows = ClassRows(BOX_AND_OBJECTNESS)
         if rows is not None:
             yield from (
                 (f"{path}.{name}", rows) for name, tensor in module.state_dict().items() if tensor.ndim
@@ -75,6 +82,7 @@ def _old_rows(layout: ClassRows, count: int, old_count: int, classes: list[int],
         for old in classes
         for part in range(layout.each)
     ]
-    width, own = layout.before + layout.each * old_classes, torch.tensor(one_anchor)
+    width = layout.before + layout.each * old_classes
+    own = torch.tensor(one_anchor)
     anchors = torch.arange(count // len(own)).clamp(max=old_count // width - 1)
     return torch.where(own >= 0, anchors[:, None] * width + own, -1).flatten()

@@ -7,18 +7,19 @@ import torch
 from torch import Tensor
 
 _MOMENTUM = 0.9
-_NEWTON_SCHULZ, _ITERATIONS = (3.4445, -4.775, 2.0315), 5
-_ADAM_STEP = 0.2  # its usual root mean square, as a share of the learning rate
+_NEWTON_SCHULZ = 3.4445, -4.775, 2.0315
+_ITERATIONS = 5
+_ADAM_STEP = 0.2  # the usual root mean square of AdamW's update, as a fraction of the learning rate
 
 
 @torch.no_grad()
 def step(momenta: Mapping[Tensor, Tensor], learning_rate: float, weight_decay: float) -> None:
-    """Move each (outputs, ...) weight, given its momentum, and clear its gradient."""
-    by_shape = defaultdict(list)  # Those of one shape share their launches.
+    """Update each (outputs, ...) weight, given its momentum, and clear its gradient."""
+    by_shape = defaultdict(list)  # Those of one shape are updated together, in fewer kernel launches.
     for weight in momenta:
         by_shape[weight.shape].append(weight)
     for weights in by_shape.values():
-        # float16 overflows now and then. Such a step goes by the momentum alone.
+        # float16 overflows now and then. Such a step follows the momentum alone.
         gradients = torch.stack([weight.grad for weight in weights]).nan_to_num(0, 0, 0)  # type: ignore[misc]
         own = [momenta[weight] for weight in weights]
         torch._foreach_lerp_(own, gradients.unbind(), 1 - _MOMENTUM)

@@ -29,15 +29,17 @@ def backbone_share(model: nn.Module) -> float:
 
 
 class Optimizer:
-    """Steps a model's trainable weights, and keeps its state as named tensors for safetensors.
+    """Updates a model's trainable weights, and keeps its state as named tensors for safetensors.
 
     Where objects are few, a new neck and head stall under AdamW, for a time that depends on the seed. Under
     Muon, which steps equally far in every direction of a layer's weights, they do not.
     """
 
     def __init__(self, model: nn.Module, settings: Settings, total_steps: int) -> None:
-        self.peak_rate, self.total_steps = settings.learning_rate, total_steps
-        self.longest_gradient, self.weight_decay = settings.clip_gradients, settings.weight_decay
+        self.peak_rate = settings.learning_rate
+        self.total_steps = total_steps
+        self.max_gradient_norm = settings.clip_gradients
+        self.weight_decay = settings.weight_decay
         self.first_step = 0  # A finished run that is given more epochs warms up and decays once more.
         self.weights = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
         groups = [
@@ -48,7 +50,7 @@ class Optimizer:
                     if name.startswith(_BACKBONES) == in_backbone and (weight.ndim > 1) == decays
                 ],
                 "in_backbone": in_backbone,
-                "weight_decay": settings.weight_decay * decays,  # Biases and norms do not.
+                "weight_decay": settings.weight_decay if decays else 0.0,  # Biases and norms do not decay.
             }
             for in_backbone, decays in product([True, False], repeat=2)
         ]
@@ -61,20 +63,23 @@ class Optimizer:
         ]
 
     def learning_rate(self, step: int) -> float:
-        step, steps = step - self.first_step, self.total_steps - self.first_step
+        """Return the rate of a step: a linear warm-up, times a cosine decay to 1% of the peak."""
+        step -= self.first_step
+        steps = self.total_steps - self.first_step
         warm_up = min(math.ceil(_WARM_UP_SHARE * steps), _MAX_WARM_UP_STEPS)
         decay = (1 + math.cos(math.pi * step / steps)) / 2
         return self.peak_rate * min((step + 1) / warm_up, 1) * (_FINAL_RATE + (1 - _FINAL_RATE) * decay)
 
-    def descend(self, loss: Tensor, step: int, backbone_share: float, scaler: torch.amp.GradScaler) -> None:
+    def step(self, loss: Tensor, step: int, backbone_share: float, scaler: torch.amp.GradScaler) -> None:
+        """Backpropagate the loss and update the weights, at the learning rate of step number `step`."""
         for group in self.adam.param_groups:
             group["lr"] = self.learning_rate(step) * (backbone_share if group["in_backbone"] else 1)
         scaler.scale(loss).backward()
         scaler.unscale_(self.adam)
-        if self.longest_gradient:
+        if self.max_gradient_norm:
             # A batch with few positives can have ten times the usual gradient. Adam would follow it for ten
             # steps, and then take short ones for a hundred.
-            nn.utils.clip_grad_norm_(self.weights.values(), self.longest_gradient, foreach=True)
+            nn.utils.clip_grad_norm_(self.weights.values(), self.max_gradient_norm, foreach=True)
         momenta = {weight: self._momentum(weight) for weight in self.muon_weights if weight.grad is not None}
         muon.step(momenta, self.learning_rate(step), self.weight_decay)
         scaler.step(self.adam)
@@ -82,6 +87,7 @@ class Optimizer:
         self.adam.zero_grad()
 
     def tensors(self) -> dict[str, Tensor]:
+        """Return the optimiser's state, under the names that a checkpoint stores."""
         return {
             f"{_PREFIX}{name}.{key}": tensor
             for name, weight in self.weights.items()
@@ -89,6 +95,7 @@ class Optimizer:
         }
 
     def restore(self, tensors: dict[str, Tensor]) -> None:
+        """Load the state that `tensors` returned."""
         for path, tensor in tensors.items():
             name, _, key = path.removeprefix(_PREFIX).rpartition(".")
             weight = self.weights[name]
@@ -104,5 +111,5 @@ class Optimizer:
 
 
 def _is_hidden(layer: nn.Module) -> bool:
-    """A norm follows each hidden convolution, so only those that give outputs have a bias."""
+    """Tell whether a layer is a hidden convolution. A norm follows those, so they have no bias."""
     return isinstance(layer, nn.Conv2d) and layer.bias is None
