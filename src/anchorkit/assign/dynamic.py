@@ -1,4 +1,4 @@
-"""Assignment that reads the network's predictions: task-aligned, and SimOTA."""
+"""The assigners that read the network's predictions: task-aligned assignment and SimOTA."""
 
 import math
 from dataclasses import dataclass, replace
@@ -27,16 +27,16 @@ _RULE = MatchRule("centre", reads_predictions=True, needs_sigmoid=True)
 
 @dataclass(frozen=True)
 class TaskAlignedAssigner(Part):
-    """TOOD (Feng et al., 2021) and Ultralytics: a box takes the anchors inside it that predict it best.
+    """Gives each box the anchors inside it that predict it best, as TOOD (Feng et al., 2021) and YOLOv8 do.
 
-    A pair's alignment is score^`score_power` · IoU^`iou_power`, and must be above 0. An anchor that several
-    boxes pick goes to the highest IoU among all the boxes that hold it. A match's quality is its alignment,
-    scaled so that the box's best equals its best IoU.
+    The alignment of a box and an anchor is score^`score_power` · IoU^`iou_power`, and must be above 0. If
+    several boxes pick one anchor, it goes to the box with the highest IoU among all those that contain it.
+    A match's quality is its alignment, scaled so that each box's highest quality equals its highest IoU.
 
     Attributes:
-        anchors_per_box: how many a box picks.
+        anchors_per_box: how many anchors each box picks (top-k).
         score_power, iou_power: the papers' α and β.
-        iou_kind: "ciou", from 0 up, as in Ultralytics; or "iou", as in TOOD.
+        iou_kind: "ciou", clamped at 0, as in Ultralytics; or "iou", as in TOOD.
         min_side: a box looks for anchor centres as if its sides were at least this many pixels. Ultralytics
             takes its second level's stride; before 8.4 it took 0.
         widen_below: only sides under this many pixels are widened. By default `min_side`.
@@ -54,6 +54,7 @@ class TaskAlignedAssigner(Part):
     rule = _RULE
 
     def candidates(self, anchors: AnchorGrid, targets: Targets) -> Windows:
+        """Return the anchors whose centres lie inside each box, once its short sides are widened."""
         below = self.min_side if self.widen_below is None else min(self.widen_below, self.min_side)
         return Windows(
             operators.centre_windows(anchors.tables, targets, True, below, self.min_side, math.inf, False)
@@ -63,32 +64,36 @@ class TaskAlignedAssigner(Part):
     def assign(
         self, anchors: AnchorGrid, targets: Targets, predictions: Predictions | None, coder: BoxCoder
     ) -> Assignment:
+        """Pick each box's positives among its candidates."""
         predictions = _require_predictions(self, predictions)
         windows = self.candidates(anchors, targets)
         boxes = predicted_boxes(predictions, anchors, targets, windows, coder)
         return match_task_aligned(self, anchors, targets, windows, predictions.logit_maps, boxes)
 
     def with_finer_level(self) -> Self:
+        """Return the assigner for a model with one more level at half the finest stride."""
         return self._scaled(0.5)
 
     def with_levels(self, kept: slice) -> Self:
+        """Return the assigner for a model that keeps only these levels."""
         return self._scaled(2 ** (kept.start or 0))
 
     def _scaled(self, factor: float) -> Self:
-        widen_below = self.widen_below and self.widen_below * factor
+        widen_below = None if self.widen_below is None else self.widen_below * factor
         return replace(self, min_side=self.min_side * factor, widen_below=widen_below)
 
 
 @dataclass(frozen=True)
 class SimOTAAssigner(Part):
-    """YOLOX (Ge et al., 2021): a box takes the k cheapest anchors near its centre; k grows with IoU.
+    """Gives each box the k lowest-cost anchors near its centre, as YOLOX (Ge et al., 2021) does.
 
-    A pair costs the BCE of its classes, less `iou_cost` · ln IoU. A contested anchor goes to the box for
-    which it is cheapest. A match's quality is its IoU.
+    The cost of a box and an anchor is the classification BCE, less `iou_cost` · ln IoU. If several boxes pick
+    one anchor, it goes to the box for which its cost is lowest. A match's quality is its IoU.
 
     Attributes:
         centre_radius: candidates lie less than this many strides from the box's centre, on each axis.
         anchors_per_box: k is the sum of this many of the box's highest IoUs, and so at most this.
+        iou_cost: the weight of the IoU term in the cost.
     """
 
     centre_radius: Positive = 1.5
@@ -98,12 +103,14 @@ class SimOTAAssigner(Part):
     rule = _RULE
 
     def candidates(self, anchors: AnchorGrid, targets: Targets) -> Windows:
+        """Return the anchors whose centres lie within `centre_radius` strides of each box's centre."""
         return Windows.of_centres(anchors, targets, inside=False, radius=self.centre_radius)
 
     @in_range
     def assign(
         self, anchors: AnchorGrid, targets: Targets, predictions: Predictions | None, coder: BoxCoder
     ) -> Assignment:
+        """Pick each box's positives among its candidates."""
         predictions = _require_predictions(self, predictions)
         windows = self.candidates(anchors, targets)
         with torch.no_grad():
@@ -160,7 +167,7 @@ def match_task_aligned(
 def _require_predictions(assigner: Part, predictions: Predictions | None) -> Predictions:
     if predictions is None:
         raise AnchorkitError(
-            f"{type(assigner).__name__} reads predictions. Without any, ask for its candidates."
+            f"{type(assigner).__name__} needs predictions. Without them, ask for its candidates."
         )
     return predictions
 
@@ -170,7 +177,7 @@ def predicted_boxes(
     predictions: Predictions, anchors: AnchorGrid, targets: Targets, windows: Windows, coder: BoxCoder
 ) -> Tensor:
     """Decode the predicted boxes as (B, A, 4) float32 xyxy pixels. Those outside `windows` may be zeros."""
-    # The exact type, because a subclass may have changed the formula that the kernel repeats.
+    # This tests for the exact type, because a subclass may have changed the formula that the kernel repeats.
     fused = type(coder) is DistanceCoder
     if not fused and not may_count(anchors.device):
         return coder.decode(predictions.deltas.float(), anchors.take()).float().contiguous()

@@ -1,4 +1,4 @@
-"""Candidates: for each box, a small window of the grid."""
+"""Holds each box's candidate anchors as small windows of the grid, rather than as a boxes × anchors mask."""
 
 import math
 from dataclasses import dataclass
@@ -15,7 +15,7 @@ from anchorkit.kernels.types import Targets
 
 @dataclass(frozen=True, eq=False)
 class Windows:
-    """The anchors that each of N boxes may take: a rectangle of cells for each of the grid's S cell anchors.
+    """The candidate anchors of N boxes: a rectangle of cells for each of the grid's S anchor shapes.
 
     Attributes:
         cells: (N, S, 4) int32: the start and stop of the rows, then of the columns.
@@ -45,22 +45,25 @@ class Windows:
 
     @property
     def counts(self) -> Tensor:
-        """(N, S) int64: the anchors in each window."""
+        """(N, S) int64: the number of anchors in each window."""
         return (self.cells[..., 1::2] - self.cells[..., 0::2]).clamp(min=0).prod(dim=2)
 
     def __and__(self, other: "Windows") -> "Windows":
-        starts, stops = self.cells.maximum(other.cells)[..., 0::2], self.cells.minimum(other.cells)[..., 1::2]
+        """Return the anchors that are in both."""
+        starts = self.cells.maximum(other.cells)[..., 0::2]
+        stops = self.cells.minimum(other.cells)[..., 1::2]
         return Windows(torch.stack([starts, stops], dim=3).flatten(2))
 
     def within(self, anchors: AnchorGrid) -> "Windows":
-        """Cut off whatever lies outside the grid."""
+        """Return the windows clipped to the grid."""
         sizes = anchors.tables.layout[:, 2:4].repeat_interleave(2, dim=1)
         return Windows(self.cells.clamp(min=0).minimum(sizes).int())
 
     def pairs(self, anchors: AnchorGrid, targets: Targets) -> Pairs:
-        """Return every candidate, box after box. On a GPU, the host waits for this."""
-        counts, shapes = self.counts.flatten(), self.cells.shape[1]
-        windows = torch.repeat_interleave(counts)
+        """List every candidate as a pair, box after box. The CPU waits for a GPU to count them."""
+        counts = self.counts.flatten()
+        shapes = self.cells.shape[1]
+        windows = torch.repeat_interleave(counts)  # the window of each candidate, and then its place in it
         places = torch.arange(len(windows), device=counts.device) - (counts.cumsum(0) - counts)[windows]
         top, _, left, right = self.cells.flatten(0, 1)[windows].long().unbind(dim=1)
         first, per_cell, _, columns = anchors.tables.layout[windows % shapes, :4].long().unbind(dim=1)

@@ -1,4 +1,4 @@
-"""Finding the detectors within a model, to patch them, restore them or describe them."""
+"""Finds the detectors within a model, and patches, restores or describes them."""
 
 from collections.abc import Sequence
 from typing import Any, NoReturn
@@ -24,11 +24,11 @@ _IN_PLACE = "patch changes the model in place, and returns text. Write `ak.patch
 
 
 class _NotTheModel(AnchorkitError, AttributeError):
-    pass
+    """Is also an `AttributeError`, so that `hasattr` and `copy` still work on the text."""
 
 
-class Report(str):
-    """What `patch` did, as text. It is often taken for the model, since `torch.compile` returns one."""
+class PatchReport(str):
+    """The text that `patch` returns. It explains itself if it is mistaken for the model."""
 
     def __getattr__(self, name: str) -> NoReturn:
         raise _NotTheModel(f"This is text, which has no {name!r}. {_IN_PLACE}")
@@ -38,15 +38,44 @@ class Report(str):
 
 
 def refuse_report(model: Any) -> None:
-    if isinstance(model, Report):
+    """Raise an error if `model` is the text that `patch` returned."""
+    if isinstance(model, PatchReport):
         raise AnchorkitError(_IN_PLACE)
 
 
 def patch(model: nn.Module, *, ignore: Sequence[str | int] | None = None, steer: bool | None = None) -> str:
     """Move a model's anchors, assignment, losses and post-processing to anchorkit, in place.
 
-    The model's settings stay where they are, and are read again at every call. Patching again is harmless,
-    and keeps the options that it does not give.
+    Only the class of each patched module changes, to a subclass. The state dict is the same, other models are
+    not affected, and the settings are read from the model at every call. `deepcopy`, `.to()`, autocast and
+    DDP work as before. A pickled torchvision or detectron2 model needs anchorkit to load while it is patched.
+    Patching again is harmless, and keeps the options that it does not give.
+
+    What is replaced:
+
+    - Ultralytics: assignment and the class, box and distance losses, as far as they are the stock ones.
+    - YOLOX's head: SimOTA and all four losses.
+    - torchvision's RetinaNet, FCOS, SSD and SSDlite, and detectron2's RetinaNet: anchors, assignment, hard
+      negative mining, losses and post-processing. A head with its own `forward` or with hooks is still
+      called. A stock one is read before it joins its maps, which saves a copy of the logits.
+    - The RPN of either framework: anchors, assignment, sampling, losses and proposals.
+    - The box head of torchvision's Faster, Mask and Keypoint R-CNN: matching, sampling and post-processing.
+
+    Losses and detections keep their keys and types. SSD and R-CNN still count labels from 1, and `iscrowd` is
+    still ignored. detectron2 keeps its `loss_normalizer`, its logged anchor counts and its error on
+    divergence. Where a batch has labels that the framework reads in its own way (0 in SSD and R-CNN's box
+    head; -1 or `num_classes` in detectron2's RetinaNet), the framework's code runs that part.
+
+    Where results differ from the framework's:
+
+    - R-CNN's random sampling has the same counts and distribution, but other draws from the same seed.
+    - Equal scores are ordered by index. In Ultralytics, an anchor whose alignment is 0 is never a positive.
+    - A box that is outside the input or overlaps no anchor takes no anchor. The frameworks may make every
+      anchor positive for it, or give it prior 0. In detectron2, a box with no area is an error.
+    - If an image has too few negatives to mine, SSD counts each positive once and not twice.
+    - Anchors, losses, boxes and scores are computed in float32, also under autocast, where torchvision rounds
+      anchors by up to 8 pixels. A float64 torchvision or detectron2 model gets its results as float64.
+    - A predicted box that is not finite is dropped.
 
     Args:
         model: a torchvision, detectron2, Ultralytics or YOLOX detector, or any module that holds one.
@@ -75,7 +104,7 @@ def patch(model: nn.Module, *, ignore: Sequence[str | int] | None = None, steer:
         lines.append(f"{path} ({host_class(module).__name__}) {state}: {kind.summary(module)}")
         if not isinstance(module, Patch):
             module.__class__ = patched_class(host_class(module))
-    return Report("\n".join(lines))
+    return PatchReport("\n".join(lines))
 
 
 def unpatch(model: nn.Module) -> None:
@@ -92,11 +121,17 @@ def unpatch(model: nn.Module) -> None:
 
 
 def account(model: nn.Module) -> Account:
-    """Return the running count of what a patched model, or a `Detector`, has assigned in training mode."""
+    """Return the running count of the positives that a patched model, or a `Detector`, has had in training.
+
+    Which boxes get no positive anchor depends on augmentation and on the predictions of the moment, so only
+    training itself can tell. A box counts once for each step that sees it, and its size is its √area in input
+    pixels. Positives are counted before any sampling. For YOLO26 they are those of the one-to-many head.
+    After Ultralytics' trainer has run, the count covers the epochs of that call, on all GPUs.
+    """
     for _, module in _modules(model):
         if isinstance(own := vars(module).get("account"), Account):
             return own
-    path, module, _, _ = _only_stage(model)
+    path, module, _, _ = _only_detector(model)
     if not isinstance(module, Patch):
         raise AnchorkitError(
             f"{path} is not patched, so nothing is counted. Call anchorkit.patch(model) first."
@@ -105,11 +140,14 @@ def account(model: nn.Module) -> Account:
 
 
 def recipe_from_model(model: nn.Module) -> Recipe:
-    """Return the recipe that a detector follows, whether it is patched or not. It is left as it was.
+    """Return the recipe that a detector follows, whether it is patched or not.
 
-    torchvision does not record strides, so its backbone runs once on a blank image, in evaluation mode.
+    torchvision does not record strides, so its backbone runs once on a blank image. The model's mode and
+    BatchNorm statistics do not change. Of several `min_size` values, the recipe takes the last. A detectron2
+    model does not know its resize rule, so the recipe assumes 800 and 1333 pixels and warns;
+    `load_recipe("config.yaml")` reads the real rule.
     """
-    path, module, kind, owner = _only_stage(model)
+    path, module, kind, owner = _only_detector(model)
     try:
         kind.check(module)
         return kind.describe(module, owner)
@@ -118,18 +156,18 @@ def recipe_from_model(model: nn.Module) -> Recipe:
 
 
 def network_from_model(model: nn.Module) -> tuple[Network | None, tuple[str, ...]]:
-    """Return what gives a detector's raw outputs, if its assigner reads them, and its classes' names."""
-    _, module, kind, owner = _only_stage(model)
+    """Return a function that gives a detector's raw outputs, if its assigner reads them, and its classes."""
+    _, module, kind, owner = _only_detector(model)
     return kind.network(module, owner), kind.class_names(module)
 
 
-def _only_stage(model: nn.Module) -> tuple[str, Any, type[Patch], Any]:
+def _only_detector(model: nn.Module) -> tuple[str, Any, type[Patch], Any]:
     """Return the path of the one module with anchors, the module, its patch, and the module that holds it."""
-    stages = [(path, module, kind) for path, module, kind in _detectors(model) if kind.has_anchors]
-    if len(stages) != 1:
-        paths = ", ".join(path for path, _, _ in stages) or "none"
+    detectors = [(path, module, kind) for path, module, kind in _detectors(model) if kind.has_anchors]
+    if len(detectors) != 1:
+        paths = ", ".join(path for path, _, _ in detectors) or "none"
         raise AnchorkitError(f"A recipe describes one detector with anchors, but this model has: {paths}.")
-    path, module, kind = stages[0]
+    path, module, kind = detectors[0]
     return path, module, kind, _owner(model, module)
 
 

@@ -1,7 +1,7 @@
-"""How one module is patched: its class becomes a subclass that overrides a few methods.
+"""Patches one module, by changing its class to a subclass that overrides a few methods.
 
-Nothing is stored on the instance, not even its account. So its state dict is unchanged, its copies and
-replicas call their own weights, and giving it back its class undoes everything.
+Nothing is stored on the instance: its account and its options are kept here. So its state dict is unchanged,
+its copies and replicas use their own weights, and restoring its class undoes the patch.
 """
 
 import contextlib
@@ -24,8 +24,9 @@ from anchorkit.kernels.dispatch import has_fast_kernels, is_chosen_by_name
 from anchorkit.predictions import Predictions
 from anchorkit.recipes.recipe import Recipe
 
-# A model's framework is already imported, so one that is not needs no patches, and may not be installed.
-_FAMILIES = {
+# The modules that define each framework's patches. They are imported only if the framework already is, since
+# the user cannot otherwise hold one of its models, and it may not be installed.
+_PATCH_MODULES = {
     "torchvision": ("torchvision.retinanet", "torchvision.fcos", "torchvision.ssd", "torchvision.rcnn"),
     "detectron2": ("detectron2.patches",),
     "ultralytics.nn.tasks": ("ultralytics.model", "ultralytics.yolo"),
@@ -33,7 +34,7 @@ _FAMILIES = {
 }
 
 Network = Callable[[Tensor], Predictions]
-"""Turns (B, 3, H, W) RGB from 0 to 1 into a head's outputs."""
+"""A function from (B, 3, H, W) float RGB images, from 0 to 1, to a head's raw outputs."""
 
 
 @dataclass(frozen=True)
@@ -68,16 +69,16 @@ _options: weakref.WeakKeyDictionary[nn.Module, PatchOptions] = weakref.WeakKeyDi
 
 
 class Patch:
-    """The base of the overriding classes. Each also derives from its `host`."""
+    """The base of the overriding classes. Each also derives from the framework's class that it patches."""
 
     host: ClassVar[type]
-    replaces: ClassVar[str]  # for the account that `patch` returns
+    replaces: ClassVar[str]  # what anchorkit runs, for the text that `patch` returns
     has_anchors: ClassVar[bool] = True
-    _unpatched: ClassVar[type]  # the class that the instance had: `host`, or a user's subclass of it
+    _unpatched: ClassVar[type]  # the instance's own class: the framework's, or a user's subclass of it
 
     @staticmethod
     def check(module: Any) -> None:
-        """Raise an error that says why, unless the patch reproduces this instance of `host`."""
+        """Raise an error that says why, unless the patch can reproduce this module's results."""
         raise NotImplementedError
 
     @staticmethod
@@ -103,7 +104,7 @@ class Patch:
 
     @staticmethod
     def network(module: Any, owner: Any) -> Network | None:
-        """Return what runs the model in evaluation mode, for a recipe whose assigner reads predictions."""
+        """Return a function that runs the model, if its assigner reads predictions, and otherwise None."""
         return None
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
@@ -117,9 +118,9 @@ class Patch:
 
 
 class Portable:
-    """For a patch whose host pickles whole models into checkpoints, which must load without anchorkit.
+    """Makes a patched module's pickles unpatched, while its copies stay patched.
 
-    A copy stays patched, and a pickle does not.
+    This is for a framework that pickles whole models into checkpoints, which must load without anchorkit.
     """
 
     def __deepcopy__(self: Any, memo: dict[int, Any]) -> Any:
@@ -137,8 +138,9 @@ class Portable:
 
 @contextlib.contextmanager
 def unpatched(module: nn.Module) -> Iterator[None]:
-    """Give a module its own class for a while, so that what is saved of it is exactly what the host saves."""
-    patched, module.__class__ = type(module), host_class(module)
+    """Restore a module's own class within the block, so that it is saved exactly as if it were unpatched."""
+    patched = type(module)
+    module.__class__ = host_class(module)
     try:
         yield
     finally:
@@ -149,7 +151,8 @@ def unpatched(module: nn.Module) -> Iterator[None]:
 def shadowed(owner: Any, name: str, value: Any) -> Iterator[None]:
     """Give an object or a class another attribute within the block. A module's children are not touched."""
     attributes = vars(owner)
-    had_one, previous = name in attributes, attributes.get(name)
+    had_one = name in attributes
+    previous = attributes.get(name)
     base = type if isinstance(owner, type) else object
     base.__setattr__(owner, name, value)
     try:
@@ -170,7 +173,7 @@ def account_for(module: Any) -> Account:
 
 
 def adopt(module: nn.Module, account: Account) -> None:
-    """Make an account the module's own, when it takes the place of the module that trained."""
+    """Give a module the account of another one, whose place it takes after training."""
     _accounts[module] = account
 
 
@@ -186,10 +189,10 @@ def set_options(module: nn.Module, options: PatchOptions) -> None:
 
 def patch_for(cls: type) -> type[Patch] | None:
     """Return the patch for modules of this class, if there is one."""
-    for framework, families in _FAMILIES.items():
+    for framework, modules in _PATCH_MODULES.items():
         if framework in sys.modules:
-            for family in families:
-                importlib.import_module(f"{__package__}.{family}")
+            for module in modules:
+                importlib.import_module(f"{__package__}.{module}")
     return next((kind for kind in Patch.__subclasses__() if issubclass(cls, kind.host)), None)
 
 
@@ -212,12 +215,12 @@ def blank_patched(cls: type) -> nn.Module:
 
 
 def outside_graphs(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Stop `torch.compile` after the network: from here on, settings are read and shapes follow the data."""
+    """Keep a function out of `torch.compile`'s graph, as it reads settings and its shapes follow the data."""
     return torch.compiler.disable(function)
 
 
 def exporting() -> bool:
-    """Tell whether a graph is being recorded for use elsewhere, which only the host's own code is fit for."""
+    """Tell whether a graph is being traced or exported. Such a graph cannot hold anchorkit's kernels."""
     if torch.jit.is_tracing():
         return True
     if hasattr(torch.compiler, "is_exporting"):
@@ -226,5 +229,5 @@ def exporting() -> bool:
 
 
 def leave_to_host(device: torch.device) -> bool:
-    """Tell whether the host's own code should run: for an export, or where we have no kernels to beat it."""
+    """Tell whether the framework's own code should run: in an export, or on a device without kernels."""
     return exporting() or not (has_fast_kernels(device) or is_chosen_by_name(device))

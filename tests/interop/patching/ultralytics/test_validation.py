@@ -40,6 +40,8 @@ def test_a_detection_in_a_region_is_not_false_and_an_object_there_still_counts(t
         file.write_text(file.read_text() + f"\n1 {52 / 64} {57 / 64} {16 / 64} {10 / 64}")
     model = YOLO(write_checkpoint(tmp_path / "base.pt"))
     ak.patch(model, ignore=["ignored-region"])
-    metrics = model.val(Scripted, data=data, project=tmp_path, rect=False, **TRAINING)
+    metrics = model.val(Scripted, data=data, project=tmp_path, rect=False, classes=[0, 1], **TRAINING)
     assert metrics.kept == [(pytest.approx([0.92, 0.9, 0.9, 0.9]), [False, True, True, True])] * 4
     assert metrics.nt_per_class.tolist() == [4, 8, 0]
+    with pytest.raises(ak.AnchorkitError, match="single_cls=True gives every box one class"):
+        model.val(data=data, project=tmp_path, single_cls=True, **TRAINING)

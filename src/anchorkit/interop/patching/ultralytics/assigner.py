@@ -53,6 +53,7 @@ class AssignerStandIn:
         self._use_kernels = use_kernels
         self._ignored_anchors: Tensor | None = None
         self._has_masked_loss = False
+        self._has_steered = False
 
     @contextlib.contextmanager
     def installed(self) -> Iterator[None]:
@@ -66,6 +67,11 @@ class AssignerStandIn:
             raise AnchorkitError(
                 f"ignore= cannot be applied to this {type(self._criterion).__name__}. It must call its "
                 "assigner as Ultralytics does, and then self.bce with reduction='none' on all anchors."
+            )
+        if self._options.steered_stride is not None and not self._has_steered:
+            raise AnchorkitError(
+                "Small boxes cannot be steered to the new level, because this model's assigner does not take "
+                "the usual arguments or has no select_candidates_in_gts. Train with steer=False."
             )
 
     def _assign(self, own_forward: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
@@ -101,6 +107,7 @@ class AssignerStandIn:
     def _assign_with_kernels(
         self, rule: TaskAlignedAssigner, inputs: AssignerInputs, anchors: AnchorGrid
     ) -> DenseTargets:
+        self._has_steered = True
         logits = inputs.scores.float().logit()[:, :, None]
         predicted = inputs.predicted.float().contiguous()
 
@@ -141,15 +148,13 @@ class AssignerStandIn:
 
     def _steering(self, anchors: AnchorGrid) -> contextlib.AbstractContextManager[None]:
         """Steer the criterion's own assigner, by narrowing the candidates that it selects."""
-        assigner, index = self._criterion.assigner, self._options.steered_level(anchors)
-        if index is None:
+        assigner = self._criterion.assigner
+        index = self._options.steered_level(anchors)
+        if index is None or not hasattr(assigner, "select_candidates_in_gts"):
             return contextlib.nullcontext()
-        if not hasattr(assigner, "select_candidates_in_gts"):
-            raise AnchorkitError(
-                f"Small boxes cannot be steered to the new level, since {type(assigner).__name__} has no "
-                "select_candidates_in_gts. Train with steer=False."
-            )
-        level, select = anchors.levels[index], assigner.select_candidates_in_gts
+        self._has_steered = True
+        level = anchors.levels[index]
+        select = assigner.select_candidates_in_gts
 
         def select_steered(points: Tensor, boxes: Tensor, *arguments: Any, **keywords: Any) -> Tensor:
             candidates = select(points, boxes, *arguments, **keywords)  # (B, G, A)
@@ -167,7 +172,8 @@ class AssignerStandIn:
             self._ignored_anchors = (assignment.matched == IGNORED).to(inputs.scores.device)
 
     def _class_loss(self, own_forward: Callable[..., Tensor], *arguments: Any, **keywords: Any) -> Tensor:
-        losses, ignored = own_forward(*arguments, **keywords), self._ignored_anchors
+        losses = own_forward(*arguments, **keywords)
+        ignored = self._ignored_anchors
         if ignored is None or losses.shape[:-1] != ignored.shape:
             return losses
         self._has_masked_loss = True
@@ -213,7 +219,8 @@ def _grid_of(points: Tensor, strides: tuple[int, ...]) -> AnchorGrid | None:
     does several times in Ultralytics' loss.
     """
     on_cpu = points.detach().float().cpu()
-    sizes, stop = [], len(on_cpu)
+    sizes = []
+    stop = len(on_cpu)
     for stride in reversed(strides):
         if stop <= 0:
             return None

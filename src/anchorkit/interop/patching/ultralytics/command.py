@@ -63,7 +63,8 @@ def _patching(kind: type, name: str, options: PatchOptions, patched: list[Any]) 
 
 def _split_arguments(arguments: Sequence[str]) -> tuple[list[str], PatchOptions]:
     """Return Ultralytics' arguments, and ours. Ours may be written in every way that it accepts."""
-    theirs, ours = [], {}
+    theirs = []
+    ours = {}
     for argument in cfg.merge_equals_args(list(arguments)):
         key, equals, value = argument.removeprefix("--").removesuffix(",").partition("=")
         if key == "steer":

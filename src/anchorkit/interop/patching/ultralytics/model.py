@@ -40,7 +40,8 @@ from anchorkit.recipes.one_to_one import OneToOne
 from anchorkit.recipes.presets import preset
 from anchorkit.recipes.recipe import Recipe
 
-RT_DETR_REFUSAL = (
+_NO_ASSIGNER = Plan(Share.NOTHING, "Its criterion has no assigner.")
+_RT_DETR_REFUSAL = (
     "It is an RT-DETR, which matches queries to boxes by the Hungarian algorithm and has no anchors, so "
     "anchorkit has nothing to speed up or count."
 )
@@ -63,7 +64,7 @@ class ModelPatch(Portable, Patch, DetectionModel):
     @staticmethod
     def check(module: Any) -> None:
         if isinstance(module, RTDETRDetectionModel) or "RTDETR" in type(module.model[-1]).__name__:
-            raise AnchorkitError(RT_DETR_REFUSAL)
+            raise AnchorkitError(_RT_DETR_REFUSAL)
         if "loss" in vars(module):
             raise AnchorkitError(
                 "Its loss method has been replaced on the instance, where it would hide anchorkit's. "
@@ -135,7 +136,7 @@ class ModelPatch(Portable, Patch, DetectionModel):
         if exporting():
             return super().loss(batch, preds)
         if not _has_stock_loss_method(self):
-            return outside_graphs(_run_own_loss_method)(self, super().loss, batch, preds)
+            return _run_own_loss_method(self, super().loss, batch, preds)
         if getattr(self, "criterion", None) is None:
             self.criterion = self.init_criterion()
         if preds is None:
@@ -151,7 +152,7 @@ def steer(model: Any, stride: int | None) -> None:
 def current_plan(model: Any) -> Plan:
     """Return how much of a model's loss our kernels would run now. Of two heads, the lesser counts."""
     plans = _plans(model, _criterion_of(model)).values()
-    return min(plans, default=Plan(Share.NOTHING, "Its criterion has no assigner."))
+    return min(plans, default=_NO_ASSIGNER)
 
 
 @outside_graphs
@@ -160,6 +161,7 @@ def _run_criterion(model: Any, preds: Any, batch: dict[str, Any]) -> Any:
         return criterion(preds, batch)
 
 
+@outside_graphs
 def _run_own_loss_method(model: Any, loss: Any, batch: dict[str, Any], preds: Any) -> Any:
     """Run a `loss` method that is not the stock one. It may make its criterion on the way."""
     with contextlib.ExitStack() as stack:
@@ -182,10 +184,11 @@ def _accelerated(model: Any, criterion: Any) -> Iterator[Any]:
     options = StepOptions(class_numbers(options_for(model).ignore or (), ModelPatch.class_names(model)))
     if model.training:
         options = replace(options, steered_stride=state.steered_stride, account=account_for(model))
-        _announce(state, min(plans.values(), default=Plan(Share.NOTHING, "Its criterion has no assigner.")))
-    if options.ignored and not plans:
+        _announce(state, min(plans.values(), default=_NO_ASSIGNER))
+    if not plans and (options.ignored or options.steered_stride is not None):
         raise AnchorkitError(
-            f"ignore= cannot be applied to a {type(criterion).__name__}: it has no assigner."
+            f"The model's criterion is a {type(criterion).__name__}, which has no assigner, so regions "
+            "cannot be ignored and boxes cannot be steered. Train without ignore= and with steer=False."
         )
 
     with contextlib.ExitStack() as stack:
@@ -221,9 +224,10 @@ def _plans(model: Any, criterion: Any) -> dict[str, Plan]:
     return {name: limit if plan.share is Share.EVERYTHING else plan for name, plan in plans.items()}
 
 
+@outside_graphs
 def _has_stock_loss_method(model: Any) -> bool:
-    method = getattr(host_class(model), "loss")  # noqa: B009
-    return method is BaseModel.loss and is_stock_function(method)
+    kind: Any = host_class(model)
+    return kind.loss is BaseModel.loss and is_stock_function(kind.loss)
 
 
 def _announce(state: _TrainingState, plan: Plan) -> None:

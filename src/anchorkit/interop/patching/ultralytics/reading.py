@@ -23,7 +23,7 @@ from anchorkit.recipes.recipe import Recipe
 _cached_assigner = functools.lru_cache(16)(TaskAlignedAssigner)
 
 
-class HeadOutputs(NamedTuple):
+class RawOutputs(NamedTuple):
     """One head's raw outputs, and the rows and columns of each level."""
 
     predictions: Predictions
@@ -42,17 +42,17 @@ def head_criteria(criterion: Any) -> dict[str, Any]:
     }
 
 
-def read_outputs(preds: Any, num_classes: int, bins: int) -> HeadOutputs:
+def read_outputs(preds: Any, num_classes: int, bins: int) -> RawOutputs:
     """Find a head's raw outputs, as training or validation gives them. Of two heads, take the one-to-many."""
     for found in _nested_values(preds):
         if isinstance(found, dict) and "scores" in found:
-            return HeadOutputs(Predictions(found["scores"].mT, found["boxes"].mT), grid_sizes(found["feats"]))
+            return RawOutputs(Predictions(found["scores"].mT, found["boxes"].mT), grid_sizes(found["feats"]))
         if isinstance(found, list) and all(isinstance(level, Tensor) and level.ndim == 4 for level in found):
             # Before 8.4, each level's map holds the bins and then the classes.
             parts = [level.split([4 * bins, num_classes], dim=1) for level in found]
             deltas, logits = zip(*parts, strict=True)
             predictions = Predictions.from_maps(logits, deltas, box_channels=4 * bins)
-            return HeadOutputs(predictions, grid_sizes(found))
+            return RawOutputs(predictions, grid_sizes(found))
     raise AnchorkitError("Its head's outputs are in a form that anchorkit does not know.")
 
 
@@ -101,9 +101,8 @@ def read_assigner(assigner: Any) -> TaskAlignedAssigner:
 
 
 def read_candidate_rule(assigner: Any) -> TaskAlignedAssigner:
-    """Return an assigner that is good only for its `candidates`, which are those of any stock `assigner`."""
-    min_side, widen_below = _widening(assigner)
-    return _cached_assigner(min_side=min_side, widen_below=widen_below)
+    """Return an assigner whose `candidates` stand for those of the user's own. None of its code is run."""
+    return _cached_assigner(min_side=float(getattr(assigner, "stride_val", 0)))
 
 
 def tensor_values(tensor: Tensor) -> tuple[float, ...]:

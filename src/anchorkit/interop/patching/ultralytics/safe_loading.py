@@ -66,7 +66,8 @@ def _load(stock_load: Callable[..., Any], file: Any, *arguments: Any, **keywords
 
 def _revived(path: Path) -> dict[str, Any]:
     """Return all that a checkpoint holds, the optimiser's state included, with its models rebuilt."""
-    content, reviver = {}, Reviver(path)
+    content = {}
+    reviver = Reviver(path)
     stored = read_content(path)
     with reading(path):
         for key, value in stored.items():

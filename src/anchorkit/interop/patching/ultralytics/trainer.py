@@ -11,11 +11,12 @@ import importlib
 import inspect
 import math
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
+from ultralytics.engine import trainer as stock_trainer
 from ultralytics.engine.trainer import BaseTrainer
 from ultralytics.nn.tasks import DetectionModel
 from ultralytics.utils import LOGGER, RANK
@@ -24,11 +25,11 @@ from anchorkit.assign.account import ACCOUNT_FILE, Account
 from anchorkit.errors import AnchorkitError
 from anchorkit.interop.patching.models import patch
 from anchorkit.interop.patching.swap import Patch, PatchOptions, account_for, options_for, shadowed, unpatched
-from anchorkit.interop.patching.ultralytics.candidates import STEERED_STRIDES, class_numbers
+from anchorkit.interop.patching.ultralytics.candidates import STEERED_STRIDES
 from anchorkit.interop.patching.ultralytics.model import ModelPatch, current_plan, steer
 from anchorkit.interop.patching.ultralytics.plan import Share
 from anchorkit.interop.patching.ultralytics.safe_loading import is_loading_safely, safe_loading, writing_own
-from anchorkit.interop.patching.ultralytics.validation import ignoring_regions
+from anchorkit.interop.patching.ultralytics.validation import ignoring_regions, load_regions
 
 _PREFIX = "Patched_"
 _DOT = "_DOT_"
@@ -68,24 +69,14 @@ class _Patching:
         super().__init__(*arguments, **keywords)  # type: ignore[misc]
 
     def train(self: Any) -> Any:
-        if not getattr(self, "ddp", False):
-            return super().train()  # type: ignore[misc]
-        # This process only launches the ranks. Rank 0 hands the account back in a file.
-        options = self._anchorkit_options
-        with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
+        # Under DDP this process only launches the ranks, and rank 0 hands the account back in a file.
+        with tempfile.TemporaryDirectory() as folder:
             file = Path(folder, "counts.pt")
-            ours = {
-                "ignore": options.ignore,
-                "steer": options.steer,
-                "anchorkit_counts_file": str(file),
-                "anchorkit_safe_loading": is_loading_safely(),
-            }
-            for name, value in ours.items():
-                stack.enter_context(shadowed(self.args, name, value))
-            result = super().train()  # type: ignore[misc]
+            command = functools.partial(_ddp_command, stock_trainer.generate_ddp_command, file)
+            with shadowed(stock_trainer, "generate_ddp_command", command):
+                result = super().train()  # type: ignore[misc]
             if file.exists():
-                names, counts = torch.load(file, weights_only=True)
-                self.anchorkit_account = _account_of(names, counts)
+                self.anchorkit_account = _account_of(*torch.load(file, weights_only=True))
         return result
 
     def set_model_attributes(self: Any) -> None:
@@ -168,6 +159,17 @@ def _without_our_overrides(
     return arguments, keywords | {"overrides": overrides}, ours
 
 
+def _ddp_command(stock_command: Callable[..., Any], counts_file: Path, *arguments: Any) -> Any:
+    """Write DDP's launch files, with our options among the arguments that the ranks get."""
+    trainer = arguments[-1]  # Older releases pass the number of ranks first.
+    options = trainer._anchorkit_options
+    values = options.ignore, options.steer, str(counts_file), is_loading_safely()
+    with contextlib.ExitStack() as stack:
+        for name, value in zip(_OUR_OVERRIDES, values, strict=True):
+            stack.enter_context(shadowed(trainer.args, name, value))
+        return stock_command(*arguments)
+
+
 def _settle_options(trainer: Any) -> None:
     """Decide what this run ignores and steers. A resumed run goes on as it began, unless told otherwise."""
     model = _trained_model(trainer)
@@ -184,20 +186,17 @@ def _settle_options(trainer: Any) -> None:
         trainer._anchorkit_steered_stride = stride
 
     names = ModelPatch.class_names(model)
-    ignored = class_numbers(options.ignore or (), names)
-    if not ignored:
-        return
-    wanted = getattr(trainer.args, "classes", None)
-    if wanted is not None:  # The loader drops the boxes of all other classes.
-        trainer.args.classes = sorted({*(wanted if isinstance(wanted, list | tuple) else [wanted]), *ignored})
-    _log(
-        f"anchorkit treats boxes of {', '.join(repr(names[number]) for number in ignored)} as ignore regions."
-    )
+    if options.ignore:
+        ignored = ", ".join(
+            repr(names[number]) for number in load_regions(trainer.args, options.ignore, names)
+        )
+        _log(f"anchorkit treats the boxes of {ignored} as ignore regions.")
 
 
 def _patch_models(trainer: Any, root: Any) -> None:
     """Patch the model that trains within `root`, unless it is already patched with this run's options."""
-    model, options = _student(root), trainer._anchorkit_options
+    model = _student(root)
+    options = trainer._anchorkit_options
     is_hidden = options.ignore and "loss" in vars(model)
     if not isinstance(model, Patch) or options_for(model) != options or is_hidden:
         report = patch(model, ignore=options.ignore, steer=options.steer)

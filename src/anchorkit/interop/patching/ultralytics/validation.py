@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from anchorkit.errors import AnchorkitError
 from anchorkit.geometry.boxes import area, convert_boxes
 from anchorkit.geometry.iou import intersection
 from anchorkit.interop.patching.ultralytics.candidates import StepOptions, class_numbers
@@ -20,9 +21,35 @@ def ignoring_regions(validator: Any, ignore: Sequence[str | int]) -> Any:
     The regions are not ground truth, and detections of their classes are dropped. So is a detection that
     matches no object and lies at least half inside one region.
     """
-    if ignore:
-        validator.update_metrics = functools.partial(_update, validator, validator.update_metrics, ignore)
+    if not ignore:
+        return validator
+    get_dataloader = validator.get_dataloader
+
+    def get_dataloader_with_regions(*arguments: Any, **keywords: Any) -> Any:
+        load_regions(validator.args, ignore, _class_names(validator))
+        return get_dataloader(*arguments, **keywords)
+
+    validator.get_dataloader = get_dataloader_with_regions
+    validator.update_metrics = functools.partial(_update, validator, validator.update_metrics, ignore)
     return validator
+
+
+def load_regions(arguments: Any, ignore: Sequence[str | int], names: Sequence[str]) -> tuple[int, ...]:
+    """Make sure that a loader with these arguments keeps the ignore regions, and return their classes."""
+    if arguments.single_cls:
+        raise AnchorkitError(
+            "single_cls=True gives every box one class, so ignore= cannot tell the regions from the objects. "
+            "Merge the other classes in the labels instead."
+        )
+    ignored = class_numbers(ignore, names)
+    if arguments.classes is not None:  # The loader drops the boxes of all other classes.
+        wanted = arguments.classes if isinstance(arguments.classes, list | tuple) else [arguments.classes]
+        arguments.classes = sorted({*wanted, *ignored})
+    return ignored
+
+
+def _class_names(validator: Any) -> list[str]:
+    return [str(name) for name in validator.data["names"].values()]
 
 
 def _update(
@@ -32,7 +59,7 @@ def _update(
     preds: list[dict[str, Tensor]],
     batch: dict[str, Any],
 ) -> None:
-    options = StepOptions(class_numbers(ignore, [str(name) for name in validator.data["names"].values()]))
+    options = StepOptions(class_numbers(ignore, _class_names(validator)))
     is_region = options.is_region(batch["cls"].flatten())
     objects = batch | {key: batch[key][~is_region] for key in ("batch_idx", "cls", "bboxes")}
     height, width = batch["img"].shape[2:]

@@ -49,7 +49,6 @@ class YoloPatch(Portable, Patch, Model):
         if not isinstance(module.model, DetectionModel):
             kind = "an exported file" if isinstance(module.model, str) else f"a {type(module.model).__name__}"
             raise AnchorkitError(f"It holds {kind}, and not a detection, segmentation or pose model.")
-        ModelPatch.check(module.model)
 
     @staticmethod
     def check_options(module: Any, options: PatchOptions, owner: Any) -> None:
