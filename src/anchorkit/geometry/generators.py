@@ -60,6 +60,8 @@ class AnchorGenerator(Hashable, Protocol):
 class SizeRatioAnchors(Part):
     """Puts an anchor of every size and aspect ratio in every cell, as RetinaNet and Faster R-CNN do.
 
+    An anchor of size s and ratio r is s / √r wide and s · √r high, centred at (index + offset) · stride.
+
     Attributes:
         sizes: square roots of the anchors' areas in pixels; one list for all levels, or a list for each.
         ratios: height over width; one list for all levels, or a list for each.

@@ -18,6 +18,10 @@ LOSS_EPSILON = 1e-7
 def box_iou(first: Tensor, second: Tensor, kind: IoUKind = "iou", *, aligned: bool = False) -> Tensor:
     """Return IoU, GIoU, DIoU or CIoU, in float32 unless the boxes are float64.
 
+    GIoU subtracts the share of the enclosing box that lies outside the union. DIoU subtracts the centres'
+    squared distance over the enclosing box's squared diagonal. CIoU also subtracts v² / (1 − IoU + v), where
+    v = 4 / π² · (atan(w₁ / h₁) − atan(w₂ / h₂))².
+
     Args:
         first: (..., N, 4) xyxy boxes.
         second: (..., M, 4) xyxy boxes, in the same unit.

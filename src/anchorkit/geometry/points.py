@@ -105,7 +105,8 @@ class DistanceCoder(Part):
     def distance_loss(self, deltas: Tensor, boxes: Tensor, anchors: Anchors, image_size: Size) -> Tensor:
         """Return (P,), a mean over the four sides: the distribution focal loss or, with one bin, L1.
 
-        L1 is measured in fractions of the input's (height, width), as in YOLO26.
+        The distribution focal loss is cross-entropy on the two bins around the true distance, each weighted
+        by its nearness. L1 is measured in fractions of the input's (height, width), as in YOLO26.
         """
         distances = _distances(boxes, anchors)
         if self.bins > 1:
