@@ -46,7 +46,7 @@ _SIGNATURE_BYTES = 2**16
 
 # Each of these changes what a run folder holds, even where the run does not have that file yet.
 _RUN_FILES = re.compile(
-    r"(run|network|images|splits)\.json|recipe\.yaml|(metrics|assignment)\.csv|.*\.safetensors"
+    r"(run|network|images)\.json|recipe\.yaml|(metrics|assignment)\.csv|.*\.safetensors"
     r"|training\.png|(batch|validation)\.jpg",
     re.IGNORECASE,
 )

@@ -33,6 +33,7 @@ _COMMANDS = {
     "compare": ("compare", "Train several recipes alike, and say which is better."),
     "eval": ("evaluate", "Measure a model's AP, and say why it misses each box that it misses."),
     "predict": ("predict", "Draw a trained model's detections, and write them as JSON."),
+    "yolo": ("yolo", "Run Ultralytics' yolo command, patched."),
     "check": ("check", "Test every kernel on a device, beside the reference."),
 }
 
