@@ -58,7 +58,7 @@ def test_what_the_recipe_leaves_out_is_named(sample, old, new, warning):
         ("Detect", "RTDETRDecoder", "no anchors"),
         ("Detect", "Classify", "predicts no boxes"),
         ("Detect", "DualDDetect", "may assign otherwise"),
-        ("C3k2", "Attention", "layer 2 is 'Attention'"),
+        ("C3k2", "MyBlock", "layer 2 is 'MyBlock'"),
         ("[2, 6, 4]", "[3, 6, 4]", "its own stride"),
         ("[nc]", "[3]", "arguments with nc"),
         ("nc:", "reg_max: 0\nnc:", "reg_max is 0"),

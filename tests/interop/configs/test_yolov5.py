@@ -69,7 +69,7 @@ def test_three_bare_rows_get_the_usual_strides(write):
         ("14.5", "14,5", "hold [5, 4] numbers"),
         ("5,6", "5,-6", "anchors is"),
         ("nc: 7", "", "nc is missing"),
-        ("C3", "CBAM", "layer 2 is 'CBAM'"),
+        ("C3", "MyBlock", "layer 2 is 'MyBlock'"),
         ("Detect", "IBin", "'IBin'"),
         ("[nc, anchors]", "[3, anchors]", "nc and anchors"),
         ("[[-1, 2]", "[[-1, 3]", "layer 6 (Concat)"),

@@ -62,6 +62,13 @@ def test_saving_keeps_every_weight_signs_the_file_and_spares_the_source(tiny, tm
         save_checkpoint(loaded, tmp_path / "best.pt")
 
 
+def test_a_model_that_was_saved_while_patched_loads(tiny, tmp_path):
+    model = copy.deepcopy(tiny)
+    ak.patch(model)
+    torch.save({"model": model}, tmp_path / "own-loop.pt")
+    assert torch.equal(load_checkpoint(tmp_path / "own-loop.pt").model(IMAGES)[0], tiny(IMAGES)[0])
+
+
 class _Call:
     def __init__(self, function, *arguments):
         self.reduced = function, arguments

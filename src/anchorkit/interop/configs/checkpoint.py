@@ -1,4 +1,4 @@
-"""The recipe of a YOLOv5, YOLOv7 or Ultralytics checkpoint. Only it holds what AutoAnchor chose."""
+"""Reads the recipe of a YOLOv5, YOLOv7 or Ultralytics checkpoint, with the anchors that AutoAnchor chose."""
 
 import warnings
 from collections.abc import Iterator
@@ -8,15 +8,16 @@ from typing import Any
 
 from anchorkit.errors import AnchorkitError
 from anchorkit.interop.configs.pickled import Record, head_of
-from anchorkit.interop.configs.ultralytics import read as ultralytics
+from anchorkit.interop.configs.ultralytics.network import ModelYaml
+from anchorkit.interop.configs.ultralytics.read import check_head, with_points
 from anchorkit.interop.configs.ultralytics.safety import check_config
-from anchorkit.interop.configs.yolov5 import read as yolov5
+from anchorkit.interop.configs.yolov5.read import OTA_NOTE, YOLOV7_HEADS, with_levels
 from anchorkit.recipes.recipe import Recipe
 
 
 @contextmanager
 def reading(path: Path) -> Iterator[None]:
-    """Name the file in an error. Its attributes can hold anything, so a wrong type is an error too."""
+    """Put the file's name on an error. A checkpoint can hold anything, so a wrong type is an error too."""
     try:
         yield
     except AnchorkitError as error:
@@ -28,19 +29,20 @@ def reading(path: Path) -> Iterator[None]:
 
 
 def to_recipe(model: Record, settings: dict[str, Any], path: Path) -> Recipe:
+    """Return the recipe of a pickled model, at the input size that its training `settings` give."""
     head = head_of(model)
     strides = [int(stride) for stride in head["stride"].tolist()]
     if has_anchor_boxes(head):
         rows = head["anchors"].float() * head["stride"].float()[:, None, None]
-        recipe = yolov5.with_levels(rows.tolist(), strides)
+        recipe = with_levels(rows.tolist(), strides)
         if isinstance(hyp := model.get("hyp"), dict) and "anchor_t" in hyp:
             recipe = recipe.replace(max_side_ratio=hyp["anchor_t"])
-        if head.kind.lower() in yolov5.YOLOV7_HEADS:
-            warnings.warn(f"{path}: {yolov5.OTA_NOTE}", stacklevel=3)
+        if head.kind.lower() in YOLOV7_HEADS:
+            warnings.warn(f"{path}: {OTA_NOTE}", stacklevel=3)
     else:
-        ultralytics.check_head(head.kind)
+        check_head(head.kind)
         check_config(model.get("yaml", {}), {})
-        recipe = ultralytics.with_points(strides, head["reg_max"], "one2one_cv2" in head.children)
+        recipe = with_points(strides, head["reg_max"], "one2one_cv2" in head.children)
 
     size = settings.get("imgsz") or settings.get("img_size")
     if size is None:
@@ -52,5 +54,14 @@ def to_recipe(model: Record, settings: dict[str, Any], path: Path) -> Recipe:
     )
 
 
+def network_of(model: Record) -> ModelYaml | None:
+    """Return the YAML that an Ultralytics model was built from, or None for YOLOv5's and YOLOv7's."""
+    head = head_of(model)
+    if has_anchor_boxes(head):
+        return None
+    return ModelYaml(dict(model["yaml"]), tuple(int(stride) for stride in head["stride"].tolist()))
+
+
 def has_anchor_boxes(head: Record) -> bool:
+    """Return whether a head is YOLOv5's or YOLOv7's, and not Ultralytics' with its anchor points."""
     return head.get("na") is not None

@@ -1,51 +1,61 @@
-"""Write a recipe's anchors as a framework's config, and measure what the framework will make of them."""
+"""Writes a recipe's anchors as a framework's config, and measures what the framework will make of them."""
 
-import os
 import warnings
 
 import torch
 
 from anchorkit.errors import AnchorkitError, suggest
+from anchorkit.files import StrPath
 from anchorkit.geometry.grid import Level
-from anchorkit.interop.configs.darknet import convert as darknet
-from anchorkit.interop.configs.detectron2 import export as detectron2_export
-from anchorkit.interop.configs.load import load_recipe
-from anchorkit.interop.configs.mmdet import export as mmdet_export
-from anchorkit.interop.configs.torchvision import export as torchvision
-from anchorkit.interop.configs.ultralytics import export as ultralytics_export
-from anchorkit.interop.configs.yolov5 import export as yolov5_export
+from anchorkit.interop.configs.darknet.export import export_darknet
+from anchorkit.interop.configs.detectron2.export import export_detectron2
+from anchorkit.interop.configs.load import load_network, load_recipe
+from anchorkit.interop.configs.mmdet.export import export_mmdet
+from anchorkit.interop.configs.torchvision.export import export_torchvision
+from anchorkit.interop.configs.ultralytics.export import export_ultralytics
+from anchorkit.interop.configs.ultralytics.network import ModelYaml
+from anchorkit.interop.configs.ultralytics.stock import family_yaml
+from anchorkit.interop.configs.yolov5.export import export_yolov5
 from anchorkit.recipes.recipe import Recipe
+from anchorkit.text import option
 
 _WRITERS = {
-    "detectron2": detectron2_export.export,
-    "torchvision": torchvision.export,
-    "mmdet": mmdet_export.export,
-    "yolov5": yolov5_export.export,
-    "ultralytics": ultralytics_export.export,
-    "darknet": darknet.export,
+    "detectron2": export_detectron2,
+    "torchvision": export_torchvision,
+    "mmdet": export_mmdet,
+    "yolov5": export_yolov5,
+    "darknet": export_darknet,
 }
-_NOISE = 0.005  # pixels; float32 alone moves an edge by less
+_TARGETS = (*_WRITERS, "ultralytics")
+_NOISE = 0.005  # In pixels. Rounding to float32 moves an edge by less.
 
 
-def export_config(recipe: Recipe | str | os.PathLike[str], to: str) -> str:
+def export_config(recipe: Recipe | StrPath, to: str, *, model: StrPath | None = None) -> str:
     """Return the recipe's anchors and matching thresholds, as text for a framework's own config.
 
-    Warns with the largest difference if the framework will round or move the anchors, and raises an error
-    that says what to change if it cannot express them or their assignment.
+    If the framework will round or move the anchors, a warning gives the largest difference. If it cannot
+    express them or their assignment, an error says what to change.
 
     Args:
+        recipe: a `Recipe`, or anything that `load_recipe` takes.
         to: "detectron2", "torchvision", "mmdet", "yolov5", "ultralytics" or "darknet".
+        model: for Ultralytics, the checkpoint, run folder or model YAML whose network gets the recipe's
+            levels. By default it is `recipe` itself, or the family that the recipe is named after.
     """
     target = to.lower().replace("mmdetection", "mmdet")
-    if target not in _WRITERS:
-        raise AnchorkitError(f"There is no export to {to!r}. {suggest(to, _WRITERS)}")
+    if target not in _TARGETS:
+        raise AnchorkitError(f"There is no export to {to!r}. {suggest(to, _TARGETS)}")
+    if model is not None and target != "ultralytics":
+        raise AnchorkitError(f"{option('model')} is only for an export to ultralytics. Leave it out.")
+    network = network_for(recipe, model) if target == "ultralytics" else None
     recipe = load_recipe(recipe)
     try:
         if recipe.plus_one:
             raise AnchorkitError("its widths are x2 − x1, with no + 1. Set plus_one=False.")
-        text, generator, notes = _WRITERS[target](recipe)
+        export = _WRITERS[target](recipe) if target in _WRITERS else export_ultralytics(recipe, network)
     except AnchorkitError as error:
         raise AnchorkitError(f"Cannot export {recipe.name!r} to {target}: {error}") from None
+    text, generator, notes = export
     for note in (*_differences(recipe, recipe.replace(generator=generator), target), *notes):
         warnings.warn(note, stacklevel=2)
 
@@ -60,10 +70,20 @@ def export_config(recipe: Recipe | str | os.PathLike[str], to: str) -> str:
     )
 
 
+def network_for(recipe: Recipe | StrPath, model: StrPath | None = None) -> ModelYaml | None:
+    """Return the Ultralytics network that an export changes, or None if nothing says which it is."""
+    if model is not None:
+        if (network := load_network(model)) is None:
+            raise AnchorkitError(f"{model}: is not an Ultralytics checkpoint, run folder or model YAML.")
+        return network
+    if not isinstance(recipe, Recipe) and (network := load_network(recipe)):
+        return network
+    return family_yaml(load_recipe(recipe).name)
+
+
 def export_target(recipe: Recipe) -> str | None:
     """Return the recipe's own framework, if there is an export of its kind of anchors to it."""
-    has_points = getattr(recipe.generator, "is_points", False)
-    fits = recipe.framework in _WRITERS and has_points == (recipe.framework == "ultralytics")
+    fits = recipe.framework in _TARGETS and recipe.has_points == (recipe.framework == "ultralytics")
     return recipe.framework if fits else None
 
 

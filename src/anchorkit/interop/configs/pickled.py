@@ -18,12 +18,13 @@ from torch import Tensor
 from anchorkit.errors import AnchorkitError
 from anchorkit.limits import MAX_WEIGHTS_BYTES
 
+_RECONSTRUCTOR = "copyreg._reconstructor"  # A patched model is pickled as a call of this with its class.
 # What those trainers put in a checkpoint. Any other name is refused, though a record of it would do no harm.
 _EXPECTED = (
     *("models.", "utils.", "yolov5.", "ultralytics.", "torch.nn.modules.", "torch.nn.functional."),
     *("torchvision.models.", "torchvision.ops.", "torchvision.transforms."),
     *("numpy.", "pathlib.", "argparse.Namespace", "types.SimpleNamespace", "builtins.getattr"),
-    *("builtins.slice", "builtins.range", "__builtin__.getattr"),
+    *("builtins.slice", "builtins.range", "__builtin__.getattr", "builtins.object", _RECONSTRUCTOR),
 )
 
 
@@ -41,6 +42,8 @@ class Record:
     arguments: tuple[Any, ...]
 
     def __new__(cls, *arguments: Any, **_: Any) -> "Record":
+        if cls.origin == _RECONSTRUCTOR:
+            return Record.__new__(arguments[0])
         record = super().__new__(cls)
         record.arguments = arguments
         return record
@@ -130,7 +133,7 @@ def needs_code(path: Path, name: str) -> AnchorkitError:
     """Return the error for a checkpoint that names a class or function which is not known to be harmless."""
     return AnchorkitError(
         f"{path}: needs {name!r:.80} to load, and anchorkit runs no code from a file. If you trust it, load "
-        "it yourself and pass the model to anchorkit.load_model."
+        "it yourself in Python and give anchorkit the model."
     )
 
 

@@ -7,7 +7,7 @@ from anchorkit.interop.configs.writing import Export, literal
 from anchorkit.recipes.recipe import Recipe
 
 
-def export(recipe: Recipe) -> Export:
+def export_detectron2(recipe: Recipe) -> Export:
     instead = "Export to the recipe's own framework, or fit the preset retinanet or faster-rcnn."
     anchors = writing.generator_of(recipe, SizeRatioAnchors, instead)
     assigner = writing.iou_assigner(recipe, ("ties", "claim-ties"))

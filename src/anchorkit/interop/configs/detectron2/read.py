@@ -43,7 +43,7 @@ _RPN_KEYS = f"""{_SHARED_KEYS} HEAD_NAME CONV_DIMS BOUNDARY_THRESH BATCH_SIZE_PE
     POST_NMS_TOPK_TRAIN POST_NMS_TOPK_TEST""".split()
 
 
-class Loader(YamlLoader):
+class Detectron2Loader(YamlLoader):
     """Reads the arithmetic under the `eval` tag of the stock RetinaNet, and builds no other object."""
 
     def __init__(self, stream: str) -> None:
@@ -68,9 +68,11 @@ class Loader(YamlLoader):
         return int(str(super().construct_yaml_int(node)))
 
 
-Loader.add_constructor("tag:yaml.org,2002:int", Loader.construct_yaml_int)
-Loader.add_constructor("tag:yaml.org,2002:python/object/apply:eval", Loader.construct_arithmetic)
-Loader.add_constructor("tag:yaml.org,2002:python/tuple", Loader.construct_tuple)
+Detectron2Loader.add_constructor("tag:yaml.org,2002:int", Detectron2Loader.construct_yaml_int)
+Detectron2Loader.add_constructor(
+    "tag:yaml.org,2002:python/object/apply:eval", Detectron2Loader.construct_arithmetic
+)
+Detectron2Loader.add_constructor("tag:yaml.org,2002:python/tuple", Detectron2Loader.construct_tuple)
 
 
 def with_bases(document: Any, path: Path, bases: Bases | None = None) -> dict[str, Any]:
@@ -82,7 +84,7 @@ def with_bases(document: Any, path: Path, bases: Bases | None = None) -> dict[st
     own = _decoded(document, path, functools.cache(functools.partial(_literal, Arithmetic())))
     merged: dict[str, Any] = {}
     for base in bases.of(path, own.pop("_BASE_", None)):
-        _merge(with_bases(load_yaml(base, Loader), base, bases), merged)
+        _merge(with_bases(load_yaml(base, Detectron2Loader), base, bases), merged)
     _merge(own, merged)
     return merged
 
@@ -112,7 +114,7 @@ def _merge(child: dict[str, Any], merged: dict[str, Any]) -> None:
             merged[key] = value
 
 
-def to_recipe(config: Section) -> Recipe:
+def read_detectron2(config: Section) -> Recipe:
     """Return the recipe of a RetinaNet, an R-CNN or an RPN."""
     model = config["MODEL"]
     _check_headings(config, model)

@@ -23,7 +23,7 @@ _SSD_STRIDES = [(8, 16, 32, 64, 100, 300), (8, 16, 32, 64, 128, 256, 512), (16, 
 _USAGE = "# Save this beside your config, and name that here:\n# _base_ = 'your_config.py'\n"
 
 
-def export(recipe: Recipe) -> Export:
+def export_mmdet(recipe: Recipe) -> Export:
     anchors = recipe.generator
     if recipe.has_objectness:
         shapes = writing.yolo_shapes(recipe)

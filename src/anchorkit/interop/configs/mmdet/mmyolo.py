@@ -9,7 +9,7 @@ from anchorkit.geometry.generators import Strides
 from anchorkit.geometry.resize import Letterbox
 from anchorkit.interop.configs.mmdet import parts
 from anchorkit.interop.configs.mmdet.anchors import read_generator
-from anchorkit.interop.configs.mmdet.points import points, yolox
+from anchorkit.interop.configs.mmdet.points import read_points, read_yolox
 from anchorkit.interop.configs.mmdet.resize import read_resize
 from anchorkit.interop.configs.section import Section
 from anchorkit.interop.configs.yolov5.read import OTA_NOTE
@@ -26,12 +26,12 @@ _YOLOX = "YOLOXHead", "YOLOXPoseHead"
 _STRIDES = 8, 16, 32
 
 
-def to_recipe(config: Section, head: Section) -> Recipe:
+def read_mmyolo(config: Section, head: Section) -> Recipe:
     kind = head.choice("type", (*_SHAPES, *_ALIGNED, *_YOLOX))
     if kind in ("YOLOv5InsHead", "YOLOXPoseHead"):
         head.note("type", "The recipe has its boxes and classes alone.")
     if kind in _YOLOX:
-        return yolox(config, head)
+        return read_yolox(config, head)
     test = parts.stage(config, "test_cfg")
     scores = test.get("score_thr", Fraction, 0.001), test.get("multi_label", bool, True)
     shared: dict[str, Any] = {
@@ -74,7 +74,7 @@ def _with_shapes(head: Section, kind: str) -> dict[str, Any]:
 
 def _with_points(head: Section, kind: str, train: Section) -> dict[str, Any]:
     module, rule, is_v8 = head["head_module"], train["assigner"], kind == "YOLOv8Head"
-    generator = points(
+    generator = read_points(
         module, "featmap_strides", _STRIDES, head["prior_generator"].get("offset", Fraction, 0.5)
     )
     head["prior_generator"].require("strides", list(generator.strides))

@@ -19,16 +19,16 @@ from anchorkit.recipes.recipe import Recipe
 _RANGES = (-1, 64), (64, 128), (128, 256), (256, 512), (512, 1e8)
 
 
-def points(owner: Section, key: str, default: tuple[int, ...], offset: float = 0.5) -> AnchorPoints:
+def read_points(owner: Section, key: str, default: tuple[int, ...], offset: float = 0.5) -> AnchorPoints:
     strides = owner.get(key, Strides, default)
     if list(strides) != sorted(set(strides)):
         raise owner.refusal(key, "List the levels finest first.")
     return AnchorPoints(strides, offset)
 
 
-def fcos(config: Section, head: Section) -> Recipe:
+def read_fcos(config: Section, head: Section) -> Recipe:
     """FCOS assigns by its head's own settings, and never reads train_cfg."""
-    generator = points(head, "strides", (4, 8, 16, 32, 64))
+    generator = read_points(head, "strides", (4, 8, 16, 32, 64))
     ranges = head.get("regress_ranges", tuple[tuple[float, Positive], ...], _RANGES)
     if len(ranges) != len(generator.strides):
         raise head.refusal("regress_ranges", f"Give one for each of the strides {list(generator.strides)}.")
@@ -58,7 +58,7 @@ def fcos(config: Section, head: Section) -> Recipe:
     )
 
 
-def yolox(config: Section, head: Section) -> Recipe:
+def read_yolox(config: Section, head: Section) -> Recipe:
     """mmyolo's YOLOX is the same, but keeps its levels and classes in a `head_module`."""
     module, key = (head["head_module"], "featmap_strides") if "head_module" in head else (head, "strides")
     rule, test = parts.stage(config, "train_cfg")["assigner"], parts.stage(config, "test_cfg")
@@ -74,7 +74,7 @@ def yolox(config: Section, head: Section) -> Recipe:
         "yolox",
         num_classes=module.get("num_classes", Count, 80),
         resize=read_resize(config, preset("yolox").resize),
-        generator=points(module, key, (8, 16, 32)),
+        generator=read_points(module, key, (8, 16, 32)),
         assigner=SimOTAAssigner(
             radius,
             rule.get("candidate_topk", AnchorCount, 10),

@@ -16,9 +16,10 @@ from anchorkit.detect.selectors import ObjectnessGate, TopPerLevel
 from anchorkit.errors import AnchorkitError
 from anchorkit.geometry.coders import DeltaCoder
 from anchorkit.geometry.resize import ShortSide, Stretch
-from anchorkit.interop.configs.mmdet import mmyolo, parts
-from anchorkit.interop.configs.mmdet import points as mmdet_points
+from anchorkit.interop.configs.mmdet import parts
 from anchorkit.interop.configs.mmdet.anchors import read_generator
+from anchorkit.interop.configs.mmdet.mmyolo import read_mmyolo
+from anchorkit.interop.configs.mmdet.points import read_fcos, read_yolox
 from anchorkit.interop.configs.mmdet.resize import read_resize
 from anchorkit.interop.configs.section import Section
 from anchorkit.losses.anchor_loss import AnchorLoss
@@ -61,7 +62,7 @@ _MAX_IOU_KEYS = (
 )
 
 
-def to_recipe(config: Section) -> Recipe:
+def read_mmdet(config: Section) -> Recipe:
     """Return the recipe of a config's `model`."""
     config = Section(_unscoped(config.values), notes=config.notes)
     return _read(config, parts.detector(config)).replace(framework="mmdet")
@@ -73,14 +74,14 @@ def _read(config: Section, model: Section) -> Recipe:
         if head.choice("type", ("RPNHead", "FCOSHead"), "RPNHead") == "RPNHead":
             return _two_stage(config, head)
         head.note("type", "The recipe is that first stage alone.")
-        return mmdet_points.fcos(config, head)
+        return read_fcos(config, head)
     if "bbox_head" not in model:
         raise AnchorkitError(
             "has no model with a bbox_head or an rpn_head, so no anchors. Give a detector's config."
         )
     head = model["bbox_head"]
     if "head_module" in head:
-        return mmyolo.to_recipe(config, head)
+        return read_mmyolo(config, head)
     kind = head.choice("type", (*_ANCHOR_HEADS, *_FCOS_HEADS, "YOLOV3Head", "YOLOXHead"), _implied_head(head))
     if kind in _MASK_HEADS:
         head.note("type", "The recipe has no masks, so it samples about a box's centre and not its mask's.")
@@ -88,9 +89,9 @@ def _read(config: Section, model: Section) -> Recipe:
         anchors = head.get("anchor_generator", dict, _VFNET_ANCHORS)
         head, kind = replace(head, values={**head.values, "strides": anchors.get("strides")}), "FCOSHead"
     if kind in _FCOS_HEADS:
-        return mmdet_points.fcos(config, head)
+        return read_fcos(config, head)
     if kind == "YOLOXHead":
-        return mmdet_points.yolox(config, head)
+        return read_yolox(config, head)
     return _yolo(config, head) if kind == "YOLOV3Head" else _one_stage(config, head, kind)
 
 

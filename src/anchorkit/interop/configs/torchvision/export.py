@@ -63,7 +63,7 @@ _SSD = """\
 _STILL_RESIZES = "torchvision skips the resize only in training. Set min_size and max_size for testing."
 
 
-def export(recipe: Recipe) -> Export:
+def export_torchvision(recipe: Recipe) -> Export:
     if type(recipe.generator) is SSDPriors:
         return _default_boxes(recipe, recipe.generator)
     instead = "Export to the recipe's own framework, or fit the preset retinanet-torchvision."

@@ -5,7 +5,7 @@ from dataclasses import replace
 from anchorkit.errors import AnchorkitError
 from anchorkit.geometry.points import AnchorPoints
 from anchorkit.geometry.resize import Side
-from anchorkit.interop.configs.layers import Layer, check_levels, head_strides
+from anchorkit.interop.configs.layers import YamlLayer, check_levels, head_strides
 from anchorkit.interop.configs.section import Section
 from anchorkit.part import Count
 from anchorkit.recipes.presets import preset
@@ -26,7 +26,7 @@ _REFUSED = {
 }
 
 
-def to_recipe(config: Section, layers: list[Layer]) -> Recipe:
+def read_ultralytics(config: Section, layers: list[YamlLayer]) -> Recipe:
     """Return the recipe of a model YAML. `scales` changes only widths and depths, so one serves them all."""
     head = layers[-1]
     check_head(head.module)

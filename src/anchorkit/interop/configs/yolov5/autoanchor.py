@@ -7,7 +7,7 @@ from anchorkit.errors import AnchorkitError
 from anchorkit.geometry.generators import Shapes
 from anchorkit.geometry.resize import Side
 from anchorkit.interop.configs.section import Section
-from anchorkit.interop.configs.yolov5 import read as yolov5
+from anchorkit.interop.configs.yolov5.read import with_anchors
 from anchorkit.recipes.recipe import Recipe
 
 _PAIR = re.compile(r"(\d++(?:\.\d*+)?+)[ \t]*+,[ \t]*+(\d++(?:\.\d*+)?+)")
@@ -19,7 +19,7 @@ _DISCARDED = "original anchors better than new anchors"
 _STRIDES = {6: [16, 32], 9: [8, 16, 32], 12: [8, 16, 32, 64]}
 
 
-def parse(text: str) -> dict[str, Any] | None:
+def parse_autoanchor(text: str) -> dict[str, Any] | None:
     """Return the anchors of such a text, or None for any other. Of a log's lines, the last one counts."""
     text = re.sub(r"#.*", "", text)
     if _ALONE.fullmatch(text):
@@ -31,7 +31,7 @@ def parse(text: str) -> dict[str, Any] | None:
     return None
 
 
-def to_recipe(config: Section) -> Recipe:
+def read_autoanchor(config: Section) -> Recipe:
     if config.get("discarded", bool, False):
         raise AnchorkitError(
             "AutoAnchor found these anchors worse, and kept the model's. Give the model YAML."
@@ -48,4 +48,4 @@ def to_recipe(config: Section) -> Recipe:
         f"on each of the strides {strides}. For another, put them in your model YAML."
     )
     rows = [[side for pair in pairs[start : start + 3] for side in pair] for start in range(0, len(pairs), 3)]
-    return yolov5.with_anchors(rows, strides).replace(image_size=size)
+    return with_anchors(rows, strides).replace(image_size=size)

@@ -4,7 +4,7 @@ from anchorkit.assign.yolo import SideRatioAssigner
 from anchorkit.errors import AnchorkitError
 from anchorkit.interop.configs import writing
 from anchorkit.interop.configs.writing import Export, Rows, literal
-from anchorkit.interop.configs.yolov5 import read as yolov5
+from anchorkit.interop.configs.yolov5.read import level_weights, would_reverse
 from anchorkit.recipes.recipe import Recipe
 
 _USUAL_STRIDES = 8, 16, 32
@@ -18,11 +18,11 @@ _USAGE = """\
 # replaced. Remove any anchors: line from the hyperparameter file, since it overrides these."""
 
 
-def export(recipe: Recipe) -> Export:
+def export_yolov5(recipe: Recipe) -> Export:
     anchors = writing.yolo_shapes(recipe)
     writing.anchors_per_cell(anchors)
-    yolov5.level_weights(anchors.strides)
-    if yolov5.would_reverse(anchors.shapes, anchors.strides):
+    level_weights(anchors.strides)
+    if would_reverse(anchors.shapes, anchors.strides):
         raise AnchorkitError(
             "it would reverse the levels, as the finest has larger shapes than the coarsest. Swap them."
         )

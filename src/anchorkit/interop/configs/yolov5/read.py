@@ -8,7 +8,7 @@ import msgspec
 
 from anchorkit.errors import AnchorkitError
 from anchorkit.geometry.generators import ShapeAnchors, Strides
-from anchorkit.interop.configs.layers import Layer, check_levels, head_strides
+from anchorkit.interop.configs.layers import YamlLayer, check_levels, head_strides
 from anchorkit.interop.configs.section import Section
 from anchorkit.part import Count, Positive
 from anchorkit.recipes.presets import preset
@@ -24,13 +24,13 @@ OTA_NOTE = (
 )
 
 
-def takes_anchors(config: Section, layers: list[Layer]) -> bool:
+def takes_anchors(config: Section, layers: list[YamlLayer]) -> bool:
     """Tell a model with anchor boxes from one of Ultralytics', whose heads have the same names."""
     arguments = layers[-1].arguments if layers else ["anchors"]
     return "anchors" in map(str.lower, map(str, arguments)) or ("anchors" in config and len(arguments) > 1)
 
 
-def to_recipe(config: Section, layers: list[Layer]) -> Recipe:
+def read_yolov5(config: Section, layers: list[YamlLayer]) -> Recipe:
     """Return the recipe of a model YAML, or of its `anchors` alone."""
     if "anchor_t" in config and not layers:
         raise AnchorkitError("is a hyperparameter file, which holds no anchor shapes. Give the model YAML.")
@@ -73,7 +73,7 @@ def _bare_strides(config: Section, anchors: Any) -> list[int]:
     return [8, 16, 32]
 
 
-def _to_head(config: Section, layers: list[Layer]) -> list[Layer]:
+def _to_head(config: Section, layers: list[YamlLayer]) -> list[YamlLayer]:
     """Return the layers, with one source for each of the head's levels."""
     *body, head = layers
     if head.kind not in ("detect", "segment", *YOLOV7_HEADS):

@@ -5,17 +5,15 @@ import math
 from collections import Counter
 from typing import Any
 
-from anchorkit.assign.yolo import MaskedShapeAssigner, ShapeAssigner
+from anchorkit.assign.yolo import MaskedShapeAssigner
 from anchorkit.detect.suppression import NMS
 from anchorkit.errors import AnchorkitError
 from anchorkit.geometry.coders import CellCoder, CentreScale
 from anchorkit.geometry.generators import ShapeAnchors
 from anchorkit.geometry.grid import Size
 from anchorkit.geometry.resize import Letterbox, Side, Stretch
-from anchorkit.interop.configs import writing
 from anchorkit.interop.configs.darknet.cfg import Layer, output_sizes
 from anchorkit.interop.configs.section import Section
-from anchorkit.interop.configs.writing import Export, literal
 from anchorkit.losses.regression import DarknetBoxLoss, IoULoss
 from anchorkit.losses.yolo import DarknetLoss
 from anchorkit.part import Count, Fraction, NonNegative, Positive
@@ -56,12 +54,11 @@ _FORK_KEYS = {
     ),
     *("objectness_smooth", "focal_loss", "counters_per_class", "show_details"),
 }
-_OWN_RULES = ShapeAssigner, MaskedShapeAssigner
 
 _Shapes = tuple[tuple[float, float], ...]
 
 
-def to_recipe(config: Section) -> Recipe:
+def read_darknet(config: Section) -> Recipe:
     """Return the recipe of a parsed cfg, whose layers are under the key "sections"."""
     layers = [
         Layer(kind, dataclasses.replace(options, notes=config.notes))
@@ -200,74 +197,3 @@ def _fork_settings(heads: list[Section]) -> dict[str, Any]:
         "score_threshold": 0.25,
         "nms": NMS(0.45, exponents[first.choice("nms_kind", exponents, "default")]),
     }
-
-
-def export(recipe: Recipe) -> Export:
-    anchors = writing.yolo_shapes(recipe)
-    height, width = recipe.resize.input_size
-    if any(side % stride for side in (height, width) for stride in anchors.strides):
-        raise AnchorkitError(
-            f"its input is a multiple of each stride, and {height} × {width} is not. Change it."
-        )
-    listed = [shape for shapes in anchors.shapes for shape in shapes]
-    places = list(range(len(listed)))
-    if isinstance(recipe.assigner, MaskedShapeAssigner):
-        distinct = sorted({*listed, *recipe.assigner.unmasked}, key=math.prod)
-        listed, places = distinct, [distinct.index(shape) for shape in listed]
-    pairs = [f"{literal(w)},{literal(h)}" for w, h in listed]
-    sections, first = [], 0
-    for level, (count, stride) in enumerate(zip(anchors.anchors_per_cell, anchors.strides, strict=True)):
-        lines = [
-            f"# The [convolutional] layer before this one needs filters={count * (5 + recipe.num_classes)}.",
-            "[yolo]",
-            f"mask = {','.join(map(str, places[first : first + count]))}",
-            f"anchors = {',  '.join(pairs)}",
-            f"classes={recipe.num_classes}",
-            f"num={len(pairs)}",
-            *_rules(recipe, level),
-            f"stride={stride}",
-        ]
-        sections.append("\n".join(lines) + "\n")
-        first += count
-    net = f"[net]\nwidth={width}\nheight={height}\n{_letter_box(recipe)}\n"
-    usage = (
-        "# Copy each section's lines over those of your [yolo] layer of that stride.\n"
-        "# The coarsest comes first in yolov3.cfg and the tiny models, and last in yolov4.cfg.\n"
-        "# The stride= lines are for anchorkit, and darknet does not read them.\n"
-    )
-    notes = () if type(recipe.assigner) in _OWN_RULES else writing.other_rule(recipe, "darknet")
-    return Export("\n".join([usage + net, *sections]), anchors, notes)
-
-
-def _letter_box(recipe: Recipe) -> str:
-    """Return the line on resizing. The key is the fork's, so a cfg that has it reads back as the fork's."""
-    letterboxes = not isinstance(recipe.resize, Stretch)
-    if letterboxes and not recipe.rule.shares_anchors:
-        return "# pjreddie's darknet always letterboxes. AlexeyAB's stretches, unless you add letter_box=1."
-    return f"letter_box={letterboxes:d}"
-
-
-def _rules(recipe: Recipe, level: int) -> list[str]:
-    """Return one level's lines on matching and decoding, and on the box loss that goes with them."""
-    assigner, coder, loss = recipe.assigner, recipe.coder, recipe.box_loss
-    if not isinstance(assigner, ShapeAssigner) or type(assigner) not in _OWN_RULES:
-        return []
-    lines = [f"ignore_thresh={literal(1 if assigner.ignore_iou is None else assigner.ignore_iou)}"]
-    if assigner.extra_shape_iou is not None:
-        lines.append(f"iou_thresh={literal(assigner.extra_shape_iou)}")
-    if isinstance(coder, CellCoder):
-        if (scale := coder.scale_xy[level] if isinstance(coder.scale_xy, tuple) else coder.scale_xy) != 1:
-            lines.append(f"scale_x_y={literal(scale)}")
-        if coder.sides == "squared":
-            lines += ["# This needs activation=logistic in the layer before.", "new_coords=1"]
-    if isinstance(loss, IoULoss):
-        lines += [
-            f"iou_loss={loss.kind}",
-            f"iou_normalizer={literal(getattr(recipe.criterion, 'box_weight', 1))}",
-        ]
-    if exponent := recipe.nms and recipe.nms.distance_exponent:
-        lines += [
-            f"nms_kind={'greedynms' if exponent == 0.6 else 'diounms'}",
-            f"beta_nms={literal(exponent)}",
-        ]
-    return lines
