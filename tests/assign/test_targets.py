@@ -1,13 +1,10 @@
-"""Targets that are bound for a device, or on one. Meta tensors, or a stand-in, take its place."""
-
-from types import SimpleNamespace
+"""Packing targets for a GPU. Meta tensors take its place."""
 
 import pytest
 import torch
 from support.scenes import one_image
 
 import anchorkit as ak
-from anchorkit.assign import screening
 from anchorkit.assign.targets import _move_together
 
 GOOD = [1, 1, 9, 9]
@@ -55,41 +52,3 @@ def test_one_upload_carries_every_column_unchanged(monkeypatch):
     moved = _move_together(columns, torch.device("meta"))
     assert moved[0].untyped_storage().data_ptr() == moved[4].untyped_storage().data_ptr()
     torch.testing.assert_close(moved, columns, rtol=0, atol=0)
-
-
-class OnDevice(torch.Tensor):
-    """CPU values that pass for a GPU's."""
-
-    device = torch.device("cuda", 0)
-
-
-@pytest.fixture
-def stream(monkeypatch):
-    """A stream whose copies arrive when the test says so."""
-    stream = SimpleNamespace(arrived=False, capturing=False)
-    stream.record_event = lambda: SimpleNamespace(query=lambda: stream.arrived)
-    monkeypatch.setattr(torch.cuda, "current_stream", lambda _: stream)
-    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: stream.capturing)
-    monkeypatch.setattr(screening, "may_count", lambda _: False)
-    yield stream
-    screening._unread.clear()
-
-
-def check(*labels):
-    screening.check_labels(torch.tensor(labels).as_subclass(OnDevice), None, torch.tensor([0, 1, 1, 3]), 3)
-
-
-def test_a_label_on_a_device_is_refused_once_it_has_reached_the_host(stream):
-    check(0, 1, 7)
-    check(0, 1, 2)
-    stream.arrived = True
-    with pytest.raises(ak.AnchorkitError, match="earlier batch, image 2, box 1: label 7 is outside 0 to 2"):
-        check(0, 1, 2)
-    check(0, 1, 2)
-
-
-def test_a_graphs_capture_neither_copies_labels_nor_asks_after_them(stream):
-    check(0, 1, 7)
-    stream.arrived = stream.capturing = True
-    check(9, 9, 9)
-    assert [batch.labels.tolist() for batch in screening._unread] == [[0, 1, 7]]

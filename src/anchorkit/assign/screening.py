@@ -1,87 +1,228 @@
-"""Errors for bad targets on a device, where reading a value at once would make the host wait."""
+"""Reports invalid targets that are on a GPU, without making the CPU wait for it.
 
+Each batch's boxes and labels are copied to the CPU in the background, and checked once the copy has arrived.
+Every model has its own queue of such batches. The queue is read at the model's later steps, by
+`finish_target_checks`, and at the latest when the model is deleted or the program ends.
+"""
+
+import atexit
 import collections
+import contextlib
+import warnings
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from anchorkit.assign.assignment import may_count
 from anchorkit.errors import AnchorkitError
 from anchorkit.geometry.constants import is_capturing, is_traced
-from anchorkit.kernels.reference.matching import screen_boxes
-from anchorkit.kernels.types import MAX_COORDINATE, label_fault
+from anchorkit.kernels.types import MAX_COORDINATE, box_problem, label_problem
 
 
-class _Labels(NamedTuple):
-    """One batch's labels, on their way to the host."""
+class _PendingBatch(NamedTuple):
+    """One batch's targets, which are being copied to the CPU."""
 
-    labels: Tensor  # (N,) int64
-    crowds: Tensor | None  # (N,) bool
-    offsets: Tensor  # (B + 1,) int64, left on the device
-    num_classes: int
-    arrival: torch.cuda.Event | None
+    copies: list[Tensor | None]
+    check: Callable[..., None]  # takes the copies, and raises or warns
+    copied: torch.cuda.Event
 
 
-_unread: collections.deque[_Labels] = collections.deque()
+@dataclass
+class _Queue:
+    """The batches of one model that have not been checked yet, oldest first."""
+
+    batches: collections.deque[_PendingBatch] = field(default_factory=collections.deque)
+    finalizer: weakref.finalize | None = None
+    has_warned: bool = False
 
 
-def refuse_on_host(
-    boxes: Tensor, labels: Tensor, crowds: Tensor | None, offsets: Tensor, num_classes: int
+# Keyed by the model's id, so that nothing is stored on the model and its copies have queues of their own.
+_queues: dict[int, _Queue] = {}
+
+
+def finish_target_checks(model: object) -> None:
+    """Wait for the unchecked batches of a model and its submodules, and raise an error for an invalid one.
+
+    A training loop calls this after its last step, and before it validates or saves. It returns at once if
+    no batch is unchecked, as is always so on the CPU.
+    """
+    owners = model.modules() if isinstance(model, nn.Module) else [model]
+    for owner in owners:
+        if id(owner) in _queues:
+            _check_queue(_queues[id(owner)], wait=True)
+
+
+def check_targets(
+    boxes: Tensor, labels: Tensor, crowds: Tensor | None, offsets: Tensor, num_classes: int, owner: object
+) -> Tensor:
+    """Raise an error for an invalid box or label: now for CPU tensors, and otherwise at a later step.
+
+    Args:
+        boxes, labels, crowds, offsets: as `screen_boxes` takes them.
+        owner: the model whose later steps raise the error. With None, the CPU waits for the device instead.
+
+    Returns:
+        The offsets. Use them from here on, so that `torch.compile` keeps the check in its graph.
+    """
+    key = 0 if owner is None else id(owner)
+    if is_traced(boxes):
+        return torch.ops.anchorkit.check_targets(boxes, labels, crowds, offsets, num_classes, key)
+    _submit_targets(boxes, labels, crowds, offsets, num_classes, key)
+    _report_at_deletion(owner)
+    return offsets
+
+
+def check_rows(
+    images: Tensor, labels: Tensor, boxes: Tensor, batch_size: int, num_classes: int, owner: object
 ) -> None:
-    """Raise what `screen_boxes` would on the CPU, for tensors that are there but are bound for a device."""
-    corners = boxes.numpy()
-    in_range = np.abs(corners).max(initial=0) <= MAX_COORDINATE
-    if (
-        not (in_range and (corners[:, 2:] > corners[:, :2]).all())
-        or _strays(labels, crowds, num_classes).size
-    ):
-        screen_boxes(boxes, labels, crowds, offsets, boxes.new_ones(len(offsets) - 1, 2), num_classes)
+    """Do what `check_targets` does, for the (N,) images, (N,) labels and (N, 4) boxes of a YOLO trainer.
 
-
-def check_labels(labels: Tensor, crowds: Tensor | None, offsets: Tensor, num_classes: int) -> None:
-    """Raise an error for a label out of range, in this batch if that is free, and else in a later call."""
-    device = labels.device
-    if device.type == "meta" or is_traced(labels) or is_capturing(device):
+    Those trainers skip a box that has no area or is not finite, so such a box gives a warning and not an
+    error, once for each model. A box of four zeros is padding.
+    """
+    if is_traced(boxes):
         return
-    _read_arrivals()
-    if device.type == "cpu" or may_count(device):
-        flags = None if crowds is None else crowds.cpu()
-        _refuse(_Labels(labels.cpu(), flags, offsets, num_classes, None), "Image")
-    elif len(labels):
-        copies = _download(labels), None if crowds is None else _download(crowds)
-        arrival = torch.cuda.current_stream(device).record_event() if device.type == "cuda" else None
-        _unread.append(_Labels(*copies, offsets, num_classes, arrival))
+    key = 0 if owner is None else id(owner)
+
+    def check(images: Tensor, labels: Tensor, boxes: Tensor, late: bool) -> None:
+        numbers, corners = images.numpy(), boxes.numpy()
+        prefix = "In an earlier batch, target" if late else "Target"
+        for row in np.flatnonzero((numbers < 0) | (numbers >= batch_size))[:1]:
+            raise AnchorkitError(f"{prefix} {row} is for image {numbers[row]} of a batch of {batch_size}.")
+        valid = _valid_boxes(corners)
+        for row in np.flatnonzero(valid & ~_valid_labels(labels.numpy(), num_classes))[:1]:
+            where = _place(numbers[row], np.count_nonzero(numbers[:row] == numbers[row]), late)
+            raise AnchorkitError(f"{where}: {label_problem(int(labels[row]), num_classes)}")
+        skipped = np.flatnonzero(~valid & corners.any(axis=1))
+        if skipped.size and not _has_warned(key):
+            row = skipped[0]
+            where = _place(numbers[row], np.count_nonzero(numbers[:row] == numbers[row]), late)
+            warnings.warn(
+                f"{where}: {box_problem(corners[row].tolist())} Such boxes are left out of the loss. "
+                "`anchorkit audit` finds those that are in the label files.",
+                RuntimeWarning,
+                stacklevel=2,
+            )
+
+    _submit([images, labels, boxes], check, key)
+    _report_at_deletion(owner)
 
 
-def _read_arrivals() -> None:
-    while True:
-        try:
-            batch = _unread.popleft()
-        except IndexError:
-            return
-        if batch.arrival is not None and not batch.arrival.query():
-            _unread.appendleft(batch)
-            return
-        _refuse(batch, "In an earlier batch, image")
+def _submit_targets(
+    boxes: Tensor, labels: Tensor, crowds: Tensor | None, offsets: Tensor, num_classes: int, key: int
+) -> None:
+    def check(boxes: Tensor, labels: Tensor, crowds: Tensor | None, late: bool) -> None:
+        valid_labels = _valid_labels(labels.numpy(), num_classes)
+        if crowds is not None:
+            valid_labels |= crowds.numpy()  # A crowd region's label is not used.
+        for row in np.flatnonzero(~(_valid_boxes(boxes.numpy()) & valid_labels))[:1]:
+            starts = offsets.tolist()
+            image = int(np.searchsorted(starts, row, side="right")) - 1
+            problem = box_problem(boxes[row].tolist()) or label_problem(int(labels[row]), num_classes)
+            raise AnchorkitError(f"{_place(image, row - starts[image], late)}: {problem}")
+
+    _submit([boxes, labels, crowds], check, key)
 
 
-def _download(values: Tensor) -> Tensor:
+def _submit(columns: list[Tensor | None], check: Callable[..., None], key: int) -> None:
+    """Check the owner's batches that have arrived, and then check this one or start copying it."""
+    device = next(column.device for column in columns if column is not None)
+    if device.type == "meta" or is_capturing(device):
+        return
+    if key in _queues:
+        _check_queue(_queues[key], wait=False)
+    if not key or not _copies_in_background(device):
+        check(*(None if column is None else column.cpu() for column in columns), late=False)
+        return
+    copies = [None if column is None else _start_copy(column) for column in columns]
+    batch = _PendingBatch(copies, check, torch.cuda.current_stream(device).record_event())
+    _queues.setdefault(key, _Queue()).batches.append(batch)
+
+
+def _check_queue(queue: _Queue, wait: bool) -> None:
+    """Check the batches whose copies have arrived or, with `wait`, all of them."""
+    while queue.batches and (wait or queue.batches[0].copied.query()):
+        batch = queue.batches.popleft()
+        batch.copied.synchronize()
+        batch.check(*batch.copies, late=True)
+
+
+def _copies_in_background(device: torch.device) -> bool:
+    return device.type == "cuda"
+
+
+def _start_copy(values: Tensor) -> Tensor:
     pinned = torch.empty(values.shape, dtype=values.dtype, device="cpu", pin_memory=values.is_cuda)
     return pinned.copy_(values, non_blocking=values.is_cuda)
 
 
-def _refuse(batch: _Labels, opening: str) -> None:
-    for place in _strays(batch.labels, batch.crowds, batch.num_classes)[:1]:
-        _unread.clear()  # Whoever handles this error has heard of the steps since.
-        offsets = batch.offsets.tolist()
-        image = np.searchsorted(offsets, place, side="right") - 1
-        fault = label_fault(int(batch.labels[place]), batch.num_classes)
-        raise AnchorkitError(f"{opening} {image}, box {place - offsets[image]}: {fault}")
+def _has_warned(key: int) -> bool:
+    """Tell whether this model has been warned before, and note that it now has."""
+    if not key:
+        return False
+    queue = _queues.setdefault(key, _Queue())
+    before = queue.has_warned
+    queue.has_warned = True
+    return before
 
 
-def _strays(labels: Tensor, crowds: Tensor | None, num_classes: int) -> np.ndarray:
-    """Return the places of the labels that are no class. A crowd region's is not checked."""
-    wrong = (labels.numpy() < 0) | (labels.numpy() >= num_classes)
-    return np.flatnonzero(wrong if crowds is None else wrong & ~crowds.numpy())
+def _report_at_deletion(owner: object) -> None:
+    queue = _queues.get(id(owner))
+    if queue is not None and queue.finalizer is None:
+        queue.finalizer = weakref.finalize(owner, _close_queue, id(owner))
+
+
+def _close_queue(key: int) -> None:
+    """Check the last batches of a model that is gone. No caller is left to catch an error, so this warns."""
+    queue = _queues.get(key, _Queue())
+    # If CUDA itself has failed, that error has been raised already, and no copy will arrive.
+    with contextlib.suppress(RuntimeError):
+        try:
+            _check_queue(queue, wait=True)
+        except AnchorkitError as error:
+            warnings.warn(f"{error} The box was left out of the loss.", RuntimeWarning, stacklevel=1)
+    _queues.pop(key, None)
+
+
+@atexit.register
+def _close_queues() -> None:
+    for key in list(_queues):
+        _close_queue(key)
+
+
+def _valid_boxes(corners: np.ndarray) -> np.ndarray:
+    in_range = (np.abs(corners) <= MAX_COORDINATE).all(axis=1)
+    return in_range & (corners[:, 2] > corners[:, 0]) & (corners[:, 3] > corners[:, 1])
+
+
+def _valid_labels(labels: np.ndarray, num_classes: int) -> np.ndarray:
+    return (labels >= 0) & (labels < num_classes)
+
+
+def _place(image: int, box: int, late: bool) -> str:
+    return f"In an earlier batch, image {image}, box {box}" if late else f"Image {image}, box {box}"
+
+
+def _check_in_graph(
+    boxes: Tensor, labels: Tensor, crowds: Tensor | None, offsets: Tensor, num_classes: int, key: int
+) -> Tensor:
+    # A compiled graph reuses its inputs' memory, and a late error reads the offsets.
+    _submit_targets(boxes, labels, crowds, offsets.clone(), num_classes, key)
+    return offsets.clone()
+
+
+# Inside a compiled graph the check is an operator, which runs as it is at every step.
+_library = torch.library.Library("anchorkit", "FRAGMENT")
+_library.define(
+    "check_targets(Tensor boxes, Tensor labels, Tensor? crowds, Tensor offsets, SymInt classes, SymInt key) "
+    "-> Tensor",
+    tags=(torch.Tag.pt2_compliant_tag,),
+)
+_library.impl("check_targets", _check_in_graph, "CompositeExplicitAutograd")
+torch.library.register_fake(
+    "anchorkit::check_targets", lambda _, __, ___, offsets, *____: torch.empty_like(offsets), lib=_library
+)

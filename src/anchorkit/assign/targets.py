@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from anchorkit.assign.screening import check_labels, refuse_on_host
+from anchorkit.assign.screening import check_targets
 from anchorkit.errors import AnchorkitError
 from anchorkit.geometry.boxes import extend
 from anchorkit.geometry.constants import constant, is_traced
@@ -53,14 +53,17 @@ def pack_targets(
     class_agnostic: bool = False,
     border: Border | None = None,
     plus_one: bool = False,
+    owner: object = None,
 ) -> Targets:
-    """Pack a batch onto `device`.
+    """Pack a batch's targets onto `device`, and raise an error for an invalid box or label.
 
     Args:
         targets: for each image, "boxes" (G, 4) xyxy pixels and "labels" (G,) integers; optionally "iscrowd"
             (G,) and "image_size", the unpadded (height, width).
         default_size: the size of an image that gives none.
         class_agnostic: labels are optional, and all become 0.
+        owner: the model that is being trained. If the targets are on a GPU, the error comes at one of this
+            model's later steps, so that the CPU never waits. With None, the CPU waits and it comes now.
     """
     if isinstance(targets, Mapping) or not len(targets) or not all(isinstance(t, Mapping) for t in targets):
         raise AnchorkitError('Targets are a list with one {"boxes": ..., "labels": ...} dict for each image.')
@@ -74,12 +77,14 @@ def pack_targets(
     has_sizes = any(size is not None for size in given)
     sizes = _stacked([default_size if size is None else size for size in given]) if has_sizes else None
 
-    on_host = all(column is None or column.device.type == "cpu" for column in (packed, labels, crowds))
-    screened_on_host = device.type == "cpu" and backend_for(device) != "triton"
-    if on_host and not screened_on_host and not is_traced(packed):
-        refuse_on_host(packed, labels, crowds, offsets, num_classes)
+    from_cpu = all(column is None or column.device.type == "cpu" for column in (packed, labels, crowds))
+    screening_raises = device.type == "cpu" and backend_for(device) != "triton"
+    if from_cpu and not screening_raises:
+        offsets = check_targets(packed, labels, crowds, offsets, num_classes, None)
     offsets, labels, packed, sizes, crowds = _move_together([offsets, labels, packed, sizes, crowds], device)
-    result = screened(
+    if not from_cpu:
+        offsets = check_targets(packed, labels, crowds, offsets, num_classes, owner)
+    return screened(
         packed,
         labels,
         crowds,
@@ -90,9 +95,6 @@ def pack_targets(
         border=border,
         plus_one=plus_one,
     )
-    if not on_host:
-        check_labels(labels, crowds, offsets, num_classes)
-    return result
 
 
 def screened(

@@ -1,32 +1,39 @@
-"""Targets as the YOLO trainers give them: one row for each box, with its image's number."""
+"""Packs targets in the form that YOLO trainers use: one row for each box, with the index of its image."""
 
 import torch
 from torch import Tensor
 
-from anchorkit.assign.screening import check_labels
+from anchorkit.assign.screening import check_rows
 from anchorkit.assign.targets import off_image_unless_valid, screened
-from anchorkit.errors import AnchorkitError
 from anchorkit.geometry.constants import constant
 from anchorkit.geometry.grid import Size
 from anchorkit.kernels.types import Targets
 
 
 def pack_rows(
-    images: Tensor, labels: Tensor, boxes: Tensor, batch_size: int, size: Size, num_classes: int
+    images: Tensor,
+    labels: Tensor,
+    boxes: Tensor,
+    batch_size: int,
+    size: Size,
+    num_classes: int,
+    *,
+    owner: object = None,
 ) -> Targets:
-    """Pack (N,) images, (N,) labels and (N, 4) xyxy pixels, without waiting for the device.
+    """Pack (N,) image indices, (N,) labels and (N, 4) xyxy boxes in pixels.
 
-    Cropping and padding leave boxes with no area. They match nothing and are no error, like a box off the
-    image.
+    A box that has no area or is not finite takes no anchors, as in those trainers, and gives a warning.
+
+    Args:
+        size: the input's (height, width).
+        owner: the model that is being trained, as in `pack_targets`.
     """
-    images, order = images.long().sort(stable=True)
+    images, labels, boxes = images.long(), labels.long(), boxes.detach().float()
+    check_rows(images, labels, boxes, batch_size, num_classes, owner)
+    images, order = images.sort(stable=True)
     in_batch = (images >= 0) & (images < batch_size)
-    if images.device.type == "cpu" and not in_batch.all():
-        raise AnchorkitError(f"A target is for image {int(images[~in_batch][0])} of a batch of {batch_size}.")
-    boxes = off_image_unless_valid(boxes.detach().float()[order], in_batch)
-    labels = labels.long()[order] * (boxes[:, 2] > 0)
+    boxes = off_image_unless_valid(boxes[order], in_batch)
+    labels = labels[order] * (boxes[:, 2] > 0)
     numbers = torch.arange(batch_size + 1, device=boxes.device)
     offsets = torch.searchsorted(images.clamp(0, batch_size - 1), numbers)
-    if labels.device.type != "cpu":
-        check_labels(labels, None, offsets, num_classes)
     return screened(boxes, labels, None, offsets, constant((size,) * batch_size, boxes), num_classes)

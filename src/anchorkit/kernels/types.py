@@ -49,18 +49,24 @@ class Targets(NamedTuple):
 def refuse_invalid(boxes: Tensor, labels: Tensor, images: Tensor, roles: Tensor, num_classes: int) -> None:
     """Raise an error that names the first invalid box, if there is one. Waits for the device."""
     for position in (roles == INVALID).nonzero().flatten()[:1].tolist():
-        image, corners = int(images[position]), boxes[position].tolist()
-        where = f"Image {image}, box {position - int((images < image).sum())}"
-        if not all(abs(value) <= MAX_COORDINATE for value in corners):
-            raise AnchorkitError(f"{where}: {corners} is not a finite box in pixels. Remove or mend it.")
-        if corners[2] <= corners[0] or corners[3] <= corners[1]:
-            raise AnchorkitError(f"{where}: {corners} has no area. Boxes are xyxy, with x2 > x1 and y2 > y1.")
-        raise AnchorkitError(f"{where}: {label_fault(int(labels[position]), num_classes)}")
+        image = int(images[position])
+        box = position - int((images < image).sum())
+        problem = box_problem(boxes[position].tolist()) or label_problem(int(labels[position]), num_classes)
+        raise AnchorkitError(f"Image {image}, box {box}: {problem}")
 
 
-def label_fault(label: int, num_classes: int) -> str:
-    """Say what is wrong with a label that is no class."""
+def box_problem(corners: list[float]) -> str | None:
+    """Return a message on what is wrong with an xyxy box, or None if it is valid."""
+    if not all(abs(value) <= MAX_COORDINATE for value in corners):
+        return f"{corners} is not a finite box in pixels. Remove or correct it."
+    if corners[2] <= corners[0] or corners[3] <= corners[1]:
+        return f"{corners} has no area. Boxes are xyxy, with x2 > x1 and y2 > y1."
+    return None
+
+
+def label_problem(label: int, num_classes: int) -> str:
+    """Return the message for a label that is out of range."""
     return (
-        f"label {label} is outside 0 to {num_classes - 1}. Labels count the foreground classes from 0; mend "
+        f"label {label} is outside 0 to {num_classes - 1}. Labels count the foreground classes from 0; fix "
         "the label or raise num_classes."
     )
