@@ -1,5 +1,7 @@
 """The operators as PyTorch sees them: profiles, opcheck and torch.compile."""
 
+import dataclasses
+
 import pytest
 import torch
 from support.scenes import ONE_GRAPH, as_maps, awkward_targets, head_outputs, small_preset
@@ -99,6 +101,52 @@ def test_the_loss_of_points_compiles_as_one_graph(name):
         losses = function(outputs)
         results.append((losses, torch.autograd.grad(sum(losses.values()), list(outputs.values()))))
     torch.testing.assert_close(*results)
+
+
+@pytest.mark.parametrize("name", ["retinanet", "ssd300", "yolov3", "yolov5", "fcos", "yolox", "yolov8"])
+def test_a_second_derivative_matches_the_change_in_the_kernels_gradient(name):
+    recipe, size = small_preset(name)
+    recipe.eval()
+    anchors, targets = recipe.anchors(size), awkward_targets((5, 0), size, 0)
+    outputs = head_outputs(recipe, anchors, 2)
+    step = recipe.step(ak.Predictions(**outputs), anchors, targets)  # The assignment is held fixed.
+
+    def gradients(outputs, create_graph=False):
+        terms = recipe.criterion.compute(dataclasses.replace(step, predictions=ak.Predictions(**outputs)))
+        return torch.autograd.grad(sum(terms.values()), list(outputs.values()), create_graph=create_graph)
+
+    def second_derivatives():
+        first = gradients(outputs, create_graph=True)
+        torch.testing.assert_close(first, gradients(outputs), rtol=1e-4, atol=1e-5)
+        return torch.autograd.grad(sum(part.sum() for part in first), list(outputs.values()))
+
+    found = second_derivatives()
+    with ak.backend("reference"):
+        torch.testing.assert_close(found, second_derivatives())
+    if name != "ssd300":  # A shift of all the logits does not change a softmax.
+        above, below = (gradients(outputs | {"logits": outputs["logits"] + by})[0] for by in (0.01, -0.01))
+        torch.testing.assert_close(found[0], (above - below) / 0.02, rtol=0.01, atol=1e-4)
+
+
+def test_a_second_derivative_follows_the_upstream_gradient():
+    """With L = scale · loss, the gradient's derivative by the scale is the loss's gradient."""
+    maps, *rest = CASES["focal_box_loss"](Scene(SMALL))
+    maps[0].requires_grad_()
+    scale = torch.tensor(3.0, requires_grad=True)
+    loss = scale * sum(operators.focal_box_loss(maps, *rest))
+    [gradient] = torch.autograd.grad(loss, maps[0], create_graph=True)
+    torch.testing.assert_close(torch.autograd.grad(gradient.sum(), scale)[0], gradient.sum() / 3)
+
+
+def test_a_forward_mode_derivative_is_not_dropped():
+    (first, *others), *rest = CASES["focal_loss"](Scene(SMALL))
+
+    def loss(logits):
+        return operators.focal_loss([logits, *others], *rest).sum()
+
+    tangent = torch.func.jvp(loss, (first,), (torch.ones_like(first),))[1]
+    [gradient] = torch.autograd.grad(loss(first.requires_grad_()), first)
+    torch.testing.assert_close(tangent, gradient.sum(), rtol=1e-4, atol=0)
 
 
 def test_the_operators_show_in_a_profile_unless_the_reference_runs():

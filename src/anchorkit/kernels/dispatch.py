@@ -12,11 +12,12 @@ from typing import Any, Literal, TypeVar, cast
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 from torch.torch_version import TorchVersion
 
 from anchorkit.errors import AnchorkitError, suggest
 from anchorkit.kernels.guard import Guard, load_kernel
-from anchorkit.kernels.verify import Twin, device_of, without_autocast
+from anchorkit.kernels.verify import Twin, device_of, tensors_in, without_autocast
 
 Backend = Literal["auto", "reference", "numba", "triton"]
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -153,6 +154,7 @@ def operator(reference: Function, fake: Callable[..., Any], *, gradients: int = 
     parameters = typing.get_type_hints(reference)
     returns = parameters.pop("return")
     registered = _register(Twin(reference), parameters, returns, fake)
+    records = _records(parameters)
     if gradients:
         upstream = {f"gradient_{index}": Tensor for index in range(gradients)}
         backward = _register(
@@ -161,8 +163,8 @@ def operator(reference: Function, fake: Callable[..., Any], *, gradients: int = 
             list[Tensor],
             lambda *arguments: [torch.empty_like(view) for view in arguments[gradients]],
         )
-        _register_autograd(registered, backward)
-    is_record = tuple(hasattr(hint, "_fields") for hint in parameters.values())
+        _register_autograd(registered, backward, lambda *flat: reference(*_regroup(records, flat)))
+    is_record = tuple(record is not None for record in records)
 
     def dispatch(*arguments: Any) -> Any:
         device = device_of(arguments)
@@ -170,7 +172,8 @@ def operator(reference: Function, fake: Callable[..., Any], *, gradients: int = 
         if chosen == "auto" and device.type not in _BY_DEVICE:
             _say_no_kernels(device)
             chosen = "reference"
-        if chosen == "reference":
+        # PyTorch would silently drop a forward-mode tangent at a custom operator.
+        if chosen == "reference" or (gradients and _has_tangent(arguments[0])):
             with without_autocast(device):
                 return reference(*arguments)
         flat: list[Any] = []
@@ -180,6 +183,10 @@ def operator(reference: Function, fake: Callable[..., Any], *, gradients: int = 
 
     dispatch.__name__, dispatch.__doc__ = reference.__name__, reference.__doc__
     return cast(Function, dispatch)
+
+
+def _has_tangent(maps: list[Tensor]) -> bool:
+    return any(forward_ad.unpack_dual(view).tangent is not None for view in maps)
 
 
 def _say_no_kernels(device: torch.device) -> None:
@@ -223,25 +230,38 @@ def _register(twin: Twin, parameters: dict[str, Any], returns: Any, fake: Callab
         f"{name}({', '.join(fields)}) -> ({', '.join(_SCHEMA_TYPES[output] for output in outputs)})",
         tags=(torch.Tag.pt2_compliant_tag, _KEEP_STRIDES),
     )
-    records = [hint if hasattr(hint, "_fields") else None for hint in parameters.values()]
-
-    def regroup(flat: Sequence[Any]) -> list[Any]:
-        arguments, start = [], 0
-        for record in records:
-            stop = start + (len(record._fields) if record else 1)
-            arguments.append(record(*flat[start:stop]) if record else flat[start])
-            start = stop
-        return arguments
+    records = _records(parameters)
 
     def run(chosen: str, *flat: Any) -> Any:
-        return _executor()(chosen, twin, regroup(flat))
+        return _executor()(chosen, twin, _regroup(records, flat))
+
+    def run_fake(_: str, *flat: Any) -> Any:
+        return fake(*_regroup(records, flat))
 
     _library.impl(name, run, "CompositeExplicitAutograd")
-    torch.library.register_fake(f"anchorkit::{name}", lambda _, *flat: fake(*regroup(flat)), lib=_library)
+    torch.library.register_fake(f"anchorkit::{name}", run_fake, lib=_library)
     return getattr(torch.ops.anchorkit, name).default
 
 
-def _register_autograd(forward: Any, backward: Any) -> None:
+def _records(parameters: dict[str, Any]) -> list[Any]:
+    """Return each parameter's NamedTuple class, or None for a parameter of another type."""
+    return [hint if hasattr(hint, "_fields") else None for hint in parameters.values()]
+
+
+def _regroup(records: list[Any], flat: Sequence[Any]) -> list[Any]:
+    """Gather an operator's flat arguments into the NamedTuples that its functions take."""
+    arguments = []
+    start = 0
+    for record in records:
+        stop = start + (len(record._fields) if record else 1)
+        arguments.append(record(*flat[start:stop]) if record else flat[start])
+        start = stop
+    return arguments
+
+
+def _register_autograd(forward: Any, backward: Any, reference: Callable[..., Any]) -> None:
+    """Differentiate `forward` by its `backward` kernel, or under `create_graph` by its flat `reference`."""
+
     def save(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
         ctx.backend, maps, *rest = inputs
         ctx.map_count = len(maps)
@@ -254,6 +274,21 @@ def _register_autograd(forward: Any, backward: Any) -> None:
         rest = [
             other if tensor is None else tensor for tensor, other in zip(tensors, ctx.others, strict=True)
         ]
-        return None, backward(ctx.backend, *upstream, maps, *rest), *[None] * len(rest)
+        if torch.is_grad_enabled():
+            gradients = _differentiable_gradients(reference, upstream, maps, rest)
+        else:
+            gradients = backward(ctx.backend, *upstream, maps, *rest)
+        return None, gradients, *[None] * len(rest)
 
     torch.library.register_autograd(forward, differentiate, setup_context=save, lib=_library)
+
+
+def _differentiable_gradients(
+    reference: Callable[..., Any], upstream: Sequence[Tensor], maps: list[Tensor], rest: list[Any]
+) -> list[Tensor]:
+    """Return the maps' gradients with a graph of their own. A kernel's gradients would have none."""
+    # New views keep the maps' gradients apart, even if one map is computed from another.
+    inputs = [view.view_as(view) if view.requires_grad else view.detach().requires_grad_() for view in maps]
+    with without_autocast(maps[0].device):
+        outputs = tensors_in(reference(inputs, *rest))
+        return list(torch.autograd.grad(outputs, inputs, upstream, create_graph=True, materialize_grads=True))
