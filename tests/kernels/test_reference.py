@@ -68,6 +68,22 @@ def test_no_reference_needs_float64_of_its_device(monkeypatch):
     assert set(on_the_host) <= {"match_simota"}
 
 
+@pytest.mark.parametrize(("name", "trials"), [("yolov8", 200), ("yolox", 30)])
+def test_of_duplicate_boxes_the_first_takes_every_anchor(name, trials):
+    """The counts leave some of the boxes past PyTorch's last whole SIMD vector, where rounding differs."""
+    recipe = ak.preset(name, num_classes=3)
+    anchors = recipe.anchors((32, 48))
+    for seed in range(trials):
+        near, sides = torch.rand(2, 2, generator=seeded(seed)) * torch.tensor([[10], [40]])
+        boxes = torch.cat([near, near + 10 + sides]).repeat(33 + seed % 30, 1)
+        targets = [{"boxes": boxes, "labels": torch.zeros(len(boxes), dtype=torch.int64)}]
+        with ak.backend("reference"):
+            assignment = recipe.assign(
+                anchors, targets, ak.Predictions(**head_outputs(recipe, anchors, 1, seed))
+            )
+        assert assignment.matched.max() <= 0, seed
+
+
 def greedy_nms(boxes, groups, threshold, exponent, limit):
     iou = ak.box_iou(boxes, boxes)
     score = iou - (iou - ak.box_iou(boxes, boxes, "diou")) ** exponent if exponent else iou

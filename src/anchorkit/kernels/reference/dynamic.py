@@ -59,11 +59,15 @@ def match_aligned(
     quality = scores.new_zeros(scores.shape[:2])
     for image, span in each_image(targets):
         held = in_windows(grid, windows[span])
-        iou = overlap(
-            targets.boxes[span, None], predicted[image], "ciou" if complete else "iou", LOSS_EPSILON
-        )
-        iou = iou.nan_to_num(0, 0, 0).clamp(min=0) * held
-        alignment = scores[image, :, targets.labels[span]].T ** score_power * iou**iou_power * held
+        boxes, labels = targets.boxes[span], targets.labels[span]
+        iou = overlap(boxes[:, None], predicted[image], "ciou" if complete else "iou", LOSS_EPSILON)
+        # PyTorch's arctangent and power round differently at the end of a tensor than in its middle. So a
+        # duplicate box takes the values of its first copy, and the two tie exactly.
+        same_box = (boxes[:, None] == boxes).all(dim=2)
+        iou = iou.nan_to_num(0, 0, 0).clamp(min=0)[_first(same_box)]
+        alignment = scores[image, :, labels].T ** score_power * iou**iou_power
+        alignment = alignment[_first(same_box & (labels[:, None] == labels))] * held
+        iou = iou * held
 
         picked = _highest(alignment, count) & (alignment > 0)
         kept = _resolved(picked, iou)
@@ -121,6 +125,11 @@ def match_simota(
         kept = _resolved(_highest(merit, wanted.to(iou.device)) & offered, merit)
         matched[image], quality[image] = _owners(kept), (iou * kept).amax(dim=0)
     return matched, quality
+
+
+def _first(mask: Tensor) -> Tensor:
+    """Return the index of each row's first true value."""
+    return mask.int().argmax(dim=1)
 
 
 def _highest(values: Tensor, count: int | Tensor) -> Tensor:
