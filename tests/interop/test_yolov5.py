@@ -144,13 +144,36 @@ def test_centres_on_the_edges_of_cells_and_of_the_image(peer):
     targets[:, 2:4] = (targets[:, 2:4] * half_cells).round() / half_cells
     targets[:, 4:] = torch.minimum(targets[:, 4:], 2 * targets[:, 2:4]).clamp(min=0.02)
     model = stand_in_model(3)
-    assert_same_loss(ComputeLoss(model), peer.ComputeLoss(model), maps, torch.cat([targets, DEGENERATE]))
+    with pytest.warns(RuntimeWarning, match="has no area"):
+        assert_same_loss(ComputeLoss(model), peer.ComputeLoss(model), maps, torch.cat([targets, DEGENERATE]))
 
 
-def test_degenerate_labels_match_nothing():
+@pytest.mark.parametrize("name", ["BCEcls", "BCEobj", "cp", "build_targets"])
+def test_a_replaced_member_of_yolov5s_class_is_refused(name):
+    changed = ComputeLoss(stand_in_model(3))
+    setattr(changed, name, print)
+    subclass = type("Own", (ComputeLoss,), {name: print})
+    for loss in changed, subclass(stand_in_model(3)):
+        with pytest.raises(ak.AnchorkitError, match=f"{name} has been set"):
+            loss(*random_step())
+
+
+def test_anchors_that_change_after_the_loss_was_made_are_followed(peer):
+    model = stand_in_model(3)
+    losses = ComputeLoss(model), peer.ComputeLoss(model)
+    model.model[-1].anchors[:] *= 1.7  # as AutoAnchor writes them
+    assert_same_loss(*losses, *random_step())
+    for loss in losses:
+        loss.anchors = loss.anchors / 3
+    assert_same_loss(*losses, *random_step())
+
+
+def test_degenerate_labels_match_nothing_and_give_one_warning(recwarn):
     loss, (maps, targets) = ComputeLoss(stand_in_model(3)), random_step()
     torch.testing.assert_close(loss(maps, torch.cat([DEGENERATE, targets])), loss(maps, targets))
     torch.testing.assert_close(loss(maps, DEGENERATE), loss(maps, targets[:0]))
+    [warning] = recwarn
+    assert warning.message.args[0].startswith("Image 0, box 0: ")
 
 
 def test_the_best_iou_and_the_iou_share_set_the_objectness_target():

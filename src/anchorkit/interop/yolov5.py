@@ -1,4 +1,4 @@
-"""YOLOv5 7.0's `ComputeLoss` and `non_max_suppression`, with the same calls and results, on our kernels."""
+"""YOLOv5 7.0's `ComputeLoss` and `non_max_suppression`, with the same calls and results, but faster."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -7,12 +7,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from anchorkit.assign.screening import finish_target_checks
 from anchorkit.detect.ranking import capped, ranked
 from anchorkit.detect.selectors import ObjectnessGate
 from anchorkit.detect.suppression import NMS
 from anchorkit.errors import AnchorkitError
 from anchorkit.geometry.boxes import corners
-from anchorkit.geometry.constants import constant, upload
+from anchorkit.geometry.constants import constant, is_traced, upload
 from anchorkit.geometry.generators import ShapeAnchors
 from anchorkit.geometry.grid import Size
 from anchorkit.interop.rows import pack_rows
@@ -26,14 +27,25 @@ __all__ = ["ComputeLoss", "non_max_suppression"]
 _BALANCE_MOMENTUM = 0.9999
 _MAX_CANDIDATES = 30_000
 _OBJECTNESS, _FIRST_CLASS = 4, 5  # an anchor's outputs are x, y, width, height, objectness, classes
+# Members of YOLOv5's class that people replace, and what does the same job here.
+_UNSUPPORTED = {
+    "BCEcls": 'Set hyp["cls_pw"] and hyp["fl_gamma"]',
+    "BCEobj": 'Set hyp["obj_pw"] and hyp["fl_gamma"]',
+    "cp": 'Set hyp["label_smoothing"]',
+    "cn": 'Set hyp["label_smoothing"]',
+    "build_targets": 'Set hyp["anchor_t"]',
+    "ssi": "Set balance",
+}
 
 
 class ComputeLoss:
     """YOLOv5's loss, for a model with `hyp` whose last layer is its `Detect`.
 
-    The attributes, and the entries of `hyp`, may be changed between calls. The anchors are read once.
+    The attributes, and the entries of `hyp`, may be changed between calls. YOLOv5's `BCEcls`, `BCEobj`, `cp`,
+    `cn`, `ssi` and `build_targets` do not exist here, and a call raises an error if one has been set.
 
     Attributes:
+        anchors: the `Detect` layer's (levels, anchors per cell, 2) widths and heights, in strides.
         balance: the weight of each level's objectness, finest first.
         autobalance: move those weights towards the inverse of each level's loss, with stride 16 held at 1.
         gr: how much of a positive's objectness target is its IoU. The rest is 1.
@@ -56,8 +68,9 @@ class ComputeLoss:
         strides = tuple(round(float(stride)) for stride in detect.stride)
         if autobalance and 16 not in strides:
             raise AnchorkitError(f"autobalance needs a level of stride 16, but the strides are {strides}.")
-        shapes = detect.anchors.float().cpu() * torch.tensor(strides)[:, None, None]
-        self._generator = ShapeAnchors(shapes.tolist(), strides)
+        self.anchors = detect.anchors
+        self._strides = strides
+        self._read_anchors()
 
     def __call__(self, p: Sequence[Tensor], targets: Tensor) -> tuple[Tensor, Tensor]:
         """Return the (1,) loss times the batch size, and the detached (3,) box, objectness and class terms.
@@ -66,7 +79,11 @@ class ComputeLoss:
             p: each level's raw (B, anchors per cell, H, W, 5 + C) outputs.
             targets: (N, 6): image, class, and centre x, y, width, height as fractions of the input.
         """
-        predictions, criterion = Predictions.from_maps(list(p)), self._criterion()
+        self._refuse_unsupported()
+        if not is_traced(p[0]) and self._anchors_changed():
+            self._read_anchors()
+        predictions = Predictions.from_maps(list(p))
+        criterion = self._criterion()
         recipe = cached_preset(
             "yolov5",
             num_classes=self.nc,
@@ -75,7 +92,7 @@ class ComputeLoss:
             criterion=criterion,
         )
         anchors = recipe.anchors(grid_sizes=predictions.grid_sizes, device=predictions.device)
-        packed = _pack(targets.to(anchors.device), predictions.batch_size, anchors.image_size, self.nc)
+        packed = _pack(targets.to(anchors.device), predictions.batch_size, anchors.image_size, self)
         classes, boxes, by_level = criterion.terms(recipe.step(predictions, anchors, packed))
 
         balance = (upload if self.autobalance else constant)(tuple(self.balance[: self.nl]), by_level)
@@ -85,6 +102,31 @@ class ComputeLoss:
         if self.autobalance:
             self._rebalance((by_level / predictions.batch_size).tolist())
         return terms.sum(dim=0, keepdim=True), terms.detach() / predictions.batch_size
+
+    def finish(self) -> None:
+        """Wait for the GPU, and raise an error if the last batches had an invalid label."""
+        finish_target_checks(self)
+
+    def _refuse_unsupported(self) -> None:
+        for name, remedy in _UNSUPPORTED.items():
+            if hasattr(self, name):
+                raise AnchorkitError(
+                    f"{type(self).__name__}.{name} has been set, and anchorkit would compute the loss "
+                    f"without it. {remedy} instead, or use YOLOv5's own ComputeLoss."
+                )
+
+    def _read_anchors(self) -> None:
+        self._read_tensor = self.anchors
+        self._read_version = _version(self.anchors)
+        self._read_values = self.anchors.detach().cpu().clone()
+        shapes = self._read_values.float() * torch.tensor(self._strides)[:, None, None]
+        self._generator = ShapeAnchors(shapes.tolist(), self._strides)
+
+    def _anchors_changed(self) -> bool:
+        """Tell whether the anchors were replaced or written to, as AutoAnchor does. It never waits."""
+        if self.anchors.device.type == "cpu":
+            return not torch.equal(self.anchors, self._read_values)
+        return self.anchors is not self._read_tensor or _version(self.anchors) != self._read_version
 
     def _criterion(self) -> YoloV5Loss:
         return YoloV5Loss(
@@ -104,15 +146,21 @@ class ComputeLoss:
         self.balance = [weight / moved[self._generator.strides.index(16)] for weight in moved]
 
 
-def _pack(targets: Tensor, batch_size: int, size: Size, num_classes: int) -> Targets:
+def _version(tensor: Tensor) -> int:
+    """Return PyTorch's count of the in-place writes to a tensor. It keeps none for inference tensors."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def _pack(targets: Tensor, batch_size: int, size: Size, loss: ComputeLoss) -> Targets:
     """Turn YOLOv5's (N, 6) rows into packed targets, without waiting for the device."""
     if targets.ndim != 2 or targets.shape[1] != 6:
         raise AnchorkitError(f"targets must be (N, 6): image, class, x, y, w, h; not {tuple(targets.shape)}.")
     centres, sides = (targets[:, 2:].detach().float() * constant(size[::-1] * 2, targets)).split(2, dim=1)
     # Mirroring one corner is exact, so a centre on a cell's edge stays there and picks the same neighbours.
     far = centres + sides / 2
-    boxes, labels = torch.cat([2 * centres - far, far], dim=1), targets[:, 1] * (num_classes > 1)
-    return pack_rows(targets[:, 0], labels, boxes, batch_size, size, num_classes)
+    boxes = torch.cat([2 * centres - far, far], dim=1)
+    labels = targets[:, 1] if loss.nc > 1 else torch.zeros_like(targets[:, 1])  # One class has no class loss.
+    return pack_rows(targets[:, 0], labels, boxes, batch_size, size, loss.nc, owner=loss)
 
 
 @torch.no_grad()
@@ -144,8 +192,10 @@ def non_max_suppression(
     outputs = prediction if isinstance(prediction, Tensor) else prediction[0]
     if outputs.ndim != 3 or outputs.shape[2] <= _FIRST_CLASS + nm:
         raise AnchorkitError(f"prediction must be (B, A, 5 + classes + {nm}), not {tuple(outputs.shape)}.")
-    gate, suppression = ObjectnessGate(conf_thres, multi_label), NMS(iou_thres)
-    num_classes, device = outputs.shape[2] - _FIRST_CLASS - nm, outputs.device
+    gate = ObjectnessGate(conf_thres, multi_label)
+    suppression = NMS(iou_thres)
+    num_classes = outputs.shape[2] - _FIRST_CLASS - nm
+    device = outputs.device
     if device.type == "mps":  # it has no NMS kernel
         outputs = outputs.cpu()
 
@@ -162,7 +212,7 @@ def non_max_suppression(
     if not len(sources):
         return list(torch.zeros(len(outputs), 0, 6 + nm, device=device))
 
-    # With few candidates the count of operations is the cost, and `Postprocess` takes twice as many.
+    # With few candidates, time goes by the number of operations, and `Postprocess` would take twice as many.
     images, scores = images.index_select(0, sources), scores.float()
     order, offsets = _best_first(images, scores, len(outputs))
     sources, found = sources.index_select(0, order), found.index_select(0, order)

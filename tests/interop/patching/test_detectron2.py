@@ -16,7 +16,8 @@ pytestmark = pytest.mark.filterwarnings("ignore:A detectron2 model does not know
 from detectron2 import model_zoo, modeling  # noqa: E402
 from detectron2.modeling.anchor_generator import RotatedAnchorGenerator  # noqa: E402
 from detectron2.modeling.matcher import Matcher  # noqa: E402
-from detectron2.modeling.proposal_generator import RPN  # noqa: E402
+from detectron2.modeling.meta_arch import retinanet  # noqa: E402
+from detectron2.modeling.proposal_generator import RPN, rpn  # noqa: E402
 from detectron2.structures import Boxes, ImageList, Instances  # noqa: E402
 from detectron2.utils.events import EventStorage  # noqa: E402
 
@@ -222,6 +223,36 @@ def test_what_we_cannot_reproduce_is_refused(name, value, reason):
     with pytest.raises(ak.AnchorkitError, match=reason):
         ak.patch(model)
     assert type(model.proposal_generator) is before
+
+
+@pytest.mark.parametrize(
+    ("family", "owner", "name"),
+    [
+        ("retinanet", retinanet, "sigmoid_focal_loss_jit"),
+        ("retinanet", retinanet, "pairwise_iou"),
+        ("retinanet", retinanet, "batched_nms"),
+        ("retinanet", retinanet.RetinaNet, "forward_training"),
+        ("retinanet", modeling.box_regression, "smooth_l1_loss"),
+        ("rpn", rpn, "subsample_labels"),
+        ("rpn", modeling.proposal_generator.proposal_utils, "batched_nms"),
+        ("rpn", RPN, "forward"),
+    ],
+)
+def test_a_monkeypatch_is_refused_before_and_after_patching(monkeypatch, family, owner, name):
+    stock, patched = twins(family)
+    monkeypatch.setattr(owner, name, lambda *_, **__: None)
+    for call in lambda: ak.patch(stock), lambda: patched(batch()):
+        with pytest.raises(ak.AnchorkitError, match=f"{name} (has been replaced|is not detectron2's own)"):
+            call()
+
+
+@pytest.mark.parametrize("family", ["retinanet", "rpn"])
+def test_a_hook_on_the_anchor_generator_still_runs(family):
+    models = twins(family)
+    for model in models:
+        generator = getattr(model, "proposal_generator", model).anchor_generator
+        generator.register_forward_hook(lambda _, __, levels: [Boxes(level.tensor + 3) for level in levels])
+    assert_same(*models)
 
 
 @pytest.mark.parametrize("family", ["retinanet", "faster-rcnn"])

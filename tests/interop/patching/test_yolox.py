@@ -6,7 +6,7 @@ import pytest
 import torch
 from support.point_scenes import CLASSES, scene
 from support.shapes import write_shapes
-from yolox.models import IouLoss, YoloPafpn, YoloxHead, YoloxModule
+from yolox.models import IouLoss, YoloPafpn, YoloxHead, YoloxModule, yolo_head
 
 import anchorkit as ak
 
@@ -55,11 +55,62 @@ def test_a_step_is_the_same(model, case, use_l1):
     assert (count.boxes, count.positives) == (boxes, round(expected["num_fg"] * boxes))
 
 
-def test_another_iou_loss_is_refused(model):
-    model.head.iou_loss = IouLoss(loss_type="giou")
-    with pytest.raises(ak.AnchorkitError, match="On a small scene its IoU loss is"):
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda head: setattr(head.iou_loss, "loss_type", "giou"),
+        lambda head: head.bcewithlog_loss.register_forward_hook(lambda _, __, loss: 3 * loss),
+    ],
+    ids=["giou", "hook"],
+)
+def test_a_change_after_patching_is_followed(model, change):
+    patched = copy.deepcopy(model)
+    ak.patch(patched)
+    batch = torch.rand(2, 3, *SIZE), labels_of("typical")
+    before = model(*batch)["total_loss"]
+    change(model.head)
+    change(patched.head)
+    expected = model(*batch)["total_loss"]
+    assert not torch.isclose(expected, before, rtol=1e-3)
+    torch.testing.assert_close(patched(*batch)["total_loss"], expected, rtol=1e-4, atol=0)
+
+
+class OwnIouLoss(IouLoss):
+    def forward(self, predicted, wanted):
+        return super().forward(predicted, wanted).sqrt()
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "value", "reason"),
+    [
+        ("head", "iou_loss", OwnIouLoss(), "OwnIouLoss.forward is not yolox's own"),
+        ("head", "l1_loss", torch.nn.SmoothL1Loss(), "SmoothL1Loss in the place of torch's L1Loss"),
+        ("head.bcewithlog_loss", "pos_weight", torch.tensor(20.0), "has a weight or a pos_weight"),
+        ("head.iou_loss", "reduction", "mean", "reduction 'mean'"),
+        ("head", "simota_matching", print, "YoloxHead.simota_matching is not"),
+        (YoloxHead, "get_losses", lambda *_, **__: None, "YoloxHead.get_losses is not"),
+        (yolo_head, "bboxes_iou", lambda *_: None, "bboxes_iou has been replaced"),
+    ],
+)
+def test_a_change_that_would_be_dropped_is_refused_before_and_after_patching(
+    model, monkeypatch, owner, name, value, reason
+):
+    ak.patch(model)
+    monkeypatch.setattr(model.get_submodule(owner) if isinstance(owner, str) else owner, name, value)
+    with pytest.raises(ak.AnchorkitError, match=reason):
+        model(torch.rand(2, 3, *SIZE), labels_of("nothing"))
+    ak.unpatch(model)
+    with pytest.raises(ak.AnchorkitError, match=reason):
         ak.patch(model)
     assert type(model.head) is YoloxHead
+
+
+def test_a_head_whose_source_was_edited_is_refused(model, monkeypatch):
+    code = YoloxHead.get_losses.__code__  # Its 5.0 is the weight of the IoU loss.
+    edited = code.replace(co_consts=tuple(2.0 if repr(value) == "5.0" else value for value in code.co_consts))
+    monkeypatch.setattr(YoloxHead.get_losses, "__code__", edited)
+    with pytest.raises(ak.AnchorkitError, match="On a small scene its IoU loss is"):
+        ak.patch(model)
 
 
 def test_its_recipe_and_its_audit(model, tmp_path):

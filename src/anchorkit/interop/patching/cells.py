@@ -1,4 +1,4 @@
-"""Anchors from a live generator's cell anchors, which decide its output whatever its sizes say."""
+"""Builds anchors from a framework generator's `cell_anchors`, which it uses even if its sizes change."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -19,7 +19,7 @@ Cells = tuple[tuple[tuple[float, ...], ...], ...]
 
 @dataclass(frozen=True)
 class CellAnchors:
-    """Any boxes, repeated in every cell.
+    """An anchor generator that repeats the given boxes in every cell.
 
     Attributes:
         cells: for each level, its anchors' xyxy pixels about the origin.
@@ -67,8 +67,9 @@ class CellAnchors:
         return ShapeAnchors(tuple(level.tolist() for level in sides), self.strides, self.offset)
 
     def as_sizes_and_ratios(self) -> SizeRatioAnchors | None:
-        """Work out the sizes and ratios behind unrounded, size-first anchors: detectron2 keeps neither."""
-        sizes, ratios = [], []
+        """Recover the sizes and ratios of unrounded, size-first anchors, since detectron2 keeps neither."""
+        sizes = []
+        ratios = []
         for boxes in self.cells:
             sides = np.array([(right - left, bottom - top) for left, top, right, bottom in boxes])
             fractions = (Fraction(height / width).limit_denominator(1000) for width, height in sides)

@@ -1,4 +1,4 @@
-"""What the patches of both frameworks share: from a host's settings to parts, and back to its dtypes."""
+"""Helpers that the torchvision and detectron2 patches share, to read settings and to return results."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -7,35 +7,52 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from anchorkit.assign.targets import TargetDicts, pack_targets
 from anchorkit.errors import AnchorkitError
-from anchorkit.geometry.grid import Size
+from anchorkit.geometry.grid import AnchorGrid, Size
 from anchorkit.interop.patching.swap import account_for
+from anchorkit.kernels.types import Targets
 from anchorkit.losses.criterion import Step
 from anchorkit.losses.regression import IoULoss, SmoothL1Loss
+from anchorkit.recipes.recipe import Recipe
 
 _MOST_RPN_CLASSES = 2048  # An RPN does not know how many there are. LVIS has 1,203.
 
 
-class Survey(NamedTuple):
-    """What decides whether a batch's targets are ordinary ones."""
+class TargetSummary(NamedTuple):
+    """The facts that decide whether a batch must be left to the framework's own code."""
 
     all_have_area: bool
     lowest_label: float  # without any boxes, infinite
     highest_label: float
 
 
-def survey(boxes: Sequence[Tensor], labels: Sequence[Tensor]) -> Survey:
-    """Look over each image's (G, 4) xyxy boxes and (G,) labels. The host waits for the device once."""
-    corners, classes = torch.cat(list(boxes)), torch.cat([column.flatten() for column in labels])
+def summarize_targets(boxes: Sequence[Tensor], labels: Sequence[Tensor]) -> TargetSummary:
+    """Summarize each image's (G, 4) xyxy boxes and (G,) labels. The CPU waits for the device once."""
+    corners = torch.cat(list(boxes))
+    classes = torch.cat([column.flatten() for column in labels])
     if not len(classes):
-        return Survey(True, np.inf, -np.inf)
+        return TargetSummary(True, np.inf, -np.inf)
     have_area = (corners[:, 2:] > corners[:, :2]).all().to(classes)
     all_have_area, lowest, highest = torch.stack([have_area, classes.min(), classes.max()]).tolist()
-    return Survey(bool(all_have_area), lowest, highest)
+    return TargetSummary(bool(all_have_area), lowest, highest)
+
+
+def pack_for(module: Any, recipe: Recipe, anchors: AnchorGrid, targets: TargetDicts) -> Targets:
+    """Do what `recipe.pack` does, but report invalid targets to `module`, since models share recipes."""
+    return pack_targets(
+        targets,
+        anchors.image_size,
+        anchors.device,
+        recipe.num_classes,
+        class_agnostic=recipe.box_head is not None,
+        border=recipe.border,
+        owner=module,
+    )
 
 
 def count_by_class(module: Any, step: Step, labels: Sequence[Tensor | None]) -> None:
-    """Add an RPN's step to its account, given each image's (G,) labels. Its own are all 0."""
+    """Add an RPN's step to its account, given each image's (G,) labels. The step's own are all 0."""
     targets = step.targets
     if all(column is not None for column in labels):
         joined = torch.cat([column for column in labels if column is not None]).to(targets.labels)
@@ -44,7 +61,7 @@ def count_by_class(module: Any, step: Step, labels: Sequence[Tensor | None]) -> 
 
 
 def box_loss(kind: str, beta: float) -> SmoothL1Loss | IoULoss:
-    """Return the box term that both frameworks call `kind`."""
+    """Return the box loss that both frameworks call `kind`."""
     if kind in ("l1", "smooth_l1"):
         return SmoothL1Loss(0.0 if kind == "l1" else beta)
     if kind in ("giou", "diou", "ciou"):
@@ -53,7 +70,7 @@ def box_loss(kind: str, beta: float) -> SmoothL1Loss | IoULoss:
 
 
 def score_threshold(value: Any) -> float | None:
-    """Return a host's threshold on a sigmoid. One below 0 takes every score."""
+    """Convert a framework's threshold on a sigmoid. One below 0 lets every score pass, and becomes None."""
     return None if value < 0 else min(float(value), 1.0)
 
 
@@ -68,11 +85,11 @@ def grid_sizes(maps: Sequence[Tensor]) -> list[Size]:
 
 
 def result_dtype(output: Tensor) -> torch.dtype:
-    """Return the dtype for boxes and scores: the head's, as in the host, but float32 under autocast."""
+    """Return the dtype for boxes and scores: the head's, as in the framework, or float32 under autocast."""
     return torch.float32 if torch.is_autocast_enabled(output.device.type) else output.dtype
 
 
 def named_losses(losses: dict[str, Tensor], names: dict[str, str], output: Tensor) -> dict[str, Tensor]:
-    """Return the terms under the host's `names`, in float32 unless the head's `output` is float64."""
+    """Return the terms under the framework's `names`, in float32 unless the head's `output` is float64."""
     dtype = torch.promote_types(output.dtype, torch.float32)
     return {name: losses[term].to(dtype) for name, term in names.items()}

@@ -1,4 +1,4 @@
-"""Before a patch is trusted, its loss runs beside the host's own on a small scene."""
+"""Compares a patch's loss with the framework's own on a small test batch, before the model is patched."""
 
 import contextlib
 import copy
@@ -15,7 +15,7 @@ from anchorkit.kernels.dispatch import backend
 SIZE = 128, 256  # not square, and powers of two, so that fractions of it are exact
 _TOLERANCE = 2e-4
 
-# By image. Between them: sides under each of the first strides, a crowd, twins, and one too long for 16 bins.
+# Each image's boxes. They include tiny boxes, overlapping ones, duplicates, and one too long for 16 bins.
 _BOXES: tuple[list[tuple[float, float, float, float]], ...] = (
     [(93, 45, 99, 51), (149, 60.5, 154, 90), (30, 70, 41.5, 82), (201, 21, 204, 24), (2, 98, 254, 126)],
     [(60, 30, 130, 100), (64, 34, 128, 94), (60, 30, 130, 100), (90, 50, 150, 110), (80, 60, 104, 84)],
@@ -23,35 +23,38 @@ _BOXES: tuple[list[tuple[float, float, float, float]], ...] = (
 )
 
 
-class Scene(NamedTuple):
+class SampleTargets(NamedTuple):
+    """The ground truth of the test batch."""
+
     images: Tensor  # (N,) int64: the image of each box
     labels: Tensor  # (N,) int64
     boxes: Tensor  # (N, 4) float32 xyxy pixels
     batch_size: int
 
 
-def scene(num_classes: int) -> Scene:
+def scene(num_classes: int) -> SampleTargets:
+    """Return the ground truth of the test batch, for a model with this many classes."""
     images = torch.tensor([image for image, boxes in enumerate(_BOXES) for _ in boxes])
     boxes = torch.tensor([box for boxes in _BOXES for box in boxes], dtype=torch.float32)
-    return Scene(images, torch.arange(len(boxes)) % num_classes, boxes, len(_BOXES))
+    return SampleTargets(images, torch.arange(len(boxes)) % num_classes, boxes, len(_BOXES))
 
 
 @contextlib.contextmanager
 def stock_copy(module: nn.Module) -> Iterator[Any]:
     """Yield an unpatched float32 copy on the CPU, in training mode. The user's random state is left alone.
 
-    The reference backend runs, since it needs no compiling. Each kernel is held to it when first used.
+    The reference backend runs, since it needs no compiling. Each kernel is compared with it at first use.
     """
     with torch.random.fork_rng([]), torch.inference_mode(False), torch.enable_grad(), backend("reference"):
         torch.default_generator.manual_seed(0)
-        twin = copy.deepcopy(module)
-        twin.__class__ = host_class(module)
+        copied = copy.deepcopy(module)
+        copied.__class__ = host_class(module)
         with torch.autocast("cpu", enabled=False):
-            yield twin.cpu().float().train()
+            yield copied.cpu().float().train()
 
 
 def theirs(call: Callable[[], Any]) -> Any:
-    """Return the result of the host's own code, which may fail in any way on a strange scene."""
+    """Call the framework's own code, and turn any exception of it into a reason to refuse the model."""
     try:
         return call()
     except Exception as error:

@@ -1,4 +1,4 @@
-"""Reading the settings of detectron2's RetinaNet and RPN."""
+"""Reads the settings of detectron2's RetinaNet and RPN."""
 
 import math
 import warnings
@@ -21,16 +21,17 @@ from anchorkit.geometry.coders import DeltaCoder
 from anchorkit.geometry.resize import ShortSide
 from anchorkit.interop.patching import settings
 from anchorkit.interop.patching.cells import CellAnchors, read_cells
-from anchorkit.interop.patching.stock import require_stock
+from anchorkit.interop.patching.stock import require_stock, require_stock_class
 from anchorkit.recipes.box_head import BoxHead
 from anchorkit.recipes.presets import cached_preset
 from anchorkit.recipes.recipe import Recipe
 
 
 def read_retinanet(model: Any) -> Recipe:
-    training = "forward_training", "label_anchors", "losses", "_transpose_dense_predictions"
+    training = "label_anchors", "losses", "_transpose_dense_predictions"
     decoding = "_decode_multi_level_predictions", "_decode_per_level_predictions"
-    require_stock(model, RetinaNet, *training, "forward_inference", "inference_single_image", *decoding)
+    require_stock(model, RetinaNet, *training, "inference_single_image", *decoding)
+    require_stock_class(model, RetinaNet, "forward_training", "forward_inference")
     return cached_preset(
         "retinanet",
         **_read_shared(model),
@@ -42,7 +43,7 @@ def read_retinanet(model: Any) -> Recipe:
         top_k=model.test_topk_candidates,
         iou_threshold=model.test_nms_thresh,
         max_detections=model.max_detections_per_image,
-        clip="never",  # the host clips once it has scaled the boxes back
+        clip="never",  # detectron2 clips after it has scaled the boxes back.
         min_side=None,
     )
 
@@ -50,6 +51,7 @@ def read_retinanet(model: Any) -> Recipe:
 def read_rpn(rpn: Any) -> Recipe:
     training = "label_and_sample_anchors", "_subsample_labels", "losses"
     require_stock(rpn, RPN, *training, "predict_proposals", "_decode_proposals")
+    require_stock_class(rpn, RPN, "forward")
     return cached_preset(
         "faster-rcnn",
         **_read_shared(rpn),
@@ -68,7 +70,7 @@ def read_rpn(rpn: Any) -> Recipe:
 
 
 def _min_side(size: float) -> float | None:
-    """The host keeps sides above `size`, and `Postprocess` those from `min_side` up."""
+    """Convert detectron2's limit, which keeps sides above `size`, to one that keeps sides from it up."""
     if size > 0:
         return settings.next_float32(size, towards=math.inf)
     return 0.0 if size == 0 else None
@@ -101,11 +103,12 @@ def _read_coder(coder: Any) -> DeltaCoder:
 
 
 def read_box_head(heads: Any) -> BoxHead:
-    """Describe a second stage, which is never patched. Cascades and users' own get the defaults."""
+    """Describe a second stage, which is never patched. A cascade or a custom one gets the defaults."""
     predictor = getattr(heads, "box_predictor", None)
     if not isinstance(predictor, FastRCNNOutputLayers):
         return BoxHead()
-    matcher, limit = _read_matcher(heads.proposal_matcher), predictor.test_topk_per_image
+    matcher = _read_matcher(heads.proposal_matcher)
+    limit = predictor.test_topk_per_image
     return BoxHead(
         positive_iou=matcher.positive_iou,
         background_iou=(0.0, matcher.background_iou),
@@ -119,7 +122,7 @@ def read_box_head(heads: Any) -> BoxHead:
 
 
 def described(recipe: Recipe, model: Any, **keywords: Any) -> Recipe:
-    """Give a patch's recipe what only an audit needs: named anchors, and a resize rule."""
+    """Add to a patch's recipe what only an audit needs: anchors as sizes and ratios, and a resize rule."""
     warnings.warn(
         "A detectron2 model does not know how its images are resized, so the recipe assumes 800 and 1333. If "
         "the config says otherwise, call .replace(short_side=..., max_long_side=...).",

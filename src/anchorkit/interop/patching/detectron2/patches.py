@@ -1,4 +1,4 @@
-"""detectron2's RetinaNet and RPN."""
+"""Patches detectron2's RetinaNet and RPN."""
 
 from typing import Any
 
@@ -12,7 +12,7 @@ from torch import Tensor
 from anchorkit.geometry.grid import AnchorGrid
 from anchorkit.interop.patching import settings
 from anchorkit.interop.patching.detectron2 import parts
-from anchorkit.interop.patching.stock import require_stock
+from anchorkit.interop.patching.stock import has_hooks, require_stock
 from anchorkit.interop.patching.swap import Patch, account_for, leave_to_host, outside_graphs
 from anchorkit.kernels.types import BACKGROUND
 from anchorkit.predictions import Predictions
@@ -25,43 +25,48 @@ class RetinaNetPatch(Patch, RetinaNet):
 
     @staticmethod
     def check(module: Any) -> None:
+        require_stock(module, RetinaNet, "forward_training", "forward_inference")
         parts.read_retinanet(module)
 
     @staticmethod
     def describe(module: Any, owner: Any) -> Recipe:
-        habits = {"normalizer": "running-positives", "clip": "after-nms", "min_side": 0}
-        return parts.described(parts.read_retinanet(module), module, **habits)
+        recipe = parts.read_retinanet(module)
+        return parts.described(recipe, module, normalizer="running-positives", clip="after-nms", min_side=0)
 
     @outside_graphs
     def forward_training(
         self, images: Any, features: list[Tensor], predictions: Any, gt_instances: list[Any]
     ) -> dict[str, Tensor]:
-        if leave_to_host(features[0].device):
+        if leave_to_host(features[0].device) or has_hooks(self.anchor_generator):
             return super().forward_training(images, features, predictions, gt_instances)
         recipe = parts.read_retinanet(self)
-        boxes, labels = [gt.gt_boxes.tensor for gt in gt_instances], [gt.gt_classes for gt in gt_instances]
-        found = settings.survey(boxes, labels)
-        # To the host, a box labelled -1 marks its anchors as ignored, and one past the classes as background.
+        boxes = [gt.gt_boxes.tensor for gt in gt_instances]
+        labels = [gt.gt_classes for gt in gt_instances]
+        found = settings.summarize_targets(boxes, labels)
+        # In detectron2, label -1 makes a box's anchors ignored, and label `num_classes` background.
         if found.lowest_label < 0 or found.highest_label >= self.num_classes:
             return super().forward_training(images, features, predictions, gt_instances)
 
         outputs = Predictions.from_maps(*predictions)
         targets = [{"boxes": b, "labels": c} for b, c in zip(boxes, labels, strict=True)]
-        step = recipe.step(outputs, _anchors(recipe, images, outputs), targets)
+        anchors = _anchors(recipe, images, outputs)
+        # This step waits for the device anyway, so invalid targets are reported at once.
+        step = recipe.step(outputs, anchors, settings.pack_for(None, recipe, anchors, targets))
         account_for(self).add(step.assignment, step.targets, self.num_classes)
-        terms, matched = recipe.criterion.compute(step), step.assignment.matched
-        positives = int((matched >= 0).count_nonzero())
+        terms = recipe.criterion.compute(step)
+        positives = int((step.assignment.matched >= 0).count_nonzero())
         get_event_storage().put_scalar("num_pos_anchors", positives / len(targets))
-        # The terms are divided by this batch's positives. The running count stays where the host keeps it.
+        # The terms are divided by this batch's positives. The running count stays in detectron2's model.
         scale = max(positives, 1) / self._ema_update("loss_normalizer", max(positives, 1), 100)
         losses = settings.named_losses(terms, {"loss_cls": "cls", "loss_box_reg": "box"}, predictions[0][0])
         return {name: loss * scale for name, loss in losses.items()}
 
     @outside_graphs
     def forward_inference(self, images: Any, features: list[Tensor], predictions: Any) -> list[Any]:
-        if leave_to_host(features[0].device):
+        if leave_to_host(features[0].device) or has_hooks(self.anchor_generator):
             return super().forward_inference(images, features, predictions)
-        recipe, outputs = parts.read_retinanet(self), Predictions.from_maps(*predictions)
+        recipe = parts.read_retinanet(self)
+        outputs = Predictions.from_maps(*predictions)
         detections = recipe.detect(outputs, _anchors(recipe, images, outputs), images.image_sizes)
         dtype = settings.result_dtype(predictions[0][0])
         return [
@@ -92,12 +97,16 @@ class RPNPatch(Patch, RPN):
     def forward(
         self, images: Any, features: dict[str, Tensor], gt_instances: list[Any] | None = None
     ) -> tuple[list[Any], dict[str, Tensor]]:
-        if leave_to_host(images.tensor.device) or (self.training and gt_instances is None):
+        if (
+            leave_to_host(images.tensor.device)
+            or has_hooks(self.anchor_generator)
+            or (self.training and gt_instances is None)
+        ):
             return super().forward(images, features, gt_instances)
         logits, deltas = self.rpn_head([features[name] for name in self.in_features])
         if self.training:
             sums = [level.detach().sum(dtype=torch.float32) for level in (*logits, *deltas)]
-            if not torch.stack(sums).sum().isfinite():  # let the host say whether training has diverged
+            if not torch.stack(sums).sum().isfinite():  # detectron2 raises its own error on divergence.
                 return super().forward(images, features, gt_instances)
         return self._from_maps(images, logits, deltas, gt_instances)
 
@@ -105,14 +114,16 @@ class RPNPatch(Patch, RPN):
     def _from_maps(
         self, images: Any, logits: list[Tensor], deltas: list[Tensor], gt_instances: list[Any] | None
     ) -> tuple[list[Any], dict[str, Tensor]]:
-        recipe, outputs = parts.read_rpn(self), Predictions.from_maps(logits, deltas)
-        anchors, losses = _anchors(recipe, images, outputs), {}
+        recipe = parts.read_rpn(self)
+        outputs = Predictions.from_maps(logits, deltas)
+        anchors = _anchors(recipe, images, outputs)
+        losses = {}
         if self.training and gt_instances is not None:
             targets = [
-                {"boxes": gt.gt_boxes.tensor} | ({"image_size": gt.image_size} if recipe.border else {})
+                {"boxes": gt.gt_boxes.tensor, "image_size": gt.image_size if recipe.border else None}
                 for gt in gt_instances
             ]
-            step = recipe.step(outputs, anchors, targets)
+            step = recipe.step(outputs, anchors, settings.pack_for(None, recipe, anchors, targets))
             settings.count_by_class(self, step, [gt.get_fields().get("gt_classes") for gt in gt_instances])
             terms = recipe.criterion.compute(step)
             self._log_sample(step.assignment.matched)
@@ -126,7 +137,7 @@ class RPNPatch(Patch, RPN):
         ], losses
 
     def _log_sample(self, matched: Tensor) -> None:
-        """Log how many anchors the sampler draws from the (B, A) matches, which chance does not decide."""
+        """Log how many anchors the sampler draws from the (B, A) matches. The counts are not random."""
         budget = self.batch_size_per_image
         positives = (matched >= 0).sum(dim=1).clamp(max=int(budget * self.positive_fraction))
         negatives = torch.minimum((matched == BACKGROUND).sum(dim=1), budget - positives)

@@ -1,4 +1,4 @@
-"""torchvision's FCOS."""
+"""Patches torchvision's FCOS."""
 
 import math
 from typing import Any
@@ -11,10 +11,10 @@ from anchorkit.errors import AnchorkitError
 from anchorkit.geometry.generators import AnchorGenerator
 from anchorkit.geometry.points import AnchorPoints
 from anchorkit.interop.patching.settings import score_threshold
-from anchorkit.interop.patching.stock import can_bypass, require_stock, require_stock_functions
+from anchorkit.interop.patching.stock import can_bypass, require_stock
 from anchorkit.interop.patching.swap import Patch
 from anchorkit.interop.patching.torchvision import parts
-from anchorkit.interop.patching.torchvision.one_stage import HeadOutputs, OneStage, Targets
+from anchorkit.interop.patching.torchvision.one_stage import HeadOutputs, ImageTargets, OneStage
 from anchorkit.predictions import Predictions
 from anchorkit.recipes.presets import cached_preset
 from anchorkit.recipes.recipe import Recipe
@@ -36,25 +36,26 @@ class FCOSPatch(Patch, theirs.FCOS):
         generator = _describe_anchors(module.anchor_generator, seen.strides)
         return _read(module, seen.num_logits, True).replace(resize=seen.resize, generator=generator)
 
-    def forward(self, images: list[Tensor], targets: Targets = None) -> Any:
+    def forward(self, images: list[Tensor], targets: ImageTargets = None) -> Any:
         return _FAMILY.forward(self, super().forward, images, targets)
 
 
 def _read(model: Any, num_logits: int, training: bool) -> Recipe:
     require_stock(model, theirs.FCOS, "compute_loss", "postprocess_detections", "eager_outputs")
     require_stock(model.head, theirs.FCOSHead, "compute_loss")
-    require_stock_functions(theirs, "sigmoid_focal_loss", "generalized_box_iou_loss")
-    coder = (model.head if training else model).box_coder  # it has one for each
+    coder = (model.head if training else model).box_coder  # These can differ.
     require_stock(coder, BoxLinearCoder, "encode", "decode")
     if not coder.normalize_by_size:
         raise AnchorkitError("Its box coder measures in pixels, and anchorkit's in anchor sides.")
-    anchors, radius = parts.read_anchors(model.anchor_generator), model.center_sampling_radius
+    anchors = parts.read_anchors(model.anchor_generator)
+    radius = model.center_sampling_radius
     if set(anchors.anchors_per_cell) != {1}:
-        raise AnchorkitError(f"FCOS takes one anchor a cell, but it has {list(anchors.anchors_per_cell)}.")
+        raise AnchorkitError(f"FCOS takes one anchor per cell, but it has {list(anchors.anchors_per_cell)}.")
     return cached_preset(
         "fcos",
         num_classes=num_logits,
         generator=anchors,
+        **parts.read_focal_loss(theirs.sigmoid_focal_loss),
         centre_radius=None if radius == math.inf else radius,
         score_threshold=score_threshold(model.score_thresh) or 0.0,
         top_k=model.topk_candidates,
@@ -64,7 +65,7 @@ def _read(model: Any, num_logits: int, training: bool) -> Recipe:
 
 
 def _describe_anchors(generator: Any, strides: tuple[int, ...]) -> AnchorGenerator:
-    """Return points where each anchor is the square of its stride. Other sizes move the ranges, so stay."""
+    """Return anchor points if each anchor is one stride wide. Other sizes change FCOS's ranges, and stay."""
     squares = tuple(((-stride / 2, -stride / 2, stride / 2, stride / 2),) for stride in strides)
     if parts.read_anchors(generator).cells == squares:
         return AnchorPoints(strides, offset=0, infer_strides=True)
@@ -72,7 +73,7 @@ def _describe_anchors(generator: Any, strides: tuple[int, ...]) -> AnchorGenerat
 
 
 def _run_head(head: Any, features: list[Tensor]) -> HeadOutputs:
-    """Take the maps before the head flattens and joins them, unless a user's code would then be left out."""
+    """Run the head, and take its maps before it joins them unless that would skip a user's code."""
     if not (
         can_bypass(head, theirs.FCOSHead)
         and can_bypass(classes := head.classification_head, theirs.FCOSClassificationHead)
@@ -89,6 +90,7 @@ def _run_head(head: Any, features: list[Tensor]) -> HeadOutputs:
 
 
 _FAMILY = OneStage(
+    theirs.FCOS,
     _run_head,
     _read,
     first_label=0,

@@ -8,13 +8,14 @@ from torch import Tensor
 
 from anchorkit.detect.postprocess import DetectionDicts
 from anchorkit.errors import AnchorkitError
-from anchorkit.interop.patching.settings import named_losses, result_dtype, survey
+from anchorkit.interop.patching.settings import named_losses, pack_for, result_dtype, summarize_targets
+from anchorkit.interop.patching.stock import has_hooks, require_stock_class
 from anchorkit.interop.patching.swap import account_for, leave_to_host, outside_graphs
 from anchorkit.interop.patching.torchvision.parts import Probe, anchors_under_head, feature_maps, probe
 from anchorkit.predictions import Predictions
 from anchorkit.recipes.recipe import Recipe
 
-Targets = list[dict[str, Tensor]] | None
+ImageTargets = list[dict[str, Tensor]] | None
 
 
 class HeadOutputs(NamedTuple):
@@ -37,10 +38,11 @@ class HeadOutputs(NamedTuple):
 
 
 class OneStage(NamedTuple):
-    """What sets one family apart."""
+    """One family of torchvision's one-stage detectors: what differs between them, and their forward pass."""
 
-    run_head: Callable[[Any, list[Tensor]], HeadOutputs]  # of the head and the backbone's maps
-    read: Callable[[Any, int, bool], Recipe]  # of the model, its logits an anchor, and whether it trains
+    base: type  # torchvision's class
+    run_head: Callable[[Any, list[Tensor]], HeadOutputs]  # takes the head and the backbone's maps
+    read: Callable[[Any, int, bool], Recipe]  # takes the model, its logits per anchor, and whether it trains
     first_label: int
     loss_names: dict[str, str]
     new_head: str  # as `anchors_under_head` takes it
@@ -48,23 +50,27 @@ class OneStage(NamedTuple):
     def probe(self, model: Any) -> Probe:
         return probe(model, lambda features, _: self.run_head(model.head, feature_maps(features)).num_logits)
 
-    def forward(self, model: Any, stock: Callable[..., Any], images: list[Tensor], targets: Targets) -> Any:
-        """Do what `stock`, the host's own forward pass, does.
+    def forward(
+        self, model: Any, stock: Callable[..., Any], images: list[Tensor], targets: ImageTargets
+    ) -> Any:
+        """Compute what `stock`, torchvision's own forward pass, does.
 
-        Odd targets go to `stock` itself, which refuses some and has its own reading of the rest. Only those
-        on the CPU are looked over, as a GPU would have to be waited for: `Recipe.loss` refuses the others
-        later.
+        Unusual targets on the CPU go to `stock`, which refuses some and has its own meaning for the rest.
+        Inspecting targets on a GPU would mean waiting for it, so those raise an error at a later step.
         """
         if (
             not len(images)
             or leave_to_host(images[0].device)
+            or has_hooks(model.anchor_generator)
             or (model.training and not _well_formed(targets))
         ):
             return stock(images, targets)
         batch, resized = model.transform(images, targets)
         highest_label = -math.inf
         if model.training and resized[0]["boxes"].device.type == "cpu":
-            found = survey([target["boxes"] for target in resized], [target["labels"] for target in resized])
+            found = summarize_targets(
+                [target["boxes"] for target in resized], [target["labels"] for target in resized]
+            )
             if not found.all_have_area or found.lowest_label < self.first_label:
                 return stock(images, targets)
             highest_label = found.highest_label
@@ -90,9 +96,9 @@ class OneStage(NamedTuple):
         if highest_label >= outputs.num_logits:
             raise AnchorkitError(
                 f"A target has label {highest_label}, but the head's labels end at {outputs.num_logits - 1}. "
-                "Mend the label, or raise num_classes."
+                "Fix the label, or raise num_classes."
             )
-        recipe = self.read(model, outputs.num_logits, True)
+        recipe = self._recipe(model, outputs, training=True)
         first = self.first_label
         ours = [
             {"boxes": t["boxes"], "labels": t["labels"] - first if first else t["labels"]} for t in targets
@@ -101,13 +107,18 @@ class OneStage(NamedTuple):
         account = account_for(model)
         if len(account.class_names) != recipe.num_classes:
             account.class_names = tuple(str(label + self.first_label) for label in range(recipe.num_classes))
-        return named_losses(
-            recipe.loss(outputs.predictions, anchors, ours, account=account), self.loss_names, outputs.sample
-        )
+        packed = pack_for(model, recipe, anchors, ours)
+        losses = recipe.loss(outputs.predictions, anchors, packed, account=account)
+        return named_losses(losses, self.loss_names, outputs.sample)
+
+    def _recipe(self, model: Any, outputs: HeadOutputs, training: bool) -> Recipe:
+        require_stock_class(model, self.base, "forward")
+        return self.read(model, outputs.num_logits, training)
 
     @outside_graphs
     def _detect(self, model: Any, batch: Any, features: list[Tensor], outputs: HeadOutputs) -> DetectionDicts:
-        recipe, dtype = self.read(model, outputs.num_logits, False), result_dtype(outputs.sample)
+        recipe = self._recipe(model, outputs, training=False)
+        dtype = result_dtype(outputs.sample)
         anchors = anchors_under_head(recipe, batch, features, outputs.predictions, self.new_head)
         return [
             {
@@ -119,7 +130,7 @@ class OneStage(NamedTuple):
         ]
 
 
-def _well_formed(targets: Targets) -> bool:
+def _well_formed(targets: ImageTargets) -> bool:
     return targets is not None and all(
         isinstance(target["boxes"], Tensor) and target["boxes"].shape[1:] == (4,) and "labels" in target
         for target in targets

@@ -1,4 +1,4 @@
-"""Reading the parts that torchvision's detectors share."""
+"""Reads the parts that torchvision's detectors share."""
 
 import dataclasses
 import math
@@ -29,14 +29,36 @@ _SMALLEST_PROBE = 512  # pixels; on a smaller image the coarse levels all shrink
 
 
 def read_matcher(matcher: Any) -> IoUAssigner:
-    seizes = isinstance(matcher, SSDMatcher)
-    require_stock(matcher, SSDMatcher if seizes else Matcher, "__call__", "set_low_quality_matches_")
-    if seizes and matcher.allow_low_quality_matches:
+    is_ssd = isinstance(matcher, SSDMatcher)
+    require_stock(matcher, SSDMatcher if is_ssd else Matcher, "__call__", "set_low_quality_matches_")
+    if is_ssd:  # It calls the method of its base class.
+        require_stock(Matcher(0, 0), Matcher, "__call__")
+    require_match_codes(matcher.BELOW_LOW_THRESHOLD, matcher.BETWEEN_THRESHOLDS)
+    if is_ssd and matcher.allow_low_quality_matches:
         raise AnchorkitError(
             "Its SSDMatcher also allows low-quality matches; anchorkit does one or the other."
         )
-    promotion: Any = "claim-first" if seizes else "ties" if matcher.allow_low_quality_matches else "none"
+    promotion: Any = "none"
+    if is_ssd:
+        promotion = "claim-first"
+    elif matcher.allow_low_quality_matches:
+        promotion = "ties"
     return IoUAssigner(matcher.low_threshold, matcher.high_threshold, promotion)
+
+
+def require_match_codes(background: int, ignored: int) -> None:
+    """Raise an error unless the codes for background and ignored anchors are torchvision's."""
+    if (background, ignored) != (-1, -2):
+        raise AnchorkitError(
+            f"Its BELOW_LOW_THRESHOLD and BETWEEN_THRESHOLDS are {background} and {ignored}, and not -1 and "
+            "-2. To ignore no anchors, give the matcher two equal thresholds."
+        )
+
+
+def read_focal_loss(function: Any) -> dict[str, Any]:
+    """Return the `alpha` and `gamma` that torchvision's heads get: the defaults of `sigmoid_focal_loss`."""
+    alpha, gamma, _ = function.__defaults__
+    return {"alpha": alpha if alpha >= 0 else None, "gamma": gamma}
 
 
 def read_coder(coder: Any) -> DeltaCoder:
@@ -54,7 +76,7 @@ def read_anchors(generator: Any) -> CellAnchors:
     require_stock(generator, AnchorGenerator, "forward", "grid_anchors", "set_cell_anchors")
     cells = generator.cell_anchors
     if cells[0].element_size() < 4:
-        # A call in half precision has rounded them for good. Make them again, unless they were set by hand.
+        # A call in half precision has rounded them. Make them again, unless they were set by hand.
         made = list(map(generator.generate_anchors, generator.sizes, generator.aspect_ratios))
         if read_cells(level.to(cells[0].dtype) for level in made) == read_cells(cells):
             cells = made
@@ -74,13 +96,13 @@ def describe_anchors(generator: Any, strides: tuple[int, ...]) -> SizeRatioAncho
             rounding="corners",
             infer_strides=True,
         )
-    except (AnchorkitError, TypeError):  # the host ignores changes to these, so they may hold anything
+    except (AnchorkitError, TypeError):  # torchvision ignores changes to these, so they may hold anything.
         return cells.named(None)
     return cells.named(likely)
 
 
 def read_resize(transform: Any) -> ShortSide | Stretch | PaddedStretch:
-    """Return the transform's rule. Of several training sizes, the last, which is also the one for testing."""
+    """Return the transform's resize rule. Of several training sizes it takes the last, as testing does."""
     require_stock(transform, GeneralizedRCNNTransform)
     if transform.fixed_size is not None:
         width, height = transform.fixed_size
@@ -96,10 +118,10 @@ def feature_maps(features: Tensor | dict[str, Tensor]) -> list[Tensor]:
 def anchors_under_head(
     recipe: Recipe, batch: Any, features: list[Tensor], predictions: Predictions, new_head: str
 ) -> AnchorGrid:
-    """Return a batch's anchors. A generator that was swapped in without a new head is refused.
+    """Return a batch's anchors, or raise an error if the head was built for another anchor generator.
 
     Args:
-        new_head: the call that builds one, to be formatted with each level's `channels` and anchor `counts`.
+        new_head: the call that builds a head, with the fields `channels` and `counts` (anchors per cell).
     """
     counts = list(recipe.generator.anchors_per_cell)
     if len(counts) != len(features):
@@ -122,7 +144,7 @@ def anchors_under_head(
 
 
 class Probe(NamedTuple):
-    """What a blank image shows about a model."""
+    """What running a model on a blank image shows about it."""
 
     resize: Resize
     strides: tuple[int, ...]

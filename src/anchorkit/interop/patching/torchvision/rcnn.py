@@ -1,4 +1,4 @@
-"""The RPN and the box head of torchvision's Faster, Mask and Keypoint R-CNN."""
+"""Patches the RPN and the box head of torchvision's Faster, Mask and Keypoint R-CNN."""
 
 from typing import Any
 
@@ -17,14 +17,20 @@ from anchorkit.interop.patching.settings import (
     count_by_class,
     named_losses,
     next_float32,
+    pack_for,
     result_dtype,
     score_threshold,
-    survey,
+    summarize_targets,
 )
-from anchorkit.interop.patching.stock import require_stock
+from anchorkit.interop.patching.stock import (
+    has_hooks,
+    require_stock,
+    require_stock_class,
+    require_stock_function,
+)
 from anchorkit.interop.patching.swap import Patch, leave_to_host, outside_graphs
 from anchorkit.interop.patching.torchvision import parts
-from anchorkit.interop.patching.torchvision.one_stage import Targets
+from anchorkit.interop.patching.torchvision.one_stage import ImageTargets
 from anchorkit.losses.regression import SmoothL1Loss
 from anchorkit.predictions import Predictions
 from anchorkit.recipes.box_head import BoxHead
@@ -63,24 +69,35 @@ class RPNPatch(Patch, RegionProposalNetwork):
         )
 
     def forward(
-        self, images: Any, features: dict[str, Tensor], targets: Targets = None
+        self, images: Any, features: dict[str, Tensor], targets: ImageTargets = None
     ) -> tuple[list[Tensor], dict[str, Tensor]]:
-        if leave_to_host(images.tensors.device) or (self.training and targets is None):
+        if (
+            leave_to_host(images.tensors.device)
+            or has_hooks(self.anchor_generator)
+            or (self.training and targets is None)
+        ):
             return super().forward(images, features, targets)
         maps = list(features.values())
         return self._from_maps(images, maps, *self.head(maps), targets)
 
     @outside_graphs
     def _from_maps(
-        self, images: Any, maps: list[Tensor], logits: list[Tensor], deltas: list[Tensor], targets: Targets
+        self,
+        images: Any,
+        maps: list[Tensor],
+        logits: list[Tensor],
+        deltas: list[Tensor],
+        targets: ImageTargets,
     ) -> tuple[list[Tensor], dict[str, Tensor]]:
-        recipe, predictions = _read_rpn(self), Predictions.from_maps(logits, deltas)
+        recipe = _read_rpn(self)
+        predictions = Predictions.from_maps(logits, deltas)
         anchors = parts.anchors_under_head(
             recipe, images, maps, predictions, "RPNHead({channels[0]}, {counts[0]})"
         )
         losses = {}
         if self.training and targets is not None:
-            step = recipe.step(predictions, anchors, [{"boxes": target["boxes"]} for target in targets])
+            packed = pack_for(self, recipe, anchors, [{"boxes": target["boxes"]} for target in targets])
+            step = recipe.step(predictions, anchors, packed)
             count_by_class(self, step, [target.get("labels") for target in targets])
             terms = recipe.criterion.compute(step)
             losses = named_losses(terms, {"loss_objectness": "cls", "loss_rpn_box_reg": "box"}, logits[0])
@@ -89,7 +106,7 @@ class RPNPatch(Patch, RegionProposalNetwork):
 
 
 class RoIHeadsPatch(Patch, RoIHeads):
-    """Leaves `forward` to the host, and with it masks, keypoints and the loss on a few hundred regions."""
+    """Leaves `forward` to torchvision, and with it masks, keypoints and the loss on the sampled regions."""
 
     host = RoIHeads
     replaces = "matching and sampling of regions, post-processing"
@@ -102,17 +119,18 @@ class RoIHeadsPatch(Patch, RoIHeads):
     @outside_graphs
     def select_training_samples(self, proposals: list[Tensor], targets: Any) -> tuple[Any, ...]:
         self.check_targets(targets)
-        box_head, device = _read_box_head(self), proposals[0].device
-        # To the host, a label under 1 marks a box's regions as background, or as ignored. Sampling waits
-        # anyway.
-        if (
-            leave_to_host(device)
-            or survey([t["boxes"] for t in targets], [t["labels"] for t in targets]).lowest_label < 1
-        ):
+        if leave_to_host(proposals[0].device):
+            return super().select_training_samples(proposals, targets)
+        box_head = _read_box_head(self)
+        # In torchvision, a label under 1 makes a box's regions background or ignored. Reading the labels
+        # waits for the device, but so does sampling.
+        summary = summarize_targets([t["boxes"] for t in targets], [t["labels"] for t in targets])
+        if summary.lowest_label < 1:
             return super().select_training_samples(proposals, targets)
         ours = [{"boxes": target["boxes"], "labels": target["labels"] - 1} for target in targets]
         regions = box_head.sample(proposals, ours)
-        counts, dtype = [len(boxes) for boxes in regions.boxes], proposals[0].dtype
+        counts = [len(boxes) for boxes in regions.boxes]
+        dtype = proposals[0].dtype
         return (
             [boxes.to(dtype) for boxes in regions.boxes],
             list(regions.matched.clamp(min=0).split(counts)),
@@ -139,15 +157,17 @@ def _read_rpn(rpn: Any) -> Recipe:
     training = "assign_targets_to_anchors", "compute_loss"
     filtering = "filter_proposals", "_get_top_n_idx", "pre_nms_top_n", "post_nms_top_n"
     require_stock(rpn, RegionProposalNetwork, *training, *filtering)
+    require_stock_class(rpn, RegionProposalNetwork, "forward")
     if rpn.box_similarity is not box_iou:
         raise AnchorkitError("Its box_similarity is not torchvision's box_iou, which anchorkit matches by.")
+    require_stock_function(box_iou)
     return cached_preset(
         "faster-rcnn-torchvision",
         generator=parts.read_anchors(rpn.anchor_generator),
         assigner=parts.read_matcher(rpn.proposal_matcher),
         coder=parts.read_coder(rpn.box_coder),
         sampler=parts.read_sampler(rpn.fg_bg_sampler),
-        # Here alone, a score that equals the threshold passes.
+        # Unlike torchvision's other filters, the RPN's keeps a score that equals the threshold.
         score_threshold=score_threshold(next_float32(rpn.score_thresh, towards=-1)),
         min_side=rpn.min_size if rpn.min_size > 0 else None,
         iou_threshold=rpn.nms_thresh,

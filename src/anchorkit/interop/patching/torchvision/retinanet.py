@@ -1,4 +1,4 @@
-"""torchvision's RetinaNet, both versions."""
+"""Patches torchvision's RetinaNet, v1 and v2."""
 
 from typing import Any
 
@@ -6,10 +6,10 @@ from torch import Tensor
 from torchvision.models.detection import retinanet as theirs
 
 from anchorkit.interop.patching.settings import box_loss, score_threshold
-from anchorkit.interop.patching.stock import can_bypass, require_stock, require_stock_functions
+from anchorkit.interop.patching.stock import can_bypass, require_stock
 from anchorkit.interop.patching.swap import Patch
 from anchorkit.interop.patching.torchvision import parts
-from anchorkit.interop.patching.torchvision.one_stage import HeadOutputs, OneStage, Targets
+from anchorkit.interop.patching.torchvision.one_stage import HeadOutputs, ImageTargets, OneStage
 from anchorkit.recipes.presets import cached_preset
 from anchorkit.recipes.recipe import Recipe
 
@@ -30,7 +30,7 @@ class RetinaNetPatch(Patch, theirs.RetinaNet):
         generator = parts.describe_anchors(module.anchor_generator, seen.strides)
         return _read(module, seen.num_logits, True).replace(resize=seen.resize, generator=generator)
 
-    def forward(self, images: list[Tensor], targets: Targets = None) -> Any:
+    def forward(self, images: list[Tensor], targets: ImageTargets = None) -> Any:
         return _FAMILY.forward(self, super().forward, images, targets)
 
 
@@ -40,13 +40,14 @@ def _read(model: Any, num_logits: int, training: bool) -> Recipe:
     require_stock(model.head.classification_head, theirs.RetinaNetClassificationHead, "compute_loss")
     regression = model.head.regression_head
     require_stock(regression, theirs.RetinaNetRegressionHead, "compute_loss")
-    require_stock_functions(theirs, "sigmoid_focal_loss", "_box_loss")
+    parts.require_match_codes(-1, model.head.classification_head.BETWEEN_THRESHOLDS)
     return cached_preset(
         "retinanet-torchvision",
         num_classes=num_logits,
         generator=parts.read_anchors(model.anchor_generator),
         assigner=parts.read_matcher(model.proposal_matcher),
-        coder=parts.read_coder((regression if training else model).box_coder),  # it has one for each
+        coder=parts.read_coder((regression if training else model).box_coder),  # These can differ.
+        **parts.read_focal_loss(theirs.sigmoid_focal_loss),
         box_loss=box_loss(regression._loss_type, beta=1.0),
         score_threshold=score_threshold(model.score_thresh),
         top_k=model.topk_candidates,
@@ -56,7 +57,7 @@ def _read(model: Any, num_logits: int, training: bool) -> Recipe:
 
 
 def _run_head(head: Any, features: list[Tensor]) -> HeadOutputs:
-    """Take the maps before the head flattens and joins them, unless a user's code would then be left out."""
+    """Run the head, and take its maps before it joins them unless that would skip a user's code."""
     if not (
         can_bypass(head, theirs.RetinaNetHead)
         and can_bypass(classes := head.classification_head, theirs.RetinaNetClassificationHead)
@@ -70,6 +71,7 @@ def _run_head(head: Any, features: list[Tensor]) -> HeadOutputs:
 
 
 _FAMILY = OneStage(
+    theirs.RetinaNet,
     _run_head,
     _read,
     first_label=0,

@@ -1,4 +1,4 @@
-"""torchvision's SSD and SSDlite."""
+"""Patches torchvision's SSD and SSDlite."""
 
 import dataclasses
 import functools
@@ -20,7 +20,7 @@ from anchorkit.interop.patching.settings import score_threshold
 from anchorkit.interop.patching.stock import can_bypass, require_stock
 from anchorkit.interop.patching.swap import Patch
 from anchorkit.interop.patching.torchvision import parts
-from anchorkit.interop.patching.torchvision.one_stage import HeadOutputs, OneStage, Targets
+from anchorkit.interop.patching.torchvision.one_stage import HeadOutputs, ImageTargets, OneStage
 from anchorkit.recipes.presets import cached_preset
 from anchorkit.recipes.recipe import Recipe
 
@@ -37,8 +37,9 @@ class SSDPatch(Patch, SSD):
     @staticmethod
     def describe(module: Any, owner: Any) -> Recipe:
         seen = _FAMILY.probe(module)
-        priors, size = _read_priors(module.anchor_generator), parts.read_resize(module.transform).input_size
-        # In pixels of the model's own input. Rounding at the 14th digit only hides the product's last bit.
+        priors = _read_priors(module.anchor_generator)
+        size = parts.read_resize(module.transform).input_size
+        # Convert the sizes to input pixels. Rounding at the 14th digit only hides the product's last bit.
         sizes = [float(f"{scale * min(size):.14g}") for scale in priors.sizes]
         strides = seen.strides if priors.infer_strides else priors.strides
         priors = dataclasses.replace(priors, sizes=tuple(sizes), strides=strides, reference_size=min(size))
@@ -50,7 +51,7 @@ class SSDPatch(Patch, SSD):
             )
         return _read(module, seen.num_logits, True).replace(resize=seen.resize, generator=priors)
 
-    def forward(self, images: list[Tensor], targets: Targets = None) -> Any:
+    def forward(self, images: list[Tensor], targets: ImageTargets = None) -> Any:
         return _FAMILY.forward(self, super().forward, images, targets)
 
 
@@ -71,7 +72,7 @@ def _read(model: Any, num_logits: int, training: bool) -> Recipe:
 
 
 def _read_matcher(matcher: Any) -> IoUAssigner:
-    # SSD's loss knows no ignored priors: whatever is not positive is background.
+    # SSD's loss ignores no priors: whatever is not positive is background.
     assigner = parts.read_matcher(matcher)
     return dataclasses.replace(assigner, background_iou=assigner.positive_iou)
 
@@ -103,7 +104,7 @@ def _sides(priors: SSDPriors) -> tuple[Any, ...]:
 
 
 def _run_head(head: Any, features: list[Tensor]) -> HeadOutputs:
-    """Take the maps before the head flattens and joins them, unless a user's code would then be left out."""
+    """Run the head, and take its maps before it joins them unless that would skip a user's code."""
     if not (
         can_bypass(head, SSDHead, SSDLiteHead)
         and can_bypass(head.regression_head, SSDScoringHead)
@@ -118,6 +119,7 @@ def _run_head(head: Any, features: list[Tensor]) -> HeadOutputs:
 
 
 _FAMILY = OneStage(
+    SSD,
     _run_head,
     _read,
     first_label=1,

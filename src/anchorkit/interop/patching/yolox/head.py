@@ -1,18 +1,18 @@
-"""YOLOX's head. Its forward pass stays the host's, which hands the loss its boxes already decoded."""
+"""Patches the loss of YOLOX's head. Its forward pass stays YOLOX's, and gives the loss decoded boxes."""
 
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor
-from yolox.models import yolo_head
+from torch import Tensor, nn
+from yolox.models import losses, yolo_head
 
 from anchorkit.errors import AnchorkitError
 from anchorkit.geometry.boxes import convert_boxes
 from anchorkit.geometry.grid import Anchors
 from anchorkit.geometry.points import CornerCoder
-from anchorkit.interop.patching import verify as trial
-from anchorkit.interop.patching.stock import require_stock
+from anchorkit.interop.patching import verify
+from anchorkit.interop.patching.stock import has_hooks, require_stock, require_stock_class
 from anchorkit.interop.patching.swap import (
     Network,
     Patch,
@@ -22,20 +22,27 @@ from anchorkit.interop.patching.swap import (
     outside_graphs,
 )
 from anchorkit.interop.rows import pack_rows
-from anchorkit.losses.regression import SmoothL1Loss
+from anchorkit.losses.regression import IoULoss, SmoothL1Loss
 from anchorkit.predictions import Predictions
 from anchorkit.recipes.presets import cached_preset
 from anchorkit.recipes.recipe import Recipe
 
-# The original's name, or that of its maintained fork.
+# The original package and its maintained fork name these classes differently.
 Head: Any = getattr(yolo_head, "YOLOXHead", None) or yolo_head.YoloxHead
+_IouLoss: Any = getattr(losses, "IOUloss", None) or losses.IouLoss
+_ASSIGNMENT_METHODS = [
+    name
+    for name in ("get_assignments", "get_geometry_constraint", "simota_matching", "get_l1_target")
+    if hasattr(Head, name)
+]
 _TERMS = "total loss", "IoU loss", "objectness loss", "class loss", "L1 loss", "count of positives per box"
-_L1, _RAW_CODER = SmoothL1Loss(beta=0), CornerCoder()
+_L1 = SmoothL1Loss(beta=0)
+_RAW_CODER = CornerCoder()
 
 
 @dataclass(frozen=True)
 class _Decoded:
-    """The coder of boxes that are already centres and sides in pixels."""
+    """A box coder for outputs that are already centres and sides in pixels."""
 
     def encode(self, boxes: Tensor, anchors: Anchors) -> Tensor:
         return convert_boxes(boxes, "xyxy", "cxcywh")
@@ -50,10 +57,10 @@ class HeadPatch(Portable, Patch, Head):
 
     @staticmethod
     def check(module: Any) -> None:
-        with trial.stock_copy(module) as head:
-            _compare(head)
-        assigning = "get_assignments", "get_geometry_constraint", "simota_matching", "get_l1_target"
-        require_stock(module, Head, "get_losses", *(name for name in assigning if hasattr(Head, name)))
+        require_stock(module, Head, "get_losses")
+        _read(module)
+        with verify.stock_copy(module) as head:
+            _compare(head)  # People edit YOLOX's own source files, which only this can notice.
 
     @staticmethod
     def describe(module: Any, owner: Any) -> Recipe:
@@ -62,7 +69,8 @@ class HeadPatch(Portable, Patch, Head):
     @staticmethod
     def network(module: Any, owner: Any) -> Network | None:
         def run(images: Tensor) -> Predictions:
-            decodes, module.decode_in_inference = module.decode_in_inference, False
+            decodes = module.decode_in_inference
+            module.decode_in_inference = False
             try:
                 outputs = owner(255 * images.flip(1)).float()  # It takes BGR, as OpenCV reads it.
             finally:
@@ -73,13 +81,34 @@ class HeadPatch(Portable, Patch, Head):
 
     def get_losses(self, *arguments: Any, **keywords: Any) -> tuple[Any, ...]:
         labels, outputs, raw_boxes = arguments[4:7]
-        if leave_to_host(outputs.device):
+        loss_modules = self.iou_loss, self.bcewithlog_loss, self.l1_loss
+        hooked = any(isinstance(loss, nn.Module) and has_hooks(loss) for loss in loss_modules)
+        if hooked or leave_to_host(outputs.device):
             return super().get_losses(*arguments, **keywords)
         return _losses(self, labels, outputs, raw_boxes, counts=True)
 
 
 def _read(head: Any) -> Recipe:
-    return cached_preset("yolox", num_classes=head.num_classes, strides=tuple(head.strides), coder=_Decoded())
+    """Return the recipe of the head as it is now, or raise an error if anchorkit cannot reproduce it."""
+    require_stock_class(head, Head, "get_losses")
+    require_stock(head, Head, *_ASSIGNMENT_METHODS)
+    for name, base in (
+        ("iou_loss", _IouLoss),
+        ("bcewithlog_loss", nn.BCEWithLogitsLoss),
+        ("l1_loss", nn.L1Loss),
+    ):
+        loss = getattr(head, name)
+        require_stock(loss, base, "forward")
+        if loss.reduction != "none":
+            raise AnchorkitError(f"Its {name} has the reduction {loss.reduction!r}, and not 'none'.")
+    if head.bcewithlog_loss.pos_weight is not None or head.bcewithlog_loss.weight is not None:
+        raise AnchorkitError("Its bcewithlog_loss has a weight or a pos_weight, which anchorkit lacks.")
+    if head.iou_loss.loss_type not in ("iou", "giou"):
+        raise AnchorkitError(f"Its iou_loss has the loss_type {head.iou_loss.loss_type!r}, not iou or giou.")
+    changes = {"box_loss": IoULoss("giou")} if head.iou_loss.loss_type == "giou" else {}
+    return cached_preset(
+        "yolox", num_classes=head.num_classes, strides=tuple(head.strides), coder=_Decoded(), **changes
+    )
 
 
 @outside_graphs
@@ -93,7 +122,8 @@ def _losses(
         outputs: (B, A, 5 + C): centre and sides in pixels, and then logits.
         raw_boxes: each level's (B, cells, 4) outputs before decoding, if the head has an L1 term.
     """
-    recipe, sizes = _read(head), [tuple(grid.shape[2:4]) for grid in head.grids]
+    recipe = _read(head)
+    sizes = [tuple(grid.shape[2:4]) for grid in head.grids]
     anchors = recipe.anchors(grid_sizes=sizes, device=outputs.device)
     levels = outputs.split([len(level) for level in anchors.levels], dim=1)
     predictions = Predictions.from_maps(
@@ -102,22 +132,21 @@ def _losses(
     rows = labels.flatten(0, 1).float()
     images = torch.arange(len(labels), device=rows.device).repeat_interleave(labels.shape[1])
     boxes = convert_boxes(rows[:, 1:], "cxcywh", "xyxy")
-    step = recipe.step(
-        predictions,
-        anchors,
-        pack_rows(images, rows[:, 0], boxes, len(labels), anchors.image_size, head.num_classes),
+    targets = pack_rows(
+        images, rows[:, 0], boxes, len(labels), anchors.image_size, head.num_classes, owner=head
     )
+    step = recipe.step(predictions, anchors, targets)
     if counts:
         account_for(head).add(step.assignment, step.targets, head.num_classes)
 
-    terms, positives = recipe.criterion.compute(step), step.positives()
+    terms = recipe.criterion.compute(step)
+    positives = step.positives()
     count = positives.used.sum().clamp(min=1)
     l1: Any = 0.0
     if head.use_l1:
         raw = torch.cat(raw_boxes, dim=1)[positives.pairs.images, positives.pairs.anchors].float()
-        l1 = (
-            _L1.per_pair(raw, positives.boxes, positives.anchors, _RAW_CODER) * positives.used
-        ).sum() / count
+        errors = _L1.per_pair(raw, positives.boxes, positives.anchors, _RAW_CODER)
+        l1 = (errors * positives.used).sum() / count
     total = terms["box"] + terms["obj"] + terms["cls"] + l1
     return total, terms["box"], terms["obj"], terms["cls"], l1, count / step.targets.usable.sum().clamp(min=1)
 
@@ -126,7 +155,8 @@ def _compare(head: Any) -> None:
     """Run a copy of the head on random maps, with its own loss and with ours."""
     if not hasattr(head, "stems"):
         raise AnchorkitError("Its layers are not those of YOLOX's head.")
-    scene, (height, width) = trial.scene(head.num_classes), trial.SIZE
+    scene = verify.scene(head.num_classes)
+    height, width = verify.SIZE
     rows = torch.cat([scene.labels[:, None], convert_boxes(scene.boxes, "xyxy", "cxcywh")], dim=1)
     by_image = [rows[scene.images == image] for image in range(scene.batch_size)]
     labels = torch.nn.utils.rnn.pad_sequence(by_image, batch_first=True)
@@ -140,16 +170,17 @@ def _compare(head: Any) -> None:
         )
         for stem, stride in zip(head.stems, head.strides, strict=True)
     ]
-    head.use_l1, head.grids = True, [torch.zeros(1)] * len(maps)
+    head.use_l1 = True
+    head.grids = [torch.zeros(1)] * len(maps)
     for layer in head.reg_preds:  # boxes of a few strides, so that k is above 1
         torch.nn.init.normal_(layer.weight, std=0.5 / layer.in_channels**0.5)
         layer.bias.data = torch.tensor(_RAW_CODER.initial_deltas)
 
-    expected = trial.theirs(lambda: head(maps, labels, None))
+    expected = verify.theirs(lambda: head(maps, labels, None))
     head.get_losses = lambda *arguments, **_: _losses(head, *arguments[4:7], counts=False)
     results = [
         {name: torch.as_tensor(term) for name, term in reversed([*zip(_TERMS, terms, strict=True)])}
-        | {"gradient": trial.gradient(terms[0], maps)}
+        | {"gradient": verify.gradient(terms[0], maps)}
         for terms in (head(maps, labels, None), expected)
     ]
-    trial.require_same(*results)
+    verify.require_same(*results)
