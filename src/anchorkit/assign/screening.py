@@ -91,15 +91,13 @@ def check_rows(
     def check(images: Tensor, labels: Tensor, boxes: Tensor, late: bool) -> None:
         numbers, corners = images.numpy(), boxes.numpy()
         prefix = "In an earlier batch, target" if late else "Target"
-        for row in np.flatnonzero((numbers < 0) | (numbers >= batch_size))[:1]:
+        if (row := _first((numbers < 0) | (numbers >= batch_size))) is not None:
             raise AnchorkitError(f"{prefix} {row} is for image {numbers[row]} of a batch of {batch_size}.")
         valid = _valid_boxes(corners)
-        for row in np.flatnonzero(valid & ~_valid_labels(labels.numpy(), num_classes))[:1]:
+        if (row := _first(valid & ~_valid_labels(labels.numpy(), num_classes))) is not None:
             where = _place(numbers[row], np.count_nonzero(numbers[:row] == numbers[row]), late)
             raise AnchorkitError(f"{where}: {label_problem(int(labels[row]), num_classes)}")
-        skipped = np.flatnonzero(~valid & corners.any(axis=1))
-        if skipped.size and not _has_warned(key):
-            row = skipped[0]
+        if (row := _first(~valid & corners.any(axis=1))) is not None and not _has_warned(key):
             where = _place(numbers[row], np.count_nonzero(numbers[:row] == numbers[row]), late)
             warnings.warn(
                 f"{where}: {box_problem(corners[row].tolist())} Such boxes are left out of the loss. "
@@ -119,7 +117,7 @@ def _submit_targets(
         valid_labels = _valid_labels(labels.numpy(), num_classes)
         if crowds is not None:
             valid_labels |= crowds.numpy()  # A crowd region's label is not used.
-        for row in np.flatnonzero(~(_valid_boxes(boxes.numpy()) & valid_labels))[:1]:
+        if (row := _first(~(_valid_boxes(boxes.numpy()) & valid_labels))) is not None:
             starts = offsets.tolist()
             image = int(np.searchsorted(starts, row, side="right")) - 1
             problem = box_problem(boxes[row].tolist()) or label_problem(int(labels[row]), num_classes)
@@ -192,6 +190,10 @@ def _close_queue(key: int) -> None:
 def _close_queues() -> None:
     for key in list(_queues):
         _close_queue(key)
+
+
+def _first(mask: np.ndarray) -> int | None:
+    return int(mask.argmax()) if mask.any() else None
 
 
 def _valid_boxes(corners: np.ndarray) -> np.ndarray:

@@ -32,7 +32,14 @@ class _Global(NamedTuple):
     value: Any
 
 
-_checked_globals: dict[FunctionType, list[_Global]] = {}
+class _Check(NamedTuple):
+    """The result of following a function's globals. It holds as long as they keep their values."""
+
+    seen: list[_Global]
+    replaced: str | None
+
+
+_checks: dict[FunctionType, _Check] = {}
 
 
 def require_stock(thing: Any, base: type, *methods: str) -> None:
@@ -57,14 +64,21 @@ def require_stock_class(thing: Any, base: type, *methods: str) -> None:
     for method in methods:
         if not _inherits(thing, base, method):
             raise _changed_method(thing, base, method)
-        require_stock_function(inspect.unwrap(getattr(base, method)))
+        require_stock_function(getattr(base, method))
 
 
 def require_stock_function(function: Any) -> None:
     """Raise an error if a function that the framework's `function` calls, directly or not, was replaced."""
-    known = _checked_globals.get(function)
-    if known is None or any(namespace.get(name) is not value for namespace, name, value in known):
-        _checked_globals[function] = _check_globals(function)
+    if replaced := replaced_global(function):
+        raise AnchorkitError(f"{replaced} has been replaced, and anchorkit would run without it.")
+
+
+def replaced_global(function: Any) -> str | None:
+    """Return the full name of a replaced function that `function` calls, directly or not, or None."""
+    check = _checks.get(function)
+    if check is None or any(namespace.get(name) is not value for namespace, name, value in check.seen):
+        check = _checks[function] = _check_globals(inspect.unwrap(function))
+    return check.replaced
 
 
 def require_framework_code(thing: Any, framework: str) -> None:
@@ -105,19 +119,19 @@ def _changed_method(thing: Any, base: type, method: str) -> AnchorkitError:
 def _inherits(thing: Any, base: type, method: str) -> bool:
     """Tell whether the class of `thing` has the method that the framework wrote for `base`."""
     function = getattr(host_class(thing), method)
-    return function is getattr(base, method) and _written_in(function, method) == _package(base)
+    return function is getattr(base, method) and written_in(function, method) == _package(base)
 
 
-def _written_in(function: Any, name: str) -> str | None:
+def written_in(function: Any, name: str) -> str | None:
     """Return the package whose source defines `function` under this name, or None if there is none.
 
     The code object is asked, because `functools.wraps` gives a replacement the original's name and module.
-    PyTorch's decorators, such as `no_grad`, are looked through.
+    The decorators of PyTorch and the standard library, such as `no_grad`, are looked through.
     """
     while isinstance(function, FunctionType):
         package = _package(function)
         code = function.__code__
-        if package == "torch" and "__wrapped__" in vars(function):
+        if package in _BASE_LIBRARIES and "__wrapped__" in vars(function):
             function = vars(function)["__wrapped__"]
         elif code.co_name == name and code.co_filename == function.__globals__.get("__file__"):
             return package
@@ -126,8 +140,8 @@ def _written_in(function: Any, name: str) -> str | None:
     return None
 
 
-def _check_globals(root: FunctionType) -> list[_Global]:
-    """Check every global that `root` reaches through the framework's functions, and return them all."""
+def _check_globals(root: FunctionType) -> _Check:
+    """Check every global that `root` reaches through the framework's functions."""
     followed = _DETECTION_LIBRARIES | {_package(root)}
     found: dict[tuple[int, str], _Global] = {}
     unvisited = [root]
@@ -139,12 +153,10 @@ def _check_globals(root: FunctionType) -> list[_Global]:
                 continue
             found[id(namespace), name] = entry
             if callable(value) and not _is_library_code(value, name, followed):
-                raise AnchorkitError(
-                    f"{namespace['__name__']}.{name} has been replaced, and anchorkit would run without it."
-                )
-            if _written_in(value, name) in followed:
+                return _Check(list(found.values()), f"{namespace['__name__']}.{name}")
+            if written_in(value, name) in followed:
                 unvisited.append(inspect.unwrap(value))
-    return list(found.values())
+    return _Check(list(found.values()), None)
 
 
 def _globals_used(code: CodeType, namespace: dict[str, Any]) -> Iterator[_Global]:
@@ -179,7 +191,7 @@ def _is_library_code(value: Any, name: str, frameworks: set[str]) -> bool:
         layers = value, inspect.unwrap(value)
         if all(_package(layer) in _BASE_LIBRARIES for layer in layers):
             return True
-        return _written_in(value, name) in frameworks
+        return written_in(value, name) in frameworks
     if isinstance(value, functools.partial | nn.Module) or inspect.ismethod(value):
         return False
     return _package(value if isinstance(value, type) else type(value)) in frameworks | _BASE_LIBRARIES
