@@ -1,6 +1,7 @@
 """The labels in tests/fixtures/labels, which are modelled on users' files. Each has its right result."""
 
 import json
+from collections import Counter
 from pathlib import Path
 
 import numpy as np
@@ -22,11 +23,12 @@ def check(dataset, expected):
         "images_count": len(dataset),
         "image_sizes": dataset.image_sizes.tolist(),
         "classes": [dataset.class_names[label] for label in dataset.labels],
+        "boxes_by_class": Counter(dataset.class_names[label] for label in dataset.labels),
         "splits": list(dataset.splits),
     }
     wanted = {"ignore_regions": []} | {key: expected[key] for key in found if key in expected}
     assert {key: found[key] for key in wanted} == wanted
-    assert {record.reason for record in dataset.skipped} <= {"crowd"}
+    assert {record.reason for record in dataset.skipped} <= {"crowd", "repeated image"}
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -47,16 +49,17 @@ def test_on_the_command_line(name, monkeypatch, tmp_path):
 
 
 def test_a_corner_or_a_centre_needs_the_option():
-    with pytest.raises(AnchorkitError, match=r"--box-format \(box_format in Python\) as xywh .* or cxcywh"):
+    with pytest.raises(AnchorkitError, match=r"box_format='xywh' .* or box_format='cxcywh'"):
         read_dataset(FOLDER / "csv_xywh/labels.csv", default_image_size=(1024, 1024))
 
 
 def test_a_missing_folder_is_not_taken_for_another():
     dataset = read_dataset(FOLDER / "yolo_missing_folder/data.yaml")
-    assert dataset.warnings == ("Splits of data.yaml that were not found: train (extra/images/train).",)
+    assert dataset.warnings == ("These splits of data.yaml were not found: train (extra/images/train).",)
     assert np.allclose(dataset.boxes, [[80, 80, 120, 120]])
 
 
+@pytest.mark.slow
 def test_the_audit_names_the_line_that_costs_an_image(monkeypatch):
     monkeypatch.chdir(FOLDER / "yolov5_label_past_one")
     command = [*EXPECTED["yolov5_label_past_one"]["command"].split()[1:], "--no-advice"]

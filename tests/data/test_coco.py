@@ -80,7 +80,7 @@ def test_every_bad_record_is_skipped_counted_and_located(tree):
         assert sorted((record.location, record.reason) for record in dataset.skipped) == sorted(
             (f"val.json, {place}", reason) for place, (reason, _) in bad.items()
         )
-    for finding in ("--default-image-size", "limit of 200,000", "more than once", "image number 5"):
+    for finding in ("default_image_size", "limit of 200,000", "more than once", "image number 5"):
         assert finding in " ".join(dataset.warnings)
 
 
@@ -89,7 +89,7 @@ def test_every_bad_record_is_skipped_counted_and_located(tree):
     [
         ([{"image_id": 1, "bbox": [1, 2, 3, 4], "score": 0.5}], "results file"),
         (coco([box(bbox=[0.1, 0.2, 0.3, 0.4])]), "annotation id 1: .* normalised"),
-        (coco(images=[image(width=None)]), "--images DIR .* --default-image-size HxW"),
+        (coco(images=[image(width=None)]), "images option .* default_image_size"),
         (coco(categories=[]), "no categories"),
         (coco(categories=[(7, "cat"), (7, "dog")]), "two names"),
         ({"shapes": []}, "not COCO JSON"),
@@ -143,7 +143,7 @@ def test_an_image_in_two_files_counts_once(tree):
 
 
 def test_two_versions_of_one_split_are_ambiguous(tree):
-    with pytest.raises(AnchorkitError, match=r"new.json, old.json could each be meant"):
+    with pytest.raises(AnchorkitError, match=r"new.json, old.json could each be the annotations"):
         read_dataset(tree({"old.json": coco(), "new.json": coco()}))
 
 

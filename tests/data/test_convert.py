@@ -44,9 +44,11 @@ def content(dataset):
 def test_a_round_trip_keeps_the_boxes_and_lists_the_rest(tree, to, skipped):
     root = tree(FILES)
     result = run("convert", root / "set", "--to", to, "--out", root / "out")
-    assert result.code == 0 and "Wrote 5 images, 4 boxes" in result.out and "not copied" in result.err
+    assert (
+        result.code == 0 and "Wrote 5 images, 4 boxes" in result.out and "not found or copied" in result.err
+    )
     assert content(read_dataset(root / "out")) == content(read_dataset(root / "set"))
-    assert len(read_dataset(root / "out").crowd_boxes) == (to == "coco")
+    assert read_dataset(root / "out").crowd_boxes.tolist() == [[0, 0, 90, 90]]
     lines = (root / "out/skipped.log").read_text(encoding="utf-8").splitlines()
     assert [line.split(": ")[1] for line in lines] == skipped and lines[-1] in result.out
     assert sorted(path.name for path in root.iterdir()) == ["out", "set"]
@@ -62,9 +64,11 @@ def test_an_image_of_two_splits_stays_in_both(tree, to):
     ]
 
 
-def test_a_box_that_would_cost_its_image_is_cut(tree):
+def test_a_box_that_would_cost_its_image_is_clipped(tree):
     root = tree({"a.csv": HEADER + "a.png,200,100,cat,190,0,300,50,0"})
-    assert "cut to their image" in run("convert", root / "a.csv", "--to", "yolo", "--out", root / "out").err
+    assert (
+        "clipped to their image" in run("convert", root / "a.csv", "--to", "yolo", "--out", root / "out").err
+    )
     assert read_dataset(root / "out").boxes.tolist() == [[190, 0, 200, 50]]
 
 

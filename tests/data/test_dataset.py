@@ -97,3 +97,9 @@ def test_many_overhanging_boxes_hint_at_swapped_sizes():
     dataset = Dataset.from_arrays([[[50, 10, 150, 50]] * 20], (200, 100))
     assert len(dataset.boxes) == 20
     assert "reach well past their image" in dataset.warnings[0]
+
+
+def test_with_boxes_keeps_the_columns_aligned(dataset):
+    part = dataset.with_boxes(dataset.labels == 2)
+    assert (part.offsets.tolist(), part.areas.tolist(), len(part.difficult)) == ([0, 1, 1, 2], [4, 16], 2)
+    assert (part.box_location(0), len(part.crowd_boxes)) == ("boxes[0], row 1", 1)

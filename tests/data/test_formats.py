@@ -1,13 +1,13 @@
-"""The formats that have marks of their own. Expected boxes are worked by hand from each one's description."""
+"""The formats that have distinctive content. Expected boxes are worked out from each one's description."""
 
 import json
+import sys
 
 import numpy as np
 import pytest
 from support.labels import BOX, FORMAT_SAMPLES
 
 from anchorkit.data import read_dataset
-from anchorkit.data.readers import cvat, label_files, label_studio, labelme, open_images, records, wider
 from anchorkit.errors import AnchorkitError
 
 SIZE = (100, 200)
@@ -29,7 +29,7 @@ def test_a_file_its_folder_and_the_dataset_are_recognised_as_windows_saves_them(
         {file: "\ufeff" + text.replace("\n", " \r\n\r\n"), "images/a.png": SIZE, "README.txt": "Hello"}
     )
     for path in (root, root / file, (root / file).parent):
-        for dataset in (read_dataset(path), read_dataset(path, format=name.upper())):
+        for dataset in (read_dataset(path), read_dataset(path, format=name.split()[0].upper())):
             assert (dataset.boxes.tolist(), dataset.skipped, dataset.warnings) == ([BOX] * 2, (), ())
             assert (dataset.image_paths[0], tuple(dataset.image_sizes[0])) == (root / "images/a.png", SIZE)
 
@@ -45,17 +45,21 @@ def test_splits_come_from_folders(tree, name):
     assert read_dataset(root, split="val").image_paths[0] == root / "valid/images/a.png"
 
 
-@pytest.mark.parametrize("name", sorted(FORMAT_SAMPLES.keys() - {"cvat", "labelme", "labelstudio"}))
+@pytest.mark.parametrize(
+    "name", sorted(FORMAT_SAMPLES.keys() - {"cvat", "labelme", "labelstudio", "labelstudio csv", "ndjson"})
+)
 def test_without_sizes_or_images_the_options_are_named(tree, name):
     root = tree(dict([FORMAT_SAMPLES[name]]))
-    with pytest.raises(AnchorkitError, match=r"--images DIR .* --default-image-size HxW"):
+    with pytest.raises(AnchorkitError, match=r"images option .* default_image_size"):
         read_dataset(root)
     assert read_dataset(root, default_image_size=SIZE).boxes.tolist() == [BOX] * 2
 
 
 @each_format
 def test_limits(tree, monkeypatch, name):
-    for module in (cvat, label_files, label_studio, labelme, open_images, records, wider):
+    for module in [
+        module for key, module in sys.modules.items() if key.startswith("anchorkit.data.readers.")
+    ]:
         for limit in {"MAX_DATASET_BYTES", "MAX_EXPORT_BYTES", "MAX_LABEL_BYTES"} & vars(module).keys():
             monkeypatch.setattr(module, limit, 30)
     with pytest.raises(AnchorkitError, match="more than the limit"):
@@ -64,7 +68,7 @@ def test_limits(tree, monkeypatch, name):
 
 def test_two_formats_need_the_option(tree):
     root = tree({"images/a.png": SIZE} | dict([FORMAT_SAMPLES["dota"], FORMAT_SAMPLES["visdrone"]]))
-    with pytest.raises(AnchorkitError, match=r"visdrone .* and dota .*Choose with --format"):
+    with pytest.raises(AnchorkitError, match=r"visdrone .* and dota .*Choose with the format option"):
         read_dataset(root)
     assert classes(read_dataset(root, format="dota")) == ["ship"] * 2
 
@@ -73,7 +77,7 @@ def test_a_conversion_beside_its_original_is_read_and_the_option_named(tree):
     root = tree({"images/a.png": SIZE, "labels/a.txt": "0 .5 .5 1 1"} | dict([FORMAT_SAMPLES["visdrone"]]))
     dataset = read_dataset(root)
     assert (dataset.boxes.tolist(), dataset.skipped) == ([[0, 0, 200, 100]], ())
-    assert "--format visdrone" in dataset.warnings[0]
+    assert "format='visdrone'" in dataset.warnings[0]
     assert read_dataset(root, format="visdrone").boxes.tolist() == [BOX] * 2
 
 
@@ -118,14 +122,19 @@ def test_cvat_tracks_of_two_videos(tree):
     tracks = track(1, (3, 0), (4, 0), (5, 1)) + track(1, (2, 0), (3, 0)) + track(2, (3, 0), (9, 1))
     text = f"<annotations><meta><project><tasks>{tasks}</tasks></project></meta>{tracks}</annotations>"
     dataset = read_dataset(tree({"a.xml": text}))
-    assert dataset.image_names == ("frame_000002", "frame_000003", "frame_000004", "frame_000003")
+    assert dataset.image_names == (
+        "task_1/frame_000002",
+        "task_1/frame_000003",
+        "task_1/frame_000004",
+        "task_2/frame_000003",
+    )
     assert (dataset.boxes[:, 0].tolist(), dataset.image_sizes[:, 1].tolist()) == (
         [2, 3, 3, 4, 3],
         [100] * 3 + [200],
     )
     assert dataset.box_location(2) == "a.xml, track number 2, frame 3"
     assert dataset.warnings == (
-        "Tracks that skip frames, which are not interpolated: a.xml, track number 3.",
+        "These tracks skip frames, which are not interpolated: a.xml, track number 3.",
     )
 
 
@@ -177,7 +186,7 @@ def test_label_studio_regions_and_annotators(tree):
         ["turned", "word", "polygon", "ellipse"],
     )
     assert faults(dataset) == [("not a box", "export.json, task number 1, region 5")]
-    assert "several annotations" in dataset.warnings[0] and "no annotation: b.png" in dataset.warnings[1]
+    assert "several annotations" in dataset.warnings[0] and "left out: b.png" in dataset.warnings[1]
 
 
 def test_label_studio_json_min(tree, records):
@@ -204,7 +213,7 @@ def test_hugging_face_spellings_and_faults(tree):
 
 def test_hugging_face_boxes_that_can_only_be_corners(tree):
     line = {"file_name": "a.png", "objects": {"bbox": [[120, 60, 190, 90]], "category": [0]}}
-    with pytest.raises(AnchorkitError, match="--box-format"):
+    with pytest.raises(AnchorkitError, match="box_format="):
         read_dataset(tree({"metadata.jsonl": line, "a.png": SIZE}))
 
 

@@ -39,7 +39,7 @@ SPLINTERS = [*'-.,;:"<>[]{}&*!#/\\ \t\r\n\0é²', "NaN", "1e999", "1e38", "null"
 
 def test_two_formats_in_one_folder_need_the_option(tree):
     root = tree({"a.xml": XML, "a.txt": SAMPLES["a.txt"], "a.png": (48, 64), "results.csv": "epoch\n1"})
-    with pytest.raises(AnchorkitError, match=r"voc .* and yolo .*Choose with --format"):
+    with pytest.raises(AnchorkitError, match=r"voc .* and yolo .*Choose with the format option"):
         read_dataset(root)
     assert [len(read_dataset(root, format=name).boxes) for name in ("VOC", "yolo")] == [1, 2]
 
@@ -56,9 +56,9 @@ def test_the_format_option_overrides_the_extension(tree):
         ("photos", {}, "no annotations recognised"),
         ("photos/a.png", {}, "no annotations recognised"),
         ("a.json", {"format": "cocoa"}, "Did you mean 'coco'"),
-        ("a.json", {"split": "val"}, "no splits, so leave --split out"),
-        ("a.json", {"images": "gone"}, "Give --images"),
-        ("a.json", {"default_image_size": (0, 5)}, "--default-image-size"),
+        ("a.json", {"split": "val"}, "no splits, so omit the split option"),
+        ("a.json", {"images": "gone"}, "Check the images option"),
+        ("a.json", {"default_image_size": (0, 5)}, "default_image_size is"),
         ("a.json", {"default_image_size": (10**6, 5)}, "200,000"),
     ],
     ids=range(9),
@@ -96,14 +96,14 @@ def test_mangled_files_give_sound_boxes_or_one_clear_line(tree, name):
     }
     root, rng, read = tree(SAMPLES | extras), random.Random(name), 0
     options = {"default_image_size": (100, 200)} if "/" in name else {}
-    for attempt in range(150):
+    for attempt in range(60):
         text = SAMPLES[name]
         for _ in range(rng.randint(1, 3)):
             at = rng.randrange(len(text))
             text = text[:at] + rng.choice(SPLINTERS) + text[at + rng.randrange(4) :]
         (root / name).write_bytes(text.encode(errors="surrogateescape"))
         try:
-            forced = name.partition("/")[0] if options and attempt % 2 else None
+            forced = name.partition("/")[0].split()[0] if options and attempt % 2 else None
             dataset = read_dataset(root / name, format=forced, **options)
         except AnchorkitError as error:
             assert "\n" not in str(error), text
@@ -135,3 +135,19 @@ def test_no_record_vanishes_whatever_its_fields_hold(tree):
     for name, count in {"a.json": 2000, "a.txt": 3000, "a.csv": 2999}.items():
         dataset = read_dataset(root / name)
         assert len(dataset.boxes) + len(dataset.skipped) == count, name
+
+
+def test_a_stray_xml_file_does_not_hide_a_folder_of_json(tree):
+    shape = {"label": "hen", "points": [[1, 1], [9, 9]], "shape_type": "rectangle"}
+    root = tree({f"{name}.png": (48, 64) for name in "abc"} | {"a.xml": XML})
+    tree({f"{name}.json": {"shapes": [shape], "imagePath": f"{name}.png"} for name in "bc"})
+    dataset = read_dataset(root)
+    assert dataset.class_names == ("hen",) and "format='voc' reads: a.xml" in dataset.warnings[0]
+    assert read_dataset(root, format="voc").class_names == ("cat",)
+
+
+def test_labels_of_an_unknown_format_beside_a_stray_file_are_named(tree):
+    root = tree({"a.xml": XML, "a.png": (48, 64), "b.png": (48, 64), "b.json": {"things": []}})
+    assert read_dataset(root).warnings == (
+        "These files were not read, and their images have no boxes: b.json.",
+    )

@@ -39,7 +39,7 @@ def test_keras_classes_empty_images_and_sizes_from_files(tree):
             **{f"photos/{name}.jpg": (70, 80) for name in "abc"},
         }
     )
-    with pytest.raises(AnchorkitError, match=r"--images DIR .* --default-image-size HxW"):
+    with pytest.raises(AnchorkitError, match=r"images option .* default_image_size"):
         read_dataset(root / "set")
     dataset = read_dataset(root / "set", images=root / "photos")
     assert (dataset.class_names, dataset.splits) == (("细胞", "ant", "unused"), ("val",))
@@ -119,7 +119,7 @@ def test_the_header_or_the_values_settle_what_a_box_means(tree, text):
 )
 def test_otherwise_the_option_does(tree, text, box_format, box):
     root = tree({"a.csv": text, "a.jpg": (100, 200)})
-    with pytest.raises(AnchorkitError, match="--box-format"):
+    with pytest.raises(AnchorkitError, match="box_format="):
         read_dataset(root)
     assert read_dataset(root, box_format=box_format).boxes.tolist() == [box]
 
@@ -137,6 +137,6 @@ def test_refusals_name_their_cause(tree, text, message):
         read_dataset(tree({"a.csv": text}) / "a.csv")
 
 
-def test_a_namesake_that_puts_boxes_outside_is_named(tree):
+def test_an_image_found_by_name_that_puts_boxes_outside_is_named(tree):
     root = tree({"a.csv": KERAS + "a.jpg,300,300,400,400,ant", "icons/a.jpg": (64, 32), "b.jpg": (9, 9)})
-    assert "puts boxes outside (see --images): icons/a.jpg (64x32)" in read_dataset(root).warnings[0]
+    assert "puts boxes outside (see the images option): icons/a.jpg (64x32)" in read_dataset(root).warnings[0]

@@ -140,7 +140,7 @@ def test_images_kept_elsewhere(tree):
         ({"data.yaml": "names: {cat: 0}"}, "'cat' is not a class number"),
         ({"data.yaml": "names: {999999999: cat}"}, "limit of 100,000"),
         ({"data.yaml": "names: [[cat]]"}, "not a list of names"),
-        ({"one.yaml": NAMES, "two.yaml": NAMES}, "could each be meant"),
+        ({"one.yaml": NAMES, "two.yaml": NAMES}, "could each be the config"),
         ({"a.txt": ROW, "classes.txt": "a\nb", "obj.names": "b\na"}, "disagree"),
     ],
 )
@@ -186,3 +186,47 @@ def test_missing_folders_are_named(tree):
 def test_a_lone_namesake_is_doubted(tree):
     root = tree({"labels/a.txt": ROW, "labels/b.txt": ROW, "icons/a.png": (8, 8)})
     assert "by name alone" in read_dataset(root, default_image_size=SIZE).warnings[0]
+
+
+@pytest.mark.parametrize(
+    ("config", "path", "working_folder"),
+    [
+        ("project/cfg/datasets/a.yaml", "datasets/owls", "."),
+        ("project/a.yaml", "owls", "."),
+        ("elsewhere/a.yaml", "../datasets/OWLS", "project/code"),
+        ("elsewhere/a.yaml", ".", "project/datasets/owls"),
+        ("elsewhere/a.yaml", "owls", "."),
+    ],
+    ids=["project", "its datasets", "working folder and case", "dot", "settings"],
+)
+def test_a_path_is_found_where_ultralytics_would_look(tree, monkeypatch, config, path, working_folder):
+    root = tree({f"project/datasets/owls/{name}": content for name, content in ULTRALYTICS.items()})
+    tree({config: f"path: {path}\ntrain: images/train\nval: images/val" + NAMES, "project/code/train.py": ""})
+    if config.startswith("elsewhere") and path == "owls":
+        tree({"Ultralytics/settings.json": {"datasets_dir": str(root / "project/datasets")}})
+    monkeypatch.setenv("YOLO_CONFIG_DIR", str(root))
+    monkeypatch.chdir(root / working_folder)
+    dataset = read_dataset(root / config)
+    assert (dataset.boxes.tolist(), dataset.splits, dataset.warnings) == ([BOX] * 2, ("train", "val"), ())
+
+
+def test_two_folders_that_differ_only_in_case_are_not_guessed_between(tree):
+    files = {
+        f"{folder}/a.{suffix}": content
+        for folder in ("Set", "SET")
+        for suffix, content in (("png", SIZE), ("txt", ROW))
+    }
+    with pytest.raises(AnchorkitError, match="set was not found"):
+        read_dataset(tree(files | {"data.yaml": "train: set" + NAMES}) / "data.yaml")
+
+
+def test_a_data_yaml_over_dotas_rows(tree, records):
+    files = {"valid/images/a.png": SIZE, "valid/labelTxt/a.txt": "75 0 125 0 125 50 75 50 no 0"}
+    dataset = read_dataset(
+        tree(files | {"data.yaml": "val: ../valid/images\nnames: [no, cat]"}) / "data.yaml"
+    )
+    assert (records(dataset), dataset.class_names, dataset.splits) == (
+        [("a.png", "no", BOX)],
+        ("no", "cat"),
+        ("val",),
+    )

@@ -1,4 +1,4 @@
-"""Datasets: one reader a format, all giving one columnar `Dataset`."""
+"""Datasets. Each format has a reader, and every reader returns the same columnar `Dataset`."""
 
 from anchorkit.data.dataset import Dataset
 from anchorkit.data.images import open_image

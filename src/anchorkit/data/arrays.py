@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from anchorkit.data.builder import Builder
+from anchorkit.data.builder import Builder, kind_of
 from anchorkit.data.layout import canonical_split
 from anchorkit.data.screen import Reason
 from anchorkit.errors import AnchorkitError
@@ -24,6 +24,7 @@ def read_arrays(
     image_paths: Sequence[StrPath | None] | None,
     image_splits: Sequence[str] | None,
 ) -> Builder:
+    """Check the arguments of `Dataset.from_arrays`, and return a builder that holds their boxes."""
     columns = {
         "labels": labels,
         "iscrowd": iscrowd,
@@ -40,23 +41,28 @@ def read_arrays(
             f"image_sizes has shape {sizes.shape}. Give (height, width) once or for each image."
         )
 
-    builder, known = Builder(), range(MAX_CLASSES if class_names is None else len(class_names))
+    builder = Builder()
+    known = range(MAX_CLASSES if class_names is None else len(class_names))
     class_count = 0
     for i, entry in enumerate(boxes):
         corners = _numbers(f"boxes[{i}]", entry)
         if corners.size and corners.shape[1:] != (4,):
-            raise AnchorkitError(f"boxes[{i}] has shape {corners.shape}. Give one (n, 4) array an image.")
+            raise AnchorkitError(
+                f"boxes[{i}] has shape {corners.shape}. Give one (n, 4) array for each image."
+            )
         count = corners.size // 4
-        classes, crowds = _per_box("labels", labels, i, count), _per_box("iscrowd", iscrowd, i, count)
+        classes = _per_box("labels", labels, i, count)
+        crowds = _per_box("iscrowd", iscrowd, i, count)
         path = None if image_paths is None else image_paths[i]
-        name = str(image_names[i]) if image_names is not None else Path(path).name if path else f"image {i}"
+        default_name = Path(path).name if path else f"image {i}"
+        name = default_name if image_names is None else str(image_names[i])
         split = "" if image_splits is None else canonical_split(image_splits[i])
         height, width = sizes if sizes.ndim == 1 else sizes[i]
         builder.add_image(name, height, width, Path(path) if path else None, split)
         origin = builder.add_origin(f"boxes[{i}], row")
         for row, (box, label, crowd) in enumerate(zip(corners.tolist(), classes, crowds, strict=False)):
             if label.is_integer() and int(label) in known:
-                builder.add_box(i, int(label), box, origin, row, bool(crowd))
+                builder.add_box(i, int(label), box, origin, row, kind_of(ignore=bool(crowd)))
                 class_count = max(class_count, int(label) + 1)
             else:
                 builder.skip(Reason.UNKNOWN_CLASS, f"label {label:g}", origin, row, i)

@@ -1,4 +1,4 @@
-"""What readers pour their records into, and where those become a dataset's columns."""
+"""The builder that collects a reader's images and boxes, and turns them into a dataset's columns."""
 
 import math
 import os
@@ -8,6 +8,7 @@ from array import array
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from enum import IntEnum
 from pathlib import Path
 from typing import Any
 
@@ -21,8 +22,31 @@ from anchorkit.data.sizes import ImageRecord, review_sizes
 from anchorkit.data.text import number as parse_number
 from anchorkit.errors import AnchorkitError
 from anchorkit.limits import MAX_IMAGE_SIDE
+from anchorkit.text import option
 
-SIZE_ADVICE = "Give --images DIR to read sizes from the images, or --default-image-size HxW."
+# Converters that need a class for every ignore region make one up, with a name like these.
+_PLACEHOLDER_CLASS = re.compile(r"(?i)_*(ignored?([\s_-]?(region|area)s?)?|don'?t[\s_-]?care|-1)_*")
+
+
+class Kind(IntEnum):
+    """How an annotation is used."""
+
+    BOX = 0
+    IGNORE_REGION = 1
+    DIFFICULT = 2
+    """A box that is trained on, but that AP ignores."""
+
+
+def kind_of(ignore: bool = False, difficult: bool = False) -> Kind:
+    """Return the kind of an annotation that has these flags."""
+    if ignore:
+        return Kind.IGNORE_REGION
+    return Kind.DIFFICULT if difficult else Kind.BOX
+
+
+def size_advice() -> str:
+    """Return what to do about images that have no size."""
+    return f"Use the {option('images')} option to find the images, or give {option('default_image_size')}."
 
 
 def parse_size(height: object, width: object) -> tuple[int, int] | None:
@@ -36,10 +60,10 @@ def parse_size(height: object, width: object) -> tuple[int, int] | None:
 
 @dataclass
 class Builder:
-    """Collects images and boxes in compact columns. A box names its image and origin by their indices."""
+    """Collects images and boxes in compact columns. A box refers to its image and origin by their indices."""
 
     root: Path | None = None
-    """Locations and warnings name files relative to this folder."""
+    """Locations and warnings give paths relative to this folder."""
     default_image_size: tuple[int, int] | None = None
     images: list[ImageRecord] = field(default_factory=list)
     origins: list[str] = field(default_factory=list)
@@ -47,15 +71,19 @@ class Builder:
     labels: dict[str, int] = field(default_factory=dict)
     """The label of each name that `label_of` has seen."""
     category_ids: list[int] = field(default_factory=list)
+    """Each class's id, if the annotations give ids."""
     sources: list[Path] = field(default_factory=list)
     label_files: dict[int, LabelFile] = field(default_factory=dict)
-    """By image, for YOLO."""
+    """The YOLO label file of each image that has one."""
     oversized: str | None = None
-    """An image whose size is past the limit."""
+    """A description of the first image whose size is past the limit."""
     _skipped: list[tuple[int, int, Skipped]] = field(default_factory=list)
-    _notes: dict[str, dict[str, None]] = field(default_factory=lambda: defaultdict(dict))
+    _warnings: dict[str, dict[str, None]] = field(default_factory=lambda: defaultdict(dict))
     _corners: "array[float]" = field(default_factory=lambda: array("f"))
-    _facts: "array[int]" = field(default_factory=lambda: array("q"))
+    _attributes: "array[int]" = field(default_factory=lambda: array("q"))
+    """Five integers for each box: image, label, origin, number and kind."""
+    _area_rows: "array[int]" = field(default_factory=lambda: array("q"))
+    _stated_areas: "array[float]" = field(default_factory=lambda: array("d"))
 
     def add_origin(self, prefix: str) -> int:
         """Register the start of a location, such as "a.txt, line", which a box's number completes."""
@@ -71,16 +99,17 @@ class Builder:
         split: str = "",
         image_id: int | str | None = None,
     ) -> int:
-        """Add an image. Without a usable size it takes its file's, or else the default."""
+        """Add an image and return its index. Without a usable size it takes its file's, or the default."""
         size = self._checked_size(name, height, width)
         record = ImageRecord(name, size, place, (split,) if split else (), image_id, stated=size is not None)
         if size is None:
             self._measure(record)
         if record.size is None and self.default_image_size:
             record.size = self.default_image_size
-            self.note("Images given the default size", name)
+            self.warn("These images were given the default size", name)
         if record.size is None:
-            self.note("Images left out, as they have no size (see --images and --default-image-size)", name)
+            options = f"{option('images')} and {option('default_image_size')}"
+            self.warn(f"These images have no size, and are left out (see the {options} options)", name)
         self.images.append(record)
         return len(self.images) - 1
 
@@ -88,10 +117,10 @@ class Builder:
         """Record that an image is listed once more, perhaps by another split."""
         record = self.images[image]
         record.splits = ordered_splits([*record.splits, split])
-        self.note("Images listed more than once, and counted once", record.name)
+        self.warn("These images are listed more than once, and are counted once", record.name)
 
     def label_of(self, class_name: str) -> int:
-        """Return a class's label, for formats whose records name their class."""
+        """Return the label of a class, and add the class if it is new."""
         class_name = unicodedata.normalize("NFC", class_name)
         if class_name not in self.labels:
             self.labels[class_name] = len(self.class_names)
@@ -99,60 +128,80 @@ class Builder:
         return self.labels[class_name]
 
     def rename_classes(self, names: list[str]) -> None:
-        """Give each label a new name, which must be distinct."""
-        self.class_names, self.labels = names, {name: label for label, name in enumerate(names)}
+        """Give each label a new name. The names must be distinct."""
+        self.class_names = names
+        self.labels = {name: label for label, name in enumerate(names)}
 
     def sort_classes(self) -> None:
-        """Number the classes by name, so that labels do not depend on the order of the records."""
+        """Renumber the classes in order of name, so that labels do not depend on the order of the records."""
         self.class_names.sort(key=lambda name: (len(name) if name.isdecimal() else math.inf, name))
         old_labels = np.array([self.labels[name] for name in self.class_names], np.int64)
-        label = np.frombuffer(self._facts, np.int64)[1::5]
+        label = np.frombuffer(self._attributes, np.int64)[1::5]
         label[:] = np.append(np.argsort(old_labels), ANY_CLASS)[label]
         spellings = defaultdict(list)
         for name in self.class_names:
             spellings[re.sub(r"[\s._-]", "", unicodedata.normalize("NFKC", name).casefold())].append(name)
         for names in spellings.values():
             if len(names) > 1:
-                self.note("Classes that are spelt almost alike, and are kept apart", " / ".join(names))
+                self.warn("These classes are spelt almost alike, but are kept apart", " / ".join(names))
+
+    def use_numbers_as_ids(self) -> None:
+        """If every class is named by a whole number, make that number its category id."""
+        if all(re.fullmatch(r"0|-?[1-9][0-9]{0,17}", name) for name in self.class_names):
+            self.category_ids = [int(name) for name in self.class_names]
 
     def add_box(
-        self, image: int, label: int, xyxy: Sequence[float], origin: int, number: int, crowd: bool = False
+        self,
+        image: int,
+        label: int,
+        xyxy: Sequence[float],
+        origin: int,
+        number: int,
+        kind: Kind = Kind.BOX,
+        area: float | None = None,
     ) -> None:
+        """Add a box in pixels. `number` is its line or id in `origin`, and `area` is its stated area."""
+        if area is not None:
+            self._area_rows.append(len(self._corners) // 4)
+            self._stated_areas.append(area)
         self._corners.extend(xyxy)
-        self._facts.extend((image, label, origin, number, crowd))
+        self._attributes.extend((image, label, origin, number, kind))
 
-    def add_boxes(self, xyxy: NDArray[np.float32], facts: NDArray[np.int64]) -> None:
-        """Add (G, 4) boxes, each with the other five arguments of `add_box` in a row of (G, 5) `facts`."""
+    def add_boxes(self, xyxy: NDArray[np.float32], attributes: NDArray[np.int64]) -> None:
+        """Add (G, 4) boxes. Each row of (G, 5) `attributes` is an image, label, origin, number and kind."""
         self._corners.frombytes(xyxy.tobytes())
-        self._facts.frombytes(facts.tobytes())
+        self._attributes.frombytes(attributes.tobytes())
 
     def skip(
         self, reason: Reason, detail: str, origin: int, number: int, image: int | None, split: str = ""
     ) -> None:
-        """Record an annotation that cannot be used. `split` stands in for that of an unknown image."""
+        """Record an annotation that cannot be used. `split` is needed only if the image is unknown."""
         name = "" if image is None else self.images[image].name
         location = f"{self.origins[origin]} {number}"
         record = Skipped(reason.value, location, name, detail[:200], image, (split,))
         self._skipped.append((origin, number, record))
 
-    def note(self, finding: str, example: object) -> None:
-        """Warn. Equal findings make one warning, with their first few examples."""
-        self._notes[finding][self.relative(example)] = None
+    def warn(self, finding: str, example: object) -> None:
+        """Add a warning. Equal findings become one warning, which lists their first few examples."""
+        self._warnings[finding][self.relative(example)] = None
 
     def columns(self) -> dict[str, Any]:
-        """Screen the boxes, and return the fields of their `Dataset`."""
+        """Check the boxes, and return the fields of their `Dataset`."""
         corners = np.frombuffer(self._corners, np.float32).reshape(-1, 4)
-        facts = np.frombuffer(self._facts, np.int64).reshape(-1, 5)
-        image, label = facts[:, 0], facts[:, 1]
+        attributes = np.frombuffer(self._attributes, np.int64).reshape(-1, 5)
+        image, label, kind = attributes[:, 0], attributes[:, 1], attributes[:, 4]
         order = np.argsort(image, kind="stable")
         if self.root:  # Arrays come with their sizes, and have no files to check them against.
-            review_sizes(self.images, image, corners, self.default_image_size, self.note)
+            review_sizes(self.images, image, corners, self.default_image_size, self.warn)
         self._mark_copies(corners, label, order, _offsets(image, len(self.images)))
         sizes = np.array([record.size or (0, 0) for record in self.images], np.int64).reshape(-1, 2)
-        usable, crowd = self._screen(corners, facts, sizes.astype(np.float32)[image])
+        usable, crowd = self._screen(corners, attributes, sizes.astype(np.float32)[image])
         self._skipped.sort(key=lambda entry: entry[:2])
-        rows, crowd_rows = order[usable[order]], order[crowd[order]]
+        rows = order[usable[order]]
+        crowd_rows = order[crowd[order]]
 
+        placeholders = [i for i, name in enumerate(self.class_names) if _PLACEHOLDER_CLASS.fullmatch(name)]
+        crowd_labels = np.where(np.isin(label[crowd_rows], placeholders), ANY_CLASS, label[crowd_rows])
         if len(crowd_rows) and not self.class_names:
             self.class_names.append("object")
 
@@ -167,46 +216,58 @@ class Builder:
             "image_ids": tuple(record.id for record in records),
             "image_sizes": sizes[kept],
             "image_listings": tuple(record.splits for record in records),
+            "areas": self._areas(corners)[rows],
             "boxes": corners[rows],
             "labels": label[rows],
-            "areas": np.prod(corners[rows, 2:].astype(np.float64) - corners[rows, :2], axis=1),
-            "difficult": np.zeros(len(rows), bool),
+            "difficult": kind[rows] == Kind.DIFFICULT,
             "offsets": _offsets(new_index[image[rows]], len(kept)),
-            "box_origins": facts[rows, 2:4],
+            "box_origins": attributes[rows, 2:4],
             "origins": tuple(self.origins),
             "crowd_boxes": corners[crowd_rows],
-            "crowd_labels": label[crowd_rows],
+            "crowd_labels": crowd_labels,
             "crowd_offsets": _offsets(new_index[image[crowd_rows]], len(kept)),
             "class_names": tuple(self.class_names),
             "category_ids": tuple(self.category_ids or range(len(self.class_names))),
+            "has_category_ids": bool(self.category_ids),
             "skipped": tuple(self._renumbered(record, new_index) for *_, record in self._skipped),
-            "warnings": tuple(f"{finding}: {examples(found)}." for finding, found in self._notes.items()),
+            "warnings": tuple(f"{finding}: {examples(found)}." for finding, found in self._warnings.items()),
             "sources": tuple(dict.fromkeys(self.sources)),
             "label_files": tuple(map(self.label_files.get, kept)) if self.label_files else (),
         }
 
     def relative(self, text: object) -> str:
-        """Return a path, or a text that starts with one, as locations give it."""
+        """Return a path, or a text that starts with one, relative to the dataset's folder."""
         return str(text).removeprefix(f"{self.root}{os.sep}")
+
+    def _areas(self, corners: NDArray[np.float32]) -> NDArray[np.float64]:
+        with np.errstate(all="ignore"):
+            areas = np.subtract(corners[:, 2], corners[:, 0], dtype=np.float64)
+            areas *= np.subtract(corners[:, 3], corners[:, 1], dtype=np.float64)
+        areas[np.frombuffer(self._area_rows, np.int64)] = self._stated_areas
+        return areas
 
     def _checked_size(self, name: str, height: object, width: object) -> tuple[int, int] | None:
         size = parse_size(height, width)
         if size and max(size) > MAX_IMAGE_SIDE:
-            self.note(f"Sizes ignored for passing the limit of {MAX_IMAGE_SIDE:,} pixels a side", name)
+            self.warn(
+                f"These images' sizes pass the limit of {MAX_IMAGE_SIDE:,} pixels a side, and are not used",
+                name,
+            )
             self.oversized = self.oversized or f"{name!r} is {size[1]:,} wide and {size[0]:,} high"
             return None
         return size
 
     def _measure(self, record: ImageRecord) -> None:
         """Give an image the size of its file."""
-        place, searched = record.place, None
+        place = record.place
+        searched = None
         if isinstance(place, ImageFinder):
             place = place.as_written(record.name) or (searched := place.search(record.name))
         try:
             record.size = self._checked_size(record.name, *read_image_size(place)) if place else None
         except AnchorkitError as error:
-            self.note("Unreadable images", str(error).rpartition(". ")[0])
-        record.namesake = searched if record.size else None
+            self.warn("These images could not be read", str(error).rpartition(". ")[0])
+        record.found_by_search = searched if record.size else None
 
     def _mark_copies(
         self,
@@ -215,13 +276,14 @@ class Builder:
         order: NDArray[np.int64],
         offsets: NDArray[np.int64],
     ) -> None:
-        """Find the images that the annotation files of two splits both hold.
+        """Mark the second copy of each image that is in the annotation files of two splits.
 
         Splits often number their images alike, so the name is not enough: file, size and boxes must agree.
         """
 
         def content(image: int) -> tuple[object, ...]:
-            record, rows = self.images[image], order[offsets[image] : offsets[image + 1]]
+            record = self.images[image]
+            rows = order[offsets[image] : offsets[image + 1]]
             path = record.place.find(record.name) if isinstance(record.place, ImageFinder) else None
             return path, record.size, corners[rows].tobytes(), label[rows].tobytes()
 
@@ -234,15 +296,15 @@ class Builder:
                     self.list_again(first, "".join(record.splits))
 
     def _screen(
-        self, corners: NDArray[np.float32], facts: NDArray[np.int64], sizes: NDArray[np.float32]
+        self, corners: NDArray[np.float32], attributes: NDArray[np.int64], sizes: NDArray[np.float32]
     ) -> tuple[NDArray[np.bool_], NDArray[np.bool_]]:
-        """Skip each faulty box for its first fault. Return masks of usable boxes and of crowd regions."""
-        image, label, origin, number, is_crowd = facts.T
+        """Skip each faulty box for its first fault, and return masks of usable boxes and ignore regions."""
+        image, label, origin, number, kind = attributes.T
         faults = {
             Reason.REPEATED_IMAGE: np.array([record.repeated for record in self.images], bool)[image],
             Reason.NO_IMAGE_SIZE: sizes[:, 0] == 0,
             **geometry_faults(corners, sizes),
-            Reason.CROWD: is_crowd != 0,
+            Reason.CROWD: kind == Kind.IGNORE_REGION,
         }
         usable = np.ones(len(corners), bool)
         for reason, mask in faults.items():
@@ -251,12 +313,10 @@ class Builder:
             for row in np.flatnonzero(mask).tolist():
                 box = ", ".join(f"{value:g}" for value in corners[row].tolist())
                 name = "ignore region" if label[row] == ANY_CLASS else self.class_names[label[row]]
-                detail = f"{name} at [{box}]"
-                if reason is Reason.NO_IMAGE_SIZE:
-                    detail = SIZE_ADVICE
-                self.skip(reason, detail, origin[row], number[row], int(image[row]))
+                detail = size_advice() if reason is Reason.NO_IMAGE_SIZE else f"{name} at [{box}]"
+                self.skip(reason, detail, int(origin[row]), int(number[row]), int(image[row]))
         if (count := overhanging(corners, sizes)[usable].sum()) > max(usable.sum() / 4, 10):
-            self.note(
+            self.warn(
                 "Many boxes reach well past their image, so check the sizes and the order of the values",
                 f"{count:,} of {usable.sum():,}",
             )

@@ -1,4 +1,4 @@
-"""The columnar `Dataset` that every reader gives."""
+"""The columnar `Dataset` that every reader returns."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -12,9 +12,9 @@ from numpy.typing import ArrayLike, NDArray
 
 from anchorkit.data.arrays import read_arrays
 from anchorkit.data.images import ImagePaths
-from anchorkit.data.layout import LabelFile, canonical_split, lists_split, ordered_splits
+from anchorkit.data.layout import LabelFile, canonical_split, lists_split, no_such_split, ordered_splits
 from anchorkit.data.screen import Skipped
-from anchorkit.errors import AnchorkitError, suggest
+from anchorkit.errors import AnchorkitError
 from anchorkit.files import StrPath
 
 T = TypeVar("T")
@@ -29,9 +29,9 @@ class Dataset:
 
     image_names: tuple[str, ...]
     image_paths: ImagePaths
-    """A sequence of each image's file, or None, looked up when indexed."""
+    """Each image's file, or None if it is not found. A file is looked up only when it is indexed."""
     image_ids: tuple[int | str | None, ...]
-    """The COCO id, where there is one. The files of two splits may use the same ids."""
+    """Each image's COCO id, or None. The files of two splits may use the same ids."""
     image_sizes: NDArray[np.int64]
     """(N, 2): height and width in pixels."""
     image_listings: tuple[tuple[str, ...], ...]
@@ -46,26 +46,33 @@ class Dataset:
     difficult: NDArray[np.bool_]
     """(G,): the boxes that VOC or DOTA marks as difficult. They are trained on, but AP ignores them."""
     offsets: NDArray[np.int64]
-    """(N + 1,)"""
+    """(N + 1,): where each image's rows start, and then G."""
     box_origins: NDArray[np.int64]
-    """(G, 2): an index into `origins`, and the line or id. `box_location` spells them out."""
+    """(G, 2): an index into `origins`, and the line or id. `box_location` returns them as text."""
     origins: tuple[str, ...]
+    """The starts of locations, such as "labels/a.txt, line"."""
 
     crowd_boxes: NDArray[np.float32]
-    """(R, 4): crowd regions, laid out as `boxes` are. Each is also in `skipped`."""
+    """(R, 4): crowd and ignore regions, laid out as `boxes` are. Each is also in `skipped`."""
     crowd_labels: NDArray[np.int64]
     """(R,): indices into `class_names`, or `ANY_CLASS` (-1) for a region that applies to every class."""
     crowd_offsets: NDArray[np.int64]
+    """(N + 1,): where each image's regions start, and then R."""
 
     class_names: tuple[str, ...]
+    """The name of each label."""
     category_ids: tuple[int, ...]
-    """Each class's COCO id; for other formats, its label."""
+    """The id that the annotations give each class, as COCO and Hugging Face do, or else its label."""
     skipped: tuple[Skipped, ...]
+    """The annotations that are not among `boxes`, each with its reason and location."""
     warnings: tuple[str, ...]
+    """Sentences about doubtful images and files."""
     sources: tuple[Path, ...]
     """The annotation files that were read."""
     label_files: tuple[LabelFile | None, ...] = ()
-    """Each image's, if the labels are YOLO's."""
+    """Each image's label file. It is empty unless the labels are YOLO's."""
+    has_category_ids: bool = False
+    """Whether `category_ids` come from the annotations."""
 
     @staticmethod
     def from_arrays(
@@ -79,14 +86,17 @@ class Dataset:
         image_paths: Sequence[StrPath | None] | None = None,
         image_splits: Sequence[str] | None = None,
     ) -> "Dataset":
-        """Build a dataset from one array an image, skipping bad boxes as the readers do.
+        """Build a dataset from one array of boxes for each image. Bad boxes are skipped, as in a file.
 
         Args:
-            boxes: for each image, (n, 4) xyxy in pixels.
-            image_sizes: (N, 2) height and width in pixels, or one pair for all.
-            labels: for each image, (n,) classes from 0. By default every box is of class 0.
-            class_names: by default the labels' numbers.
-            iscrowd: for each image, (n,) true for crowd regions.
+            boxes: For each image, (n, 4) xyxy in pixels.
+            image_sizes: (N, 2) heights and widths in pixels, or one pair for all images.
+            labels: For each image, (n,) classes counted from 0. By default every box is of class 0.
+            class_names: The name of each label. By default it is the label's number.
+            iscrowd: For each image, (n,) flags that are true for crowd regions.
+            image_names: Each image's name. By default it is its file's name, or "image 0" and so on.
+            image_paths: Each image's file, which is needed to train or draw.
+            image_splits: Each image's split, such as "train" or "val".
         """
         columns = labels, class_names, iscrowd, image_names, image_paths, image_splits
         return Dataset(**read_arrays(boxes, image_sizes, *columns).columns())
@@ -100,12 +110,12 @@ class Dataset:
 
     @cached_property
     def image_splits(self) -> tuple[str, ...]:
-        """Each image's split: "train", "val", "test", another name, or "". Of several, the first of those."""
+        """Each image's split: "train", "val", "test", another name, or "". If it has several, the first."""
         return tuple(listing[0] if listing else "" for listing in self.image_listings)
 
     @cached_property
     def splits(self) -> tuple[str, ...]:
-        """The splits that list an image: train, val and test, then the others by name."""
+        """The names of all splits: train, val and test, then the others by name."""
         return ordered_splits(name for listing in set(self.image_listings) for name in listing)
 
     @cached_property
@@ -133,7 +143,7 @@ class Dataset:
         return replace(part, image_listings=((wanted,),) * len(part), skipped=(*part.skipped, *imageless))
 
     def subset(self, image_indices: ArrayLike) -> "Dataset":
-        """Return these images (indices or a mask) in this order, with their boxes and skipped records."""
+        """Return the images that indices or a mask select, with their boxes and skipped records."""
         chosen = np.asarray(image_indices)
         chosen = np.arange(len(self))[chosen if chosen.size else []]
         rows, offsets = _gather(self.offsets, chosen)
@@ -179,11 +189,6 @@ class Dataset:
             offsets=np.concatenate([[0], np.cumsum(keep)])[self.offsets],
             box_origins=self.box_origins[keep],
         )
-
-
-def no_such_split(name: str, splits: Sequence[str]) -> str:
-    advice = suggest(name, splits) if splits else "It has no splits, so leave --split out."
-    return f"The dataset has no split {name!r}. {advice}"
 
 
 def _gather(

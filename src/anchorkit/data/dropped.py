@@ -1,6 +1,6 @@
-"""The images that YOLOv5's and Ultralytics' loaders drop whole, because of one line of their label file.
+"""The images that YOLOv5's and Ultralytics' loaders drop entirely, because of one line of their label file.
 
-We read past such a line. Their rules are stricter, and differ from each other.
+anchorkit skips only that line. Their rules are stricter than ours, and differ from each other.
 """
 
 from collections.abc import Iterator
@@ -32,7 +32,7 @@ class Dropped(NamedTuple):
 
 
 def dropped_images(dataset: Dataset, framework: str | None) -> list[Dropped]:
-    """Return the images that `framework` drops. Only YOLO labels, which it reads as they are, have any."""
+    """Return the images that `framework` drops. Only a dataset of YOLO labels has any."""
     if framework not in TRAINERS:
         return []
     dropped = []
@@ -41,7 +41,8 @@ def dropped_images(dataset: Dataset, framework: str | None) -> list[Dropped]:
             continue
         text = read_bytes(file.path, MAX_LABEL_BYTES).decode(errors="replace")
         faults = _faults(text, framework == "ultralytics", len(dataset.class_names), file.keypoint_values)
-        name, boxes = dataset.image_names[index], int(dataset.offsets[index + 1] - dataset.offsets[index])
+        name = dataset.image_names[index]
+        boxes = int(dataset.offsets[index + 1] - dataset.offsets[index])
         if dataset.image_sizes[index].min() < _SMALLEST_SIDE:
             dropped.append(
                 Dropped(name, file.name, f"the image is under {_SMALLEST_SIDE} px on a side", boxes)
@@ -52,6 +53,7 @@ def dropped_images(dataset: Dataset, framework: str | None) -> list[Dropped]:
 
 
 def _faults(text: str, ultralytics: bool, classes: int, keypoint_values: int) -> Iterator[tuple[int, str]]:
+    """Yield the number and the problem of each line that the loader rejects."""
     if text.startswith("\ufeff") and not ultralytics:
         yield 1, "the file starts with a byte-order mark"
     rows: dict[int, list[str]] = {}
@@ -71,7 +73,7 @@ def _problem(fields: list[str], has_polygons: bool, ultralytics: bool, classes: 
     try:
         label, *values = map(float, fields)
     except ValueError:
-        return "it is not numbers parted by spaces"
+        return "it is not numbers separated by spaces"
     if has_polygons and ultralytics and len(values) == 4:
         return "a box in a file of polygons"
     if has_polygons and len(values) >= 4 and len(values) % 2 == 0:
@@ -81,7 +83,7 @@ def _problem(fields: list[str], has_polygons: bool, ultralytics: bool, classes: 
         return f"it has {len(fields)} values"
     if not label >= 0 or (ultralytics and not (label.is_integer() and label < classes)):
         return f"there is no class {label:g}"  # YOLOv5 keeps a class past the last, and then stops training.
-    slack = _ULTRALYTICS_SLACK * ultralytics
+    slack = _ULTRALYTICS_SLACK if ultralytics else 0
     for name, value, least in zip(("x", "y", "width", "height"), values, (-slack, -slack, 0, 0), strict=True):
         if not 0 <= value <= 1:
             with np.errstate(over="ignore"):  # They compare in float32.

@@ -2,12 +2,15 @@
 
 import os
 import re
-from collections.abc import Callable, Iterable, Iterator
+import unicodedata
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import lru_cache
 from pathlib import Path, PurePath, PurePosixPath
 from typing import NamedTuple
 
-from anchorkit.errors import AnchorkitError
+from anchorkit.errors import AnchorkitError, suggest
 from anchorkit.limits import MAX_FOLDER_FILES
+from anchorkit.text import option
 
 SPLITS = {
     **dict.fromkeys(["train", "training"], "train"),
@@ -19,13 +22,13 @@ _CLASS_LISTS = ("classes.txt", "_classes.txt", "_darknet.labels")
 
 
 class LabelFile(NamedTuple):
-    """An image's YOLO labels."""
+    """The file of one image's YOLO labels."""
 
     path: Path
     name: str
-    """The path as locations give it."""
+    """The path relative to the dataset's folder."""
     keypoint_values: int
-    """How many values follow each box, by the config's kpt_shape."""
+    """How many values follow each box, according to the config's kpt_shape."""
 
 
 def canonical_split(name: str) -> str:
@@ -54,11 +57,18 @@ def split_of(path: PurePath, root: PurePath) -> str:
 
 
 def lists_split(listing: Iterable[str], split: str) -> bool:
-    """Tell whether an image of these splits is in `split`. "trainval" takes in both of its halves."""
+    """Tell whether an image of these splits is in `split`. "trainval" includes train and val."""
     return any(name == split or (split == "trainval" and name in ("train", "val")) for name in listing)
 
 
+def no_such_split(name: str, splits: Sequence[str]) -> str:
+    """Return the error message for a split that is not among `splits`."""
+    advice = suggest(name, splits) if splits else f"It has no splits, so omit the {option('split')} option."
+    return f"The dataset has no split {name!r}. {advice}"
+
+
 def is_class_list(path: Path) -> bool:
+    """Tell whether a file is named like a list of YOLO class names."""
     return path.name.lower() in _CLASS_LISTS or suffix_of(path) == ".names"
 
 
@@ -71,7 +81,8 @@ def is_about_dataset(path: Path) -> bool:
 def locate(written: PurePosixPath, base: Path, exists: Callable[[Path], bool]) -> Path | None:
     """Find a path from a config in `base`, though it was written for another machine or working folder.
 
-    Leading folders are dropped until the rest exists, but never the one that names the split.
+    Leading folders are dropped until the rest exists, but never the one that names the split. Letter case
+    is ignored where it has to be.
     """
     top = PurePosixPath()
     tails = [PurePosixPath(*written.parts[at:]) for at in range(1, min(len(written.parts), 50))]
@@ -81,16 +92,52 @@ def locate(written: PurePosixPath, base: Path, exists: Callable[[Path], bool]) -
         places = [*inside[:1], base / written, base.parent / written, *inside[1:]]
     else:
         places = [base / written, *inside[:1], base.parent / written, *inside[1:]]
-    return next(filter(exists, (Path(os.path.normpath(place)) for place in places)), None)
+    return next(filter(exists, map(spelt_as_on_disk, places)), None)
+
+
+def spelt_as_on_disk(path: Path) -> Path:
+    """Return the path that macOS or Windows would open for `path`, since they ignore letter case.
+
+    Each part that does not exist as written is replaced by the only entry that differs from it in case or in
+    the encoding of its accents, if there is one.
+    """
+    path = Path(os.path.normpath(path))
+    found = Path(path.anchor)
+    parts = path.relative_to(found).parts
+    for depth, part in enumerate(parts):
+        if not os.path.lexists(found / part):
+            try:
+                matches = _entries_by_folded_name(found, found.stat().st_mtime_ns).get(fold_case(part), [])
+            except (OSError, ValueError):
+                matches = []
+            if len(matches) != 1:
+                return found.joinpath(*parts[depth:])
+            part = matches[0]
+        found /= part
+    return found
+
+
+@lru_cache(16)
+def _entries_by_folded_name(folder: Path, _modified: int) -> dict[str, list[str]]:
+    """List a folder once for many look-ups. The time is part of the key, so that a change is seen."""
+    entries: dict[str, list[str]] = {}
+    for entry in folder.iterdir():
+        entries.setdefault(fold_case(entry.name), []).append(entry.name)
+    return entries
+
+
+def fold_case(name: str) -> str:
+    """Return a file's name in a form that is equal on every file system."""
+    return unicodedata.normalize("NFC", name).casefold()
 
 
 def file_name(written: str) -> str:
-    """Return the last part of a path from any system."""
+    """Return the last part of a POSIX or Windows path."""
     return written.replace("\\", "/").rpartition("/")[2]
 
 
 def suffix_of(path: Path) -> str:
-    """Return the extension in lower case, looking past ".gz"."""
+    """Return the extension in lower case. For "a.json.gz" it is ".json"."""
     _, dot, extension = path.name.lower().removesuffix(".gz").rpartition(".")
     return dot + extension if dot else ""
 
@@ -100,7 +147,8 @@ def walk(root: Path, depth: int | None = None) -> Iterator[Path]:
 
     Links are followed, and a folder that they reach twice is entered once.
     """
-    entered, count = set(), 0
+    entered = set()
+    count = 0
     for name, folders, files in os.walk(root, followlinks=True):
         folder = Path(name)
         if (real := folder.resolve()) in entered:
@@ -110,7 +158,7 @@ def walk(root: Path, depth: int | None = None) -> Iterator[Path]:
         count += len(files) + len(folders)
         if count > MAX_FOLDER_FILES:
             raise AnchorkitError(
-                f"{root}: holds more than the limit of {MAX_FOLDER_FILES:,} files. Give a folder further in."
+                f"{root}: holds more than the limit of {MAX_FOLDER_FILES:,} files. Give a subfolder."
             )
         deepest = len(folder.parts) - len(root.parts) == depth
         folders[:] = [] if deepest else sorted(f for f in folders if not f.startswith((".", "__MACOSX")))

@@ -1,4 +1,4 @@
-"""Why a box is skipped, and the tests that every box passes whatever its format."""
+"""The reasons for which a box is skipped, and the checks that every box passes whatever its format."""
 
 from enum import StrEnum
 from typing import NamedTuple
@@ -11,7 +11,7 @@ ANY_CLASS = -1
 
 
 class Reason(StrEnum):
-    """docs/datasets.md explains each."""
+    """Why an annotation is not among the usable boxes. docs/datasets.md explains each reason."""
 
     MALFORMED = "malformed"
     NOT_A_BOX = "not a box"
@@ -32,19 +32,24 @@ class Reason(StrEnum):
 def geometry_faults(
     boxes: NDArray[np.float32], sizes: NDArray[np.float32]
 ) -> dict[Reason, NDArray[np.bool_]]:
-    """Return a (G,) mask for each fault, gravest first, of (G, 4) xyxy boxes in (G, 2) sized images."""
+    """Return a (G,) mask for each fault, the most serious first.
+
+    Args:
+        boxes: (G, 4) xyxy in pixels.
+        sizes: (G, 2) height and width of each box's image.
+    """
     x1, y1, x2, y2 = boxes.T
     image_height, image_width = sizes.T
     with np.errstate(all="ignore"):
         width, height = x2 - x1, y2 - y1
         area = width * height
-    # Fractions of the image, read as pixels, make a speck in its top left corner.
-    speck = (width <= 1) & (height <= 1) & (area < 1) & (x1 < 1) & (y1 < 1) & (x2 > 0) & (y2 > 0)
+    # Fractions of the image, read as pixels, make a sub-pixel box in its top left corner.
+    sub_pixel = (width <= 1) & (height <= 1) & (area < 1) & (x1 < 1) & (y1 < 1) & (x2 > 0) & (y2 > 0)
     return {
         Reason.NON_FINITE: ~np.isfinite(area),
         Reason.REVERSED: (width < 0) | (height < 0),
         Reason.ZERO_SIZE: area == 0,
-        Reason.NORMALISED_VALUES: speck & (image_width > 1),
+        Reason.NORMALISED_VALUES: sub_pixel & (image_width > 1),
         Reason.OUTSIDE_IMAGE: (x2 <= 0) | (y2 <= 0) | (x1 >= image_width) | (y1 >= image_height),
     }
 
@@ -58,11 +63,14 @@ class Skipped(NamedTuple):
     """A box annotation that is not among the usable boxes."""
 
     reason: str
+    """Why it is skipped, such as "zero size"."""
     location: str
     """The file, and the line or id in it."""
     image: str
     """The image's name, or "" if it is unknown."""
     detail: str
+    """The values at fault."""
     image_index: int | None = None
-    """None if the image is not in the dataset."""
+    """The image's index, or None if it is not in the dataset."""
     splits: tuple[str, ...] = ()
+    """The splits that the annotation belongs to."""

@@ -9,10 +9,12 @@ _UNDEFINED = (math.nan,) * 4
 
 
 def from_xywh(x: float, y: float, width: float, height: float) -> Box:
+    """Return the box of a top left corner and a size."""
     return x, y, x + width, y + height
 
 
 def from_centre(x: float, y: float, width: float, height: float) -> Box:
+    """Return the box of a centre and a size."""
     return x - width / 2, y - height / 2, x + width / 2, y + height / 2
 
 
@@ -26,10 +28,10 @@ def around(points: Sequence[float]) -> Box:
     return min(xs), min(ys), max(xs), max(ys)
 
 
-def around_turned(box: Box, degrees: float, pivot: tuple[float, float] | None = None) -> Box:
-    """Return the box around a rectangle that is turned about `pivot`, which by default is its centre."""
+def around_rotated(box: Box, degrees: float, pivot: tuple[float, float] | None = None) -> Box:
+    """Return the box around a rectangle that is rotated about `pivot`, by default its centre."""
     x1, y1, x2, y2 = box
-    if not degrees or x2 <= x1 or y2 <= y1:  # Turning would hide that it is reversed or empty.
+    if not degrees or x2 <= x1 or y2 <= y1:  # Rotation would hide that it is reversed or empty.
         return box
     x0, y0 = pivot or ((x1 + x2) / 2, (y1 + y2) / 2)
     cos, sin = _direction(degrees)
@@ -38,6 +40,7 @@ def around_turned(box: Box, degrees: float, pivot: tuple[float, float] | None = 
 
 
 def around_ellipse(x: float, y: float, radius_x: float, radius_y: float, degrees: float = 0) -> Box:
+    """Return the box around a rotated ellipse whose centre is (x, y)."""
     cos, sin = _direction(degrees)
     half_width = math.hypot(radius_x * cos, radius_y * sin)
     half_height = math.hypot(radius_x * sin, radius_y * cos)

@@ -1,4 +1,4 @@
-"""Checking images' sizes against their boxes, which show when a size is transposed or another picture's."""
+"""Checks of images' sizes against their boxes, which show when a size is transposed or another image's."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -9,16 +9,17 @@ from numpy.typing import NDArray
 
 from anchorkit.data.images import ImageFinder, read_image_size
 from anchorkit.errors import AnchorkitError
+from anchorkit.text import option
 
 _SLACK = 2  # Pixels by which rounding, or counting from 1, may carry a box past the edge.
 
-DOUBTFUL = "Pictures found by name alone, where most are absent, which may be others (see --images)"
-
-Note = Callable[[str, object], None]
+Warn = Callable[[str, object], None]
 
 
 @dataclass(slots=True)
 class ImageRecord:
+    """An image, as a reader describes it to the builder."""
+
     name: str
     size: tuple[int, int] | None
     """Height and width. An image that has none is left out of the dataset."""
@@ -27,9 +28,19 @@ class ImageRecord:
     id: int | str | None
     stated: bool = False
     """Whether the size is from the annotations."""
-    namesake: Path | None = None
+    found_by_search: Path | None = None
     """The file that gave the size, if it was not where the name says and had to be searched for."""
     repeated: bool = False
+    """Whether it is a second copy of an image of another split."""
+
+
+def doubtful_images() -> str:
+    """Return the warning for files that have an image's name, and may be other images."""
+    return f"These images were found by name alone, and may be wrong as most are missing {_see_images()}"
+
+
+def _see_images() -> str:
+    return f"(see the {option('images')} option)"
 
 
 def review_sizes(
@@ -37,7 +48,7 @@ def review_sizes(
     owners: NDArray[np.int64],
     boxes: NDArray[np.float32],
     default: tuple[int, int] | None,
-    note: Note,
+    warn: Warn,
 ) -> None:
     """Correct the sizes that (G, 4) xyxy boxes disprove, or warn. `owners` (G,) gives each box's image."""
     finite = np.isfinite(boxes).all(axis=1)
@@ -48,8 +59,8 @@ def review_sizes(
     reach -= _SLACK
     outside = (boxes[:, [1, 0]] >= sizes[owners]).any(axis=1)
     lost = np.bincount(owners[outside], minlength=len(images))
-    _undo_transposes(images, sizes, reach, lost > 0, note)
-    _doubt_namesakes(images, reach, lost, np.bincount(owners, minlength=len(images)), default, note)
+    _undo_transposes(images, sizes, reach, lost > 0, warn)
+    _review_searched_files(images, reach, lost, np.bincount(owners, minlength=len(images)), default, warn)
 
 
 def _undo_transposes(
@@ -57,21 +68,28 @@ def _undo_transposes(
     sizes: NDArray[np.int64],
     reach: NDArray[np.float32],
     loses_boxes: NDArray[np.bool_],
-    note: Note,
+    warn: Warn,
 ) -> None:
-    """Tools often state a photograph's stored size, though its boxes were drawn on the upright picture."""
+    """Swap the height and width of images whose boxes and files show that they are transposed.
+
+    Tools often state a photograph's stored size, though its boxes were drawn on the upright image.
+    """
     may_turn = (reach <= sizes[:, ::-1]).all(axis=1) & (sizes[:, 0] != sizes[:, 1])
     may_turn &= np.array([record.stated for record in images], bool)
     must_turn = may_turn & (reach > sizes).any(axis=1)
 
     def turn(index: int) -> bool:
-        record, (height, width) = images[index], sizes[index].tolist()
+        record = images[index]
+        height, width = sizes[index].tolist()
         upright = _upright_size(record)
         if upright == (width, height):
             record.size = upright
-            note("Stated sizes that are transposed, as by EXIF rotation, so the file's is used", record.name)
+            warn(
+                "These images' stated sizes are transposed, as by EXIF rotation, so the file's size is used",
+                record.name,
+            )
         elif upright is None and loses_boxes[index]:
-            note("Images whose boxes fit only if their size is transposed (--images settles it)", record.name)
+            warn(f"These images' boxes fit only if their size is transposed {_see_images()}", record.name)
         return record.size != (height, width)
 
     if sum(map(turn, np.flatnonzero(must_turn).tolist())):
@@ -88,28 +106,34 @@ def _upright_size(record: ImageRecord) -> tuple[int, int] | None:
         return None
 
 
-def _doubt_namesakes(
+def _review_searched_files(
     images: list[ImageRecord],
     reach: NDArray[np.float32],
     lost: NDArray[np.int64],
     counts: NDArray[np.int64],
     default: tuple[int, int] | None,
-    note: Note,
+    warn: Warn,
 ) -> None:
-    searched = [index for index, record in enumerate(images) if record.namesake]
+    """Warn of files found by a search that seem to be other images, or use the default size instead."""
+    searched = [index for index, record in enumerate(images) if record.found_by_search]
     absent = sum(
-        not (record.stated or record.namesake) and record.size in (None, default) for record in images
+        not (record.stated or record.found_by_search) and record.size in (None, default) for record in images
     )
     for index in searched:
         record = images[index]
         assert record.size
-        file = f"{record.namesake} ({record.size[0]}x{record.size[1]})"
+        file = f"{record.found_by_search} ({record.size[0]}x{record.size[1]})"
         if default and 0 < lost[index] == counts[index] and (reach[index] <= default).all():
-            record.size, record.place = default, None
-            note(
-                "Pictures passed over for the default size, as their namesakes' boxes lie outside them", file
+            record.size = default
+            record.place = None
+            warn(
+                "These files are too small for their image's boxes, so the default size is used",
+                file,
             )
         elif lost[index] or (reach[index] > 1.5 * np.array(record.size)).any():
-            note("Pictures found by name alone, whose size puts boxes outside (see --images)", file)
+            warn(
+                f"These images were found by name alone, and their size puts boxes outside {_see_images()}",
+                file,
+            )
         elif absent >= len(searched) and record.size != default:
-            note(DOUBTFUL, file)
+            warn(doubtful_images(), file)

@@ -1,10 +1,15 @@
-"""Lines and numbers as people type them."""
+"""Parsing of lines, numbers and flags, as people type them."""
 
+import io
 import re
 from collections.abc import Iterator, Mapping
+from itertools import islice
+from pathlib import Path
+
+from anchorkit.files import read_bytes, read_text
 
 _LINE = re.compile(r"([^\r\n]*)(?:\r\n?|\n|\Z)")
-_REMARK = re.compile(r"#(?!N/A|[A-Z/0]+[!?]).*")  # A spreadsheet's errors, such as #REF!, are bad values.
+_COMMENT = re.compile(r"#(?!N/A|[A-Z/0]+[!?]).*")  # A spreadsheet's errors, such as #REF!, are bad values.
 _THOUSANDS_OR_DECIMAL = re.compile(r"\s*-?[1-9]\d{0,2},\d{3}\s*")
 
 
@@ -13,15 +18,30 @@ def lines(text: str) -> Iterator[str]:
     return (line[1] for line in _LINE.finditer(text))
 
 
+def file_lines(path: Path, limit: int) -> Iterator[str]:
+    """Yield the lines of a UTF-8 file without their ends, and without holding all of its text in memory."""
+    is_plain = path.is_file() and path.suffix.lower() != ".gz" and path.stat().st_size <= limit
+    # read_bytes unpacks a gzip, and refuses a file that is too large or cannot be read.
+    stream = path.open("rb") if is_plain else io.BytesIO(read_bytes(path, limit))
+    with io.TextIOWrapper(stream, "utf-8-sig") as file:
+        count = 0
+        try:
+            for line in file:
+                count += 1
+                yield line.removesuffix("\n")
+        except UnicodeDecodeError:  # read_text names the line at fault, or unpacks a gzip of another name.
+            yield from islice(lines(read_text(path, limit)), count, None)
+
+
 def filled_lines(text: str) -> list[str]:
     """Return the lines that are not blank, stripped."""
     return [stripped for line in lines(text) if (stripped := line.strip())]
 
 
 def split_row(text: str) -> list[str]:
-    """Split a row of a label file. Commas are decimal if spaces or semicolons already part the values."""
+    """Split a row of a label file. Commas are decimal if spaces or semicolons already separate the values."""
     if "#" in text:
-        text = _REMARK.sub("", text)
+        text = _COMMENT.sub("", text)
     text = text.replace('"', "")
     if "," not in text and ";" not in text:
         return text.split()
@@ -32,7 +52,7 @@ def split_row(text: str) -> list[str]:
 
 
 def is_set(flag: object) -> bool:
-    """Read a flag. Anything but a yes is a no, as is the -1 that some formats write for "unknown"."""
+    """Tell whether a flag is 1, true or yes. The -1 that some formats write for "unknown" is not."""
     return bool(flag) and str(flag).strip().lower() in ("1", "1.0", "1,0", "1.00", "true", "yes")
 
 
@@ -53,6 +73,7 @@ def number(text: str) -> float:
 
 
 def is_number(text: str) -> bool:
+    """Tell whether text is a number with a decimal point or comma."""
     try:
         float(text.replace(",", "."))
     except ValueError:

@@ -9,21 +9,23 @@ from typing import Any
 
 import msgspec
 
-from anchorkit.data.builder import Builder
+from anchorkit.data.builder import Builder, kind_of
 from anchorkit.data.images import ImageFinder
-from anchorkit.data.screen import Reason
-from anchorkit.data.shapes import Box, around_turned, from_xywh
-from anchorkit.data.source import Source
+from anchorkit.data.readers.json_files import load_large_json
+from anchorkit.data.readers.source import Source
+from anchorkit.data.screen import ANY_CLASS, Reason
+from anchorkit.data.shapes import Box, around_rotated, from_xywh
 from anchorkit.data.text import is_number, is_set
 from anchorkit.errors import AnchorkitError
-from anchorkit.files import read_bytes, read_head
-from anchorkit.limits import MAX_DATASET_BYTES
+from anchorkit.files import read_head
 
 SUFFIXES = (".json",)
 
+_LARGEST_AREA = 1e10  # The top of COCO's range for large objects.
+
 
 class _Document(msgspec.Struct):
-    # Records stay undecoded slices of the file: a bad one costs only itself and polygons cost nothing.
+    # Records stay undecoded slices of the file: a bad one costs only itself, and polygons are skipped.
     images: list[msgspec.Raw]
     annotations: list[msgspec.Raw] = []
     categories: list[msgspec.Raw] | None = None
@@ -50,6 +52,10 @@ class _Annotation(msgspec.Struct, gc=False):
     iscrowd: float | bool | None = None
     ignore: Any = None
     attributes: Any = None
+    area: Any = None
+    # COCO has neither of these two. `convert` writes them, so that a dataset keeps its meaning.
+    difficult: Any = None
+    all_classes: Any = None
 
 
 _decode_image = msgspec.json.Decoder(_Image, strict=False).decode
@@ -57,12 +63,10 @@ _decode_annotation = msgspec.json.Decoder(_Annotation, strict=False).decode
 _BAD_RECORD = (msgspec.DecodeError, UnicodeDecodeError)
 
 _HAS_OUTLINE = re.compile(rb'"segmentation"\s*:[\s\[]*[-\d{]')
-# Everything up to the next NaN or Infinity that is not inside a string.
-_UP_TO_CONSTANT = re.compile(rb'(?:[^"NI-]++|-(?!I)|"(?:[^"\\]++|\\.)*+")*+(NaN|-?Infinity)', re.DOTALL)
 
 
 def find(source: Source) -> list[Path]:
-    """Return the COCO files in a folder. Beside instances_*.json, captions and keypoints are passed over."""
+    """Return the COCO files in a folder. Beside instances_*.json, captions and keypoints are skipped."""
     keys = re.compile(rb'"(images|annotations|licenses)"\s*:\s*\[|"supercategory"')
     files = [
         file
@@ -75,9 +79,10 @@ def find(source: Source) -> list[Path]:
 
 
 def read(files: list[Path], source: Source, builder: Builder) -> None:
+    """Add the images and annotations of the selected splits. Their files share classes by name."""
     splits = source.with_splits(files)
     wanted = source.splits_to_read(splits.values())
-    source.note_unread(SUFFIXES, files, builder)
+    source.warn_of_unread(SUFFIXES, files, builder)
     classes: dict[tuple[str, int], int] = {}
     for path, split in splits.items():
         if split in wanted:
@@ -88,46 +93,22 @@ def read(files: list[Path], source: Source, builder: Builder) -> None:
             _read_annotations(path, document, images, labels, split, builder)
             del document  # It holds the whole file, which should not stay while the next one loads.
     if len(set(builder.category_ids)) < len(builder.category_ids):
-        builder.note("Category ids clash, so the classes are numbered afresh from 1", source.path)
+        builder.warn("Category ids clash between files, so the classes are renumbered from 1", source.path)
         builder.category_ids = list(range(1, len(classes) + 1))
 
 
 def _load(path: Path) -> _Document:
-    content = read_bytes(path, MAX_DATASET_BYTES)
-    text = memoryview(content)[len(codecs.BOM_UTF8) * content.startswith(codecs.BOM_UTF8) :]
     try:
-        try:
-            return msgspec.json.decode(text, type=_Document)
-        except msgspec.DecodeError:
-            if b"NaN" not in content and b"Infinity" not in content:
-                raise
-            return msgspec.json.decode(_quote_constants(text), type=_Document)
+        document: _Document = load_large_json(path, _Document)
     except msgspec.ValidationError as error:
-        if re.match(rb"\s*\[", text) and b'"image_id"' in text[:4096].tobytes():
+        if re.match(rb'(?s)\W*?\[.*?"(image_id|relative_coordinates)"', read_head(path)[:4096]):
             raise AnchorkitError(
                 f"{path}: is a results file, a list of detections. Give the annotations file instead."
             ) from None
         raise AnchorkitError(
             f"{path}: is not COCO JSON ({error}). It needs lists of images, annotations and categories."
         ) from None
-    except _BAD_RECORD as error:
-        place = re.search(r"byte (\d+)", str(error))
-        line = content.count(b"\n", 0, int(place[1]) if place else None) + 1
-        raise AnchorkitError(
-            f"{path}, line {line}: {error}. Correct it, or export it again as UTF-8."
-        ) from None
-    except RecursionError:
-        raise AnchorkitError(f"{path}: is nested too deeply to be COCO JSON. Check the path.") from None
-
-
-def _quote_constants(text: memoryview) -> bytes:
-    """Put quotes around the NaN and Infinity that Python's json module writes, which JSON does not allow."""
-    pieces: list[bytes | memoryview] = []
-    position = 0
-    while found := _UP_TO_CONSTANT.match(text, position):
-        pieces += [text[position : found.start(1)], b'"%s"' % found[1]]
-        position = found.end()
-    return b"".join([*pieces, text[position:]])
+    return document
 
 
 def _read_categories(
@@ -146,11 +127,11 @@ def _read_categories(
     if not names and document.annotations:
         raise AnchorkitError(f'{path}: has no categories. Add a list such as [{{"id": 1, "name": "cat"}}].')
     labels: dict[int | str, int] = {}
-    namesakes: Counter[str] = Counter()  # Roboflow often gives a parent category its child's name.
+    name_counts: Counter[str] = Counter()  # Roboflow often gives a parent category its child's name.
     for category_id in sorted(names, key=lambda key: (isinstance(key, str), key)):
         name = names[category_id]
-        namesakes[name] += 1
-        labels[category_id] = classes.setdefault((name, namesakes[name]), len(classes))
+        name_counts[name] += 1
+        labels[category_id] = classes.setdefault((name, name_counts[name]), len(classes))
         if len(classes) > len(builder.class_names):
             builder.class_names.append(name)
             builder.category_ids.append(category_id if isinstance(category_id, int) else len(classes))
@@ -167,14 +148,14 @@ def _read_images(
         try:
             image = _decode_image(raw)
         except _BAD_RECORD as error:
-            builder.note("Malformed image records", f"{path}, image number {number} ({error})")
+            builder.warn("These image records are malformed", f"{path}, image number {number} ({error})")
             continue
         name = (image.file_name or str(image.coco_url or image.id).rpartition("/")[2]).strip()
         if (key := _plain_id(image.id)) in images:
-            builder.note("Image ids given more than once, of which the first record is used", image.id)
+            builder.warn("These image ids are given more than once, and the first record is used", image.id)
             continue
         if name in names:
-            builder.note("File names given under several image ids, each counted as an image", name)
+            builder.warn("These file names have several image ids, and each id counts as an image", name)
         names.add(name)
         images[key] = builder.add_image(name, image.height, image.width, finder, finder.split, image.id)
     return images
@@ -189,17 +170,30 @@ def _read_annotations(
     builder: Builder,
 ) -> None:
     if not document.annotations:
-        builder.note("Files without a list of annotations, or with an empty one", path)
+        builder.warn("These files have no annotations", path)
     by_id = builder.add_origin(f"{path}, annotation id")
     by_position = builder.add_origin(f"{path}, annotation number")
+    regions_for_all_classes = set()
     for position, raw in enumerate(document.annotations, 1):
+        problem = ""
         try:
-            record, problem = _decode_annotation(raw), ""
+            record = _decode_annotation(raw)
         except _BAD_RECORD as error:
-            record, problem = _salvage(raw, str(error))
+            record, problem = _recover(raw, str(error))
         has_id = type(record.id) is int and abs(record.id) < 2**63
         origin, number = (by_id, record.id) if has_id else (by_position, position)
-        image, label = images.get(_plain_id(record.image_id)), labels.get(_plain_id(record.category_id))
+        image = images.get(_plain_id(record.image_id))
+        category = _plain_id(record.category_id)
+        label = labels.get(category)
+        ignore = bool(record.iscrowd) or is_set(record.ignore)
+        if ignore and is_set(record.all_classes):  # It is repeated for each class, for pycocotools' sake.
+            if (image, record.bbox) in regions_for_all_classes:
+                continue
+            regions_for_all_classes.add((image, record.bbox))
+            label = ANY_CLASS
+        elif ignore and label is None and category in (-1, 0):
+            label = ANY_CLASS
+
         if problem:
             builder.skip(Reason.MALFORMED, problem, origin, number, image, split)
         elif image is None:
@@ -207,21 +201,30 @@ def _read_annotations(
         elif label is None:
             builder.skip(Reason.UNKNOWN_CLASS, f"category_id {record.category_id!r}", origin, number, image)
         else:
-            crowd = bool(record.iscrowd) or is_set(record.ignore)
-            builder.add_box(image, label, _box_of(record, raw), origin, number, crowd)
+            kind = kind_of(ignore, is_set(record.difficult))
+            builder.add_box(image, label, _box_of(record, raw), origin, number, kind, _area_of(record))
+
+
+def _area_of(record: _Annotation) -> float | None:
+    """Return the stated area. Converters that do not know it write 0, -1 or null, which count as none."""
+    try:
+        area = float(record.area)
+    except (TypeError, ValueError, OverflowError):
+        return None
+    return area if 0 < area <= _LARGEST_AREA else None
 
 
 def _box_of(record: _Annotation, raw: msgspec.Raw) -> Box:
-    """CVAT gives a turned rectangle as it was before it turned. A polygon's or a mask's box is final."""
+    """Return the xyxy box. CVAT writes a rotated rectangle's bbox as it was before the rotation."""
     box = from_xywh(*record.bbox)
     rotation = record.attributes.get("rotation") if isinstance(record.attributes, dict) else None
     if rotation and is_number(str(rotation)) and not _HAS_OUTLINE.search(raw):
-        return around_turned(box, float(str(rotation).replace(",", ".")))
+        return around_rotated(box, float(str(rotation).replace(",", ".")))
     return box
 
 
-def _salvage(raw: msgspec.Raw, problem: str) -> tuple[_Annotation, str]:
-    """Return a record with its polygons' box if that is all it lacks, or else its ids and the problem."""
+def _recover(raw: msgspec.Raw, problem: str) -> tuple[_Annotation, str]:
+    """Return a record that lacks only its bbox with its polygons' box, or else its ids and the problem."""
     fields: dict[str, Any] = {}
     try:
         fields = msgspec.json.decode(raw, type=dict)

@@ -1,4 +1,4 @@
-"""The reader of CrowdHuman's .odgt: one image a line, in JSON. Its boxes are the full bodies."""
+"""The reader of CrowdHuman's .odgt: a line of JSON for each image. Its boxes are the full bodies."""
 
 from pathlib import Path
 from typing import Any
@@ -6,9 +6,10 @@ from typing import Any
 import msgspec
 
 from anchorkit.data.builder import Builder
-from anchorkit.data.readers.records import Record, add_record, json_lines, typed
+from anchorkit.data.readers.json_files import json_lines, typed
+from anchorkit.data.readers.records import Record, add_record
+from anchorkit.data.readers.source import Source
 from anchorkit.data.shapes import Box, from_xywh
-from anchorkit.data.source import Source
 from anchorkit.data.text import is_set
 from anchorkit.files import read_head
 
@@ -27,12 +28,14 @@ class _Body(msgspec.Struct):
 
 
 def find(source: Source) -> list[Path]:
+    """Return the .odgt files, and the JSON Lines files that have an `fbox`."""
     return source.files(".odgt") + [path for path in source.files(".jsonl") if b'"fbox"' in read_head(path)]
 
 
 def read(files: list[Path], source: Source, builder: Builder) -> None:
+    """Add every image and body. A `mask` is an ignore region for every class."""
     builder.label_of("person")
-    for path, split in source.chosen(files).items():
+    for path, split in source.selected_files(files).items():
         finder = source.finder(path.parent, split)
         for line, record in json_lines(path, _Image, split, builder):
             image = builder.add_image(str(record.ID).strip(), None, None, finder, split)

@@ -4,25 +4,49 @@ import re
 from pathlib import Path
 
 from anchorkit.data.builder import Builder
+from anchorkit.data.layout import suffix_of
 from anchorkit.data.readers.label_files import find_label_files, read_label_files
 from anchorkit.data.readers.records import Record
+from anchorkit.data.readers.source import Source
+from anchorkit.data.readers.yolo_config import CONFIG_SUFFIXES, find_configs, read_config
+from anchorkit.data.readers.yolo_layout import has_label_rows
 from anchorkit.data.shapes import around
-from anchorkit.data.source import Source
 from anchorkit.data.text import is_number, number
 
 SUFFIXES = (".txt",)
 
 _HEADING = re.compile(r"(?i)\W*(imagesource|gsd|acquisition ?dates?)\W")
+_DIFFICULT = 1
 _CUT_BY_TILING = 2  # The difficulty that the development kit gives an object when a tile holds little of it.
 
 
 def find(source: Source) -> list[Path]:
-    return find_label_files(source, _is_row)
+    """Return the text files of the folders that have DOTA's rows, and the data.yaml that goes with them.
+
+    Roboflow's oriented export for YOLOv5 is a data.yaml, with such files in folders called labelTxt.
+    """
+    is_config = not source.is_folder and source.path in find_configs(source)
+    folder = source
+    if is_config:
+        if not any(source.path.parent.glob("*/[lL]abel[tT]xt")):
+            return []
+        folder = Source(source.path.parent, None, None)
+    files = find_label_files(folder, _is_row)
+    has_yolo_labels = bool(files) and any(map(has_label_rows, set(folder.files(*SUFFIXES)) - set(files)))
+    if files and not has_yolo_labels and all(path.parent.name.lower() == "labeltxt" for path in files):
+        return files + find_configs(source)[:1]
+    return [] if is_config else files
 
 
 def read(files: list[Path], source: Source, builder: Builder) -> None:
-    read_label_files(files, source, builder, _parse, _HEADING)
-    builder.sort_classes()
+    """Add each file's image, and the upright box around each row's four corners."""
+    configs = [path for path in files if suffix_of(path) in CONFIG_SUFFIXES]
+    declared = read_config(configs, source, builder).class_names if configs else []
+    for name in declared:
+        builder.label_of(name)
+    read_label_files([path for path in files if path not in configs], source, builder, _parse, _HEADING)
+    if not declared:
+        builder.sort_classes()
 
 
 def _is_row(fields: list[str]) -> bool:
@@ -37,4 +61,6 @@ def _parse(fields: list[str]) -> Record:
     if len(words) > 1 and is_number(words[0]):
         raise ValueError("more than 8 coordinates")
     box = around([number(field) for field in fields[:8]])
-    return Record(" ".join(words), box, ignore=difficulty == _CUT_BY_TILING)
+    return Record(
+        " ".join(words), box, ignore=difficulty == _CUT_BY_TILING, difficult=difficulty == _DIFFICULT
+    )

@@ -1,4 +1,4 @@
-"""The reader of Hugging Face's image folders: a metadata.jsonl with one image a line."""
+"""The reader of Hugging Face's image folders: a metadata.jsonl with a line for each image."""
 
 from itertools import zip_longest
 from pathlib import Path
@@ -6,12 +6,13 @@ from typing import Any
 
 import msgspec
 
-from anchorkit.data.box_format import LooseBoxes
-from anchorkit.data.builder import Builder
-from anchorkit.data.readers.records import BAD_VALUE, json_lines, typed
+from anchorkit.data.builder import Builder, kind_of
+from anchorkit.data.readers.box_format import PendingBoxes
+from anchorkit.data.readers.json_files import json_lines, typed
+from anchorkit.data.readers.records import BAD_VALUE
+from anchorkit.data.readers.source import Source
 from anchorkit.data.screen import Reason
 from anchorkit.data.shapes import Box
-from anchorkit.data.source import Source
 from anchorkit.data.text import is_set
 from anchorkit.files import read_head
 
@@ -34,12 +35,14 @@ class _Object(msgspec.Struct):
 
 
 def find(source: Source) -> list[Path]:
+    """Return the JSON Lines files that have `file_name` and `objects`."""
     heads = ((path, read_head(path)) for path in source.files(*SUFFIXES))
     return [path for path, head in heads if b'"file_name"' in head and b'"objects"' in head]
 
 
 def read(files: list[Path], source: Source, builder: Builder) -> None:
-    boxes = LooseBoxes(files[0], ("xyxy", "xywh"), usual="xywh")
+    """Add every image and box. Category numbers become the classes' ids."""
+    boxes = PendingBoxes(files[0], ("xyxy", "xywh"), usual="xywh")
     for path, split in source.with_splits(files, may_list_splits=True).items():
         finder = source.finder(path.parent, split)
         for line, record in json_lines(path, _Image, split, builder):
@@ -50,14 +53,15 @@ def read(files: list[Path], source: Source, builder: Builder) -> None:
             origin = builder.add_origin(f"{path}, line {line}, box")
             for position, (box, category, crowd) in enumerate(_objects(record.objects or []), 1):
                 try:
-                    thing = typed({"bbox": box, "category": category}, _Object)
+                    entry = typed({"bbox": box, "category": category}, _Object)
                 except BAD_VALUE as error:
                     builder.skip(Reason.MALFORMED, str(error), origin, position, image)
                 else:
-                    label = builder.label_of(str(thing.category).strip())
-                    boxes.add(image, label, thing.bbox, origin, position, is_set(crowd))
-    boxes.pour(builder, source.box_format)
+                    label = builder.label_of(str(entry.category).strip())
+                    boxes.add(image, label, entry.bbox, origin, position, kind_of(ignore=is_set(crowd)))
+    boxes.add_to(builder, source.box_format)
     builder.sort_classes()
+    builder.use_numbers_as_ids()
 
 
 def _objects(objects: dict[str, Any] | list[dict[str, Any]]) -> list[tuple[Any, ...]]:
@@ -69,12 +73,12 @@ def _objects(objects: dict[str, Any] | list[dict[str, Any]]) -> list[tuple[Any, 
         return [box, category, holder.get("iscrowd")]
 
     if isinstance(objects, list):
-        return [tuple(fields(thing, "object")) for thing in objects]
+        return [tuple(fields(entry, "object")) for entry in objects]
     boxes, classes, crowds = fields(objects, None)
     if not isinstance(boxes, list):
         return [(boxes, classes, crowds)]
     if not isinstance(classes, list):
         classes = ["object" if classes is None else classes] * len(boxes)
-    elif len(classes) != len(boxes):  # There is no telling which box lost its class.
+    elif len(classes) != len(boxes):  # Nothing shows which box has lost its class.
         classes = [None] * len(classes)
     return list(zip_longest(boxes, classes, crowds[: len(boxes)] if isinstance(crowds, list) else []))

@@ -5,19 +5,21 @@ from pathlib import Path
 
 from anchorkit.data.builder import Builder
 from anchorkit.data.readers.label_files import find_label_files, read_label_files
-from anchorkit.data.readers.records import Record, Unusable
+from anchorkit.data.readers.records import Record, UnusableRecord
+from anchorkit.data.readers.source import Source
 from anchorkit.data.screen import Reason
-from anchorkit.data.source import Source
 from anchorkit.data.text import is_number, number
 
 SUFFIXES = (".txt",)
 
 
 def find(source: Source) -> list[Path]:
+    """Return the text files of the folders that have KITTI's rows."""
     return find_label_files(source, _is_row)
 
 
 def read(files: list[Path], source: Source, builder: Builder) -> None:
+    """Add each file's image and boxes. DontCare is an ignore region for every class."""
     read_label_files(files, source, builder, _parse)
     builder.sort_classes()
 
@@ -36,6 +38,6 @@ def _parse(fields: list[str]) -> Record:
     if len(values) not in (14, 15):
         raise ValueError(f"{len(values)} values after the class, where KITTI has 14")
     if len(values) == 15 and number(values[14]) not in (0, 1):  # Some tools give labels a constant score.
-        raise Unusable(Reason.PREDICTION, f"score {values[14]}")
+        raise UnusableRecord(Reason.PREDICTION, f"score {values[14]}")
     x1, y1, x2, y2 = map(number, values[3:7])
     return Record(None if name.lower() == "dontcare" else name, (x1, y1, x2, y2))

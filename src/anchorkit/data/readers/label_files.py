@@ -1,4 +1,4 @@
-"""What VisDrone, DOTA and KITTI share: a folder with one text file an image, in pixels, one object a line."""
+"""The layout that VisDrone, DOTA and KITTI share: a text file for each image, with a line for each object."""
 
 import re
 from collections.abc import Callable
@@ -10,17 +10,18 @@ from anchorkit.data.builder import Builder
 from anchorkit.data.images import label_stem
 from anchorkit.data.layout import is_about_dataset, split_of
 from anchorkit.data.readers.records import Record, add_record
-from anchorkit.data.source import Source
+from anchorkit.data.readers.source import Source
 from anchorkit.data.text import lines, split_row
 from anchorkit.errors import AnchorkitError
 from anchorkit.files import read_head, read_text
 from anchorkit.limits import MAX_LABEL_BYTES
 
-_FILES_SAMPLED, _LINES_SAMPLED = 5, 10
+_FILES_SAMPLED = 5
+_LINES_SAMPLED = 10
 
 
 def find_label_files(source: Source, is_row: Callable[[list[str]], bool]) -> list[Path]:
-    """Return the text files of each folder whose first files have mostly such rows."""
+    """Return the text files of each folder in whose first files most rows satisfy `is_row`."""
     found = []
     for _, group in groupby(source.files(".txt"), lambda path: path.parent):
         paths = [path for path in group if not (source.is_folder and is_about_dataset(path))]
@@ -58,6 +59,6 @@ def read_label_files(
 
 
 def _images_beside(folder: Path) -> Path:
-    """Return KITTI's image_2 for label_2, since image_3 holds the other camera's pictures of those names."""
+    """Return the folder of the images: for KITTI's label_2, image_2 and not the other camera's image_3."""
     twins = (folder.parent / name for name in (folder.name.replace("label", "image"), "images"))
     return next((twin for twin in twins if twin != folder and twin.is_dir()), folder)

@@ -1,48 +1,30 @@
-"""The reader of Label Studio's JSON and JSON-MIN exports, whose values are per cent of the image."""
+"""The reader of Label Studio's JSON, JSON-MIN and CSV exports, whose values are per cent of the image."""
 
 import re
+from collections import defaultdict
 from functools import partial
-from pathlib import Path
-from typing import Any
+from pathlib import Path, PurePosixPath
 from urllib.parse import unquote
 
 import msgspec
 
 from anchorkit.data.builder import Builder
 from anchorkit.data.images import IMAGE_SUFFIXES, ImageFinder
-from anchorkit.data.layout import file_name
-from anchorkit.data.readers.records import BAD_VALUE, Record, Unusable, add_record, load_json, typed
+from anchorkit.data.layout import examples, file_name
+from anchorkit.data.readers.attributes import class_attribute
+from anchorkit.data.readers.json_files import typed
+from anchorkit.data.readers.label_studio_tasks import Region, Task, read_tasks
+from anchorkit.data.readers.records import Record, UnusableRecord, add_record
+from anchorkit.data.readers.source import Source
 from anchorkit.data.screen import Reason
-from anchorkit.data.shapes import around, around_ellipse, around_turned, from_xywh
-from anchorkit.data.source import Source
+from anchorkit.data.shapes import around, around_ellipse, around_rotated, from_xywh
+from anchorkit.errors import AnchorkitError
 from anchorkit.files import read_head
-from anchorkit.limits import MAX_EXPORT_BYTES
 
-SUFFIXES = (".json",)
+SUFFIXES = (".json", ".csv", ".tsv")
 
-_KEYS = re.compile(rb'"(from_name|was_cancelled|rectanglelabels|polygonlabels|ellipselabels)"\s*:')
-_GEOMETRY = {"x", "y", "points", "rle", "sequence", "vertices"}
-
-_Fields = dict[str, Any]
-
-
-class _Result(msgspec.Struct):
-    value: _Fields = {}
-    id: str | int | None = None
-    original_height: Any = None
-    original_width: Any = None
-
-
-class _Annotation(msgspec.Struct):
-    result: list[_Result] = []
-    was_cancelled: bool | None = None
-    ground_truth: bool | None = None
-
-
-class _Task(msgspec.Struct):
-    data: _Fields
-    annotations: list[_Annotation] = []
-    completions: list[_Annotation] = []  # Their name before version 1.
+_JSON_KEYS = re.compile(rb'"(from_name|was_cancelled|rectanglelabels|polygonlabels|ellipselabels)"\s*:')
+_CSV_KEYS = re.compile(rb'"(original_width|rectanglelabels|polygonlabels|ellipselabels)"{1,2}\s*:')
 
 
 class _Shape(msgspec.Struct, rename="camel"):
@@ -57,99 +39,143 @@ class _Shape(msgspec.Struct, rename="camel"):
 
 
 def find(source: Source) -> list[Path]:
-    return [path for path in source.files(*SUFFIXES) if _KEYS.search(read_head(path))]
+    """Return Label Studio's exports. Where a folder has both, the CSV is taken for a copy of the JSON."""
+    files = [path for path in source.files(".json") if _JSON_KEYS.search(read_head(path))]
+    folders = {path.parent for path in files}
+    tables = [path for path in source.files(".csv", ".tsv") if path.parent not in folders]
+    return files + [path for path in tables if _CSV_KEYS.search(read_head(path))]
 
 
 def read(files: list[Path], source: Source, builder: Builder) -> None:
-    source.note_unread(SUFFIXES, files, builder)
+    """Add the images and regions of every annotated task."""
+    source.warn_of_unread((".json",), files, builder)
     for path, split in source.with_splits(files).items():
         builder.sources.append(path)
-        finder, origin = source.finder(path.parent, split), builder.add_origin(f"{path}, task number")
-        content, seen = load_json(path, MAX_EXPORT_BYTES), set()
-        for position, raw in enumerate(content if isinstance(content, list) else [content], 1):
-            place = f"{path}, task number {position}"
-            try:
-                data, regions = _read_task(typed(raw, dict), place, builder)
-                name = _image_name(data, finder)
-            except BAD_VALUE as error:
-                builder.skip(Reason.MALFORMED, str(error), origin, position, None, split)
-                continue
-            if regions is None:
-                builder.note("Tasks left out, as they have no annotation", name)
-            elif (key := (name, str(raw.get("id", position)))) in seen:  # JSON-MIN repeats the task.
-                builder.note("Tasks with several annotations, of which one is read", place)
+        finder = source.finder(path.parent, split)
+        tasks = read_tasks(path, split, builder)
+        regions = [region for task in tasks for region in task.regions or []]
+        choices = (pair for region in regions if region.label is None for pair in region.choices.items())
+        choice = class_attribute(choices, path, builder)
+        targets = list(dict.fromkeys(region.target for region in regions))
+        for task in tasks:
+            images = _images_of(task)
+            if not images:
+                builder.skip(
+                    Reason.MALFORMED, "the task names no image", task.origin, task.number, None, split
+                )
+            elif task.regions is None:
+                builder.warn(
+                    "These tasks have no annotation, and are left out", next(iter(images.values()))[0]
+                )
             else:
-                seen.add(key)
-                _add_image(name, regions, finder, place, builder)
+                _add_task(task, images, targets, choice, finder, builder)
     builder.sort_classes()
 
 
-def _read_task(raw: _Fields, place: str, builder: Builder) -> tuple[_Fields, list[_Fields] | None]:
-    """Return a task's data and regions, or None for those if nobody has annotated it."""
-    if not isinstance(raw.get("data"), dict):  # JSON-MIN has both at the top.
-        entries = [entry for value in raw.values() if isinstance(value, list) for entry in value]
-        shapes = [entry for entry in entries if isinstance(entry, dict) and _GEOMETRY & entry.keys()]
-        return raw, [shape for shape in shapes if _class_of(shape)] or shapes
-    task = typed(raw, _Task)
-    annotations = [one for one in task.annotations or task.completions if not one.was_cancelled]
-    if not annotations:
-        return task.data, None
-    if len(annotations) > 1:
-        builder.note("Tasks with several annotations, of which one is read", place)
-    chosen = next((one for one in annotations if one.ground_truth), annotations[-1])
-    regions: dict[object, _Fields] = {}
-    for position, result in enumerate(chosen.result):
-        if _GEOMETRY & result.value.keys():  # A region's shape, label and text may be results of one id.
-            size = {"original_height": result.original_height, "original_width": result.original_width}
-            key = (result.id or position, str(result.value.get("x")), str(result.value.get("y")))
-            regions.setdefault(key, size).update(result.value)
-    return task.data, list(regions.values())
+def _images_of(task: Task) -> dict[str, list[str]]:
+    """Return the paths of a task's images, by their key in its data. A key may hold a list of pages."""
+    images = {}
+    for key, value in task.data.items():
+        texts = [text for text in (value if isinstance(value, list) else [value]) if isinstance(text, str)]
+        paths = [unquote(text.rpartition("?d=")[2].partition("?")[0]).strip() for text in texts]
+        if paths and all(PurePosixPath(path).suffix.lower() in IMAGE_SUFFIXES for path in paths):
+            images[key] = paths
+    if not images and isinstance(url := task.data.get("image"), str):
+        images["image"] = [unquote(url.rpartition("?d=")[2].partition("?")[0]).strip()]
+    return images
 
 
-def _image_name(data: _Fields, finder: ImageFinder) -> str:
-    texts = (value for value in (data.get("image"), *data.values()) if isinstance(value, str))
-    paths = [unquote(text.rpartition("?d=")[2].partition("?")[0]).strip() for text in texts]
-    name = next((path for path in paths if path[path.rfind(".") :].lower() in IMAGE_SUFFIXES), None)
-    if name is None and not isinstance(data.get("image"), str):
-        raise ValueError("the task names no image")
-    name = name or paths[0]
-    if name.startswith("/data/upload/"):  # The server puts a hash before the name that the user knows.
-        name = file_name(name)
-        original = re.sub(r"^[0-9a-f]{8}-", "", name)
-        return original if not finder.find(name) and finder.find(original) else name
-    return name
+def _add_task(
+    task: Task,
+    images: dict[str, list[str]],
+    targets: list[str],
+    choice: str | None,
+    finder: ImageFinder,
+    builder: Builder,
+) -> None:
+    keys = _image_keys(task, list(images), targets, builder)
+    origin = builder.add_origin(f"{task.place}, region")
+    by_image = defaultdict(list)
+    for number, region in enumerate(task.regions or [], 1):
+        key = keys[region.target]
+        if region.page in range(len(images[key])):
+            by_image[key, region.page].append((number, region))
+        else:
+            builder.skip(
+                Reason.UNKNOWN_IMAGE, f"item_index {region.page}", origin, number, None, finder.split
+            )
+
+    for key in dict.fromkeys(keys.values()):
+        for page, path in enumerate(images[key]):
+            regions = by_image[key, page]
+            size = next((region.size for _, region in regions if all(region.size)), (None, None))
+            image = builder.add_image(_local_name(path, finder), *size, finder, finder.split)
+            parse = partial(_parse, builder.images[image].size or (1, 1), choice)
+            for number, region in regions:
+                add_record(builder, parse, region, image, origin, number)
 
 
-def _add_image(name: str, regions: list[_Fields], finder: ImageFinder, place: str, builder: Builder) -> None:
-    sized = next((region for region in regions if region.get("original_width")), {})
-    size = sized.get("original_height"), sized.get("original_width")
-    image = builder.add_image(name, *size, finder, finder.split)
-    origin = builder.add_origin(f"{place}, region")
-    parse = partial(_parse, *builder.images[image].size or (1, 1))
-    for position, region in enumerate(regions, 1):
-        add_record(builder, parse, region, image, origin, position)
+def _image_keys(task: Task, keys: list[str], targets: list[str], builder: Builder) -> dict[str, str]:
+    """Return the key of the image that each target means.
+
+    A project's template links the two, and the export leaves it out, so only their names can.
+    """
+    usual = "image" if "image" in keys else keys[0]
+    if len(keys) == 1 or not targets:
+        return dict.fromkeys(targets or [""], usual)
+    matched = {target: key for target in targets if (key := _key_named_like(target, keys))}
+    if len(matched) == len(targets):
+        return matched
+    if len(targets) == 1 or (task.is_flat and not matched and "image" in keys):
+        builder.warn(f"These tasks have several images, and their regions are put on {usual!r}", task.place)
+        return dict.fromkeys(targets, usual)
+    raise AnchorkitError(
+        f"{task.place}: has the images {examples(map(repr, keys))}, and nothing says which of them "
+        f"the regions of {examples(map(repr, targets))} are on. Name each <Image> tag after its $value, and "
+        "export as JSON."
+    )
 
 
-def _class_of(region: _Fields) -> str | None:
-    names = next((value for key, value in region.items() if key.endswith("labels")), None)
-    return None if names is None else str(names[0]) if isinstance(names, list) and names else str(names or "")
+def _key_named_like(target: str, keys: list[str]) -> str | None:
+    """Return the one key that has the target's name, or else a word or number that no other key has."""
+
+    def words(name: str) -> set[str]:
+        return {word.lower() for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+|[0-9]+", name)}
+
+    if target in keys:
+        return target
+    shared = {key: len(words(key) & words(target)) for key in keys}
+    best = [key for key, count in shared.items() if count == max(shared.values())]
+    return best[0] if len(best) == 1 else None
 
 
-def _parse(image_height: int, image_width: int, region: _Fields) -> Record:
-    shape, class_name = typed(region, _Shape), _class_of(region)
-    across, down = image_width / 100, image_height / 100
+def _local_name(path: str, finder: ImageFinder) -> str:
+    if not path.startswith("/data/upload/"):
+        return path
+    name = file_name(path)
+    original = re.sub(
+        r"^[0-9a-f]{8}-", "", name
+    )  # The server puts a hash before the name that the user knows.
+    return original if not finder.find(name) and finder.find(original) else name
+
+
+def _parse(image_size: tuple[int, int], choice: str | None, region: Region) -> Record:
+    shape = typed(region.value, _Shape)
+    y_scale, x_scale = (side / 100 for side in image_size)
     if shape.points is not None:
-        box = around([value for x, y in shape.points for value in (x * across, y * down)])
-    elif "keypointlabels" in region or not region.keys() & {"x", "y"}:
-        raise Unusable(Reason.NOT_A_BOX, "a keypoint, a brush stroke or a video's track")
+        box = around([value for x, y in shape.points for value in (x * x_scale, y * y_scale)])
+    elif "keypointlabels" in region.value or not region.value.keys() & {"x", "y"}:
+        raise UnusableRecord(Reason.NOT_A_BOX, "a keypoint, a brush stroke or a video's track")
     elif shape.x is None or shape.y is None:
         raise ValueError("no x or y")
     elif shape.radius_x is not None and shape.radius_y is not None:
-        radii = shape.radius_x * across, shape.radius_y * down
-        box = around_ellipse(shape.x * across, shape.y * down, *radii, shape.rotation or 0)
+        radii = shape.radius_x * x_scale, shape.radius_y * y_scale
+        box = around_ellipse(shape.x * x_scale, shape.y * y_scale, *radii, shape.rotation or 0)
     elif shape.width is None or shape.height is None:
         raise ValueError("no width or height")
     else:
-        box = from_xywh(shape.x * across, shape.y * down, shape.width * across, shape.height * down)
-        box = around_turned(box, shape.rotation or 0, pivot=box[:2])
-    return Record("object" if class_name is None else class_name, box)
+        box = from_xywh(shape.x * x_scale, shape.y * y_scale, shape.width * x_scale, shape.height * y_scale)
+        box = around_rotated(box, shape.rotation or 0, pivot=box[:2])
+    if region.label is not None:
+        return Record(region.label, box)
+    return Record("object" if choice is None else region.choices.get(choice, ""), box)

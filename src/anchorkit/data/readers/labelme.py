@@ -1,4 +1,4 @@
-"""The reader of LabelMe's JSON, one file an image."""
+"""The reader of LabelMe's JSON, with one file for each image."""
 
 import math
 import re
@@ -9,10 +9,11 @@ import msgspec
 
 from anchorkit.data.builder import Builder
 from anchorkit.data.layout import split_of
-from anchorkit.data.readers.records import BAD_VALUE, Record, Unusable, add_record, load_json, typed
+from anchorkit.data.readers.json_files import load_json, typed
+from anchorkit.data.readers.records import BAD_VALUE, Record, UnusableRecord, add_record
+from anchorkit.data.readers.source import Source
 from anchorkit.data.screen import Reason
 from anchorkit.data.shapes import around, around_ellipse
-from anchorkit.data.source import Source
 from anchorkit.data.text import marks_ignore
 from anchorkit.errors import AnchorkitError
 from anchorkit.files import read_head
@@ -40,11 +41,13 @@ class _Shape(msgspec.Struct):
 
 
 def find(source: Source) -> list[Path]:
+    """Return the JSON files that have LabelMe's keys."""
     return [path for path in source.files(*SUFFIXES) if _KEYS.search(read_head(path))]
 
 
 def read(files: list[Path], source: Source, builder: Builder) -> None:
-    source.note_unread(SUFFIXES, files, builder)
+    """Add each file's image and shapes. `__ignore__` is an ignore region for every class."""
+    source.warn_of_unread(SUFFIXES, files, builder)
     problems = []
     for path in files:
         builder.sources.append(path)
@@ -59,7 +62,7 @@ def read(files: list[Path], source: Source, builder: Builder) -> None:
     if len(problems) == len(files):
         raise AnchorkitError(problems[0])
     for problem in problems:
-        builder.note("Files that could not be read", problem.rpartition(". ")[0])
+        builder.warn("These files could not be read", problem.rpartition(". ")[0])
     builder.sort_classes()
 
 
@@ -91,14 +94,15 @@ def _kind(shape: _Shape) -> str:
 
 
 def _parse(shape: _Shape) -> Record:
-    name, kind = "" if shape.label is None else str(shape.label).strip(), _kind(shape)
+    name = "" if shape.label is None else str(shape.label).strip()
+    kind = _kind(shape)
     if name == "_background_":
-        raise Unusable(Reason.NOT_A_BOX, name)
+        raise UnusableRecord(Reason.NOT_A_BOX, name)
     if kind == "circle" and len(shape.points) == 2:
         radius = math.dist(*shape.points)
         box = around_ellipse(*shape.points[0], radius, radius)
     elif kind in _AREAS:  # A rectangle's corners are in the order in which it was dragged.
         box = around([value for point in shape.points for value in point])
     else:
-        raise Unusable(Reason.NOT_A_BOX, f"a {kind}")
+        raise UnusableRecord(Reason.NOT_A_BOX, f"a {kind}")
     return Record(None if name == "__ignore__" else name, box, marks_ignore(shape.flags or {}))

@@ -1,34 +1,32 @@
-"""Records that name their class: parsing one so that a fault costs only itself, and files of JSON."""
+"""Records that name their class, parsed one at a time so that a bad record costs only itself."""
 
-import json
-from collections.abc import Callable, Iterator
-from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Callable
+from typing import NamedTuple, TypeVar
 
 import msgspec
 
-from anchorkit.data.builder import Builder
+from anchorkit.data.builder import Builder, Kind, kind_of
 from anchorkit.data.screen import ANY_CLASS, Reason
 from anchorkit.data.shapes import Box
-from anchorkit.data.text import lines
-from anchorkit.errors import AnchorkitError
-from anchorkit.files import read_text
-from anchorkit.limits import MAX_DATASET_BYTES
 
 T = TypeVar("T")
 
-BAD_VALUE = (ValueError, msgspec.ValidationError, RecursionError)
+BAD_VALUE = (ValueError, msgspec.DecodeError, RecursionError)
+"""What parsing raises for a malformed record."""
 
 
 class Record(NamedTuple):
+    """One annotation, with its box as xyxy in pixels."""
+
     class_name: str | None
-    """None for a region that is ignored whatever the class."""
+    """None for an ignore region that applies to every class."""
     box: Box
     ignore: bool = False
+    difficult: bool = False
 
 
-class Unusable(ValueError):
-    """A record that is well formed, and yet no box."""
+class UnusableRecord(ValueError):
+    """A record that is well formed, but is not a usable box."""
 
     def __init__(self, reason: Reason, detail: str) -> None:
         super().__init__(detail)
@@ -38,46 +36,17 @@ class Unusable(ValueError):
 def add_record(
     builder: Builder, parse: Callable[[T], Record], raw: T, image: int, origin: int, number: int
 ) -> None:
-    """Add what `parse` makes of `raw`, or else a skipped record that says why it could not."""
+    """Add the box that `parse` makes of `raw`, or else a skipped record that says why it failed."""
     try:
-        class_name, box, ignore = parse(raw)
-    except Unusable as error:
+        class_name, box, ignore, difficult = parse(raw)
+    except UnusableRecord as error:
         builder.skip(error.reason, str(error), origin, number, image)
     except BAD_VALUE as error:
         builder.skip(Reason.MALFORMED, str(error), origin, number, image)
     else:
-        if class_name is None:
-            builder.add_box(image, ANY_CLASS, box, origin, number, crowd=True)
-        elif class_name := class_name.strip():
-            builder.add_box(image, builder.label_of(class_name), box, origin, number, ignore)
+        if class_name and (name := class_name.strip()):
+            builder.add_box(image, builder.label_of(name), box, origin, number, kind_of(ignore, difficult))
+        elif class_name is None or ignore:
+            builder.add_box(image, ANY_CLASS, box, origin, number, Kind.IGNORE_REGION)
         else:
             builder.skip(Reason.UNKNOWN_CLASS, "no class", origin, number, image)
-
-
-def typed(raw: object, kind: type[T]) -> T:
-    """Check decoded JSON against a struct. Numbers may be written as strings."""
-    return msgspec.convert(raw, kind, strict=False)
-
-
-def load_json(path: Path, limit: int) -> Any:
-    text = read_text(path, limit)
-    try:
-        return json.loads(text)
-    except json.JSONDecodeError as error:
-        raise AnchorkitError(f"{path}, line {error.lineno}: {error.msg}. Correct the JSON there.") from None
-    except (ValueError, RecursionError):
-        raise AnchorkitError(f"{path}: is nested too deeply, or has an endless number. Check it.") from None
-
-
-def json_lines(path: Path, kind: type[T], split: str, builder: Builder) -> Iterator[tuple[int, T]]:
-    """Yield the number and the content of each line. One that is not a `kind` is a skipped record."""
-    builder.sources.append(path)
-    origin = builder.add_origin(f"{path}, line")
-    for line, text in enumerate(lines(read_text(path, MAX_DATASET_BYTES)), 1):
-        if text.strip():
-            try:
-                content = typed(json.loads(text), kind)
-            except BAD_VALUE as error:
-                builder.skip(Reason.MALFORMED, getattr(error, "msg", str(error)), origin, line, None, split)
-            else:
-                yield line, content

@@ -1,21 +1,23 @@
-"""The reader of CSV files: one box a row, or an image's boxes in one cell."""
+"""The reader of CSV files: with a row for each box or with all of an image's boxes in one cell."""
 
 import re
 import unicodedata
+from collections.abc import Container
 from pathlib import Path
 
-from anchorkit.data.box_format import LooseBoxes
-from anchorkit.data.builder import Builder, parse_size
+from anchorkit.data.builder import Builder, kind_of, parse_size
 from anchorkit.data.images import ImageFinder
 from anchorkit.data.layout import suffix_of, walk
-from anchorkit.data.readers.table_layout import DELIMITERS, Layout, layout_of, rows
-from anchorkit.data.screen import Reason
+from anchorkit.data.readers.box_format import PendingBoxes
+from anchorkit.data.readers.source import Source
+from anchorkit.data.readers.table_layout import DELIMITERS, Layout, head_of, layout_of, read_layout, rows
+from anchorkit.data.screen import ANY_CLASS, Reason
 from anchorkit.data.shapes import around
-from anchorkit.data.source import Source
-from anchorkit.data.text import is_number, is_set, number
+from anchorkit.data.text import file_lines, is_number, is_set, lines, number
 from anchorkit.errors import AnchorkitError
-from anchorkit.files import read_head, read_text
+from anchorkit.files import read_text
 from anchorkit.limits import MAX_DATASET_BYTES
+from anchorkit.text import option
 
 SUFFIXES = (".csv", ".tsv")
 
@@ -24,32 +26,37 @@ _NO_BOX = ("", "no_box", "[]", "none", "nan")
 
 
 def find(source: Source) -> list[Path]:
-    heads = {file: read_head(file).decode("utf-8-sig", "replace") for file in source.files(*SUFFIXES)}
-    layouts = {file: layout_of(head) for file, head in heads.items()}
+    """Return the tables that have a column of images and columns of boxes."""
+    layouts = {file: layout_of(head_of(file)) for file in source.files(*SUFFIXES)}
     return [file for file, layout in layouts.items() if layout and "filename" in layout.columns]
 
 
 def read(files: list[Path], source: Source, builder: Builder) -> None:
-    declared = _read_classes(files[0].parent, builder)
-    by_header: dict[object, LooseBoxes] = {}  # Files with the same columns mean the same by them.
-    for path, split in source.with_splits(files).items():
+    """Add every image and box. A class list beside the tables gives the classes' order and ids."""
+    splits = source.with_splits(files)
+    layouts = {path: _checked_layout(path, builder) for path in splits}
+    declared = _declare_classes(files[0].parent, layouts, builder)
+    by_header: dict[object, PendingBoxes] = {}  # Files with the same columns mean the same by them.
+    for path, split in splits.items():
         builder.sources.append(path)
-        text = read_text(path, MAX_DATASET_BYTES)
-        layout = _checked_layout(path, text, builder)
-        boxes = LooseBoxes(path, layout.box_formats, usual=None if layout.header else "xyxy")
+        layout = layouts[path]
+        boxes = PendingBoxes(path, layout.box_formats, usual=None if layout.header else "xyxy")
         boxes = by_header.setdefault((boxes.possible, boxes.usual, len(layout.box_columns)), boxes)
         if source.box_format not in (None, "xyxy") and len(layout.box_columns) > 4:
-            raise AnchorkitError(f"{path}: its columns are a polygon's points. Leave --box-format out.")
-        _read_rows(path, text, layout, source.finder(path.parent, split), declared, boxes, builder)
+            raise AnchorkitError(
+                f"{path}: its columns are a polygon's points. Omit the {option('box_format')} option."
+            )
+        _read_rows(path, layout, source.finder(path.parent, split), declared, boxes, builder)
     for boxes in by_header.values():
-        boxes.pour(builder, source.box_format)
-    source.note_unread(SUFFIXES, builder.sources, builder)
+        boxes.add_to(builder, source.box_format)
+    source.warn_of_unread(SUFFIXES, builder.sources, builder)
     if not declared:
         builder.sort_classes()
+        builder.use_numbers_as_ids()
 
 
-def _checked_layout(path: Path, text: str, builder: Builder) -> Layout:
-    layout = layout_of(text)
+def _checked_layout(path: Path, builder: Builder) -> Layout:
+    layout = read_layout(path, MAX_DATASET_BYTES)
     if layout is None:
         raise AnchorkitError(f"{path}: has no columns of box corners, or of x, y, w and h. {_EXPECTED}")
     if "filename" not in layout.columns:
@@ -58,30 +65,31 @@ def _checked_layout(path: Path, text: str, builder: Builder) -> Layout:
             f"{', '.join(layout.header or ())[:200]}. Call that column filename."
         )
     if "angle" in layout.columns:
-        builder.note("Files whose column of angles is not read, so that the boxes are taken unturned", path)
+        builder.warn(
+            "These files have a column of angles, which is not read, so their boxes are not rotated", path
+        )
     return layout
 
 
 def _read_rows(
     path: Path,
-    text: str,
     layout: Layout,
     finder: ImageFinder,
     declared: bool,
-    boxes: LooseBoxes,
+    boxes: PendingBoxes,
     builder: Builder,
 ) -> None:
     origin = builder.add_origin(f"{path}, line")
     images: dict[str, tuple[int, tuple[str, str]]] = {}
-    for line, cells in rows(path, text, layout.delimiter):
+    for line, cells in rows(path, file_lines(path, MAX_DATASET_BYTES), layout.delimiter):
         if layout.header and (line < layout.first_line or cells == layout.header):
             continue
         name = layout.cell(cells, "filename")
         size = layout.cell(cells, "height"), layout.cell(cells, "width")
         values = [cells[at] if at < len(cells) else "" for at in layout.box_columns]
-        if name not in images and _is_remark(cells, values, layout):
+        if name not in images and is_comment(cells, values, layout):
             if line > layout.first_line:
-                builder.note("Rows passed over as remarks or totals", f"{path}, line {line}")
+                builder.warn("These rows are skipped as comments or totals", f"{path}, line {line}")
             elif len(filled := list(filter(None, cells))) > 4:
                 raise AnchorkitError(f"{path}, line {line}: unknown columns {', '.join(filled)}. {_EXPECTED}")
             continue
@@ -93,24 +101,27 @@ def _read_rows(
             images[name] = builder.add_image(name, *size, finder, finder.split), size
         image, first_size = images[name]
         if size != first_size and parse_size(*size) not in (None, builder.images[image].size):
-            builder.note("Rows that give their image another size than its first row", f"{path}, line {line}")
+            builder.warn(
+                "These rows give their image another size than its first row", f"{path}, line {line}"
+            )
         class_name = layout.cell(cells, "class") if "class" in layout.columns else "object"
         known = class_name and (not declared or unicodedata.normalize("NFC", class_name) in builder.labels)
-        for fields in _boxes_in(values):
+        for fields in boxes_in(values):
             try:
-                box = _numbers(fields, is_polygon=len(values) > 4)
+                box = box_values(fields, is_polygon=len(values) > 4)
             except ValueError as error:
                 builder.skip(Reason.MALFORMED, str(error), origin, line, image)
                 continue
-            if known:
-                crowd = is_set(layout.cell(cells, "crowd"))
-                boxes.add(image, builder.label_of(class_name), box, origin, line, crowd)
+            ignore = is_set(layout.cell(cells, "crowd"))
+            if known or (ignore and not class_name):
+                label = builder.label_of(class_name) if known else ANY_CLASS
+                boxes.add(image, label, box, origin, line, kind_of(ignore))
             else:
                 builder.skip(Reason.UNKNOWN_CLASS, f"class {class_name!r}", origin, line, image)
 
 
-def _boxes_in(values: list[str]) -> list[list[str]]:
-    """Return the fields of each box in a row. One without any lists an image without boxes."""
+def boxes_in(values: list[str]) -> list[list[str]]:
+    """Return the fields of each box in a row. A row that has none lists an image without boxes."""
     if len(values) > 1:
         return [values] if any(values) else []
     if values[0].lower() in _NO_BOX:
@@ -120,14 +131,15 @@ def _boxes_in(values: list[str]) -> list[list[str]]:
     return [[field for (field,) in groups]] if {len(group) for group in groups} == {1} else groups
 
 
-def _numbers(fields: list[str], is_polygon: bool) -> list[float]:
+def box_values(fields: list[str], is_polygon: bool) -> list[float]:
+    """Return a box's four values, or the xyxy box around a polygon."""
     values = [number(field) for field in fields]
     if not is_polygon and len(values) != 4:
         raise ValueError(f"{len(values)} values, where a box has 4")
     return list(around(values)) if is_polygon else values
 
 
-def _is_remark(cells: list[str], values: list[str], layout: Layout) -> bool:
+def is_comment(cells: list[str], values: list[str], layout: Layout) -> bool:
     """Tell a title, a row of units or a total from a record, which has a file name, or a class and a box."""
     name = layout.cell(cells, "filename")
     if re.search(r"\.[A-Za-z]\w{2,3}$", name):
@@ -140,20 +152,38 @@ def _is_remark(cells: list[str], values: list[str], layout: Layout) -> bool:
         return True
     if all(value.lower() in _NO_BOX for value in values):
         return not name or len(cells) < layout.width or (" " in name and not any(cells[1:]))
-    return not any(is_number(field) for fields in _boxes_in(values) for field in fields)
+    return not any(is_number(field) for fields in boxes_in(values) for field in fields)
 
 
-def _read_classes(folder: Path, builder: Builder) -> bool:
-    """Declare the classes of a name,id file beside the annotations, if there is one."""
+def _declare_classes(folder: Path, layouts: dict[Path, Layout], builder: Builder) -> bool:
+    """Declare the classes of a name,id file beside the tables, and return whether there is one."""
     for path in walk(folder, depth=0):
-        if suffix_of(path) in SUFFIXES and path.name.lower().startswith("class"):
-            text = read_text(path, MAX_DATASET_BYTES)
-            table = rows(path, text, max(DELIMITERS, key=text.count))
-            pairs = [cells[:2] for _, cells in table if len(cells) > 1 and not any(cells[2:])]
-            ids = {name: float(value.replace(",", ".")) for name, value in pairs if name and is_number(value)}
-            if ids:
-                builder.sources.append(path)
-                for name in sorted(ids, key=ids.__getitem__):
-                    builder.label_of(name)
-                return True
+        if suffix_of(path) not in SUFFIXES or not path.name.lower().startswith("class") or path in layouts:
+            continue
+        text = read_text(path, MAX_DATASET_BYTES)
+        table = rows(path, lines(text), max(DELIMITERS, key=text.count))
+        pairs = [cells[:2] for _, cells in table if len(cells) > 1 and not any(cells[2:])]
+        ids = {
+            unicodedata.normalize("NFC", name): float(value.replace(",", "."))
+            for name, value in pairs
+            if name and is_number(value)
+        }
+        if not ids:
+            continue
+        builder.sources.append(path)
+        if not any(_uses_a_class(table_path, layout, ids) for table_path, layout in layouts.items()):
+            builder.warn("These lists of classes share no name with the boxes, and are not used", path)
+            continue
+        for name in sorted(ids, key=ids.__getitem__):
+            builder.label_of(name)
+        if len({value for value in ids.values() if value.is_integer()}) == len(ids):
+            builder.category_ids = sorted(map(int, ids.values()))
+        return True
     return False
+
+
+def _uses_a_class(path: Path, layout: Layout, names: Container[str]) -> bool:
+    if "class" not in layout.columns:
+        return "object" in names
+    table = rows(path, file_lines(path, MAX_DATASET_BYTES), layout.delimiter)
+    return any(unicodedata.normalize("NFC", layout.cell(cells, "class")) in names for _, cells in table)

@@ -1,19 +1,21 @@
-"""Which column of a CSV holds what, from its header or else from its first sound row."""
+"""Which column of a CSV holds what, going by its header or else by its first valid row."""
 
 import csv
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import count, islice, takewhile
 from pathlib import Path
 from typing import NamedTuple
 
-from anchorkit.data.box_format import BOX_FORMATS
-from anchorkit.data.text import is_number, lines
+from anchorkit.data.readers.box_format import BOX_FORMATS
+from anchorkit.data.text import file_lines, is_number, lines
 from anchorkit.errors import AnchorkitError
+from anchorkit.files import read_head
+from anchorkit.limits import MAX_LABEL_BYTES
 
 DELIMITERS = ",;\t|"
 
-_PREAMBLE_ROWS = 50
+_PREAMBLE_ROWS = 50  # How many lines are searched for the header.
 _HEADINGS = {  # In lower case and without punctuation, the likeliest first.
     "filename": "filename file imagepath filepath path imagename image imageid imagefilename imagefile img "
     "imgname imgpath imgid fname imageindex patientid frame frameid",
@@ -22,8 +24,10 @@ _HEADINGS = {  # In lower case and without punctuation, the likeliest first.
     "height": "imageheight imgheight imageh imgh height",
     "crowd": "iscrowd ignore isgroupof",
     "angle": "angle rotation theta",
+    "score": "score confidence conf scores confidencescore detectionscore probability prob",
 }
-_WIDTHS, _HEIGHTS = "w bboxwidth boxwidth bboxw boxw width", "h bboxheight boxheight bboxh boxh height"
+_WIDTHS = "w bboxwidth boxwidth bboxw boxw width"
+_HEIGHTS = "h bboxheight boxheight bboxh boxh height"
 _FOUR_COLUMNS = {  # The headings of a box's four values, and the box formats that they allow.
     ("xmin x1 left", "ymin y1 top", "xmax x2 right", "ymax y2 bottom"): ("xyxy",),
     ("x0", "y0", "x1", "y1"): ("xyxy",),
@@ -51,28 +55,35 @@ _HEADERLESS = (  # keras-retinanet's, TensorFlow's, SKU-110K's, and four corners
 
 
 class Layout(NamedTuple):
+    """The delimiter and the columns of a table."""
+
     delimiter: str
     columns: dict[str, int]
-    """Where the file name is, and the class, the image's size and the crowd flag if there are any."""
+    """The index of each column that the table has, by its key in `_HEADINGS`."""
     box_columns: list[int]
     """One that holds whole boxes, the four of a box's values, or those of a polygon's points."""
     box_formats: tuple[str, ...]
     """What the values may mean."""
     width: int
+    """The number of columns."""
     header: list[str] | None
     first_line: int
-    """Where the header or the first sound row is."""
+    """The line of the header, or of the first valid row."""
 
     def cell(self, cells: list[str], key: str) -> str:
+        """Return a row's cell in the column `key`, or "" if it has none."""
         at = self.columns.get(key, len(cells))
         return cells[at] if at < len(cells) else ""
 
 
-def rows(path: Path, text: str, delimiter: str) -> Iterator[tuple[int, list[str]]]:
+def rows(path: Path, text_lines: Iterable[str], delimiter: str) -> Iterator[tuple[int, list[str]]]:
     """Yield the line number and the stripped cells of each row that is not blank."""
-    trimmed = (line.rstrip(" ") + "\n" for line in lines(text))
-    # Strict, or one stray quote would swallow the rows after it.
-    reader, line = csv.reader(trimmed, delimiter=delimiter, skipinitialspace=True, strict=True), 1
+    # One cell may hold all of an image's regions, and the default limit is 128 KiB.
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_LABEL_BYTES))
+    trimmed = (line.rstrip(" ") + "\n" for line in text_lines)
+    # It is strict, since otherwise one stray quote would swallow the rows after it.
+    reader = csv.reader(trimmed, delimiter=delimiter, skipinitialspace=True, strict=True)
+    line = 1
     try:
         for cells in reader:
             if any(cells := [cell.strip() for cell in cells]):
@@ -82,22 +93,53 @@ def rows(path: Path, text: str, delimiter: str) -> Iterator[tuple[int, list[str]
         raise AnchorkitError(f"{path}, line {line}: {error}. Check the quotes in that row.") from None
 
 
+def named_rows(path: Path, limit: int, known: Sequence[str]) -> Iterator[tuple[int, dict[str, str]]]:
+    """Yield the line number of each row below the header, and its cells by their `heading_of`.
+
+    The header is the first row that has one of the `known` headings.
+    """
+    for first_line, delimiter, cells in _first_rows(head_of(path)):
+        header = list(map(heading_of, cells))
+        if len(header) > 1 and not set(map(heading_of, known)).isdisjoint(header):
+            for line, row in rows(path, file_lines(path, limit), delimiter):
+                if line > first_line and row != cells:
+                    yield line, dict(zip(header, row, strict=False))
+            return
+    raise AnchorkitError(f"{path}: has no header with the column {' or '.join(known)}. Export it again.")
+
+
+def head_of(path: Path) -> str:
+    """Return the start of a file as text, which is enough to find its layout."""
+    return read_head(path).decode("utf-8-sig", "replace")
+
+
+def read_layout(path: Path, limit: int) -> Layout | None:
+    """Return `layout_of` a file's first lines. A file of over `limit` bytes, or not in UTF-8, is refused."""
+    return layout_of("\n".join(islice(file_lines(path, limit), _PREAMBLE_ROWS)))
+
+
 def layout_of(text: str) -> Layout | None:
-    """Find the delimiter and the columns. A header of boxes that names no image gives no "filename"."""
-    nameless = None
+    """Find the delimiter and the columns. A header that names no image gives no "filename" column."""
+    without_image = None
+    for line, delimiter, cells in _first_rows(text):
+        layout = _from_header(cells, delimiter, line) or _from_row(cells, delimiter, line)
+        if layout and "filename" in layout.columns:
+            return layout
+        without_image = without_image or layout
+    return without_image
+
+
+def _first_rows(text: str) -> Iterator[tuple[int, str, list[str]]]:
+    """Yield each of the first lines' number and cells, once for every delimiter."""
     for line, content in enumerate(islice(lines(text), _PREAMBLE_ROWS), 1):
         for delimiter in DELIMITERS:
             row = next(csv.reader([content[:10_000]], delimiter=delimiter, skipinitialspace=True), [])
-            cells = [cell.strip() for cell in row]
-            layout = _from_header(cells, delimiter, line) or _from_row(cells, delimiter, line)
-            if layout and "filename" in layout.columns:
-                return layout
-            nameless = nameless or layout
-    return nameless
+            yield line, delimiter, [cell.strip() for cell in row]
 
 
 def heading_of(cell: str) -> str:
-    return re.sub(r"\([^()]*\)|[^a-z0-9]", "", cell.lower())
+    """Return a header's cell in lower case, without punctuation or a unit in brackets."""
+    return re.sub(r"\([^()]*\)|[\W_]", "", cell.lower())
 
 
 def _from_header(cells: list[str], delimiter: str, line: int) -> Layout | None:

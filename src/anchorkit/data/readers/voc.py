@@ -1,4 +1,4 @@
-"""The reader of Pascal VOC XML, one file an image."""
+"""The reader of Pascal VOC XML, with one file for each image."""
 
 import re
 from pathlib import Path
@@ -7,13 +7,13 @@ from xml.etree.ElementTree import Element
 from defusedxml import DefusedXmlException
 from defusedxml.ElementTree import ParseError, fromstring
 
-from anchorkit.data.builder import Builder
+from anchorkit.data.builder import Builder, kind_of
 from anchorkit.data.images import ImageFinder
 from anchorkit.data.layout import split_of
+from anchorkit.data.readers.source import Source
 from anchorkit.data.readers.voc_splits import read_image_sets
 from anchorkit.data.screen import Reason
-from anchorkit.data.source import Source
-from anchorkit.data.text import number
+from anchorkit.data.text import is_set, number
 from anchorkit.errors import AnchorkitError
 from anchorkit.files import read_bytes, read_head
 from anchorkit.limits import MAX_LABEL_BYTES
@@ -22,12 +22,13 @@ SUFFIXES = (".xml",)
 
 
 def find(source: Source) -> list[Path]:
-    """Return every XML file if any is VOC, so that a damaged one is reported and not passed over."""
+    """Return every XML file if any is VOC, so that a damaged one is reported."""
     files = source.files(*SUFFIXES)
     return files if any(re.search(rb"(?i)<annotation[\s>]", read_head(file)) for file in files) else []
 
 
 def read(files: list[Path], source: Source, builder: Builder) -> None:
+    """Add each file's image and objects. Splits come from ImageSets/Main, or else from folders."""
     listings, unmatched = read_image_sets(files, source.root, builder)
     problems = []
     for path in files:
@@ -36,9 +37,10 @@ def read(files: list[Path], source: Source, builder: Builder) -> None:
     if all(problems):
         raise AnchorkitError(f"{problems[0]}. Correct the file, or export it again as Pascal VOC.")
     for problem in filter(None, problems):
-        builder.note("Files that could not be read", problem)
-    for name in unmatched if source.is_folder else ():
-        builder.note("Images in ImageSets/Main that have no XML file", name)
+        builder.warn("These files could not be read", problem)
+    if source.is_folder:
+        for name in unmatched:
+            builder.warn("These images are in ImageSets/Main, but have no XML file", name)
     builder.sort_classes()
 
 
@@ -74,8 +76,10 @@ def _read_file(path: Path, finder: ImageFinder, splits: list[str], builder: Buil
         except ValueError as error:
             builder.skip(Reason.MALFORMED, str(error), origin, position, image)
         else:
-            if class_name := _texts(element).get("name"):
-                builder.add_box(image, builder.label_of(class_name), box, origin, position)
+            texts = _texts(element)
+            if class_name := texts.get("name"):
+                kind = kind_of(difficult=is_set(texts.get("difficult")))
+                builder.add_box(image, builder.label_of(class_name), box, origin, position, kind)
             else:
                 builder.skip(Reason.UNKNOWN_CLASS, "no <name>", origin, position, image)
     return ""

@@ -1,4 +1,4 @@
-"""Which XML files the lists in Pascal VOC's ImageSets/Main mean."""
+"""The splits of a Pascal VOC dataset, from the lists in its ImageSets/Main."""
 
 from collections import defaultdict
 from functools import cache
@@ -24,16 +24,16 @@ from anchorkit.limits import MAX_DATASET_BYTES
 def read_image_sets(
     files: list[Path], root: Path, builder: Builder
 ) -> tuple[dict[Path, list[str]], list[str]]:
-    """Return the splits that list each file, and the lines that mean no file."""
+    """Return the splits that list each file, and the lines that match no file."""
 
     @cache
-    def home_of(folder: Path) -> Path | None:
+    def dataset_folder_of(folder: Path) -> Path | None:
         around = (home for home in (folder, *folder.parents) if home.is_relative_to(root))
         return next((home for home in around if (home / "ImageSets").is_dir()), None)
 
     homes = defaultdict(list)
     for path in files:
-        if home := home_of(path.parent):
+        if home := dataset_folder_of(path.parent):
             homes[home].append(path)
     listings: dict[Path, list[str]] = {}
     unmatched: list[str] = []
@@ -86,7 +86,7 @@ def _match(
 
     listings = defaultdict(list)
     for tail, splits in claims.items():
-        meant = {split: _meant(by_tail[tail], split, home) for split in set(splits)}
+        meant = {split: _best_matches(by_tail[tail], split, home) for split in set(splits)}
         shared = [paths for split, paths in meant.items() if len(paths) > 1 and split != "trainval"]
         if len(shared) > 1 and not set(shared[0]).isdisjoint(shared[1]):
             raise AnchorkitError(
@@ -99,7 +99,7 @@ def _match(
     return listings
 
 
-def _meant(paths: list[Path], split: str, home: Path) -> list[Path]:
+def _best_matches(paths: list[Path], split: str, home: Path) -> list[Path]:
     """Of the files that fit a line, prefer those in the split's own folder, then those nearest the top."""
     if len(paths) > 1:
         paths = [path for path in paths if lists_split([split_of(path.parent, home)], split)] or paths

@@ -6,11 +6,11 @@ from pathlib import Path
 from anchorkit.data.builder import Builder
 from anchorkit.data.images import IMAGE_SUFFIXES
 from anchorkit.data.readers.records import Record, add_record
+from anchorkit.data.readers.source import Source
 from anchorkit.data.screen import Reason
 from anchorkit.data.shapes import from_xywh
-from anchorkit.data.source import Source
-from anchorkit.data.text import lines, number, split_row
-from anchorkit.files import read_head, read_text
+from anchorkit.data.text import file_lines, number, split_row
+from anchorkit.files import read_head
 from anchorkit.limits import MAX_DATASET_BYTES
 
 SUFFIXES = (".txt",)
@@ -21,41 +21,48 @@ _INVALID = 7  # After the box: blur, expression, illumination, invalid, occlusio
 
 
 def find(source: Source) -> list[Path]:
+    """Return the text files in which an image's path is followed by faces."""
     return [path for path in source.lone_files(*SUFFIXES) if _START.search(read_head(path))]
 
 
 def read(files: list[Path], source: Source, builder: Builder) -> None:
+    """Add every image and face. An `invalid` face is an ignore region."""
     builder.label_of("face")
-    for path, split in source.chosen(files).items():
+    for path, split in source.selected_files(files).items():
         _read_file(path, split, source, builder)
 
 
 def _read_file(path: Path, split: str, source: Source, builder: Builder) -> None:
     builder.sources.append(path)
-    finder, origin = source.finder(path.parent, split), builder.add_origin(f"{path}, line")
-    image, promised = None, None
-    missing: dict[int, int] = {}  # By the line of a count, how many of its rows have not come.
-    for line, text in enumerate(lines(read_text(path, MAX_DATASET_BYTES)), 1):
-        name, fields = text.strip().removeprefix("#").strip(), split_row(text)
+    finder = source.finder(path.parent, split)
+    origin = builder.add_origin(f"{path}, line")
+    image = None
+    count_line = None
+    missing: dict[int, int] = {}  # For the line of each count, how many of its rows are still to come.
+    for line, text in enumerate(file_lines(path, MAX_DATASET_BYTES), 1):
+        name = text.strip().removeprefix("#").strip()
+        fields = split_row(text)
         if name[name.rfind(".") :].lower() in IMAGE_SUFFIXES:
-            image, promised = builder.add_image(name, None, None, finder, split), None
+            image = builder.add_image(name, None, None, finder, split)
+            count_line = None
         elif not fields:
             continue
         elif image is None:
             builder.skip(Reason.MALFORMED, "comes before any image's path", origin, line, None, split)
-        elif promised is None and len(fields) == 1 and re.fullmatch(r"[0-9]{1,9}", fields[0]):
-            promised, missing[line] = line, int(fields[0])
-        elif promised and not missing[promised] and set(fields) == {"0"}:
+        elif count_line is None and len(fields) == 1 and re.fullmatch(r"[0-9]{1,9}", fields[0]):
+            count_line = line
+            missing[line] = int(fields[0])
+        elif count_line and not missing[count_line] and set(fields) == {"0"}:
             continue  # A count of 0 is followed by a row of zeros.
         elif len(fields) == 1:  # The next image's path is damaged, and its faces are not this one's.
-            builder.skip(Reason.MALFORMED, f"{name!r} is no image's path", origin, line, None, split)
+            builder.skip(Reason.MALFORMED, f"{name!r} is not an image's path", origin, line, None, split)
             image = None
         else:
             add_record(builder, _parse, fields, image, origin, line)
-            if promised:
-                missing[promised] -= 1
+            if count_line:
+                missing[count_line] -= 1
     for line in filter(missing.get, missing):
-        builder.note("Counts of faces that differ from the rows after them", f"{path}, line {line}")
+        builder.warn("These counts of faces differ from the rows after them", f"{path}, line {line}")
 
 
 def _parse(fields: list[str]) -> Record:

@@ -1,30 +1,34 @@
-"""The reader of YOLO labels: one text file an image, in fractions of its size."""
+"""The reader of YOLO labels: one text file for each image, in fractions of its size."""
 
-import math
 import os
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import cache
 from itertools import islice
 from pathlib import Path
 
-from anchorkit.data.builder import Builder
+from anchorkit.data.builder import Builder, Kind
 from anchorkit.data.layout import LabelFile
+from anchorkit.data.readers.source import Source
 from anchorkit.data.readers.table_layout import rows
 from anchorkit.data.readers.yolo_config import Config, find_configs, read_config
 from anchorkit.data.readers.yolo_layout import Sample, has_labels, list_samples
 from anchorkit.data.readers.yolo_points import has_point_flags, kind_of_rows
+from anchorkit.data.readers.yolo_rows import RowReader
 from anchorkit.data.screen import Reason
-from anchorkit.data.shapes import Box, around, from_centre
-from anchorkit.data.source import Source
-from anchorkit.data.text import lines, split_row
+from anchorkit.data.text import file_lines, lines, split_row
 from anchorkit.files import read_text
-from anchorkit.limits import MAX_CLASSES, MAX_DATASET_BYTES, MAX_LABEL_BYTES
+from anchorkit.limits import MAX_DATASET_BYTES, MAX_LABEL_BYTES
 
 SUFFIXES = (".txt", ".yaml", ".yml", ".data")
-SIZES_FILE = "image_sizes.csv"  # Beside the config: label,height,width, for images that are absent.
 
-_LARGEST_FRACTION = 2  # A box may overhang its image, but one twice as large was written in pixels.
+# `convert` writes these beside the config, for what YOLO's labels cannot hold. Trainers do not read them.
+SIZES_FILE = "image_sizes.csv"
+"""Rows of label,height,width, for the images that are absent."""
+UNSCORED_FILE = "unscored.csv"
+"""Rows of label,kind,row: an "ignore" region, or a row of the label file that is a "difficult" box."""
+
 _ROWS_SAMPLED = 1000
 
 
@@ -34,11 +38,32 @@ def find(source: Source) -> list[Path]:
 
 
 def read(files: list[Path], source: Source, builder: Builder) -> None:
+    """Add every image of the selected splits, with the rows of its label file."""
     config = read_config(files, source, builder)
     builder.class_names = list(config.class_names)
     samples = list(list_samples(config, source, builder))
-    sizes = _listed_sizes(config, builder)
-    has_keypoints = cache(lambda: config.has_keypoints or _shows_keypoints(samples, builder))
+    sizes = {label: values for label, _, values in _side_table(config, SIZES_FILE, builder)}
+    regions = defaultdict(list)
+    difficult = defaultdict(set)
+    for label, line, (kind, row) in _side_table(config, UNSCORED_FILE, builder):
+        if kind == "difficult":
+            difficult[label].add(row)
+        else:
+            regions[label].append((line, row))
+    regions_origin = builder.add_origin(f"{UNSCORED_FILE}, line") if regions else 0
+
+    reader = RowReader(builder, len(config.class_names), config.ignored_labels)
+    has_keypoints = cache(lambda: _shows_keypoints(samples, builder))
+
+    def add_row(text: str, image: int, origin: int, line: int, kind: Kind) -> None:
+        try:
+            row = list(map(float, split_row(text)))
+        except ValueError:
+            builder.skip(Reason.MALFORMED, f"{text.strip()!r} is not a row of numbers", origin, line, image)
+            return
+        if row:
+            reader.add(_without_keypoints(row, config, has_keypoints), image, origin, line, kind)
+
     images: dict[Path, int] = {}
     for sample, split in samples:
         if sample.file in images:
@@ -47,18 +72,31 @@ def read(files: list[Path], source: Source, builder: Builder) -> None:
         height, width = (None, None) if sample.image else sizes.get(sample.file, (None, None))
         image = builder.add_image(_name_of(sample, source.root), height, width, sample.image, split)
         images[sample.file] = image
-        if sample.label:
-            name = builder.relative(sample.label)
-            builder.label_files[image] = LabelFile(sample.label, name, config.keypoint_values)
-            _read_labels(sample.label, image, config, has_keypoints, builder)
+        if path := sample.label:
+            builder.sources.append(path)
+            builder.label_files[image] = LabelFile(path, builder.relative(path), config.keypoint_values)
+            origin = builder.add_origin(f"{path}, line")
+            marked = difficult.get(path, set())
+            for line, text in enumerate(lines(read_text(path, MAX_LABEL_BYTES)), 1):
+                add_row(text, image, origin, line, Kind.DIFFICULT if text.strip() in marked else Kind.BOX)
+            for line, text in regions.get(path, []):
+                add_row(text, image, regions_origin, line, Kind.IGNORE_REGION)
 
 
-def _listed_sizes(config: Config, builder: Builder) -> dict[Path, tuple[str, str]]:
-    if config.path is None or not (path := config.path.with_name(SIZES_FILE)).is_file():
-        return {}
-    builder.sources.append(path)
-    table = rows(path, read_text(path, MAX_DATASET_BYTES), ",")
-    return {path.parent / cells[0]: (cells[1], cells[2]) for _, cells in table if len(cells) == 3}
+def _side_table(config: Config, name: str, builder: Builder) -> Iterator[tuple[Path, int, list[str]]]:
+    """Yield the label file, the line and the other two cells of each row of a table beside the config."""
+    if config.folder and (path := config.folder / name).is_file():
+        builder.sources.append(path)
+        for line, cells in rows(path, file_lines(path, MAX_DATASET_BYTES), ","):
+            if len(cells) == 3:
+                yield path.parent / cells[0], line, cells[1:]
+
+
+def _without_keypoints(row: list[float], config: Config, has_keypoints: Callable[[], bool]) -> list[float]:
+    is_long = len(row) > 6
+    if config.has_keypoints or (is_long and (has_keypoints() or has_point_flags(row[1:]))):
+        return row[:5]
+    return row
 
 
 def _shows_keypoints(samples: list[tuple[Sample, str]], builder: Builder) -> bool:
@@ -71,61 +109,21 @@ def _shows_keypoints(samples: list[tuple[Sample, str]], builder: Builder) -> boo
                     with suppress(ValueError):
                         yield f"{path}, line {line}", list(map(float, fields[1:]))
 
-    places, values = zip(*islice(long_rows(), _ROWS_SAMPLED), strict=True)
-    kind = kind_of_rows(values)
+    sampled = dict(islice(long_rows(), _ROWS_SAMPLED))
+    if not sampled:
+        return False
+    kind = kind_of_rows(list(sampled.values()))
+    first = next(iter(sampled))
     if kind == "keypoints":
-        builder.note("Long rows are read as a box and its keypoints, since they are no polygons", places[0])
+        builder.warn("Long rows are read as a box and its keypoints, since they are not polygons", first)
     elif kind == "either":
-        finding = (
-            "Long rows are read as polygons. If they are a box and keypoints, add kpt_shape to data.yaml"
+        builder.warn(
+            "Long rows are read as polygons. If they are a box and keypoints, add kpt_shape to data.yaml",
+            first,
         )
-        builder.note(finding, places[0])
     return kind == "keypoints"
 
 
 def _name_of(sample: Sample, root: Path) -> str:
     path = sample.image or sample.file.with_suffix("")
     return str(path).removeprefix(f"{root}{os.sep}").replace(os.sep, "/")
-
-
-def _read_labels(
-    path: Path, image: int, config: Config, has_keypoints: Callable[[], bool], builder: Builder
-) -> None:
-    builder.sources.append(path)
-    origin = builder.add_origin(f"{path}, line")
-    height, width = builder.images[image].size or (1, 1)
-    class_count = len(config.class_names) or MAX_CLASSES
-    for line, text in enumerate(lines(read_text(path, MAX_LABEL_BYTES)), 1):
-        fields = split_row(text)
-        if not fields:
-            continue
-        try:
-            label, *values = map(float, fields)
-        except ValueError:
-            builder.skip(Reason.MALFORMED, f"{text.strip()!r} is not a row of numbers", origin, line, image)
-            continue
-        if config.has_keypoints or (len(values) > 5 and (has_keypoints() or has_point_flags(values))):
-            values = values[:4]
-        box = _corners(values)
-        if box is None:
-            reason = Reason.PREDICTION if len(values) == 5 else Reason.MALFORMED
-            problem = f"{len(fields)} values, where a box has 5 and a polygon an odd number from 7"
-            builder.skip(reason, problem, origin, line, image)
-        elif not (label.is_integer() and 0 <= label < class_count):
-            builder.skip(Reason.UNKNOWN_CLASS, f"class {fields[0]}", origin, line, image)
-        elif _LARGEST_FRACTION < max(abs(box[2] - box[0]), abs(box[3] - box[1])) < math.inf:
-            builder.skip(Reason.PIXEL_VALUES, text.strip(), origin, line, image)
-        else:
-            while label >= len(builder.class_names):
-                builder.class_names.append(str(len(builder.class_names)))
-            x1, y1, x2, y2 = box
-            builder.add_box(
-                image, int(label), (x1 * width, y1 * height, x2 * width, y2 * height), origin, line
-            )
-
-
-def _corners(values: list[float]) -> Box | None:
-    """Return xyxy of a centre and size, or around a polygon's points."""
-    if len(values) == 4:
-        return from_centre(*values)
-    return None if len(values) < 6 or len(values) % 2 else around(values)

@@ -1,4 +1,4 @@
-"""What describes a YOLO dataset: Ultralytics' data.yaml, darknet's obj.data, or a bare list of classes."""
+"""A YOLO dataset's config: Ultralytics' data.yaml, darknet's obj.data, or a bare list of classes."""
 
 import re
 from dataclasses import dataclass, field, replace
@@ -7,17 +7,19 @@ from typing import Any, ClassVar
 
 from anchorkit.data.builder import Builder
 from anchorkit.data.layout import SPLITS, canonical_split, examples, is_class_list, locate, suffix_of, walk
-from anchorkit.data.source import Source
+from anchorkit.data.readers.source import Source
 from anchorkit.data.text import filled_lines
 from anchorkit.errors import AnchorkitError
 from anchorkit.files import YamlLoader, load_yaml, read_head, read_text
 from anchorkit.limits import MAX_CLASSES, MAX_LABEL_BYTES
 
-_CONFIG_SUFFIXES = (".yaml", ".yml", ".data")
+CONFIG_SUFFIXES = (".yaml", ".yml", ".data")
 
 
 @dataclass(frozen=True)
 class Config:
+    """What a config says about a dataset."""
+
     class_names: list[str]
     """Empty if nothing declares the classes."""
     path: Path | None = None
@@ -27,7 +29,11 @@ class Config:
     """What the entries are relative to, as written."""
     has_keypoints: bool = False
     keypoint_values: int = 0
-    """How many values follow each box, if kpt_shape says."""
+    """How many values follow each box, according to kpt_shape."""
+    ignored_labels: frozenset[int] = frozenset()
+    """The classes that `ignore` lists. Their boxes are ignore regions, for every class."""
+    folder: Path | None = None
+    """The config's folder. It is kept when only a part of the dataset is read, for which `path` is None."""
 
 
 class _TextLoader(YamlLoader):
@@ -38,7 +44,7 @@ class _TextLoader(YamlLoader):
 
 def find_configs(source: Source) -> list[Path]:
     """Return the dataset configs nearest to the top of a folder."""
-    configs = list(filter(_is_config, source.files(*_CONFIG_SUFFIXES)))
+    configs = list(filter(_is_config, source.files(*CONFIG_SUFFIXES)))
     top = min((len(path.parts) for path in configs), default=0)
     configs = [path for path in configs if len(path.parts) == top]
     usual = [path for path in configs if path.name.lower() == "data.yaml"]
@@ -47,19 +53,19 @@ def find_configs(source: Source) -> list[Path]:
 
 def read_config(files: list[Path], source: Source, builder: Builder) -> Config:
     """Read the config among `files`; without one, only look for the names of the classes."""
-    configs = [path for path in files if suffix_of(path) in _CONFIG_SUFFIXES]
+    configs = [path for path in files if suffix_of(path) in CONFIG_SUFFIXES]
     if len(configs) > 1:
         raise AnchorkitError(
-            f"{source.path}: {examples(configs)} could each be meant. Give one of the files."
+            f"{source.path}: {examples(configs)} could each be the config. Give one of the files."
         )
     if configs:
         return _read(configs[0], builder)
-    source.note_unread(_CONFIG_SUFFIXES, [], builder)
+    source.warn_of_unread(CONFIG_SUFFIXES, [], builder)
     return _nearby_classes(source, builder)
 
 
 def _is_config(path: Path) -> bool:
-    if suffix_of(path) not in _CONFIG_SUFFIXES:
+    if suffix_of(path) not in CONFIG_SUFFIXES:
         return False
     head = read_head(path).decode("utf-8-sig", "replace").lower().replace("\r", "\n")
     keys = set(re.findall(r"""(?m)^["']?(\w+)["']?[ \t]*[:=]""", head))
@@ -86,25 +92,36 @@ def _read(path: Path, builder: Builder) -> Config:
             f"{path}: has no train, val or names. Give the dataset's data.yaml, or its folder."
         )
 
-    names = _class_names(path, settings.get("names", []), builder)
+    names = class_names_of(path, settings.get("names", []), builder)
     count = _class_number(path, settings.get("nc", settings.get("classes", len(names))))
     if names and count != len(names):
-        builder.note(
-            "The names are used, though their number is not the one declared", f"{path} says {count}"
+        builder.warn(
+            "The number of names differs from the declared number of classes, and the names are used",
+            f"{path} says {count}",
         )
     names = names or [str(label) for label in range(count)]
     shape = [int(side) for side in re.findall(r"[0-9]{1,9}", str(settings.get("kpt_shape", "")))]
     keypoint_values = shape[0] * shape[1] if len(shape) == 2 else 0
+    ignored: object = settings.get("ignore", [])
+    ignored_names = set(map(str, ignored if isinstance(ignored, list) else [ignored]))
     return Config(
-        names, path, entries, str(settings.get("path", "")), "kpt_shape" in settings, keypoint_values
+        names,
+        path,
+        entries,
+        prefix=str(settings.get("path", "")),
+        has_keypoints="kpt_shape" in settings,
+        keypoint_values=keypoint_values,
+        ignored_labels=frozenset(label for label, name in enumerate(names) if name in ignored_names),
+        folder=path.parent,
     )
 
 
-def _class_names(path: Path, names: object, builder: Builder) -> list[str]:
+def class_names_of(path: Path, names: object, builder: Builder) -> list[str]:
+    """Return the class names that the config `path` gives as a list, a dict by label or a file's path."""
     if isinstance(names, str):
         if file := locate(PurePosixPath(names.replace("\\", "/")), path.parent, Path.is_file):
             return _read_class_list(file, builder)
-        builder.note(
+        builder.warn(
             "The file of class names was not found, so classes go by number", f"{path} names {names}"
         )
         return []

@@ -15,25 +15,30 @@ from anchorkit.data.images import IMAGE_SUFFIXES, image_key
 from anchorkit.data.layout import (
     SPLITS,
     canonical_split,
+    fold_case,
     is_about_dataset,
     locate,
     ordered_splits,
     split_of,
     walk,
 )
+from anchorkit.data.readers.source import Source
 from anchorkit.data.readers.yolo_config import Config
-from anchorkit.data.sizes import DOUBTFUL
-from anchorkit.data.source import Source
+from anchorkit.data.readers.yolo_paths import locate_from_project
+from anchorkit.data.sizes import doubtful_images
 from anchorkit.data.text import filled_lines
 from anchorkit.errors import AnchorkitError
 from anchorkit.files import read_head, read_text
 from anchorkit.limits import MAX_DATASET_BYTES, MAX_LABEL_BYTES
+from anchorkit.text import option
 
-_TWIN_NAMES = ("images", "labels", "jpegimages")
+_MIRRORED_NAMES = ("images", "labels", "jpegimages")
 _LABEL_ROW = re.compile(rb"(?m)^(\xef\xbb\xbf)?[ \t]*\d[\d.]*+([ \t,;]++[-\d.][-+\d.eE]*+){4}")
 
 
 class Sample(NamedTuple):
+    """An image and its label file, either of which may be absent."""
+
     file: Path
     """The label file, or the image if it has none."""
     image: Path | None
@@ -41,10 +46,11 @@ class Sample(NamedTuple):
 
 
 def has_labels(source: Source) -> bool:
+    """Tell whether a folder, or the labels folder that mirrors it, has YOLO label files."""
     files = source.files(".txt")
     if not files and not source.claimed and source.images is None:
-        files = [path for path in _with_twin(source.path) if path.suffix.lower() == ".txt"]
-    return any(map(_has_label_rows, files))
+        files = [path for path in _with_mirror(source.path) if path.suffix.lower() == ".txt"]
+    return any(map(has_label_rows, files))
 
 
 def list_samples(config: Config, source: Source, builder: Builder) -> Iterator[tuple[Sample, str]]:
@@ -69,22 +75,22 @@ def _configured(config: Config, source: Source, builder: Builder) -> dict[str, l
         config.entries, _places(config, config.path.parent, builder), strict=True
     ):
         if place is None:
-            builder.note(f"Splits of {config.path.name} that were not found", f"{split} ({entry})")
+            builder.warn(f"These splits of {config.path.name} were not found", f"{split} ({entry})")
             continue
         if place.is_file():
             samples = _read_list(place, source, builder)
         else:
-            samples = _pair(_with_twin(place), source, builder, every_image=True)
+            samples = _pair(_with_mirror(place), source, builder, every_image=True)
         listed[split] += samples
         if not any(sample.label for sample in samples):
             unlabelled.append(f"{split} ({entry})")
     if unlabelled and not any(sample.label for samples in listed.values() for sample in samples):
         raise AnchorkitError(
             f"{config.path}: no label file was found for {unlabelled[0]}. Put them beside the images, or in "
-            "a labels folder that mirrors the images folder, or name another --format."
+            f"a labels folder that mirrors the images folder, or choose another {option('format')}."
         )
     for entry in unlabelled:
-        builder.note("Splits without any label file, whose labels folder may be missing", entry)
+        builder.warn("These splits have no label file, so their labels folder may be missing", entry)
     if config.entries and not listed and not (source.is_folder and has_labels(source)):
         raise AnchorkitError(
             f"{config.path}: {config.entries[0][1]} was not found. Correct it, or give the labels' folder."
@@ -92,8 +98,8 @@ def _configured(config: Config, source: Source, builder: Builder) -> dict[str, l
     if listed and source.is_folder:
         read = {sample.label for samples in listed.values() for sample in samples}
         for path in source.files(".txt"):
-            if path not in read and _has_label_rows(path):
-                builder.note("Label files that no split lists, and so were not read", path)
+            if path not in read and has_label_rows(path):
+                builder.warn("These label files are in no split, and were not read", path)
     return listed
 
 
@@ -104,7 +110,7 @@ def _places(config: Config, base: Path, builder: Builder) -> list[Path | None]:
     missing look like another entry's. So where two paths lead to one place, only the closer fit is there.
     """
     paths = [PurePosixPath(config.prefix.replace("\\", "/"), e.replace("\\", "/")) for _, e in config.entries]
-    found = {path: locate(path, base, lambda place: place.exists() or bool(_twins(place))) for path in paths}
+    found = {path: locate(path, base, _exists) for path in paths}
     places = {path: place for path, place in found.items() if place}
     dropped = {path: _dropped_folders(path, place, base) for path, place in places.items()}
     first_at: dict[Path, PurePosixPath] = {}
@@ -117,15 +123,30 @@ def _places(config: Config, base: Path, builder: Builder) -> list[Path | None]:
         if len(dropped[path]) >= len(dropped[rival]) and dropped[path] != dropped[rival]:
             found[path] = None
         elif dropped[path] != usual:
-            builder.note("Folders that are missing, for which another was read", f"{path} as {place}")
+            builder.warn(
+                "These folders are missing, and another was read in their place", f"{path} as {place}"
+            )
+    if config.prefix:
+        for path, near_config in found.items():
+            from_project = locate_from_project(path, config.prefix, base, _exists)
+            if near_config is None:
+                found[path] = from_project
+            elif from_project and dropped[path] and from_project.resolve() != near_config.resolve():
+                finding = "These folders near the config were read, though Ultralytics may read others"
+                builder.warn(finding, f"{near_config} and not {from_project}")
     return [found[path] for path in paths]
+
+
+def _exists(place: Path) -> bool:
+    return place.exists() or bool(_mirrors(place))
 
 
 def _dropped_folders(written: PurePosixPath, place: Path, base: Path) -> tuple[str, ...]:
     """Return the leading folders of a path that are not part of where it was found."""
-    if Path(os.path.normpath(base / written)) == place:
+    if fold_case(os.path.normpath(base / written)) == fold_case(str(place)):
         return ()
-    kept = len(list(takewhile(bool, map(eq, reversed(written.parts), reversed(place.parts)))))
+    same = map(eq, map(fold_case, reversed(written.parts)), map(fold_case, reversed(place.parts)))
+    kept = len(list(takewhile(bool, same)))
     return tuple(part for part in written.parts[: len(written.parts) - kept] if part != "..")
 
 
@@ -133,26 +154,30 @@ def _unconfigured(config: Config, source: Source, builder: Builder) -> list[tupl
     """Return the samples of a folder, a list of images or one label file, with the splits of their paths."""
     path = config.path.parent if config.path else source.path
     if path.is_dir():
-        samples = _pair(_with_twin(path), source, builder)
+        samples = _pair(_with_mirror(path), source, builder)
     elif re.search(rb"(?mi)\.(jpe?g|png|bmp|webp|tiff?)\s*$", read_head(path)):
         return [(sample, split_of(path, source.root)) for sample in _read_list(path, source, builder)]
-    elif not _has_label_rows(path) and read_text(path, MAX_LABEL_BYTES).strip():
+    elif not has_label_rows(path) and read_text(path, MAX_LABEL_BYTES).strip():
         raise AnchorkitError(f"{path}: has neither YOLO labels nor image paths. Give the dataset's folder.")
     else:
         images = [
-            file for file in _with_twin(path.parent, depth=0) if _key(file) == _key(path) and file != path
+            file for file in _with_mirror(path.parent, depth=0) if _key(file) == _key(path) and file != path
         ]
         samples = [Sample(path, images[0] if images and not source.images else _search(path, source), path)]
     return [(sample, split_of(sample.file.parent, source.root)) for sample in samples]
 
 
 def _read_list(path: Path, source: Source, builder: Builder) -> list[Sample]:
-    """Return the samples of a file that lists one image a line."""
+    """Return the samples of a file that lists an image on each line."""
+
+    def is_folder(place: Path) -> bool:
+        return place.is_dir() or bool(_mirrors(place))
 
     @cache
     def samples_in(written: PurePosixPath) -> dict[str, Sample]:
-        folder = locate(written, path.parent, lambda path: path.is_dir() or bool(_twins(path))) or path.parent
-        samples = _pair(_with_twin(folder, depth=0), source, builder, every_image=True)
+        folder = locate(written, path.parent, is_folder)
+        folder = folder or locate_from_project(written, str(written), path.parent, is_folder) or path.parent
+        samples = _pair(_with_mirror(folder, depth=0), source, builder, every_image=True)
         return {_key(sample.file)[1]: sample for sample in samples}
 
     builder.sources.append(path)
@@ -162,7 +187,7 @@ def _read_list(path: Path, source: Source, builder: Builder) -> list[Sample]:
         if sample := samples_in(written.parent).get(image_key(written.name)):
             samples.append(sample)
         elif not line.startswith("#"):
-            builder.note("Listed images that are absent", line)
+            builder.warn("These images are listed, but were not found", line)
     return samples
 
 
@@ -176,10 +201,12 @@ def _pair(files: Iterable[Path], source: Source, builder: Builder, every_image: 
         if path.suffix.lower() == ".txt":
             texts.append(path)
         elif path.suffix.lower() in IMAGE_SUFFIXES and images.setdefault(_key(path), path) != path:
-            builder.note("Images left out because another of the same name has their label file", path)
+            builder.warn(
+                "These images are left out, because another of the same name has their label file", path
+            )
     label_folders = set()
     for path in texts:
-        if path.parent not in label_folders and (_key(path) in images or _has_label_rows(path)):
+        if path.parent not in label_folders and (_key(path) in images or has_label_rows(path)):
             label_folders.add(path.parent)
 
     samples: dict[tuple[str, str], Sample] = {}
@@ -187,17 +214,18 @@ def _pair(files: Iterable[Path], source: Source, builder: Builder, every_image: 
     for path in sorted(texts, key=lambda path: "labels" not in path.parts):
         key = _key(path)
         if key in samples:
-            builder.note("Label files left out because their image has another", path)
+            builder.warn("These label files are left out, because their image has another", path)
         elif key in images or (path.parent in label_folders and not _is_about_dataset(path)):
             found = _search(path, source) if source.images or key not in images else None
-            if found and _key(found) in keys_with_text:  # A namesake, with labels of its own.
+            if found and _key(found) in keys_with_text:  # It has the same name, but labels of its own.
                 found = None
             samples[key] = Sample(path, found or images.get(key), path)
-    strays = [sample.image for key, sample in samples.items() if key not in images]
-    if not source.images and 2 * strays.count(None) >= len(strays):
-        for path in filter(None, strays):
-            builder.note(DOUBTFUL, path)
-    taken, labelled = {sample.image for sample in samples.values()}, {folder for folder, _ in samples}
+    searched = [sample.image for key, sample in samples.items() if key not in images]
+    if not source.images and 2 * searched.count(None) >= len(searched):
+        for path in filter(None, searched):
+            builder.warn(doubtful_images(), path)
+    taken = {sample.image for sample in samples.values()}
+    labelled = {folder for folder, _ in samples}
     unlabelled = {key: path for key, path in images.items() if key not in samples and path not in taken}
     samples |= {
         key: Sample(path, path, None) for key, path in unlabelled.items() if every_image or key[0] in labelled
@@ -209,36 +237,37 @@ def _search(label: Path, source: Source) -> Path | None:
     return source.finder(label.parent, split_of(label.parent, source.root)).find(label.stem)
 
 
-def _has_label_rows(path: Path) -> bool:
+def has_label_rows(path: Path) -> bool:
+    """Tell whether a file starts with rows of a class number and at least four values."""
     return bool(_LABEL_ROW.search(read_head(path)[:1000]))
 
 
 def _is_about_dataset(path: Path) -> bool:
     """Tell a list or a note from the labels of an image that is absent."""
-    return (is_about_dataset(path) or canonical_split(path.stem) in SPLITS) and not _has_label_rows(path)
+    return (is_about_dataset(path) or canonical_split(path.stem) in SPLITS) and not has_label_rows(path)
 
 
 def _key(path: Path) -> tuple[str, str]:
-    """Return what an image and its label file have in common, whether side by side or in twin folders."""
+    """Return what an image and its label file have in common, whether side by side or in mirrored folders."""
     parts = list(path.parts[:-1])
-    if (at := _twin_part(parts)) is not None:
+    if (at := _mirrored_part(parts)) is not None:
         parts[at] = "*"
     return "/".join(parts), image_key(path.stem if path.suffix.lower() == ".txt" else path.name)
 
 
-def _twin_part(parts: list[str]) -> int | None:
-    return next((at for at in reversed(range(len(parts))) if parts[at].lower() in _TWIN_NAMES), None)
+def _mirrored_part(parts: list[str]) -> int | None:
+    return next((at for at in reversed(range(len(parts))) if parts[at].lower() in _MIRRORED_NAMES), None)
 
 
-def _twins(folder: Path) -> list[Path]:
+def _mirrors(folder: Path) -> list[Path]:
     """Return a/labels/train for a/images/train, and the reverse, if it exists."""
     parts = list(folder.parts)
-    if (at := _twin_part(parts)) is None:
+    if (at := _mirrored_part(parts)) is None:
         return []
     names = ["images", "Images", "JPEGImages"] if parts[at].lower() == "labels" else ["labels", "Labels"]
-    twins = (Path(*parts[:at], name, *parts[at + 1 :]) for name in names)
-    return [twin for twin in twins if twin.is_dir()][:1]
+    mirrors = (Path(*parts[:at], name, *parts[at + 1 :]) for name in names)
+    return [mirror for mirror in mirrors if mirror.is_dir()][:1]
 
 
-def _with_twin(folder: Path, depth: int | None = None) -> list[Path]:
-    return [path for place in (folder, *_twins(folder)) for path in walk(place, depth)]
+def _with_mirror(folder: Path, depth: int | None = None) -> list[Path]:
+    return [path for place in (folder, *_mirrors(folder)) for path in walk(place, depth)]

@@ -1,4 +1,4 @@
-"""Telling the two kinds of long YOLO row apart: a polygon, and a box that keypoints or landmarks follow.
+"""Tests that tell the two kinds of long YOLO row apart: a polygon, and a box followed by keypoints.
 
 A row's values here are those after its class.
 """
@@ -22,19 +22,19 @@ def has_point_flags(values: Sequence[float]) -> bool:
 
 
 def kind_of_rows(rows: Sequence[Sequence[float]]) -> Literal["polygons", "keypoints", "either"]:
-    """Judge a sample of a dataset's long rows.
+    """Return what a sample of a dataset's long rows holds.
 
-    Keypoints are as many in each row, and lie in the box that the first four values make. A small polygon
-    can too, so they must also show that the width and height are no vertex.
+    Every row has the same number of keypoints, and they lie in the box that the first four values make. A
+    small polygon can pass that test too, so the rows must also show that the size is not a vertex.
     """
     length, _ = Counter(map(len, rows)).most_common(1)[0]
     fitting = [row for row in rows if len(row) == length and (has_point_flags(row) or _points_fit(row))]
     if len(fitting) < _NEARLY_ALL * len(rows):
         return "polygons"
-    telling = sum(has_point_flags(r) or _has_visibilities(r) or not _near_box(r, *r[2:4]) for r in fitting)
-    if 2 * telling >= len(fitting):
+    decisive = sum(has_point_flags(r) or _has_visibilities(r) or not _near_box(r, *r[2:4]) for r in fitting)
+    if 2 * decisive >= len(fitting):
         return "keypoints"
-    return "either" if 2 * sum(map(_centre_is_amid, fitting)) >= len(fitting) else "polygons"
+    return "either" if 2 * sum(map(_centre_is_among_points, fitting)) >= len(fitting) else "polygons"
 
 
 def _has_visibilities(values: Sequence[float]) -> bool:
@@ -42,7 +42,7 @@ def _has_visibilities(values: Sequence[float]) -> bool:
 
 
 def _points(values: Sequence[float]) -> list[tuple[float, float]]:
-    """Return the points after the box, less the absent ones, which are written as zeros or negatives."""
+    """Return the points after the box, without the absent ones, which are written as zeros or negatives."""
     step = 3 if _has_visibilities(values) else 2
     return [(x, y) for x, y in zip(values[4::step], values[5::step], strict=False) if x > 0 or y > 0]
 
@@ -58,8 +58,8 @@ def _points_fit(values: Sequence[float]) -> bool:
     return in_image and is_whole and all(_near_box(values, *point) for point in _points(values))
 
 
-def _centre_is_amid(values: Sequence[float]) -> bool:
-    """A box's centre lies among its landmarks, while a polygon's first vertex is on its rim."""
+def _centre_is_among_points(values: Sequence[float]) -> bool:
+    """Tell whether the first point lies among the others, as a box's centre does and a vertex does not."""
     points = _points(values)
     return all(
         len(points) > 1 and min(axis) < centre < max(axis)

@@ -1,0 +1,56 @@
+"""YOLO's rows of numbers: a class, then a box or a polygon in fractions of the image."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from anchorkit.data.builder import Builder, Kind
+from anchorkit.data.screen import ANY_CLASS, Reason
+from anchorkit.data.shapes import around, from_centre
+from anchorkit.limits import MAX_CLASSES
+
+LARGEST_FRACTION = 2
+"""A box may overhang its image, but one that is twice as large was written in pixels."""
+
+
+@dataclass(frozen=True)
+class RowReader:
+    """Adds YOLO's rows to a builder."""
+
+    builder: Builder
+    class_count: int
+    """The number of declared classes, or 0 if they are known only by number."""
+    ignored_labels: frozenset[int] = frozenset()
+    """The classes whose boxes are ignore regions."""
+
+    def add(self, row: Sequence[float], image: int, origin: int, number: int, kind: Kind = Kind.BOX) -> None:
+        """Add a row that has no keypoints, as a box or as a skipped record."""
+        builder = self.builder
+        label, *values = row or [math.nan]
+        if len(values) == 5 and values[4].is_integer():  # A whole number is a track's id, and not a score.
+            values.pop()
+        if len(values) == 4:
+            x1, y1, x2, y2 = from_centre(*values)
+        elif len(values) >= 6 and len(values) % 2 == 0:
+            x1, y1, x2, y2 = around(values)
+        else:
+            problem = f"{len(row)} values, where a box has 5 and a polygon an odd number from 7"
+            builder.skip(
+                Reason.PREDICTION if len(values) == 5 else Reason.MALFORMED, problem, origin, number, image
+            )
+            return
+
+        if label in self.ignored_labels or (label == ANY_CLASS and kind is Kind.IGNORE_REGION):
+            label = ANY_CLASS
+            kind = Kind.IGNORE_REGION
+        elif not (label.is_integer() and 0 <= label < (self.class_count or MAX_CLASSES)):
+            builder.skip(Reason.UNKNOWN_CLASS, f"class {label:g}", origin, number, image)
+            return
+        if LARGEST_FRACTION < max(abs(x2 - x1), abs(y2 - y1)) < math.inf:
+            builder.skip(Reason.PIXEL_VALUES, " ".join(f"{value:g}" for value in row), origin, number, image)
+            return
+        while label >= len(builder.class_names):
+            builder.class_names.append(str(len(builder.class_names)))
+        height, width = builder.images[image].size or (1, 1)
+        box = x1 * width, y1 * height, x2 * width, y2 * height
+        builder.add_box(image, int(label), box, origin, number, kind)

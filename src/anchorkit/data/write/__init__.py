@@ -1,0 +1,6 @@
+"""Writers of a dataset as COCO or YOLO, with a copy of each image that is found."""
+
+from anchorkit.data.write.coco import write_coco
+from anchorkit.data.write.yolo import write_yolo
+
+__all__ = ["write_coco", "write_yolo"]
