@@ -151,3 +151,9 @@ def test_labels_of_an_unknown_format_beside_a_stray_file_are_named(tree):
     assert read_dataset(root).warnings == (
         "These files were not read, and their images have no boxes: b.json.",
     )
+
+
+def test_a_run_that_was_saved_inside_the_dataset_is_not_read(tree):
+    run = {"run/run.json": {"anchorkit_run": 3}, "run/a.xml": XML, "other/run.json": {}, "other/a.xml": XML}
+    root = tree(run)
+    assert read_dataset(root).sources == (root / "other/a.xml",)

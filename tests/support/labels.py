@@ -1,4 +1,4 @@
-"""A small file of each format that has distinctive content. Each has BOX twice, in an image "a" of 100 × 200."""
+"""A small file of each specific format. Each has BOX twice, in an image "a" of 100 × 200."""
 
 import csv
 import io

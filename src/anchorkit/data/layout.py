@@ -9,6 +9,7 @@ from pathlib import Path, PurePath, PurePosixPath
 from typing import NamedTuple
 
 from anchorkit.errors import AnchorkitError, suggest
+from anchorkit.files import read_head
 from anchorkit.limits import MAX_FOLDER_FILES
 from anchorkit.text import option
 
@@ -145,7 +146,8 @@ def suffix_of(path: Path) -> str:
 def walk(root: Path, depth: int | None = None) -> Iterator[Path]:
     """Yield the visible files under `root` in name order, from at most `depth` folders down.
 
-    Links are followed, and a folder that they reach twice is entered once.
+    Links are followed, and a folder that they reach twice is entered once. A training run that was saved
+    inside `root` is skipped, since its images and tables are not data.
     """
     entered = set()
     count = 0
@@ -155,6 +157,9 @@ def walk(root: Path, depth: int | None = None) -> Iterator[Path]:
             folders.clear()
             continue
         entered.add(real)
+        if folder != root and "run.json" in files and b'"anchorkit_run"' in read_head(folder / "run.json"):
+            folders.clear()
+            continue
         count += len(files) + len(folders)
         if count > MAX_FOLDER_FILES:
             raise AnchorkitError(
