@@ -58,6 +58,7 @@ def test_train_says_what_it_does_and_keeps_its_run(call, tmp_path):
         ("--learning-rate=nan", "learning_rate cannot be nan"),
         ("--backbone=resnett18", "Did you mean 'resnet18'"),
         ("--device=abacus", "no device 'abacus'"),
+        ("--names=coco.names", "Give it as --weights"),
         ("--workers=-1", "--workers is -1"),
     ],
 )

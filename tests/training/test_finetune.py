@@ -47,6 +47,8 @@ def test_a_runs_classes_keep_their_rows_by_name(run, shapes, tmp_path):
         ak.train(shapes, weights=STORED_RUN, out=tmp_path / "other", width=64)
 
 
+@pytest.mark.slow
+@pytest.mark.usefixtures("quick_fits")
 def test_darknets_weights_become_an_ordinary_run(shapes, tmp_path):
     (tmp_path / "net").mkdir()
     weights = darknet_files.write_model(tmp_path / "net", darknet_files.cfg(""))
@@ -81,6 +83,7 @@ def test_a_backbone_alone_serves_to_train_but_not_to_predict(shapes, tmp_path):
         ak.train(shapes, weights=first, out=tmp_path / "run", **BARELY)
 
 
+@pytest.mark.slow
 def test_the_best_epoch_early_stopping_and_more_epochs(shapes, tmp_path, monkeypatch):
     scores = iter([0.1, 0.4, 0.3, 0.2, 0.35, 0.5])
     monkeypatch.setattr(

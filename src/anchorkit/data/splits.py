@@ -167,7 +167,8 @@ def split_for_fitting(dataset: Dataset, share: float | None, seed: int) -> Fitti
 
     in_val = _listed(dataset, "val")
     in_train = _listed(dataset, "train") if "train" in dataset.splits else ~in_val
-    fitting, validation = usable[(in_train & ~in_val)[usable]], usable[in_val[usable]][:_MOST_HELD_OUT]
+    fitting = usable[(in_train & ~in_val)[usable]]
+    validation = usable[in_val[usable]][:_MOST_HELD_OUT]
     has_enough = (
         len(fitting) >= FEWEST_IMAGES_TO_FIT - _FEWEST_HELD_OUT and len(validation) >= _FEWEST_HELD_OUT
     )

@@ -113,7 +113,8 @@ class TwoHeads(nn.Module):
 
     def __init__(self, head: nn.Module) -> None:
         super().__init__()
-        self.one_to_many, self.one_to_one = head, copy.deepcopy(head)
+        self.one_to_many = head
+        self.one_to_one = copy.deepcopy(head)
 
     def forward(self, levels: list[Tensor]) -> Predictions:
         predictions: Predictions = self.one_to_many(levels)

@@ -91,7 +91,8 @@ class RunFolder:
         A run that was stopped before its first checkpoint has nothing to lose, so another may replace it,
         unless the folder also holds other files or one of the command's `inputs`.
         """
-        stage, elsewhere = self.stage, f"another {option('out')}"
+        stage = self.stage
+        elsewhere = f"another {option('out')}"
         if stage == "weights-removed":
             raise AnchorkitError(
                 f"{self.path}: holds the results of a run whose weights have been removed. Put them back, or "

@@ -31,6 +31,7 @@ class ImageRecord(msgspec.Struct, frozen=True, array_like=True):
 
 
 def image_records(dataset: Dataset) -> list[ImageRecord]:
+    """Return a record of each image, for which its file is read."""
     return list(map(ImageRecord, dataset.image_names, box_digests(dataset), image_digests(dataset)))
 
 
@@ -72,11 +73,13 @@ class RunImages(msgspec.Struct, kw_only=True):
         return self.trained_among(image_records(select_split(dataset, split)))
 
     def trained_among(self, images: Sequence[ImageRecord]) -> Mask:
+        """Return which of these images the run's weights were trained on."""
         trained = [*self.training, *self.earlier]
         found = find_images(images, [*trained, *self.validation, *self.unused])
         return (found >= 0) & (found < len(trained))
 
     def held_out_among(self, images: Sequence[ImageRecord]) -> Mask:
+        """Return which of these images the run validated on, and did not train on."""
         others = [*self.training, *self.unused]
         return find_images(images, [*others, *self.validation]) >= len(others)
 

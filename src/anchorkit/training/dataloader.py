@@ -22,6 +22,8 @@ _MOSAIC_UNTIL = 0.8  # The last epochs see whole images, as the detector will.
 
 
 class TrainingBatch(NamedTuple):
+    """The augmented images of one step, and their targets."""
+
     images: Tensor | None  # (B, 3, H, W) uint8; None if no image at all can be read
     targets: list[dict[str, Any]]  # of NumPy arrays: a tensor from a worker would hold a file descriptor
     problems: list[str]  # the images that were skipped, and why

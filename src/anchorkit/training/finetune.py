@@ -34,7 +34,8 @@ def carry_over(source: Run, detector: Detector, class_names: Sequence[str]) -> s
     if len(class_names) == 1 and detector.recipe.head.confidence == "objectness":
         old_classes[:] = -1  # YOLOv5 never trains a lone class's logit, so that has to keep its prior.
     old, new = source.detector.state_dict(), detector.state_dict()
-    old_rows, new_rows = dict(_class_rows(source.detector)), dict(_class_rows(detector))
+    old_rows = dict(_class_rows(source.detector))
+    new_rows = dict(_class_rows(detector))
     carried = 0
     for name, tensor in new.items():
         before = old.get(name)

@@ -22,6 +22,7 @@ class RunMismatch(AnchorkitError):
 
 
 def mismatch(difference: str) -> RunMismatch:
+    """Return the error for a run that was started otherwise, such as "with another recipe"."""
     return RunMismatch(
         f"The run to resume was started {difference}. Give what it was started with, or another "
         f"{option('out')}."
@@ -72,6 +73,7 @@ def check_source(weights: object, stored: Manifest) -> None:
 
 
 def check_classes(dataset: Dataset, stored: Manifest, folder: RunFolder) -> None:
+    """Refuse data whose classes are not the run's."""
     if dataset.class_names != stored.class_names:
         raise RunMismatch(
             f"The run to resume was trained on other classes: {listed(stored.class_names)}, where the data "
@@ -80,6 +82,7 @@ def check_classes(dataset: Dataset, stored: Manifest, folder: RunFolder) -> None
 
 
 def fine_tune_instead(folder: RunFolder) -> str:
+    """Return the advice for a run that cannot be resumed as asked."""
     return f"start a new run with {option('weights', str(folder.path))} and another {option('out')}"
 
 
@@ -93,6 +96,7 @@ class DataChanges(NamedTuple):
 def data_changes(
     stored: Manifest, images: StoredImages, now: Manifest, dataset: Dataset, split: TrainingSplit
 ) -> DataChanges:
+    """Compare a run's stored manifest with the one that the data gives `now`."""
     if stored.validation_digest is None:
         sets = dataset.subset(split.training), dataset.subset(split.validation)
         same_training, same_validation = migrations.unchanged_sets(stored, images, *sets)

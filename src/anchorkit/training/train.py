@@ -17,7 +17,7 @@ from anchorkit.extras import require_extra
 from anchorkit.files import StrPath, check_output, files_read
 from anchorkit.geometry.grid import Size
 from anchorkit.inference.load import ModelSource, Names
-from anchorkit.progress import Progress
+from anchorkit.progress import Progress, notebook_progress
 from anchorkit.recipes.recipe import Recipe
 from anchorkit.runs.folder import RunFolder
 from anchorkit.settings import checked_settings
@@ -113,6 +113,11 @@ def train_until(
     checked_settings(settings)
     if workers is not None and workers < 0:
         raise AnchorkitError(f"{option('workers')} is {workers}. Give 0 or more.")
+    if weights is None and not (config is None and names is None):
+        raise AnchorkitError(
+            f"{option('config')} and {option('names')} describe a model to fine-tune. Give it as "
+            f"{option('weights')}, or leave them out."
+        )
     folder = RunFolder(out)
     given = data, recipe, weights, config, names, *files_read()
     inputs = [path for path in given if isinstance(path, str | os.PathLike) and Path(path).exists()]
@@ -173,6 +178,6 @@ def _reporter(
     silent = Reporter()
     return Reporter(
         log or (print if notebook.in_notebook() else silent.log),
-        progress or notebook.progress_bar() or silent.progress,
+        progress or notebook_progress() or silent.progress,
         on_step or silent.on_step,
     )
