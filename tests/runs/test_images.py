@@ -1,7 +1,8 @@
 import pytest
 
+import anchorkit as ak
 from anchorkit.runs.fingerprint import digest
-from anchorkit.runs.images import ImageRecord, RunImages
+from anchorkit.runs.images import ImageRecord, RunImages, image_records
 
 NO_BOXES = digest()
 RUN = RunImages(
@@ -30,6 +31,15 @@ RUN = RunImages(
 )
 def test_a_training_image_is_recognised(image, trained):
     assert RUN.trained_among([ImageRecord(*image)]).tolist() == [trained]
+
+
+def test_a_resized_copy_is_recognised_by_its_name_and_the_places_of_its_boxes():
+    names = ["a.png", "b.png"]
+    large = ak.Dataset.from_arrays([[[101, 51, 303, 255]]] * 2, (600, 800), image_names=names)
+    small = ak.Dataset.from_arrays(
+        [[[50, 26, 152, 128]], [[60, 26, 152, 128]]], (300, 400), image_names=names
+    )
+    assert RunImages(training=image_records(large)).trained_on(small).tolist() == [True, False]
 
 
 def test_a_name_is_enough_once_the_dataset_is_recognised():

@@ -1,6 +1,6 @@
 """images.json: which images a run trained and validated on, and how they are recognised in any dataset."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Sequence
 
 import msgspec
@@ -16,14 +16,22 @@ from anchorkit.runs.fingerprint import box_digests, digest, image_digests
 from anchorkit.text import counted
 
 _NO_BOXES = digest()
+_LAYOUT_TOLERANCE = 5
 
 
 class ImageRecord(msgspec.Struct, frozen=True, array_like=True):
-    """An image's name, a digest of its boxes, and a digest of its file ("" if that is unknown)."""
+    """What a run stores about an image.
+
+    Attributes:
+        boxes: a digest of its boxes and their classes.
+        content: a digest of its file, or "" if that is unknown.
+        layout: how many boxes it has, and their mean xyxy in thousandths of its sides. A resize keeps these.
+    """
 
     name: str
     boxes: str
     content: str = ""
+    layout: tuple[int, ...] = ()
 
     @property
     def stem(self) -> str:
@@ -32,7 +40,12 @@ class ImageRecord(msgspec.Struct, frozen=True, array_like=True):
 
 def image_records(dataset: Dataset) -> list[ImageRecord]:
     """Return a record of each image, for which its file is read."""
-    return list(map(ImageRecord, dataset.image_names, box_digests(dataset), image_digests(dataset)))
+    counts = np.diff(dataset.offsets)
+    sums = np.zeros((len(dataset), 4))
+    np.add.at(sums, dataset.box_images, dataset.boxes)
+    means = 1000 * sums / (np.tile(dataset.image_sizes[:, ::-1], 2) * counts[:, None]).clip(min=1)
+    layouts = map(tuple, np.column_stack([counts, means]).round().clip(-1e9, 1e9).astype(int).tolist())
+    return list(map(ImageRecord, dataset.image_names, box_digests(dataset), image_digests(dataset), layouts))
 
 
 class RunImages(msgspec.Struct, kw_only=True):
@@ -115,8 +128,8 @@ def find_images(
     """Return the index in `known` of each image, or -1. Of equally good matches, the first wins.
 
     An image is recognised by its file's bytes, or else by its name and boxes, or else by boxes that no other
-    image has. So it can be moved, renamed, relabelled or re-encoded. Unrelated datasets share names such as
-    1.jpg, so a name alone counts only if the two are evidently the same dataset.
+    image has. So it can be moved, renamed, relabelled, re-encoded or resized. Unrelated datasets share names
+    such as 1.jpg, so a name alone counts only if the two are evidently the same dataset.
     """
     found = np.full(len(images), -1)
 
@@ -136,10 +149,28 @@ def find_images(
     match(lambda image: image.boxes != _NO_BOXES and (image.name, image.boxes))
     match(lambda image: image.boxes != _NO_BOXES and (image.stem, image.boxes))
     match(lambda image: image.boxes != _NO_BOXES and image.boxes, unique=True)
+    _match_layouts(images, known, found)
     if (found < 0).any() and (same_dataset or _is_same_dataset(images, known, found)):
         match(lambda image: image.name, unique=True)
         match(lambda image: image.stem, unique=True)
     return found
+
+
+def _match_layouts(
+    images: Sequence[ImageRecord], known: Sequence[ImageRecord], found: NDArray[np.int64]
+) -> None:
+    """Fill in `found` for images that have a known name, and as many boxes in nearly the same places."""
+    namesakes = defaultdict(list)
+    for at, image in enumerate(known):
+        if len(image.layout) == 5 and image.layout[0]:
+            namesakes[image.stem, image.layout[:1]].append((at, *image.layout[1:]))
+    tables = {key: np.array(rows) for key, rows in namesakes.items()}
+    for index in np.flatnonzero(found < 0).tolist():
+        image = images[index]
+        if (table := tables.get((image.stem, image.layout[:1]))) is not None:
+            distances = np.abs(table[:, 1:] - image.layout[1:]).max(axis=1)
+            if distances.min() <= _LAYOUT_TOLERANCE:
+                found[index] = table[distances.argmin(), 0]
 
 
 def _is_same_dataset(
