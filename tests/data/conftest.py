@@ -29,3 +29,11 @@ def records():
         (dataset.image_names[image], dataset.class_names[label], box)
         for image, label, box in zip(dataset.box_images, dataset.labels, dataset.boxes.tolist(), strict=True)
     ]
+
+
+@pytest.fixture
+def ultralytics(monkeypatch):
+    """Ultralytics' data utilities, kept from going online."""
+    utils = pytest.importorskip("ultralytics.data.utils")
+    monkeypatch.setattr(utils, "check_font", lambda *_: None)
+    return utils

@@ -1,11 +1,10 @@
-import os
+from collections import Counter
 
 import numpy as np
 import pytest
 from support.commands import run
 
 from anchorkit.data import read_dataset
-from anchorkit.data.dropped import dropped_images
 
 SIZE = (100, 200)
 HEADER = "filename,width,height,class,xmin,ymin,xmax,ymax,iscrowd\n"
@@ -15,15 +14,6 @@ FILES = {
     "set/val.csv": HEADER + "empty.png,200,100,,,,,,\nb.png,200,100,no,0,0,200,100,0\n",
     **{f"set/{name}.png": SIZE for name in ("one/1", "two/1", "empty", "b")},
 }
-
-
-@pytest.fixture
-def ultralytics(monkeypatch):
-    """Ultralytics' data utilities, kept from going online."""
-    os.environ.update(YOLO_OFFLINE="1", YOLO_AUTOINSTALL="false", YOLO_VERBOSE="false")
-    utils = pytest.importorskip("ultralytics.data.utils")
-    monkeypatch.setattr(utils, "check_font", lambda *_: None)
-    return utils
 
 
 def content(dataset):
@@ -72,6 +62,13 @@ def test_a_box_that_would_cost_its_image_is_clipped(tree):
     assert read_dataset(root / "out").boxes.tolist() == [[190, 0, 200, 50]]
 
 
+def test_yolo_trainers_do_not_validate_on_training_or_test_images(tree):
+    rows = "".join(f"{number}.png,200,100,cat,1,1,9,9,0\n" for number in range(20))
+    root = tree({"set/train.csv": HEADER + rows, "set/test.csv": HEADER + "t.png,200,100,cat,1,1,9,9,0"})
+    assert "made of 3 images" in run("convert", root / "set", "--to", "yolo", "--out", root / "out").err
+    assert Counter(read_dataset(root / "out").image_listings) == {("train",): 17, ("val",): 3, ("test",): 1}
+
+
 def test_nothing_is_overwritten(tree):
     root = tree(FILES)
     assert "not an empty folder" in run("convert", root / "set", "--to", "coco", "--out", root / "set").error
@@ -88,6 +85,7 @@ def test_pycocotools_reads_the_output(tree):
     assert len(truth.loadRes([{**box, "score": 1}]).anns) == 1
 
 
+@pytest.mark.slow
 def test_ultralytics_reads_the_output(tree, ultralytics):
     from ultralytics.data.dataset import YOLODataset
 
@@ -98,52 +96,3 @@ def test_ultralytics_reads_the_output(tree, ultralytics):
     assert config["names"] == {0: "no", 1: "细胞"}
     centred = np.concatenate([label["bboxes"] for label in labels]) * [200, 100, 200, 100]
     assert np.allclose(centred, [[20.4, 30, 20.6, 20], [12.5, 30, 35, 20]])
-
-
-GOOD, POLYGON = "0 0.5 0.5 0.2 0.2\n", "0 0.1 0.1 0.5 0.1 0.5 0.5\n"
-LABELS = [  # A file, and the line at fault for YOLOv5 7.0 and for Ultralytics.
-    (GOOD + "\n" + GOOD + " \n", None, None),
-    (GOOD + "0 0.95 0.5 0.3 0.2", None, None),
-    (GOOD + "0 0.5 0.5 1.00000001 0.2", None, None),
-    (GOOD + "0 0.5 0.5 1.005 0.2", 2, None),
-    (GOOD + "0 -0.005 0.5 0.2 0.2", 2, None),
-    (GOOD + "0 0.5 0.5 1.01 0.2\n0 0.5 1.02 0.2 0.2", 2, 3),
-    (GOOD + "0 0.5 0.5 -0.005 0.2", 2, 2),
-    (GOOD + "0 0.5 0.5 nan 0.2", 2, 2),
-    (GOOD + "0 0.5 0.5 0.2 0.2 0.9", 2, 2),
-    (GOOD + "0 0,5 0,5 0,2 0,2", 2, 2),
-    (GOOD + "# a remark", 2, 2),
-    (GOOD + " \n" + GOOD, 2, None),
-    ("\ufeff" + GOOD, 1, None),
-    (GOOD + "-1 0.5 0.5 0.2 0.2", 2, 2),
-    (GOOD + "1 0.5 0.5 0.2 0.2", None, 2),
-    (GOOD + "0.5 0.5 0.5 0.2 0.2", None, 2),
-    (POLYGON + GOOD, None, 2),
-    (POLYGON + "0 0.8 0.1 1.1 0.1 0.9 0.5", None, None),
-    (POLYGON + "0 -0.1 0.1 1.1 0.1 0.9 0.5", 2, 2),
-    (POLYGON + "0 0.1 0.1 0.5 0.1 0.5 0.5 0.3", 2, 2),
-]
-
-
-@pytest.fixture
-def faulty(tree):
-    labels = {f"labels/{n:02}.txt": text for n, (text, *_) in enumerate(LABELS)}
-    return tree(labels | {f"images/{n:02}.png": SIZE for n in range(len(LABELS))} | {"classes.txt": "cat"})
-
-
-@pytest.mark.parametrize(("framework", "column"), [("yolov5", 1), ("ultralytics", 2)])
-def test_the_lines_for_which_trainers_drop_an_image(faulty, framework, column):
-    dataset = read_dataset(faulty)
-    expected = [f"labels/{n:02}.txt, line {case[column]}" for n, case in enumerate(LABELS) if case[column]]
-    assert [image.location for image in dropped_images(dataset, framework)] == expected
-    assert [image.location for image in dropped_images(dataset.subset([0, 6]), framework)] == [
-        "labels/06.txt, line 2"
-    ]
-    assert dropped_images(dataset, "darknet") == []
-
-
-def test_ultralytics_drops_those_images(faulty, ultralytics):
-    for n, (text, _, line) in enumerate(LABELS):
-        files = str(faulty / f"images/{n:02}.png"), str(faulty / f"labels/{n:02}.txt")
-        image, *_ = ultralytics.verify_image_label((*files, "", False, 1, 0, 0, False))
-        assert (image is None) == (line is not None), text

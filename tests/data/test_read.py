@@ -85,6 +85,7 @@ def test_reading_needs_no_torch():
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "False\n"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", SAMPLES)
 def test_mangled_files_give_sound_boxes_or_one_clear_line(tree, name):
     extras = {

@@ -21,7 +21,7 @@ SAMPLES = {
     "deepforest.csv": "image_path,xmin,ymin,xmax,ymax,label,score\na,20,10,60,40,cat,0.9\n",
     "yolov5.csv": "xmin,ymin,xmax,ymax,confidence,class,name,file\n20,10,60,40,0.9,1.0,cat,a\n",
     "openimages.csv": "ImageID,LabelName,Score,XMin,XMax,YMin,YMax\na,cat,0.9,0.1,0.3,0.1,0.4\n",
-    "titled.tsv": "Run\n\nImg\tClass\tConf\tcx\tcy\tw\th\na\tcat\t0,9\t40\t25\t40\t30\nTotal\t\t\t\t\t\t\n",
+    "titled.tsv": "Run\nImg\tClass\tConf\tcx\tcy\tw\th\na\tcat\t0,9\t40\t25\t40\t30\nTotal\t\t1\t2\t3\n",
     "ultralytics/a.txt": "1 0.2 0.25 0.2 0.3 0.9\n",
     "tracked/a.txt": "1 0.2 0.25 0.2 0.3 0.9 17\n",
     "segment/a.txt": "1 0.1 0.1 0.3 0.2 0.2 0.4 0.9\n",

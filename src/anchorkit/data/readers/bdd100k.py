@@ -110,7 +110,7 @@ def _read_file(path: Path, split: str, source: Source, unique: UniqueImages, bui
 
 def _parse(raw: msgspec.Raw) -> Record:
     label = typed(raw, _Label)
-    name = "" if label.category is None else str(label.category)
+    name = "" if label.category is None else str(label.category).strip()
     if label.box2d is None:
         raise UnusableRecord(Reason.NOT_A_BOX, f"a {name or 'label'} with no box2d")
     if label.score is not None and 0 < label.score < 1:

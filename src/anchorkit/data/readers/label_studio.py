@@ -80,7 +80,7 @@ def _images_of(task: Task) -> dict[str, list[str]]:
         paths = [unquote(text.rpartition("?d=")[2].partition("?")[0]).strip() for text in texts]
         if paths and all(PurePosixPath(path).suffix.lower() in IMAGE_SUFFIXES for path in paths):
             images[key] = paths
-    if not images and isinstance(url := task.data.get("image"), str):
+    if not images and isinstance(url := task.data.get("image"), str) and url.strip():
         images["image"] = [unquote(url.rpartition("?d=")[2].partition("?")[0]).strip()]
     return images
 

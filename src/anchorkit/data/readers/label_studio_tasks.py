@@ -12,12 +12,12 @@ import msgspec
 from anchorkit.data.builder import Builder
 from anchorkit.data.readers.json_files import load_json, typed
 from anchorkit.data.readers.records import BAD_VALUE
-from anchorkit.data.readers.table_layout import named_rows
+from anchorkit.data.readers.table_layout import is_table, named_rows
 from anchorkit.data.screen import Reason
-from anchorkit.files import read_head
 from anchorkit.limits import MAX_EXPORT_BYTES
 
 _GEOMETRY = {"x", "y", "points", "rle", "sequence", "vertices"}
+_JSON_CELL = re.compile(r'^\[\s*[{"]|"original_width"|labels"\s*:')
 _SEVERAL_ANNOTATIONS = "These tasks have several annotations, of which one is read"
 
 
@@ -81,7 +81,7 @@ class _FullTask(msgspec.Struct):
 
 def read_tasks(path: Path, split: str, builder: Builder) -> list[Task]:
     """Return the tasks of an export. One that is malformed becomes a skipped record."""
-    is_json = re.match(r'\s*(\[\s*[{\]]|\{\s*")', read_head(path).decode("utf-8-sig", "replace"))
+    is_json = not is_table(path)
     prefix = f"{path}, task number" if is_json else f"{path}, line"
     origin = builder.add_origin(prefix)
     tasks = []
@@ -124,7 +124,7 @@ def _json_tasks(path: Path) -> Iterator[tuple[int, Any]]:
 
 def _decode_cells(row: dict[str, str]) -> dict[str, Any]:
     """Return a row of the CSV as JSON-MIN has it. Lists of regions and of images are JSON in a cell."""
-    return {key: json.loads(cell) if re.match(r'\[\s*[{"]', cell) else cell for key, cell in row.items()}
+    return {key: json.loads(cell) if _JSON_CELL.search(cell) else cell for key, cell in row.items()}
 
 
 def _flat_regions(task: dict[str, Any], place: str, builder: Builder) -> list[Region] | None:

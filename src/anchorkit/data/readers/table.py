@@ -21,6 +21,9 @@ from anchorkit.text import option
 
 SUFFIXES = (".csv", ".tsv")
 
+TOTAL = re.compile(r"(?i)(grand )?(total|sum)s?:?")
+"""The first cell of the row of sums that a spreadsheet adds."""
+
 _EXPECTED = "Use the header filename,width,height,class,xmin,ymin,xmax,ymax, or rows path,x1,y1,x2,y2,class."
 _NO_BOX = ("", "no_box", "[]", "none", "nan")
 
@@ -148,7 +151,7 @@ def is_comment(cells: list[str], values: list[str], layout: Layout) -> bool:
     if "xyxy" in layout.box_formats and len(values) > 1:
         return not (has_class and any(map(is_number, values)))
     # Files with the other layouts often know images by bare ids, and list those without boxes too.
-    if re.fullmatch(r"(?i)(grand )?(total|sum)s?:?", name):
+    if TOTAL.fullmatch(name):
         return True
     if all(value.lower() in _NO_BOX for value in values):
         return not name or len(cells) < layout.width or (" " in name and not any(cells[1:]))

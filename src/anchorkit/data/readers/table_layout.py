@@ -7,6 +7,7 @@ from itertools import count, islice, takewhile
 from pathlib import Path
 from typing import NamedTuple
 
+from anchorkit.data.layout import suffix_of
 from anchorkit.data.readers.box_format import BOX_FORMATS
 from anchorkit.data.text import file_lines, is_number, lines
 from anchorkit.errors import AnchorkitError
@@ -106,6 +107,13 @@ def named_rows(path: Path, limit: int, known: Sequence[str]) -> Iterator[tuple[i
                     yield line, dict(zip(header, row, strict=False))
             return
     raise AnchorkitError(f"{path}: has no header with the column {' or '.join(known)}. Export it again.")
+
+
+def is_table(path: Path) -> bool:
+    """Tell a tool's CSV export from its JSON: by the extension, or else by the first character."""
+    if suffix_of(path) in (".csv", ".tsv", ".json"):
+        return suffix_of(path) != ".json"
+    return not head_of(path).lstrip().startswith(("{", "["))
 
 
 def head_of(path: Path) -> str:

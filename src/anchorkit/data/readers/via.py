@@ -16,7 +16,7 @@ from anchorkit.data.readers.attributes import class_attribute
 from anchorkit.data.readers.json_files import load_json, typed
 from anchorkit.data.readers.records import BAD_VALUE, Record, UnusableRecord, add_record
 from anchorkit.data.readers.source import Source
-from anchorkit.data.readers.table_layout import named_rows
+from anchorkit.data.readers.table_layout import is_table, named_rows
 from anchorkit.data.screen import Reason
 from anchorkit.data.shapes import around, around_ellipse, from_xywh
 from anchorkit.data.text import is_set, marks_ignore
@@ -60,8 +60,7 @@ def read(files: list[Path], source: Source, builder: Builder) -> None:
     """Add every image and region. The class is one of the region's attributes."""
     for path, split in source.selected_files(files).items():
         builder.sources.append(path)
-        is_json = read_head(path).decode("utf-8-sig", "replace").lstrip().startswith(("{", "["))
-        entries = list(_json_entries(path, builder) if is_json else _csv_entries(path, builder))
+        entries = list(_csv_entries(path, builder) if is_table(path) else _json_entries(path, builder))
         regions = [entry.region for entry in entries if isinstance(entry.region, _Region)]
         attribute = class_attribute((pair for one in regions for pair in _filled(one)), path, builder)
         finder = source.finder(path.parent, split)
@@ -121,12 +120,12 @@ def _filled(region: _Region) -> Iterator[tuple[str, str]]:
         if isinstance(value, dict):
             yield from ((name, option) for option, ticked in value.items() if is_set(ticked))
         elif value is not None and str(value).strip():
-            yield name, str(value)
+            yield name, str(value).strip()
 
 
 def _parse(attribute: str | None, region: _Region) -> Record:
     shape = {"theta": 0, **region.shape_attributes}
-    kind = str(shape.get("name")).lower()
+    kind = str(shape.get("name")).strip().lower()
 
     def values(*keys: str) -> list[float]:
         if absent := [key for key in keys if key not in shape]:

@@ -1,6 +1,7 @@
 """The columnar `Results` that every reader of detections returns, and the collector that builds them."""
 
 import math
+import unicodedata
 from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -73,7 +74,8 @@ class Collector:
         """Add a detection, whose box is four values in any format. A ValueError says what is wrong."""
         if not all(map(math.isfinite, (*box, score))):
             raise ValueError("its box or score is not finite")
-        category = self._categories.setdefault((category_id, category_name), len(self._categories))
+        key = unicodedata.normalize("NFC", category_id), unicodedata.normalize("NFC", category_name)
+        category = self._categories.setdefault(key, len(self._categories))
         self._indices.extend((image, category))
         self._values.extend((*box, score))
 

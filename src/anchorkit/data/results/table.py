@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from anchorkit.data.readers.table import box_values, boxes_in, is_comment
+from anchorkit.data.readers.table import TOTAL, box_values, boxes_in, is_comment
 from anchorkit.data.readers.table_layout import Layout, heading_of, read_layout, rows
 from anchorkit.data.results.columns import Collector, Results, are_fractions, bad_detection
 from anchorkit.data.text import file_lines, is_number, number
@@ -25,7 +25,7 @@ def read_table(path: Path, name: str) -> Results:
     collector = Collector(name, "table")
     for line, cells in rows(path, file_lines(path, MAX_RESULTS_BYTES), layout.delimiter):
         values = [cells[at] if at < len(cells) else "" for at in layout.box_columns]
-        if line <= layout.first_line or cells == layout.header:
+        if line <= layout.first_line or cells == layout.header or TOTAL.fullmatch(cells[0]):
             continue
         is_detection = all(values) and is_number(layout.cell(cells, "score"))
         if not is_detection and is_comment(cells, values, layout):

@@ -2,6 +2,7 @@
 
 import csv
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -11,9 +12,10 @@ from numpy.typing import NDArray
 from anchorkit.data.dataset import Dataset
 from anchorkit.data.layout import examples
 from anchorkit.data.readers.yolo import SIZES_FILE, UNSCORED_FILE
+from anchorkit.data.splits import split_for_training
 from anchorkit.data.write.image_files import copy_images, file_names
 from anchorkit.errors import AnchorkitError
-from anchorkit.text import option
+from anchorkit.text import counted, option
 
 _YOLO_SPLITS = ("train", "val", "test")
 
@@ -30,7 +32,7 @@ def write_yolo(
     """
     class_names = _class_names(dataset, ignore_class)
     files = list(dataset.image_paths)
-    listings = [[s for s in listing if s in _YOLO_SPLITS] or ["train"] for listing in dataset.image_listings]
+    listings, warnings = _yolo_splits(dataset)
     places = [
         f"{splits[0]}/{name}" for splits, name in zip(listings, file_names(dataset, files), strict=True)
     ]
@@ -61,9 +63,6 @@ def write_yolo(
     _write_table(folder / SIZES_FILE, ["label", "height", "width"], sizes)
     _write_table(folder / UNSCORED_FILE, ["label", "kind", "row"], unscored)
 
-    warnings = []
-    if dataset.splits and any(set(_YOLO_SPLITS).isdisjoint(listing) for listing in dataset.image_listings):
-        warnings.append("Images that are not in train, val or test were put in train.")
     entries = _write_splits(listings, places, folder)
     for split in ("train", "val"):
         if split not in entries:
@@ -84,6 +83,29 @@ def write_yolo(
     return warnings + copy_images(
         dataset, files, [folder / "images" / place for place in places], link_images
     )
+
+
+def _yolo_splits(dataset: Dataset) -> tuple[list[list[str]], list[str]]:
+    """Return the splits that each image is written to, and warnings about any that changed.
+
+    Trainers need a val split. Where there is none, it gets the images that `anchorkit train` would hold out.
+    """
+    listings = [[split for split in listing if split in _YOLO_SPLITS] for listing in dataset.image_listings]
+    warnings = []
+    if dataset.splits and not all(listings):
+        warnings.append("Images that are not in train, val or test were put in train.")
+    listings = [splits or ["train"] for splits in listings]
+    if "val" not in dataset.splits and ["train"] in listings and len(dataset.boxes):
+        with suppress(AnchorkitError):  # Only the test split has boxes.
+            chosen = split_for_training(dataset, seed=0)
+            if chosen.held_out:
+                for image in chosen.validation.tolist():
+                    listings[image] = ["val"]
+                count = counted(len(chosen.validation), "image")
+                warnings.append(
+                    f"The dataset has no val split, so one was made of {count}, chosen at random."
+                )
+    return listings, warnings
 
 
 def _class_names(dataset: Dataset, ignore_class: str | None) -> list[str]:

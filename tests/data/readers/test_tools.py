@@ -76,6 +76,13 @@ def test_label_studio_csv_with_a_long_cell_two_annotators_and_an_untouched_task(
     assert dataset.box_location(1) == "project.csv, line 2, region 2"
 
 
+def test_label_studio_csv_never_takes_a_damaged_cell_for_an_empty_image(tree):
+    file, text = FORMAT_SAMPLES["labelstudio csv"]
+    damaged = text.splitlines()[1].replace("1,a.png", "2,b.png").replace("[{", "{", 1)
+    dataset = read_dataset(tree({file: f"{text}{damaged}\nTotal,,"}), default_image_size=SIZE)
+    assert (dataset.image_names, dataset.skipped_counts) == (("a.png",), {"malformed": 2})
+
+
 def cvat(tasks, tracks):
     """Return a project from each task's extra XML, and each track's task and (frame, outside) pairs."""
     size = "<original_size><width>200</width><height>100</height></original_size>"
