@@ -67,7 +67,11 @@ def test_validation_ignores_regions(tmp_path, settings, monkeypatch):
     write_checkpoint(tmp_path / "best.pt")
     for extra in ([], ["ignore=[2]"]):
         assert main(["yolo", "val", "model=best.pt", *settings, *extra]) == 0
-    assert counts == [[4, 4, 4], [4, 4, 0]]
+    description = tmp_path / "my data" / "data.yaml"
+    description.write_text(description.read_text() + "ignore: [ignored-region]\n")
+    for extra in ([], ["ignore=[]"]):
+        assert main(["yolo", "val", "model=best.pt", *settings, *extra]) == 0
+    assert counts == [[4, 4, 4], [4, 4, 0], [4, 4, 0], [4, 4, 4]]
 
 
 @pytest.mark.parametrize("route", ["pickle", "old pickle", "activation", "YAML", "pretrained", "SAM"])

@@ -19,8 +19,8 @@ def yolo(*arguments: Annotated[str, Parameter(allow_leading_hyphen=True)]) -> No
 
     Args:
         arguments: The arguments of yolo, and two more. ignore=[NAME,...] makes the boxes of those classes
-            ignore regions in train and val. steer=False stops small boxes from being steered to a level that
-            anchorkit added.
+            ignore regions in train and val; the default is the ignore key of the dataset's YAML.
+            steer=False stops small boxes from being steered to a level that anchorkit added.
     """
     try:
         from anchorkit.interop.patching.ultralytics.command import run_yolo
@@ -30,7 +30,7 @@ def yolo(*arguments: Annotated[str, Parameter(allow_leading_hyphen=True)]) -> No
 
     model = run_yolo(arguments)
     run = None if model is None else finished_run(model.trainer)
-    # `eval` would count the boxes of an ignored class as objects.
+    # `eval` knows only the ignore regions that the dataset declares, and would count others as objects.
     if run is not None and not run.ignore:
         command = shlex.join(["anchorkit", "eval", str(run.checkpoint), run.data])
         say(f"To see which objects it does not detect, and why: {command}")

@@ -51,7 +51,7 @@ def test_unpatch_restores_exactly_and_no_other_model_changes(family):
     assert snapshot(model) == before
 
 
-def test_the_account_and_patching_twice():
+def test_the_report_and_patching_twice():
     model = nn.ModuleDict({"detector": build("mask-rcnn")})
     first, second = ak.patch(model).splitlines()
     assert first.startswith("model.detector.rpn (RegionProposalNetwork) patched: anchors, assignment")
@@ -155,6 +155,7 @@ distributed.destroy_process_group()
 """
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="names Linux's loopback interface")
 def test_pickled_models_train_under_ddp_in_fresh_processes(tmp_path):
     pairs = [twins(family) for family in MAIN_FAMILIES]
@@ -186,7 +187,7 @@ def test_scripting_says_to_unpatch():
 
 @pytest.mark.filterwarnings("ignore")
 @every_family
-def test_tracing_records_the_hosts_own_code(family):
+def test_tracing_records_the_frameworks_own_code(family):
     patched = twins(family)[1].eval().requires_grad_(False)
     traced = torch.jit.trace(lambda image: patched([image])[0]["boxes"], batch()[0][0], check_trace=False)
     assert "torchvision::nms" in str(traced.inlined_graph)
@@ -244,7 +245,7 @@ class OwnHeads(roi_heads.RoIHeads):
         ("retinanet", "", "box_coder", OwnCoder((1, 1, 1, 1)), "OwnCoder.decode_single"),
         ("fcos", "head", "compute_loss", print, "FCOSHead.compute_loss"),
         ("fcos", "head", "box_coder", _utils.BoxLinearCoder(False), "measures in pixels"),
-        ("fcos", "", "anchor_generator", hosts.anchor_generator(), "one anchor a cell"),
+        ("fcos", "", "anchor_generator", hosts.anchor_generator(), "one anchor per cell"),
         ("ssd", "anchor_generator", "scales", [0.1, 0.2, 0.3, 0.4], "build a new DefaultBoxGenerator"),
         ("ssd", "", "detections_per_img", 0, "max_detections cannot be 0"),
         ("faster-rcnn", "rpn", "box_similarity", print, "box_similarity"),
@@ -291,6 +292,18 @@ def test_the_rpn_alone_can_be_patched_under_foreign_heads():
     patched = copy.deepcopy(stock)
     assert ak.patch(patched.rpn).startswith("model (RegionProposalNetwork) patched")
     assert_same(stock, patched)
+
+
+def test_ignore_regions_are_refused_outside_ultralytics():
+    with pytest.raises(ak.AnchorkitError, match="ignore= works only for Ultralytics"):
+        ak.patch(build("retinanet"), ignore=[1])
+
+
+def test_leaving_training_mode_reports_the_last_batches(monkeypatch):
+    finished, model = [], twins("retinanet")[1]
+    monkeypatch.setattr("anchorkit.interop.patching.swap.finish_target_checks", finished.append)
+    nn.Sequential(model).train().eval()
+    assert finished == [model]
 
 
 def test_things_that_are_no_detector():

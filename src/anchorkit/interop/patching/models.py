@@ -6,6 +6,7 @@ from typing import Any, NoReturn
 from torch import nn
 
 from anchorkit.assign.account import Account
+from anchorkit.assign.screening import finish_target_checks
 from anchorkit.errors import AnchorkitError
 from anchorkit.interop.patching.swap import (
     Network,
@@ -80,7 +81,8 @@ def patch(model: nn.Module, *, ignore: Sequence[str | int] | None = None, steer:
     Args:
         model: a torchvision, detectron2, Ultralytics or YOLOX detector, or any module that holds one.
         ignore: for Ultralytics' detection models, the names or numbers of classes whose boxes are ignore
-            regions. They are neither objects nor background, in the loss and in validation.
+            regions. They are neither objects nor background, in the loss and in validation. Ultralytics'
+            trainer and validator default to the `ignore` list of the dataset's YAML.
         steer: False stops Ultralytics' trainer from steering small boxes to a level that anchorkit added.
 
     Returns:
@@ -118,6 +120,7 @@ def unpatch(model: nn.Module) -> None:
     for _, module in patched:
         module.__class__ = host_class(module)
         set_options(module, PatchOptions())
+    finish_target_checks(model)
 
 
 def account(model: nn.Module) -> Account:

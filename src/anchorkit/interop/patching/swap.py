@@ -19,6 +19,7 @@ import torch
 from torch import Tensor, nn
 
 from anchorkit.assign.account import Account
+from anchorkit.assign.screening import finish_target_checks
 from anchorkit.errors import AnchorkitError
 from anchorkit.kernels.dispatch import has_fast_kernels, is_chosen_by_name
 from anchorkit.predictions import Predictions
@@ -106,6 +107,12 @@ class Patch:
     def network(module: Any, owner: Any) -> Network | None:
         """Return a function that runs the model, if its assigner reads predictions, and otherwise None."""
         return None
+
+    def train(self, mode: bool = True) -> Any:
+        """Set the mode. Leaving training first reports any invalid target of the last batches on a GPU."""
+        if not mode:
+            finish_target_checks(self)
+        return super().train(mode)  # type: ignore[misc]
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         # A class made at run time cannot be pickled by name.

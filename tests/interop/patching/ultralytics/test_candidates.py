@@ -168,7 +168,8 @@ def test_a_box_with_no_candidate_on_the_new_level_keeps_its_others(share):
     # This box holds the centre (12, 12) of stride 8, and none of stride 4's, which are at 10 and 14.
     box = {"boxes": torch.tensor([[10.25, 10.25, 13.75, 13.75]]), "labels": torch.tensor([0])}
     model = patched_model(share, strides=FOUR_LEVELS)
-    model.criterion.assigner.stride_val = 0
+    model.criterion.assigner.stride = [1, 1, 1, 1]  # So that no release widens the box.
+    model.criterion.assigner.stride_val = 1
     steer(model, 4)
     model(batch_of([box, box]))
     assert ak.account(model).overall.without_positive == 0

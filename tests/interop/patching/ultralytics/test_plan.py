@@ -82,8 +82,8 @@ def class_weights(model, monkeypatch):
 
 
 def wider_boxes(model, monkeypatch):
-    if not hasattr(model.criterion.assigner, "stride_val"):
-        pytest.skip("This release widens no boxes")
+    if "< self.stride_val" not in inspect.getsource(tal.TaskAlignedAssigner):
+        pytest.skip("This release widens none of these boxes")
     model.criterion.assigner.stride_val = 64
 
 

@@ -84,7 +84,8 @@ def test_a_resumed_run_goes_on_steering_and_ignoring_and_its_result_does_not(
     assert ak.account(model).by_class["red"].boxes == 8
     assert model.metrics.nt_per_class.tolist() == [4, 4, 0]
 
-    model.train(**settings | {"name": "again", "epochs": 1, "resume": False})
+    model = patched(run / "weights" / "best.pt")
+    model.train(**settings | {"name": "again", "epochs": 1})
     assert len(steered_steps) == 2
     assert ak.account(model).overall.boxes == 12
 
@@ -120,7 +121,7 @@ def test_an_epoch_that_is_run_again_after_a_nan_counts_once(tmp_path, settings):
         epochs.append(trainer.epoch)
         if epochs == [0, 1]:
             trainer.loss = torch.tensor(torch.nan)
-            trainer.best_fitness = 1.0
+            trainer.validate = lambda: (vars(trainer).pop("validate") and trainer.metrics, torch.nan)
 
     model = patched(write_checkpoint(tmp_path / "base.pt"), ignore=[2])
     model.add_callback("on_train_epoch_end", spoil_the_second_epoch)
@@ -131,7 +132,7 @@ def test_an_epoch_that_is_run_again_after_a_nan_counts_once(tmp_path, settings):
     assert type(model.trainer.ema.ema) is not DetectionModel
 
 
-def test_regions_pass_through_mosaic_and_a_filter_of_classes(tmp_path, settings):
+def test_the_datasets_regions_pass_through_mosaic_and_a_filter_of_classes(tmp_path, settings):
     labels = []
 
     class Recording(DetectionTrainer):
@@ -139,7 +140,9 @@ def test_regions_pass_through_mosaic_and_a_filter_of_classes(tmp_path, settings)
             labels.extend(batch["cls"].flatten().tolist())
             return super().preprocess_batch(batch)
 
-    model = patched(write_checkpoint(tmp_path / "base.pt"), ignore=["ignored-region"])
+    description = tmp_path / "data" / "data.yaml"
+    description.write_text(description.read_text() + "ignore: [ignored-region]\n")
+    model = patched(write_checkpoint(tmp_path / "base.pt"))
     train_until(1, model, trainer=Recording, **settings | {"mosaic": 1, "close_mosaic": 0, "classes": [1]})
     assert set(labels) == {1, 2}
     assert {name: count.boxes for name, count in ak.account(model).by_class.items()} == {

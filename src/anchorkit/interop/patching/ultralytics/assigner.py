@@ -114,7 +114,7 @@ class AssignerStandIn:
         def match(targets: Targets, windows: Windows) -> Assignment:
             return match_task_aligned(rule, anchors, targets, windows, [logits], predicted)
 
-        targets = _packed(inputs, anchors)
+        targets = _packed(inputs, anchors, self._options.model)
         assignment = assign(rule, anchors, targets, inputs.scores.shape[2], self._options, match)
         self._note_ignored(assignment, inputs)
         return _dense_targets(assignment, targets, inputs.scores.shape[2])
@@ -141,7 +141,12 @@ class AssignerStandIn:
 
         rule = read_candidate_rule(assigner)
         assignment = assign(
-            rule, anchors, _packed(inputs, anchors), inputs.scores.shape[2], options, observed
+            rule,
+            anchors,
+            _packed(inputs, anchors, self._options.model),
+            inputs.scores.shape[2],
+            options,
+            observed,
         )
         self._note_ignored(assignment, inputs)
         return result
@@ -238,13 +243,15 @@ def _grid_of(points: Tensor, strides: tuple[int, ...]) -> AnchorGrid | None:
     return recipe.anchors(grid_sizes=sizes, device="cpu" if leave_to_host(points.device) else points.device)
 
 
-def _packed(inputs: AssignerInputs, anchors: AnchorGrid) -> Targets:
+def _packed(inputs: AssignerInputs, anchors: AnchorGrid, model: object) -> Targets:
     """Pack the padded boxes. Padding stays, with no area, so that each box keeps its index in its image."""
     batch_size, padded = inputs.boxes.shape[:2]
     images = torch.arange(batch_size, device=anchors.device).repeat_interleave(padded)
     boxes = inputs.boxes.masked_fill(inputs.present == 0, 0).flatten(0, 1).to(anchors.device)
     labels = inputs.labels.flatten().to(anchors.device)
-    return pack_rows(images, labels, boxes, batch_size, anchors.image_size, inputs.scores.shape[2])
+    return pack_rows(
+        images, labels, boxes, batch_size, anchors.image_size, inputs.scores.shape[2], owner=model
+    )
 
 
 def _dense_targets(assignment: Assignment, targets: Targets, num_classes: int) -> DenseTargets:

@@ -30,11 +30,13 @@ class StepOptions:
         ignored: the numbers of the classes whose boxes are ignore regions.
         steered_stride: the stride of the level that small boxes are steered to, or None.
         account: counts the positives, or None.
+        model: is told of invalid targets at a later step, so that a GPU need not be waited for.
     """
 
     ignored: tuple[int, ...] = ()
     steered_stride: int | None = None
     account: Account | None = None
+    model: object = None
 
     def steered_level(self, anchors: AnchorGrid) -> int | None:
         """Return the index of the level that small boxes are steered to, or None."""

@@ -36,7 +36,7 @@ def run_yolo(arguments: Sequence[str], *, trust_files: bool = False) -> Any:
             stack.enter_context(safe_loading())
         # The command makes its model and calls it at once, so the call is where the model can be had.
         for kind in (ultralytics.YOLOE, Model):
-            for method in ("train", "val") if options.ignore else ("train",):
+            for method in ("train", "val"):
                 if method in vars(kind):
                     stack.enter_context(shadowed(kind, method, _patching(kind, method, options, patched)))
         stack.enter_context(shadowed(cfg, "ARGV", ["yolo", *theirs]))
@@ -54,6 +54,8 @@ def _patching(kind: type, name: str, options: PatchOptions, patched: list[Any]) 
         try:
             patch(model, ignore=options.ignore, steer=options.steer)
         except AnchorkitError as error:
+            if name == "val" and not options.ignore:  # Validation needs the patch only for ignore regions.
+                return stock(model, *arguments, **keywords)
             raise AnchorkitError(f"{error} The plain yolo command runs it unpatched.") from None
         patched.append(model)
         return getattr(model, name)(*arguments, **keywords)

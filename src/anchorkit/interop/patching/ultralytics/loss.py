@@ -38,7 +38,7 @@ class FusedLoss:
         predictions, sizes = read_outputs(preds, criterion.nc, criterion.reg_max)
         anchors = recipe.anchors(grid_sizes=sizes, device=predictions.device)
         predictions.check(anchors, recipe.head)
-        targets = read_targets(batch, anchors, predictions.batch_size, criterion.nc)
+        targets = read_targets(batch, anchors, predictions.batch_size, criterion.nc, self._options.model)
 
         def match(objects: Targets, windows: Windows) -> Assignment:
             boxes = predicted_boxes(predictions, anchors, objects, windows, recipe.coder)

@@ -16,6 +16,7 @@ from ultralytics.utils.tal import RotatedTaskAlignedAssigner
 
 from anchorkit.errors import AnchorkitError
 from anchorkit.interop.patching import verify
+from anchorkit.interop.patching.stock import written_in
 from anchorkit.interop.patching.swap import (
     Network,
     Patch,
@@ -34,7 +35,7 @@ from anchorkit.interop.patching.ultralytics.candidates import StepOptions, class
 from anchorkit.interop.patching.ultralytics.loss import FusedLoss
 from anchorkit.interop.patching.ultralytics.plan import Plan, Share, plan_for
 from anchorkit.interop.patching.ultralytics.reading import head_criteria, read_outputs, read_recipe
-from anchorkit.interop.patching.ultralytics.stock_code import is_stock_function, replaced_code
+from anchorkit.interop.patching.ultralytics.stock_code import replaced_code
 from anchorkit.predictions import Predictions
 from anchorkit.recipes.one_to_one import OneToOne
 from anchorkit.recipes.presets import preset
@@ -181,7 +182,9 @@ def _run_own_loss_method(model: Any, loss: Any, batch: dict[str, Any], preds: An
 def _accelerated(model: Any, criterion: Any) -> Iterator[Any]:
     """Put our stand-ins into a criterion for the length of the block, and yield what to call."""
     state, plans = _state_of(model), _plans(model, criterion)
-    options = StepOptions(class_numbers(options_for(model).ignore or (), ModelPatch.class_names(model)))
+    options = StepOptions(model=model)
+    if ignore := options_for(model).ignore:
+        options = replace(options, ignored=class_numbers(ignore, ModelPatch.class_names(model)))
     if model.training:
         options = replace(options, steered_stride=state.steered_stride, account=account_for(model))
         _announce(state, min(plans.values(), default=_NO_ASSIGNER))
@@ -227,7 +230,7 @@ def _plans(model: Any, criterion: Any) -> dict[str, Plan]:
 @outside_graphs
 def _has_stock_loss_method(model: Any) -> bool:
     kind: Any = host_class(model)
-    return kind.loss is BaseModel.loss and is_stock_function(kind.loss)
+    return kind.loss is BaseModel.loss and written_in(kind.loss, "loss") == "ultralytics"
 
 
 def _announce(state: _TrainingState, plan: Plan) -> None:

@@ -18,6 +18,7 @@ from ultralytics.utils import tal
 from anchorkit.errors import AnchorkitError
 from anchorkit.geometry.boxes import convert_boxes
 from anchorkit.interop.patching import verify
+from anchorkit.interop.patching.stock import has_hooks
 from anchorkit.interop.patching.ultralytics.assigner import AssignerInputs, AssignerStandIn
 from anchorkit.interop.patching.ultralytics.candidates import StepOptions
 from anchorkit.interop.patching.ultralytics.loss import FusedLoss
@@ -27,7 +28,7 @@ from anchorkit.interop.patching.ultralytics.reading import (
     read_strides,
     tensor_values,
 )
-from anchorkit.interop.patching.ultralytics.stock_code import has_hooks, replaced_code
+from anchorkit.interop.patching.ultralytics.stock_code import replaced_code
 from anchorkit.kernels.dispatch import backend
 from anchorkit.recipes.presets import cached_preset
 
@@ -101,7 +102,8 @@ def _why_own_terms(criterion: Any) -> str | None:
     if not isinstance(box_loss.dfl_loss, stock_losses.DFLoss | None):
         return f"Its dfl_loss is a {type(box_loss.dfl_loss).__name__}."
     for part in _parts(criterion):
-        if has_hooks(part):
+        is_module = isinstance(part, nn.Module) and part is not box_loss.dfl_loss  # DFLoss calls no hooks.
+        if is_module and has_hooks(part):
             return f"Its {type(part).__name__} has a hook."
         if part is not criterion.assigner and (replaced := replaced_code(part)):
             return f"{replaced} is not Ultralytics' own."

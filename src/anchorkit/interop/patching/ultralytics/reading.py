@@ -56,7 +56,9 @@ def read_outputs(preds: Any, num_classes: int, bins: int) -> RawOutputs:
     raise AnchorkitError("Its head's outputs are in a form that anchorkit does not know.")
 
 
-def read_targets(batch: dict[str, Any], anchors: AnchorGrid, batch_size: int, num_classes: int) -> Targets:
+def read_targets(
+    batch: dict[str, Any], anchors: AnchorGrid, batch_size: int, num_classes: int, model: object
+) -> Targets:
     """Pack a batch's boxes, which are centres and sides as fractions of the image."""
     images, labels, boxes = (
         batch[key].to(anchors.device, non_blocking=anchors.device.type == "cuda")
@@ -64,7 +66,9 @@ def read_targets(batch: dict[str, Any], anchors: AnchorGrid, batch_size: int, nu
     )
     pixels = boxes.view(-1, 4) * constant(anchors.image_size[::-1] * 2, boxes)
     boxes = corners(*pixels.split(2, dim=1))
-    return pack_rows(images.flatten(), labels.flatten(), boxes, batch_size, anchors.image_size, num_classes)
+    return pack_rows(
+        images.flatten(), labels.flatten(), boxes, batch_size, anchors.image_size, num_classes, owner=model
+    )
 
 
 def read_recipe(criterion: Any) -> Recipe:
@@ -121,8 +125,12 @@ def _widening(assigner: Any) -> tuple[float, float | None]:
     if strides is None or not _is_widened(2):
         return 0, None
     min_side = float(getattr(assigner, "stride_val", strides[min(1, len(strides) - 1)]))
+    if _is_widened(12):
+        return min_side, None
     # Early releases of 8.4 widen only the sides under the first stride.
-    return min_side, None if _is_widened(12) else float(strides[0])
+    if min_side < strides[0]:
+        raise AnchorkitError("Its assigner's stride_val shrinks small boxes, and ours only widens them.")
+    return min_side, float(strides[0])
 
 
 @functools.cache

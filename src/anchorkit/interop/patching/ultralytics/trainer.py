@@ -11,7 +11,7 @@ import importlib
 import inspect
 import math
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -22,22 +22,19 @@ from ultralytics.nn.tasks import DetectionModel
 from ultralytics.utils import LOGGER, RANK
 
 from anchorkit.assign.account import ACCOUNT_FILE, Account
+from anchorkit.assign.screening import finish_target_checks
 from anchorkit.errors import AnchorkitError
 from anchorkit.interop.patching.models import patch
 from anchorkit.interop.patching.swap import Patch, PatchOptions, account_for, options_for, shadowed, unpatched
 from anchorkit.interop.patching.ultralytics.candidates import STEERED_STRIDES
 from anchorkit.interop.patching.ultralytics.model import ModelPatch, current_plan, steer
 from anchorkit.interop.patching.ultralytics.plan import Share
+from anchorkit.interop.patching.ultralytics.run_options import RunOptions
 from anchorkit.interop.patching.ultralytics.safe_loading import is_loading_safely, safe_loading, writing_own
-from anchorkit.interop.patching.ultralytics.validation import ignoring_regions, load_regions
+from anchorkit.interop.patching.ultralytics.validation import dataset_regions, ignoring_regions, load_regions
 
 _PREFIX = "Patched_"
 _DOT = "_DOT_"
-
-# A key of the model's YAML, which survives when the trainer builds the model again. Under it, a grown model
-# has "new_stride". A run's checkpoints have "resume" instead, which only a resumed run reads.
-_NOTE = "anchorkit"
-
 
 _OUR_OVERRIDES = "ignore", "steer", "anchorkit_counts_file", "anchorkit_safe_loading"
 
@@ -47,7 +44,7 @@ class FinishedRun(NamedTuple):
 
     checkpoint: Path
     data: str  # the dataset's YAML
-    ignore: tuple[str | int, ...]
+    ignore: tuple[str | int, ...]  # the ignored classes that the dataset does not name itself
 
 
 class _Patching:
@@ -63,7 +60,7 @@ class _Patching:
         if ours.pop("anchorkit_safe_loading", False):  # This is a rank, whose process ends with the run.
             self._anchorkit_contexts.enter_context(safe_loading())
         self._anchorkit_options = PatchOptions.parse(**ours)
-        self._anchorkit_steered_stride = None
+        self._anchorkit_run = RunOptions()
         self._anchorkit_epochs = {}  # each epoch's counts
         self.anchorkit_account = Account()
         super().__init__(*arguments, **keywords)  # type: ignore[misc]
@@ -82,14 +79,27 @@ class _Patching:
     def set_model_attributes(self: Any) -> None:
         # The model now has its classes, and is not yet compiled, wrapped, measured or copied for the EMA.
         super().set_model_attributes()  # type: ignore[misc]
-        _settle_options(self)
+        model = _trained_model(self)
+        run = self._anchorkit_run = RunOptions.of(
+            self, model, self._anchorkit_options.over(options_for(model))
+        )
+        if run.ignore:
+            load_regions(self.args, run.ignore, ModelPatch.class_names(model))
         _patch_models(self, self.model)
 
     def get_validator(self: Any) -> Any:
-        return ignoring_regions(super().get_validator(), self._anchorkit_options.ignore or ())  # type: ignore[misc]
+        return ignoring_regions(super().get_validator(), self._anchorkit_run.ignore)  # type: ignore[misc]
+
+    def validate(self: Any) -> Any:
+        result = super().validate()  # type: ignore[misc]
+        if self.ema:
+            finish_target_checks(self.ema.ema)
+        return result
 
     def save_model(self: Any) -> Any:
-        with _as_saved(self, self.ema.ema), writing_own(self.last, self.best):
+        model = _student(self.ema.ema)
+        yaml = self._anchorkit_run.noted_in(model.yaml)
+        with unpatched(model), shadowed(model, "yaml", yaml), writing_own(self.last, self.best):
             return super().save_model()  # type: ignore[misc]
 
     def run_callbacks(self: Any, event: str) -> None:
@@ -134,7 +144,9 @@ def finished_run(trainer: Any) -> FinishedRun | None:
     run: Any = trainer
     if not run.best.exists():
         return None
-    return FinishedRun(run.best, str(run.args.data), run._anchorkit_options.ignore or ())
+    ignore = run._anchorkit_options.ignore or run._anchorkit_run.ignore or ()
+    undeclared = tuple(name for name in ignore if name not in (dataset_regions(run.data) or ()))
+    return FinishedRun(run.best, str(run.args.data), undeclared)
 
 
 def __getattr__(name: str) -> type:
@@ -170,36 +182,14 @@ def _ddp_command(stock_command: Callable[..., Any], counts_file: Path, *argument
         return stock_command(*arguments)
 
 
-def _settle_options(trainer: Any) -> None:
-    """Decide what this run ignores and steers. A resumed run goes on as it began, unless told otherwise."""
-    model = _trained_model(trainer)
-    note = model.yaml.get(_NOTE)
-    note = note if isinstance(note, dict) else {}
-    resumed = note.get("resume", {}) if trainer.resume else {}
-    options = trainer._anchorkit_options.over(options_for(model)).over(
-        PatchOptions.parse(resumed.get("ignore"))
-    )
-    trainer._anchorkit_options = options
-
-    stride = note.get("new_stride", resumed.get("steered_stride"))
-    if options.steer is not False and stride in model.stride.tolist():
-        trainer._anchorkit_steered_stride = stride
-
-    names = ModelPatch.class_names(model)
-    if options.ignore:
-        ignored = ", ".join(
-            repr(names[number]) for number in load_regions(trainer.args, options.ignore, names)
-        )
-        _log(f"anchorkit treats the boxes of {ignored} as ignore regions.")
-
-
 def _patch_models(trainer: Any, root: Any) -> None:
     """Patch the model that trains within `root`, unless it is already patched with this run's options."""
     model = _student(root)
-    options = trainer._anchorkit_options
-    is_hidden = options.ignore and "loss" in vars(model)
-    if not isinstance(model, Patch) or options_for(model) != options or is_hidden:
-        report = patch(model, ignore=options.ignore, steer=options.steer)
+    run = trainer._anchorkit_run
+    # A `loss` on the instance hides ours. That is harmless unless ours has to ignore or steer.
+    is_hidden = any(run) and "loss" in vars(model)
+    if not isinstance(model, Patch) or options_for(model).ignore != run.ignore or is_hidden:
+        report = patch(model, ignore=run.ignore)
         if root is trainer.model:
             _log(f"anchorkit runs {report.partition(': ')[2].rstrip('.')}.")
 
@@ -211,7 +201,7 @@ def _start_epoch(trainer: Any) -> None:
     model = _trained_model(trainer)
     account_for(model).reset()  # After running out of memory, Ultralytics starts the epoch again.
 
-    stride = trainer._anchorkit_steered_stride
+    stride = trainer._anchorkit_run.steered_stride
     last_steered = math.ceil(trainer.epochs / 2)
     is_steered = trainer.epoch < last_steered
     steer(model, stride if is_steered else None)
@@ -225,6 +215,7 @@ def _start_epoch(trainer: Any) -> None:
 
 def _end_epoch(trainer: Any) -> None:
     model = _trained_model(trainer)
+    finish_target_checks(model)
     steer(model, None)
     live = account_for(model)
     counts = live.counts.to(trainer.device, copy=True)
@@ -248,21 +239,6 @@ def _end_training(trainer: Any) -> None:
     last_epoch = _account_of(whole.class_names, epochs[max(epochs)])
     _log(f"\nanchorkit, in the last epoch: {last_epoch}")
     _log(f"Every epoch and class: {trainer.save_dir / ACCOUNT_FILE}")
-
-
-@contextlib.contextmanager
-def _as_saved(trainer: Any, root: Any) -> Iterator[None]:
-    """Make a model what a checkpoint should hold: unpatched, and noting only what resuming needs."""
-    model = _student(root)
-    resume = {
-        "steered_stride": trainer._anchorkit_steered_stride,
-        "ignore": list(trainer._anchorkit_options.ignore or ()),
-    }
-    yaml = {key: value for key, value in model.yaml.items() if key != _NOTE}
-    if any(resume.values()):
-        yaml[_NOTE] = {"resume": resume}
-    with unpatched(model), shadowed(model, "yaml", yaml):
-        yield
 
 
 def _trained_model(trainer: Any) -> Any:

@@ -1,11 +1,11 @@
 """Ignore regions in Ultralytics' validator."""
 
-import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from ultralytics.utils import LOGGER, RANK
 
 from anchorkit.errors import AnchorkitError
 from anchorkit.geometry.boxes import area, convert_boxes
@@ -15,23 +15,46 @@ from anchorkit.interop.patching.ultralytics.candidates import StepOptions, class
 _SHARE_INSIDE = 0.5  # of a detection's area, as COCO's crowd regions have it at an IoU of 0.5
 
 
-def ignoring_regions(validator: Any, ignore: Sequence[str | int]) -> Any:
+def ignoring_regions(validator: Any, ignore: Sequence[str | int] | None) -> Any:
     """Make a detection validator treat the boxes of some classes as ignore regions, and return it.
 
     The regions are not ground truth, and detections of their classes are dropped. So is a detection that
     matches no object and lies at least half inside one region.
+
+    Args:
+        validator: it is changed in place.
+        ignore: the classes, or None for those that the dataset names.
     """
-    if not ignore:
+    if validator.args.task != "detect":
         return validator
     get_dataloader = validator.get_dataloader
+    update_metrics = validator.update_metrics
+
+    def classes() -> Sequence[str | int] | None:
+        # A validator that runs on its own reads the dataset only when it is called.
+        return dataset_regions(validator.data) if ignore is None else ignore
 
     def get_dataloader_with_regions(*arguments: Any, **keywords: Any) -> Any:
-        load_regions(validator.args, ignore, _class_names(validator))
+        if regions := classes():
+            load_regions(validator.args, regions, _class_names(validator))
         return get_dataloader(*arguments, **keywords)
 
+    def update_counted_metrics(preds: list[dict[str, Tensor]], batch: dict[str, Any]) -> None:
+        if regions := classes():
+            preds, batch = _counted(validator, regions, preds, batch)
+        update_metrics(preds, batch)
+
     validator.get_dataloader = get_dataloader_with_regions
-    validator.update_metrics = functools.partial(_update, validator, validator.update_metrics, ignore)
+    validator.update_metrics = update_counted_metrics
     return validator
+
+
+def dataset_regions(data: dict[str, Any]) -> tuple[str, ...] | None:
+    """Return the classes under a dataset YAML's `ignore` key, which `anchorkit convert` writes."""
+    listed = data.get("ignore")
+    if isinstance(listed, list) and listed and all(isinstance(name, str) for name in listed):
+        return tuple(listed)
+    return None
 
 
 def load_regions(arguments: Any, ignore: Sequence[str | int], names: Sequence[str]) -> tuple[int, ...]:
@@ -42,6 +65,9 @@ def load_regions(arguments: Any, ignore: Sequence[str | int], names: Sequence[st
             "Merge the other classes in the labels instead."
         )
     ignored = class_numbers(ignore, names)
+    if RANK <= 0:
+        listed = ", ".join(repr(names[number]) for number in ignored)
+        LOGGER.info(f"anchorkit treats the boxes of {listed} as ignore regions. ignore=[] stops this.")
     if arguments.classes is not None:  # The loader drops the boxes of all other classes.
         wanted = arguments.classes if isinstance(arguments.classes, list | tuple) else [arguments.classes]
         arguments.classes = sorted({*wanted, *ignored})
@@ -52,13 +78,13 @@ def _class_names(validator: Any) -> list[str]:
     return [str(name) for name in validator.data["names"].values()]
 
 
-def _update(
+def _counted(
     validator: Any,
-    update_metrics: Callable[..., None],
     ignore: Sequence[str | int],
     preds: list[dict[str, Tensor]],
     batch: dict[str, Any],
-) -> None:
+) -> tuple[list[dict[str, Tensor]], dict[str, Any]]:
+    """Return the detections and the batch without what the ignore regions excuse."""
     options = StepOptions(class_numbers(ignore, _class_names(validator)))
     is_region = options.is_region(batch["cls"].flatten())
     objects = batch | {key: batch[key][~is_region] for key in ("batch_idx", "cls", "bboxes")}
@@ -77,7 +103,7 @@ def _update(
             is_inside = (covered > 0) & (covered >= _SHARE_INSIDE * area(detected))
             detections = _rows(detections, is_match | ~is_inside)
         counted.append(detections)
-    update_metrics(counted, objects)
+    return counted, objects
 
 
 def _rows(detections: dict[str, Tensor], kept: Tensor) -> dict[str, Tensor]:

@@ -63,7 +63,8 @@ class YoloPatch(Portable, Patch, Model):
         account = account_for(self.model)
         trainer = patched_trainer(trainer or self._smart_load("trainer"))
         try:
-            return super().train(trainer, ignore=options.ignore, steer=options.steer, **keywords)
+            # `Patch.train` is for modules, whose method of that name only sets the mode.
+            return super(Patch, self).train(trainer, ignore=options.ignore, steer=options.steer, **keywords)
         finally:
             self.model.__class__ = patched_class(host_class(self.model))
             set_options(self.model, options_for(self))
@@ -75,7 +76,7 @@ class YoloPatch(Portable, Patch, Model):
         kind = validator or self._smart_load("validator")
 
         def make_validator(**arguments: Any) -> Any:
-            return ignoring_regions(kind(**arguments), options.ignore or ())
+            return ignoring_regions(kind(**arguments), options.ignore)
 
         return super().val(make_validator, **keywords)
 
