@@ -20,11 +20,13 @@ from anchorkit.files import StrPath
 from anchorkit.geometry.grid import Size
 from anchorkit.geometry.resize import Letterbox, Placement, Resize
 from anchorkit.interop.weights.trained import GREY, Interpolation, Pixels
+from anchorkit.text import option
 
 __all__ = [
     "GREY",
     "NetworkInput",
     "SourceImage",
+    "as_tensor",
     "dataset_image",
     "input_batch",
     "open_dataset_image",
@@ -87,6 +89,13 @@ class SourceImage(NamedTuple):
         moved = found | {"boxes": boxes + boxes.new_tensor([left, top] * 2)}
         return {name: values.cpu()[has_area] for name, values in moved.items()}
 
+    def rescale(self, found: dict[str, Tensor], size: Sequence[int]) -> dict[str, Tensor]:
+        """Map detections from `visible()`, of this (height, width), to this image. Nothing is clipped."""
+        left, top, _, _ = self.bounds
+        boxes = found["boxes"]
+        scale = boxes.new_tensor([self.size[1] / size[1], self.size[0] / size[0]] * 2)
+        return found | {"boxes": boxes * scale + boxes.new_tensor([left, top] * 2)}
+
 
 class NetworkInput(NamedTuple):
     """One resized image, not yet padded."""
@@ -125,7 +134,9 @@ def open_dataset_image(dataset: Dataset, index: int) -> Image.Image:
     """Return one of a dataset's images as RGB, or raise an error that names it."""
     path = dataset.image_paths[index]
     if path is None:
-        raise AnchorkitError(f"{dataset.image_names[index]}: not found. Give its folder with --images.")
+        raise AnchorkitError(
+            f"{dataset.image_names[index]}: not found. Give its folder with {option('images')}."
+        )
     image = open_image(path)
     height, width = dataset.image_sizes[index].tolist()
     # A smaller copy still fits its boxes once both are resized. A rotated or cropped one does not.
@@ -179,11 +190,11 @@ def resized_pixels(
     """
     height, width = map(int, size)
     if interpolation == "pillow":
-        return _channels_first(np.array(image.resize((width, height), Image.Resampling.BILINEAR)))
+        return as_tensor(image.resize((width, height), Image.Resampling.BILINEAR))
     if interpolation == "opencv":
-        return _channels_first(_resize_as_opencv(np.asarray(image), height, width))
+        return as_tensor(_resize_as_opencv(np.asarray(image), height, width))
     return torch.nn.functional.interpolate(
-        _channels_first(np.array(image))[None].float(),
+        as_tensor(image)[None].float(),
         (height, width),
         mode="bilinear",
         align_corners=interpolation == "darknet",
@@ -201,8 +212,9 @@ def padded_batch(
     return batch
 
 
-def _channels_first(array: NDArray[np.uint8]) -> Tensor:
-    return torch.from_numpy(array).permute(2, 0, 1)
+def as_tensor(image: Image.Image | NDArray[np.uint8]) -> Tensor:
+    """Return a copy of an RGB image or an (H, W, 3) array as (3, H, W) uint8."""
+    return torch.from_numpy(np.array(image)).permute(2, 0, 1)
 
 
 def _channels_last(source: NDArray[Any] | Tensor) -> NDArray[Any]:
@@ -240,7 +252,7 @@ def _as_uint8(array: NDArray[Any]) -> NDArray[np.uint8]:
 def _resize_as_opencv(image: NDArray[np.uint8], height: int, width: int) -> NDArray[np.uint8]:
     """Resize (H, W, 3) as `cv2.resize` does with `INTER_LINEAR`, whose arithmetic is fixed-point."""
     if image.shape[:2] == (height, width):
-        return image.copy()
+        return image
     columns, column_weights = _opencv_neighbours(image.shape[1], width, clamps=True)
     rows, row_weights = _opencv_neighbours(image.shape[0], height, clamps=False)
     # Rows of W · 3 values keep NumPy's inner loops long.

@@ -11,12 +11,15 @@ import torch
 from PIL import Image
 from torch import Tensor
 
+from anchorkit.detect.selectors import SelectorTraits
 from anchorkit.devices import autocast, enough_memory
 from anchorkit.errors import AnchorkitError
 from anchorkit.geometry.grid import Size
 from anchorkit.models.detector import Detector
+from anchorkit.part import declared
 from anchorkit.preprocess import NetworkInput, SourceImage, input_batch, place, prepare
 from anchorkit.recipes.recipe import Recipe
+from anchorkit.text import option
 
 BATCH_SIZE = 8
 
@@ -43,19 +46,28 @@ class DetectOptions:
     def __post_init__(self) -> None:
         threshold, cap, overlap = self.score_threshold, self.max_detections, self.nms_threshold
         if threshold is not None and not (isinstance(threshold, numbers.Real) and math.isfinite(threshold)):
-            raise AnchorkitError(f"--score-threshold must be a confidence, such as 0.25, not {threshold!r}.")
+            raise AnchorkitError(
+                f"{option('score_threshold')} must be a confidence, such as 0.25, not {threshold!r}."
+            )
         if cap is not None and not (isinstance(cap, numbers.Integral) and cap > 0):
-            raise AnchorkitError(f"--max-detections must be a count, such as 300, not {cap!r}.")
+            raise AnchorkitError(f"{option('max_detections')} must be a count, such as 300, not {cap!r}.")
         if overlap is not None and not (isinstance(overlap, numbers.Real) and 0 <= overlap <= 1):
-            raise AnchorkitError(f"--nms-threshold must be an IoU from 0 to 1, not {overlap!r}.")
+            raise AnchorkitError(f"{option('nms_threshold')} must be an IoU from 0 to 1, not {overlap!r}.")
 
     def applied_to(self, recipe: Recipe) -> Recipe:
         """Return the recipe with these settings."""
-        if self.for_evaluation and hasattr(recipe.selector, "for_evaluation"):
-            recipe = recipe.replace(selector=recipe.selector.for_evaluation())
+        evaluating = declared(SelectorTraits, recipe.selector).for_evaluation
+        if self.for_evaluation and evaluating:
+            recipe = recipe.replace(selector=evaluating())
         return for_inference(
             recipe, self.score_threshold, self.max_detections, self.image_size, self.nms_threshold
         )
+
+    def filter(self, found: dict[str, Tensor]) -> dict[str, Tensor]:
+        """Apply the confidence threshold and the cap to finished detections, which are sorted best first."""
+        threshold = -math.inf if self.score_threshold is None else self.score_threshold
+        passes = found["scores"] > threshold
+        return {name: values[passes][: self.max_detections] for name, values in found.items()}
 
 
 def with_limits(recipe: Recipe, score_threshold: float | None, max_detections: int | None) -> Recipe:
@@ -73,7 +85,7 @@ def with_limits(recipe: Recipe, score_threshold: float | None, max_detections: i
         return recipe
     # No earlier cap may be lower than the final one.
     earlier = {
-        "top_k": getattr(recipe.selector, "top_k", None),
+        "top_k": declared(SelectorTraits, recipe.selector).top_k,
         "max_candidates": recipe.postprocess.max_candidates,
         "max_detections": recipe.postprocess.max_detections,
     }
@@ -93,7 +105,7 @@ def for_inference(
     if nms_threshold is not None:
         last = recipe.box_head or recipe
         if last.nms is None:
-            raise AnchorkitError("This model needs no NMS, so it has no --nms-threshold. Leave that out.")
+            raise AnchorkitError(f"This model needs no NMS, so leave {option('nms_threshold')} out.")
         nms = dataclasses.replace(last.nms, iou_threshold=nms_threshold)
         head = recipe.box_head and dataclasses.replace(recipe.box_head, nms=nms)
         recipe = recipe.replace(box_head=head) if head else recipe.replace(nms=nms)
@@ -138,7 +150,7 @@ def _detect(
     detector: Detector, recipes: Sequence[Recipe], batch: list[NetworkInput], dtype: torch.dtype
 ) -> list[list[dict[str, Tensor]]]:
     device = next(detector.parameters()).device
-    with autocast(device, dtype), enough_memory("--image-size"):
+    with autocast(device, dtype), enough_memory(option("image_size")):
         images = input_batch(batch, detector.pixels).to(device)
         by_recipe = detector.detect_under(images, [one.far_corner for one in batch], recipes)
     return [

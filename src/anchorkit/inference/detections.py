@@ -52,9 +52,6 @@ class ImageDetections(dict[str, Any]):
         return drawing.as_jpeg(self.draw())
 
 
-Found = ImageDetections
-
-
 class DetectionsByImage(list[ImageDetections]):
     """The detections of each image, in the order in which the images were given."""
 

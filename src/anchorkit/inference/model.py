@@ -1,6 +1,5 @@
 """A trained model that is ready for use: what every kind offers, and `Run`, the kind that has a recipe."""
 
-import dataclasses
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
@@ -35,7 +34,7 @@ class Model(ABC):
         category_ids: the COCO category id of each label.
         trainer: the trainer that the model belongs to: "anchorkit", "ultralytics", "yolov5", "darknet" or
             "torchvision". It is None for a function and for an ONNX file.
-        source: the file or folder that it was loaded from, as given. It is None for a live model.
+        source: the file that it was loaded from, or anchorkit's run folder. It is None for a live model.
         merges_classes: it was trained with all classes as one, as with Ultralytics' `single_cls`.
     """
 
@@ -189,14 +188,21 @@ class Run(Model):
 
     def live_network(self) -> LiveNetwork:
         detector = self.detector
-        network = LiveNetwork(self.recipe, detector, detector.predictions, detector.pixels)
-        return dataclasses.replace(network, class_names=self.class_names, category_ids=self.category_ids)
+        return LiveNetwork(
+            self.recipe,
+            detector,
+            detector.predictions,
+            detector.pixels,
+            self.class_names,
+            self.category_ids,
+            self.merges_classes,
+        )
 
     def _export_onnx(self, path: StrPath, options: DetectOptions, *, free_batch: bool, nms: bool) -> None:
         require_extra("onnx", "onnxscript")
         from anchorkit.inference.onnx.export import export_onnx
 
-        export_onnx(self.detector, path, options.image_size, self.class_names, free_batch=free_batch)
+        export_onnx(self, path, options, free_batch=free_batch, nms=nms)
 
     def __repr__(self) -> str:
         backbone = f" on {self.settings.backbone!r}" if self.detector.network is None else ""
@@ -217,19 +223,3 @@ def predict_each(
     for [found] in model.detect(images(), [options]):
         origin, image = waiting.popleft()
         yield ImageDetections.of(origin, found, model.class_names), image
-
-
-def detect_in(
-    run: Run, recipe: Recipe, opened: Iterable[tuple[Origin, Image.Image]]
-) -> Iterator[tuple[ImageDetections, Image.Image]]:
-    """Yield each picture with its detections, holding no more of them than one batch."""
-    waiting: deque[tuple[Origin, Image.Image]] = deque()
-
-    def images() -> Iterator[Image.Image]:
-        for picture in opened:
-            waiting.append(picture)
-            yield picture[1]
-
-    for [detections] in detect_in_images(run.detector, [recipe], images()):
-        origin, image = waiting.popleft()
-        yield ImageDetections.of(origin, detections, run.class_names), image

@@ -1,4 +1,4 @@
-"""darknet's .weights, and the layers of its cfg."""
+"""Reading darknet's .weights, and the layers of its cfg."""
 
 import struct
 import warnings
@@ -9,6 +9,7 @@ from typing import Any, Literal
 import msgspec
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from anchorkit.errors import AnchorkitError
@@ -23,6 +24,7 @@ from anchorkit.limits import MAX_WEIGHTS_BYTES
 from anchorkit.recipes.recipe import Recipe
 
 _EPSILON = 1e-5
+_PIXELS = Pixels("darknet", fill=(127.5,) * 3, round_down=True)
 _ACTIVATIONS: dict[str, Any] = {
     **{name: name for name in ("linear", "leaky", "relu", "relu6", "mish", "tanh", "elu")},
     "logistic": "sigmoid",
@@ -41,19 +43,28 @@ def load(path: Path, config: Path | None, *, partial: bool = False) -> Trained:
     recipe = load_recipe(config)
     try:
         blueprint, order = _blueprint(parse_cfg(read_text(config), config), recipe)
-        network = graph.Graph(blueprint, recipe)
+        with torch.device("meta"):  # No memory is spent on weights until the file is known to fit them.
+            outline = graph.Graph(blueprint, recipe)
     except AnchorkitError as error:
         raise AnchorkitError(f"{config}: {error}") from None
-    blocks = [network.heads[place] if is_head else network.trunk[place] for is_head, place in order]
-    _fill(blocks, path, config, partial)
-    return Trained(recipe, network, Pixels("darknet", fill=(127.5,) * 3, round_down=True), "darknet")
+    values, count = _read_values(path, config, _convolutions(outline, order), partial)
+
+    network = graph.Graph(blueprint, recipe)
+    tensors = [tensor for block in _convolutions(network, order)[:count] for tensor in _stored(block)]
+    pieces = np.split(values, np.cumsum([tensor.numel() for tensor in tensors[:-1]]))
+    for tensor, piece in zip(tensors, pieces, strict=True):
+        tensor.detach().copy_(torch.tensor(piece).view(tensor.shape))
+    if count < len(order):
+        warnings.warn(f"{path}: holds the first {count} of {len(order)} convolutions.", stacklevel=3)
+    return Trained(recipe, network, _PIXELS, "darknet")
 
 
 def _blueprint(sections: list[Layer], recipe: Recipe) -> tuple[graph.Blueprint, list[tuple[bool, int]]]:
-    """Return the network and, in the file's order, whether each convolution is a head and its place."""
+    """Return the network and, in the file's order, whether each convolution is a head, and its index."""
     (_, net), *rest = sections
     layers = [_translated(kind, options, number) for number, (kind, options) in enumerate(rest)]
-    sizes, heads = output_sizes(rest, recipe.resize.input_size), []
+    sizes = output_sizes(rest, recipe.resize.input_size)
+    heads = []
     for number, (kind, options) in enumerate(rest):
         if kind == "shortcut" and len({sizes[source] for source in layers[number].sources}) > 1:
             raise options.refusal("from", "anchorkit adds only maps of one size.")
@@ -136,7 +147,8 @@ def _translated(kind: str, options: Section, number: int) -> graph.AnyLayer:
             sides = padding // 2, padding - padding // 2
             return graph.MaxPool(sources=previous, size=size, stride=strides(), padding=sides)
         case "route":
-            parts, part = options.get("groups", Channels, 1), options.get("group_id", Margin, 0)
+            parts = options.get("groups", Channels, 1)
+            part = options.get("group_id", Margin, 0)
             return graph.Join(sources=sources("layers"), parts=parts, part=part)
         case "shortcut":
             for key in ("alpha", "beta"):
@@ -156,7 +168,15 @@ def _translated(kind: str, options: Section, number: int) -> graph.AnyLayer:
     raise AnchorkitError(f"{options.prefix}anchorkit cannot run this kind of layer.")
 
 
-def _fill(blocks: list[nn.Module], path: Path, config: Path, partial: bool) -> None:
+def _convolutions(network: graph.Graph, order: list[tuple[bool, int]]) -> list[nn.Module]:
+    """Return the network's convolutions in the file's order."""
+    return [network.heads[index] if is_head else network.trunk[index] for is_head, index in order]
+
+
+def _read_values(
+    path: Path, config: Path, blocks: list[nn.Module], partial: bool
+) -> tuple[NDArray[np.float32], int]:
+    """Return the file's weights, and how many of `blocks` they fill."""
     content = read_bytes(path, MAX_WEIGHTS_BYTES)
     major, minor = struct.unpack("<2i", content[:8].ljust(8))
     if not (0 <= major < 1000 and 0 <= minor < 1000):
@@ -173,19 +193,14 @@ def _fill(blocks: list[nn.Module], path: Path, config: Path, partial: bool) -> N
     values = np.frombuffer(content, "<f4", offset=start)
     if not np.isfinite(values).all():
         raise AnchorkitError(f"{path}: holds values that are not finite. Take an earlier checkpoint.")
-    count, first = ends.index(len(content)) + 1, 0
-    for block in blocks[:count]:
-        for tensor in _stored(block):
-            tensor.detach().copy_(torch.tensor(values[first : first + tensor.numel()]).view(tensor.shape))
-            first += tensor.numel()
-    if count < len(blocks):
-        warnings.warn(f"{path}: holds the first {count} of {len(blocks)} convolutions.", stacklevel=4)
+    return values, ends.index(len(content)) + 1
 
 
 def _stored(block: Any) -> Iterator[Tensor]:
     """Yield a convolution's tensors in the file's order."""
     convolution, *norms = block
-    yield from (convolution.bias,) if not norms else ()
-    for norm in norms:
-        yield from (norm.bias, norm.weight, norm.running_mean, norm.running_var)
+    if norms:
+        yield from (norms[0].bias, norms[0].weight, norms[0].running_mean, norms[0].running_var)
+    else:
+        yield convolution.bias
     yield convolution.weight

@@ -1,4 +1,4 @@
-"""A YOLO network as a list of plain layers. darknet's and YOLOv5's both become one, which a run can store."""
+"""A YOLO network as a list of plain layers, which a run can store. darknet's and YOLOv5's become one."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -11,9 +11,11 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from anchorkit.errors import AnchorkitError
+from anchorkit.interop.weights.activations import ActivationKind, activation_module
 from anchorkit.limits import MAX_LAYERS, MAX_PARAMETERS
 from anchorkit.predictions import Predictions
 from anchorkit.recipes.recipe import Recipe
+from anchorkit.text import option
 
 Step = Annotated[int, msgspec.Meta(ge=1, le=1024)]
 Margin = Annotated[int, msgspec.Meta(ge=0, le=1024)]
@@ -22,7 +24,7 @@ Activation = Literal[
     "linear", "leaky", "relu", "relu6", "silu", "mish", "sigmoid", "hardswish", "tanh", "elu"
 ]
 
-IMAGE = -1  # the source that is no layer
+IMAGE = -1  # The source that stands for the input image.
 BOX_AND_OBJECTNESS = 5
 _LUMA = 0.299, 0.587, 0.114
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -35,23 +37,26 @@ _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 
 
 class Layer(msgspec.Struct, frozen=True, tag=True, tag_field="layer", omit_defaults=True, kw_only=True):
-    """`sources` are the numbers of earlier layers. Pairs are vertical, then horizontal."""
+    """One layer, which reads the earlier layers numbered in `sources`. Pairs are (vertical, horizontal)."""
 
     sources: Annotated[tuple[int, ...], msgspec.Meta(min_length=1)]
     activation: Activation = "linear"
 
     def channels(self, inputs: Sequence[int]) -> int:
+        """Return the number of output channels, given that of each source."""
         return inputs[0]
 
     def weights(self, inputs: int) -> nn.Module:
+        """Return a new module that holds the layer's weights, for this many input channels."""
         return nn.Identity()
 
     def apply(self, weights: nn.Module, *maps: Tensor) -> Tensor:
+        """Return the output before the activation, given each source's (B, C, H, W) map."""
         return weights(maps[0])
 
 
 class Convolution(Layer, frozen=True, kw_only=True):
-    """With an `epsilon`, batch norm follows and there is no bias."""
+    """A convolution. If it has an `epsilon`, batch norm follows it and it has no bias."""
 
     filters: Channels
     size: tuple[Step, Step] = (1, 1)
@@ -91,7 +96,7 @@ class Dropout(Layer, frozen=True, kw_only=True):
 
 
 class Pad(Layer, frozen=True, kw_only=True):
-    """Zeros to the left, right, top and bottom."""
+    """Pads with zeros on the left, right, top and bottom."""
 
     margins: tuple[Margin, Margin, Margin, Margin]
 
@@ -100,7 +105,7 @@ class Pad(Layer, frozen=True, kw_only=True):
 
 
 class MaxPool(Layer, frozen=True, kw_only=True):
-    """`padding` is before, then after, on both axes."""
+    """Max pooling, whose `padding` is (before, after) on both axes."""
 
     size: Step
     stride: tuple[Step, Step]
@@ -127,7 +132,7 @@ class Upsample(Layer, frozen=True, kw_only=True):
 
 
 class Focus(Layer, frozen=True, kw_only=True):
-    """Each 2 × 2 block becomes channels, column by column."""
+    """Turns each 2 × 2 block of pixels into channels, column by column."""
 
     def channels(self, inputs: Sequence[int]) -> int:
         return 4 * inputs[0]
@@ -153,7 +158,7 @@ class Join(Layer, frozen=True, kw_only=True):
 
 
 class Add(Layer, frozen=True, kw_only=True):
-    """As in darknet, the others are cut or filled up to the first source's channels."""
+    """Adds its sources. As in darknet, the others are cut or padded to the first one's channels."""
 
     def apply(self, weights: nn.Module, *maps: Tensor) -> Tensor:
         total, *others = maps
@@ -166,15 +171,44 @@ class Add(Layer, frozen=True, kw_only=True):
 class Multiply(Layer, frozen=True, kw_only=True):
     def channels(self, inputs: Sequence[int]) -> int:
         if len(inputs) != 2 or inputs[0] != inputs[1]:
-            raise AnchorkitError(f"maps of {list(inputs)} channels cannot be multiplied")
+            raise AnchorkitError(f"maps of {list(inputs)} channels cannot be combined element by element")
         return inputs[0]
 
     def apply(self, weights: nn.Module, *maps: Tensor) -> Tensor:
         return maps[0] * maps[1]
 
 
+class Maximum(Multiply, frozen=True, kw_only=True):
+    """Takes the greater of two maps, as FReLU does."""
+
+    def apply(self, weights: nn.Module, *maps: Tensor) -> Tensor:
+        return torch.maximum(maps[0], maps[1])
+
+
+class Nonlinearity(Layer, frozen=True, kw_only=True):
+    """An activation that has settings or weights, or that is too rare for `Layer.activation`."""
+
+    kind: ActivationKind
+    settings: dict[str, int | float | str] = {}
+
+    def weights(self, inputs: int) -> nn.Module:
+        return activation_module(self.kind, self.settings, inputs)
+
+
 AnyLayer = (
-    Convolution | BatchNorm | Dropout | Pad | MaxPool | GlobalPool | Upsample | Focus | Join | Add | Multiply
+    Convolution
+    | BatchNorm
+    | Dropout
+    | Pad
+    | MaxPool
+    | GlobalPool
+    | Upsample
+    | Focus
+    | Join
+    | Add
+    | Multiply
+    | Maximum
+    | Nonlinearity
 )
 
 
@@ -183,7 +217,7 @@ class Blueprint(msgspec.Struct, frozen=True):
 
     Attributes:
         heads: the convolution that gives each level's outputs, finest first. A recipe sets their filters.
-        strides: of the levels.
+        strides: the stride of each level.
     """
 
     layers: Annotated[tuple[AnyLayer, ...], msgspec.Meta(max_length=MAX_LAYERS)]
@@ -192,7 +226,7 @@ class Blueprint(msgspec.Struct, frozen=True):
     image_channels: Literal[1, 3] = 3
 
     def channels(self) -> list[int]:
-        """Return each layer's, and last the image's, so that a source indexes the list."""
+        """Return each layer's channel count and lastly the image's, so that a source indexes the list."""
         counts: list[int] = []
         for number, layer in enumerate(self.layers + self.heads):
             if not all(IMAGE <= source < min(number, len(self.layers)) for source in layer.sources):
@@ -205,7 +239,7 @@ class Blueprint(msgspec.Struct, frozen=True):
 
 
 def checked(blueprint: Blueprint) -> Blueprint:
-    """Return the blueprint if its values are in range. Building a struct by hand checks nothing."""
+    """Return the blueprint if its values are in range. A struct's constructor does not check that."""
     try:
         return msgspec.convert(msgspec.to_builtins(blueprint), Blueprint)
     except (msgspec.ValidationError, TypeError) as error:
@@ -217,19 +251,23 @@ class Graph(nn.Module):
 
     def __init__(self, blueprint: Blueprint, recipe: Recipe) -> None:
         super().__init__()
-        head, generator = recipe.head, recipe.generator
+        head = recipe.head
+        generator = recipe.generator
         if head.confidence != "objectness" or head.box_channels != 4 or head.softmax or head.one_to_one:
             raise AnchorkitError(
                 f"These weights end in YOLO's head, which the recipe {recipe.name!r} does not train. Leave "
-                "--recipe out, or give one of YOLOv3, v4 or v5."
+                f"{option('recipe')} out, or give a recipe of YOLOv3, v4 or v5."
             )
         if tuple(generator.strides) != blueprint.strides or len(blueprint.heads) != len(blueprint.strides):
             raise AnchorkitError(
                 f"The network has the strides {list(blueprint.strides)}, and the recipe "
-                f"{list(generator.strides)}. Leave --recipe out, or give one with the network's."
+                f"{list(generator.strides)}. Leave {option('recipe')} out, or give one with the "
+                "network's strides."
             )
-        self.blueprint, self.num_classes = blueprint, recipe.num_classes
-        channels, width = blueprint.channels(), BOX_AND_OBJECTNESS + recipe.num_classes
+        self.blueprint = blueprint
+        self.num_classes = recipe.num_classes
+        channels = blueprint.channels()
+        width = BOX_AND_OBJECTNESS + recipe.num_classes
         heads = [
             msgspec.structs.replace(layer, filters=count * width)
             for layer, count in zip(blueprint.heads, generator.anchors_per_cell, strict=True)
@@ -242,7 +280,8 @@ class Graph(nn.Module):
             count = sum(weight.numel() for weight in built([*blueprint.layers, *heads]).parameters())
         if count > MAX_PARAMETERS:
             raise AnchorkitError(f"The network has {count:,} weights, past the limit of {MAX_PARAMETERS:,}.")
-        self.trunk, self.heads = built(blueprint.layers), built(heads)
+        self.trunk = built(blueprint.layers)
+        self.heads = built(heads)
         self._last_use = {
             source: number
             for number, layer in enumerate(blueprint.layers + blueprint.heads)
@@ -252,7 +291,7 @@ class Graph(nn.Module):
     def forward(self, images: Tensor) -> Predictions:
         require_whole_cells(images, self.blueprint.strides[-1])
         if self.blueprint.image_channels == 1:
-            images = (images * images.new_tensor(_LUMA)[:, None, None]).sum(dim=1, keepdim=True)
+            images = to_grey(images)
         maps = {IMAGE: images}
         for number, (layer, weights) in enumerate(zip(self.blueprint.layers, self.trunk, strict=True)):
             maps[number] = _run(layer, weights, maps)
@@ -263,12 +302,18 @@ class Graph(nn.Module):
         return Predictions.from_maps(levels, num_classes=self.num_classes)
 
 
+def to_grey(images: Tensor) -> Tensor:
+    """Return the (B, 1, H, W) luma of (B, 3, H, W) RGB images."""
+    return (images * images.new_tensor(_LUMA)[:, None, None]).sum(dim=1, keepdim=True)
+
+
 def require_whole_cells(images: Tensor, stride: int) -> None:
-    """YOLO's necks join upsampled maps, whose sizes agree only then."""
+    """Refuse sides that are not multiples of `stride`, with which a neck's upsampled maps would not fit."""
     height, width = images.shape[2:]
     if isinstance(height, int) and isinstance(width, int) and (height % stride or width % stride):
         raise AnchorkitError(
-            f"This network takes multiples of {stride} pixels, not {height} × {width}. Change --image-size."
+            f"This network takes multiples of {stride} pixels, not {height} × {width}. "
+            f"Change {option('image_size')}."
         )
 
 

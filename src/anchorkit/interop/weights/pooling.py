@@ -13,9 +13,9 @@ class Pooling:
     """How a second stage reads the maps.
 
     Attributes:
-        strides: of the levels that it pools from, finest first.
+        strides: the strides of the levels that it pools from, finest first.
         cells_per_region: a region goes to the coarsest level on which its side spans this many cells.
-        side: of the pooled map.
+        side: the height and width of the pooled map.
         samples: a pooled cell averages this many points on each axis.
         aligned: a pixel's centre lies at a half, as in detectron2.
     """

@@ -45,6 +45,7 @@ class Trained:
             which also returns the feature maps, their `pooling`, and `classify` for the pooled regions.
         class_names: empty if the source records none.
         first_id: the framework's id of the first class: 1 where 0 is the background.
+        merges_classes: it was trained with all classes as one.
     """
 
     recipe: Recipe
@@ -53,6 +54,7 @@ class Trained:
     trainer: Trainer
     class_names: tuple[str, ...] = ()
     first_id: int = 0
+    merges_classes: bool = False
 
 
 @dataclass(frozen=True)
@@ -62,7 +64,9 @@ class LiveNetwork:
     Attributes:
         module: holds the weights.
         forward: turns (B, 3, H, W) RGB from 0 to 1 into the first stage's raw outputs.
-        class_names, category_ids: empty if the model records none.
+        class_names: empty if the model records none.
+        category_ids: empty if they are the labels themselves.
+        merges_classes: it was trained with all classes as one.
     """
 
     recipe: Recipe
@@ -71,6 +75,7 @@ class LiveNetwork:
     pixels: Pixels
     class_names: tuple[str, ...] = ()
     category_ids: tuple[int, ...] = ()
+    merges_classes: bool = False
 
 
 @runtime_checkable
@@ -81,6 +86,11 @@ class HasLiveNetwork(Protocol):
         """Return the network, with what is needed to run it."""
 
 
+def yolo_stride(recipe: Recipe) -> int:
+    """Return the number that YOLOv5 and Ultralytics make their input's sides multiples of."""
+    return max(*recipe.generator.strides, 32)
+
+
 def yolo_pixels(recipe: Recipe) -> Pixels:
     """Return the preprocessing with which YOLOv5 and Ultralytics predict."""
-    return Pixels("opencv", trim_to=max(*recipe.generator.strides, 32))
+    return Pixels("opencv", trim_to=yolo_stride(recipe))

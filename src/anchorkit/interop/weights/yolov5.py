@@ -1,20 +1,23 @@
-"""A YOLOv5 checkpoint's network. It is read from the pickled modules, so a pruned or fused one loads."""
+"""Reading a YOLOv5 checkpoint's network from its pickled modules, so that a pruned or fused one loads."""
 
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from anchorkit.errors import AnchorkitError
 from anchorkit.interop.configs import checkpoint
 from anchorkit.interop.configs.pickled import Record, head_of, names_of, read_checkpoint
 from anchorkit.interop.weights import graph
+from anchorkit.interop.weights.activations import SETTINGS
 from anchorkit.interop.weights.trained import Trained, yolo_pixels
 from anchorkit.limits import MAX_LAYERS
+from anchorkit.recipes.recipe import Recipe
 
 _ACTIVATIONS: dict[str, Any] = {
     **{name: name.lower() for name in ("SiLU", "ReLU", "ReLU6", "Mish", "Hardswish", "Sigmoid")},
-    "LeakyReLU": "leaky",
+    "MemoryEfficientMish": "mish",
     "Identity": "linear",
 }
 # A fork may keep a block's name and add to it. Its children show that.
@@ -27,20 +30,20 @@ _CHILDREN = {
     "GhostBottleneck": "conv shortcut",
     "Focus": "conv",
     "Concat": "",
+    "FReLU": "conv bn",
+    "MetaAconC": "fc1 fc2",
 }
-_NORM_TENSORS = "weight", "bias", "running_mean", "running_var"
+_TENSORS = "weight", "bias", "running_mean", "running_var"
+_ACON_TENSORS = "p1", "p2", "beta"
 
 
 def load(path: Path) -> Trained:
+    """Return the model of a YOLOv5 .pt. None of the file's code is run."""
     model, settings = read_checkpoint(path)
     with checkpoint.reading(path):
         head = head_of(model)
-        if not checkpoint.has_anchor_boxes(head):
-            raise AnchorkitError(
-                "is Ultralytics', whose network needs its own code. --recipe reads its geometry, and in "
-                "Python anchorkit.load_model(YOLO(path)) runs it"
-            )
-        if head.kind not in ("Detect", "Segment") or set(head.children) - {"m", "proto"}:
+        is_stock = head.kind in ("Detect", "Segment") and set(head.children) <= {"m", "proto"}
+        if not (is_stock and checkpoint.has_anchor_boxes(head)):
             raise AnchorkitError(f"its head is {head.kind}, of {list(head.children)}, and not YOLOv5's")
         recipe = checkpoint.to_recipe(model, settings, path)
         network = _Translation().network(model, head, recipe)
@@ -48,13 +51,14 @@ def load(path: Path) -> Trained:
 
 
 class _Translation:
-    """Collects plain layers and their tensors. A method returns the number of its last layer."""
+    """Collects plain layers and their tensors. `add` and `block` return the number of their last layer."""
 
     def __init__(self) -> None:
         self.layers: list[graph.AnyLayer] = []
         self.tensors: dict[str, Tensor] = {}
 
-    def network(self, model: Record, head: Record, recipe: Any) -> graph.Graph:
+    def network(self, model: Record, head: Record, recipe: Recipe) -> graph.Graph:
+        """Return the whole network, with the checkpoint's weights."""
         outputs: list[int] = []
 
         def sources(block: Record) -> list[int]:
@@ -68,7 +72,8 @@ class _Translation:
                 raise AnchorkitError(f"layer {number}: {error}") from None
 
         levels = zip(head["stride"].tolist(), sources(head), head["m"].children.values(), strict=True)
-        heads, width = [], graph.BOX_AND_OBJECTNESS + recipe.num_classes
+        heads = []
+        width = graph.BOX_AND_OBJECTNESS + recipe.num_classes
         for place, (_, source, convolution) in enumerate(sorted(levels, key=lambda level: level[0])):
             heads.append(_convolution(convolution, source))
             for name in ("weight", "bias"):  # A segmenting head has mask coefficients after the classes.
@@ -79,21 +84,36 @@ class _Translation:
         blueprint = graph.Blueprint(
             tuple(self.layers), tuple(heads), tuple(recipe.generator.strides), channels
         )
-        network = graph.Graph(graph.checked(blueprint), recipe)
-        network.load_state_dict(self.tensors)
+        with torch.device(
+            "meta"
+        ):  # Tensors that do not fit their layers are refused before any is allocated.
+            network = graph.Graph(graph.checked(blueprint), recipe)
+        tensors = {
+            name: tensor.detach().to(torch.float32, copy=True) for name, tensor in self.tensors.items()
+        }
+        network.load_state_dict(tensors, assign=True)
         return network
 
-    def add(self, layer: graph.AnyLayer, **parts: Record) -> int:
+    def add(self, layer: graph.AnyLayer, parts: dict[str, Record] | None = None) -> int:
+        """Append a layer, with the tensors of each pickled module under that module's prefix."""
         if len(self.layers) == MAX_LAYERS:
             raise AnchorkitError(f"the network is past the limit of {MAX_LAYERS:,} layers")
-        for prefix, part in parts.items():
-            for name in _NORM_TENSORS:
-                if (tensor := part.get(name)) is not None:
-                    self.tensors[f"trunk.{len(self.layers)}.{_PLACES[prefix]}{name}"] = tensor
+        for prefix, part in (parts or {}).items():
+            for name in (*_TENSORS, *_ACON_TENSORS):
+                if isinstance(tensor := part.get(name), Tensor):
+                    key = f"trunk.{len(self.layers)}.{prefix}{name}"
+                    self.tensors[key] = tensor.flatten() if name in _ACON_TENSORS else tensor
         self.layers.append(layer)
         return len(self.layers) - 1
 
+    def convolution(self, block: Record, source: int, activation: Any = "linear") -> int:
+        """Append a block's "conv" with its "bn", which fusing may have removed."""
+        norm = block.get("bn")
+        parts = {"0.": block["conv"], "1.": norm} if norm else {"0.": block["conv"]}
+        return self.add(_convolution(block["conv"], source, norm, activation), parts)
+
     def block(self, block: Record, source: int, *others: int) -> int:
+        """Append the layers of one pickled module."""
         kind = block.kind
         if extra := set(block.children) - set(_CHILDREN.get(kind, " ".join(block.children)).split()):
             raise AnchorkitError(f"its {kind} has {sorted(extra)}, which YOLOv5's has not")
@@ -106,13 +126,15 @@ class _Translation:
 
         match kind:
             case "Conv" | "DWConv":
-                norm, convolution = block.get("bn"), block["conv"]
-                layer = _convolution(convolution, source, norm, _activation(block["act"]))
-                return self.add(layer, convolution=convolution, **({"after": norm} if norm else {}))
+                if activation := _plain_activation(block["act"]):
+                    return self.convolution(block, source, activation)
+                return child("act", self.convolution(block, source))
             case "Conv2d":
-                return self.add(_convolution(block, source), convolution=block)
+                return self.add(_convolution(block, source), {"0.": block})
             case "BatchNorm2d":
-                return self.add(graph.BatchNorm(sources=(source,), epsilon=block["eps"]), alone=block)
+                return self.add(graph.BatchNorm(sources=(source,), epsilon=block["eps"]), {"": block})
+            case "FReLU":
+                return self.add(graph.Maximum(sources=(source, self.convolution(block, source))))
             case "Sequential":
                 for name in block.children:
                     source = child(name, source)
@@ -146,14 +168,21 @@ class _Translation:
             case "Upsample" if block["mode"] == "nearest" and block["scale_factor"] % 1 == 0:
                 return self.add(graph.Upsample(sources=(source,), factor=int(block["scale_factor"])))
             case "MaxPool2d" if not block.get("ceil_mode"):
-                size, stride, padding = block["kernel_size"], (block["stride"],) * 2, (block["padding"],) * 2
+                size = block["kernel_size"]
+                stride = (block["stride"],) * 2
+                padding = (block["padding"],) * 2
                 return self.add(graph.MaxPool(sources=(source,), size=size, stride=stride, padding=padding))
             case "ZeroPad2d":
                 return self.add(graph.Pad(sources=(source,), margins=tuple(block["padding"])))
-        return self.add(graph.Join(sources=(source,), activation=_activation(block)))
-
-
-_PLACES = {"convolution": "0.", "after": "1.", "alone": ""}
+        if activation := _plain_activation(block):
+            return self.add(graph.Join(sources=(source,), activation=activation))
+        if kind not in SETTINGS:
+            raise AnchorkitError(f"anchorkit cannot run its {kind}")
+        settings = {name: block.get(name) for name in SETTINGS[kind] if block.get(name) is not None}
+        if kind == "MetaAconC":
+            settings["hidden"] = len(block["fc1"]["weight"])
+        parts = {"": block} | {f"{name}.": part for name, part in block.children.items()}
+        return self.add(graph.Nonlinearity(sources=(source,), kind=kind, settings=settings), parts)  # type: ignore[arg-type]
 
 
 def _convolution(
@@ -170,7 +199,8 @@ def _convolution(
     )
 
 
-def _activation(block: Record) -> Any:
-    if block.kind not in _ACTIVATIONS or block.get("negative_slope", 0.1) != 0.1:
-        raise AnchorkitError(f"anchorkit cannot run its {block.kind}")
-    return _ACTIVATIONS[block.kind]
+def _plain_activation(block: Record) -> Any:
+    """Return the module's name as a `Layer.activation`, or None if it needs a layer of its own."""
+    if block.kind == "LeakyReLU" and block.get("negative_slope") == 0.1:
+        return "leaky"
+    return _ACTIVATIONS.get(block.kind)
