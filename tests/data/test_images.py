@@ -1,9 +1,11 @@
+import struct
+
 import numpy as np
 import pytest
 from PIL import Image, ImageOps
 
 from anchorkit.data import images, open_image, read_dataset
-from anchorkit.data.images import ImageFinder, ImageFolder, read_image_size
+from anchorkit.data.images import ImageFinder, ImageFolder, read_image_size, upright_rgb
 from anchorkit.errors import AnchorkitError
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (16, 24, 3), np.uint8)
@@ -32,9 +34,64 @@ def test_yolo_boxes_are_fractions_of_the_upright_image(tree):
     assert read_dataset(root).boxes.tolist() == [[0, 6, 16, 18]]
 
 
-def test_sixteen_bit_images_keep_their_greys(tmp_path):
-    Image.fromarray(np.full((2, 2), 0x8000, np.uint16)).save(tmp_path / "a.png")
-    assert open_image(tmp_path / "a.png").getpixel((0, 0)) == (128, 128, 128)
+def write_tiff(path, pixels, bits, sample_format=1, photometric=1, bands=1):
+    """Write one uncompressed row of two pixels."""
+    tags = {
+        256: 2,
+        257: 1,
+        258: bits,
+        259: 1,
+        262: photometric,
+        273: 122,
+        277: bands,
+        279: len(pixels),
+        339: sample_format,
+    }
+    entries = b"".join(struct.pack("<HHIH2x", tag, 3, 1, value) for tag, value in tags.items())
+    path.write_bytes(b"II*\0" + struct.pack("<IH", 8, len(tags)) + entries + bytes(4) + pixels)
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda path: Image.fromarray(np.uint16([[0x4040, 0xFFFF]])).save(path, "PNG"),
+        lambda path: path.write_bytes(b"P5 2 1 65535 " + struct.pack(">2H", 0x4040, 0xFFFF)),
+        lambda path: path.write_bytes(b"P5 2 1 4095 " + struct.pack(">2H", 1028, 4095)),
+        lambda path: path.write_bytes(b"P2 2 1 100 25 100"),
+        lambda path: write_tiff(path, bytes.fromhex("404fff"), 12),
+        lambda path: write_tiff(path, struct.pack("<2H", 0xBFBF, 0), 16, photometric=0),
+        lambda path: write_tiff(path, struct.pack("<2I", 0x40404040, 0xFFFFFFFF), 32),
+    ],
+    ids=[
+        "16-bit PNG",
+        "16-bit PGM",
+        "12-bit PGM",
+        "PGM to 100",
+        "12-bit TIFF",
+        "white is zero",
+        "32-bit TIFF",
+    ],
+)
+def test_unsigned_pixels_are_scaled_by_their_maximum(write, tmp_path):
+    write(tmp_path / "a")
+    for image in (open_image(tmp_path / "a"), upright_rgb(Image.open(tmp_path / "a"))):
+        assert np.asarray(image).tolist() == [[[64] * 3, [255] * 3]]
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"bits": 8, "sample_format": 2}, "signed integer"),
+        ({"bits": 16, "sample_format": 2}, "signed integer"),
+        ({"bits": 32, "sample_format": 3}, "floating-point"),
+        ({"bits": 32, "sample_format": 3, "bands": 3, "photometric": 2}, "floating-point"),
+        ({"bits": 16, "bands": 5}, "5 bands"),
+    ],
+)
+def test_pixels_with_no_right_scale_are_refused_with_the_cause(options, cause, tmp_path):
+    write_tiff(tmp_path / "a.tif", bytes(24), **options)
+    with pytest.raises(AnchorkitError, match=f"a.tif: has {cause}"):
+        open_image(tmp_path / "a.tif")
 
 
 def test_damaged_exif_is_passed_over(tmp_path):

@@ -22,12 +22,13 @@ def definitions(root):
     names = {"LOGGER": logging.getLogger("yolov5"), "colorstr": str, "PREFIX": "", "np": np, "math": math}
     names |= {"torch": torch, "nn": torch.nn, "contextlib": contextlib, "deepcopy": deepcopy, "Path": Path}
     names |= {"warnings": warnings, "model_info": lambda *_: None, "check_version": lambda *_: True}
-    names["__name__"] = "models.yolo"
+    names |= {"F": torch.nn.functional, "__name__": "models.yolo"}
     unwanted = {"DetectMultiBackend", "AutoShape", "Detections"}
     for file, wanted in {
         "utils/general.py": {"make_divisible"},
         "utils/torch_utils.py": {"initialize_weights"},
         "utils/autoanchor.py": {"check_anchor_order"},
+        "utils/activations.py": {"MemoryEfficientMish", "FReLU", "AconC", "MetaAconC"},
         "models/common.py": None,
         "models/experimental.py": {"MixConv2d", "Sum"},
         "models/yolo.py": None,
@@ -47,3 +48,33 @@ def pickling_as_yolov5(root):
     """Return a context in which its classes are found by name."""
     module = SimpleNamespace(**definitions(root))
     return mock.patch.dict(sys.modules, {"models": module, "models.yolo": module, "models.common": module})
+
+
+def write_tiny_checkpoint(path, activation=None):
+    """Write three convolutions and a head under YOLOv5's class names, which needs no YOLOv5.
+
+    Return the first layer, in which any activation follows the convolution.
+    """
+    kinds = {
+        name: type(name, (torch.nn.Module,), {"__module__": "models.yolo"})
+        for name in ("Model", "Detect", "Conv")
+    }
+    torch.manual_seed(0)
+    layers = [kinds["Conv"]() for _ in range(3)]
+    for layer, inputs, stride in zip(layers, (3, 8, 8), (8, 2, 2), strict=True):
+        layer.f = -1
+        layer.conv = torch.nn.Conv2d(inputs, 8, stride, stride)
+        layer.act = torch.nn.SiLU()
+        torch.nn.init.kaiming_normal_(layer.conv.weight)
+    layers[0].act = activation or layers[0].act
+    head = kinds["Detect"]()
+    vars(head).update(f=[0, 1, 2], na=3, nc=2, stride=torch.tensor([8.0, 16, 32]))
+    head.anchors = torch.tensor([[1.0, 2], [2, 2], [2, 1]]).repeat(3, 1, 1)
+    head.m = torch.nn.ModuleList(torch.nn.Conv2d(8, 21, 1) for _ in layers)
+    model = kinds["Model"]()
+    model.model = torch.nn.Sequential(*layers, head)
+    model.names = ["red", "blue"]
+    module = SimpleNamespace(**kinds | {type(activation).__name__: type(activation)})
+    with mock.patch.dict(sys.modules, {"models": module, "models.yolo": module}):
+        torch.save({"model": model, "opt": {"imgsz": 64}}, path)
+    return layers[0].eval()

@@ -44,7 +44,9 @@ class DetectOptions:
     for_evaluation: bool = False
 
     def __post_init__(self) -> None:
-        threshold, cap, overlap = self.score_threshold, self.max_detections, self.nms_threshold
+        threshold = self.score_threshold
+        cap = self.max_detections
+        overlap = self.nms_threshold
         if threshold is not None and not (isinstance(threshold, numbers.Real) and math.isfinite(threshold)):
             raise AnchorkitError(
                 f"{option('score_threshold')} must be a confidence, such as 0.25, not {threshold!r}."

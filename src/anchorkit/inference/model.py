@@ -12,7 +12,7 @@ from torch import Tensor
 
 from anchorkit.data import Dataset
 from anchorkit.errors import AnchorkitError
-from anchorkit.extras import require_extra
+from anchorkit.extras import require_packages
 from anchorkit.files import StrPath
 from anchorkit.geometry.grid import Size
 from anchorkit.inference.detect import DetectOptions, detect_in_images
@@ -199,7 +199,7 @@ class Run(Model):
         )
 
     def _export_onnx(self, path: StrPath, options: DetectOptions, *, free_batch: bool, nms: bool) -> None:
-        require_extra("onnx", "onnxscript")
+        require_packages("onnx", "onnxscript")
         from anchorkit.inference.onnx.export import export_onnx
 
         export_onnx(self, path, options, free_batch=free_batch, nms=nms)

@@ -20,6 +20,7 @@ OPSET = 18
 
 @script()
 def iou_nms(boxes: FLOAT[...], members: BOOL[...], cap: INT64[1], threshold: FLOAT[1]) -> FLOAT[...]:
+    """Run ONNX's own NMS within each group."""
     # Ranks stand in for scores, so that ties go to the earlier candidate as they do in PyTorch.
     ranks = op.Cast(op.Range(op.Squeeze(op.Shape(boxes, start=1, end=2)), 0, -1), to=FLOAT.dtype)
     by_group = ranks * op.Cast(members, to=FLOAT.dtype)
@@ -33,7 +34,7 @@ def iou_nms(boxes: FLOAT[...], members: BOOL[...], cap: INT64[1], threshold: FLO
 def diou_nms(
     boxes: FLOAT[...], members: BOOL[...], cap: INT64[1], threshold: FLOAT[1], exponent: FLOAT[1]
 ) -> FLOAT[...]:
-    """ONNX's own operator has no DIoU, so this is the greedy loop, over all images at once."""
+    """Run the greedy loop over all images at once, since ONNX's own operator has no DIoU."""
     near, far = op.Split(boxes, axis=2, num_outputs=2)
     areas = op.ReduceProd(far - near, [2], keepdims=0)
     centres = 0.5 * near + 0.5 * far
@@ -62,6 +63,7 @@ def diou_nms(
 
 
 def nms(boxes, members, cap, threshold, exponent=None):
+    """Translate the traced placeholder into plain NMS, or into DIoU-NMS if there is an exponent."""
     if exponent is None:
         return iou_nms(boxes, members, cap, threshold)
     return diou_nms(boxes, members, cap, threshold, exponent)

@@ -82,6 +82,8 @@ class Convolution(Layer, frozen=True, kw_only=True):
 
 
 class BatchNorm(Layer, frozen=True, kw_only=True):
+    """Batch norm that follows no convolution of its own."""
+
     epsilon: float
 
     def weights(self, inputs: int) -> nn.Module:
@@ -89,6 +91,8 @@ class BatchNorm(Layer, frozen=True, kw_only=True):
 
 
 class Dropout(Layer, frozen=True, kw_only=True):
+    """Dropout, which acts only in training."""
+
     probability: Annotated[float, msgspec.Meta(ge=0, lt=1)]
 
     def weights(self, inputs: int) -> nn.Module:
@@ -120,11 +124,15 @@ class MaxPool(Layer, frozen=True, kw_only=True):
 
 
 class GlobalPool(Layer, frozen=True, kw_only=True):
+    """Averages each channel over the whole map."""
+
     def apply(self, weights: nn.Module, *maps: Tensor) -> Tensor:
         return maps[0].mean(dim=(2, 3), keepdim=True)
 
 
 class Upsample(Layer, frozen=True, kw_only=True):
+    """Enlarges a map by repeating its values."""
+
     factor: Annotated[int, msgspec.Meta(ge=1, le=32)]
 
     def apply(self, weights: nn.Module, *maps: Tensor) -> Tensor:
@@ -169,6 +177,8 @@ class Add(Layer, frozen=True, kw_only=True):
 
 
 class Multiply(Layer, frozen=True, kw_only=True):
+    """Multiplies two maps, of which one may be 1 × 1."""
+
     def channels(self, inputs: Sequence[int]) -> int:
         if len(inputs) != 2 or inputs[0] != inputs[1]:
             raise AnchorkitError(f"maps of {list(inputs)} channels cannot be combined element by element")

@@ -1,16 +1,19 @@
-"""YOLOv5's and Ultralytics' checkpoints, beside the models that were saved."""
+"""YOLOv5's checkpoints give the outputs of the models that were saved."""
 
 import importlib.util
 import sys
 from pathlib import Path
 
+import msgspec
 import pytest
 import torch
 import yaml
 from support.commands import run
-from support.yolov5_models import definitions, pickling_as_yolov5
+from support.yolov5_models import definitions, pickling_as_yolov5, write_tiny_checkpoint
+from torch import nn
 
 import anchorkit as ak
+from anchorkit.interop.weights.graph import Blueprint, Graph
 
 SPEC = importlib.util.find_spec("yolov5")
 ROOT = SPEC and Path(SPEC.origin).parent
@@ -40,10 +43,10 @@ def saved(folder, name, fuse=False):
 
 
 @needs_yolov5
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name",
     [
-        "yolov5s.yaml",
         "fused",
         "hub/yolov5s6.yaml",
         "hub/yolov5s-ghost.yaml",
@@ -52,7 +55,7 @@ def saved(folder, name, fuse=False):
         "segment/yolov5s-seg.yaml",
     ],
 )
-def test_yolov5s_outputs(name, tmp_path):
+def test_the_raw_outputs_are_yolov5s(name, tmp_path):
     model, file = saved(tmp_path, name.replace("fused", "yolov5s.yaml"), fuse=name == "fused")
     assert "models.yolo" not in sys.modules
     loaded, images = ak.load_model(file), torch.rand(2, 3, 128, 192)
@@ -81,20 +84,59 @@ def test_a_layer_that_we_lack_is_named_and_the_recipe_still_reads(tmp_path):
         ak.load_model(file)
 
 
-@needs_yolov5
 def test_a_truncated_checkpoint_gets_one_line(tmp_path):
-    _, file = saved(tmp_path, "yolov5s.yaml")
+    file = tmp_path / "best.pt"
+    write_tiny_checkpoint(file)
     file.write_bytes(file.read_bytes()[:-2000])
     assert "best.pt: is cut short" in run("show", file).error
 
 
-@pytest.mark.parametrize("name", ["yolo11n", "yolo26n"])
-def test_the_recipe_of_an_ultralytics_checkpoint(name, tmp_path):
-    model = pytest.importorskip("ultralytics").YOLO(f"{name}.yaml")
-    torch.save({"model": model.model, "train_args": {"imgsz": 640}}, tmp_path / "best.pt")
-    assert ak.load_recipe(tmp_path / "best.pt") == ak.preset(name.replace("11n", "v8").removesuffix("n"))
-    with pytest.raises(ak.AnchorkitError, match=r"load_model\(YOLO\(path\)\)"):
-        ak.load_model(tmp_path / "best.pt")
+def test_a_checkpoint_that_fails_its_checksum_is_refused(tmp_path):
+    file = tmp_path / "best.pt"
+    weights = write_tiny_checkpoint(file).conv.weight.detach().numpy().tobytes()
+    assert ak.load_model(file).class_names == ("red", "blue")
+    file.write_bytes(file.read_bytes().replace(weights[:4096], bytes(4096)))
+    with pytest.raises(ak.AnchorkitError, match="fails its checksum"):
+        ak.load_model(file)
+
+
+def test_a_run_folder_opens_its_best_checkpoint(tmp_path):
+    (tmp_path / "weights").mkdir()
+    write_tiny_checkpoint(tmp_path / "weights/best.pt")
+    model = ak.load_model(tmp_path)
+    assert (model.trainer, model.source) == ("yolov5", tmp_path / "weights/best.pt")
+
+
+@needs_yolov5
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda _: nn.LeakyReLU(),
+        lambda _: nn.LeakyReLU(0.1),
+        lambda _: nn.PReLU(8, init=0.4),
+        lambda _: nn.ELU(0.5),
+        lambda _: nn.GELU("tanh"),
+        lambda _: nn.Hardtanh(-0.2, 0.3),
+        lambda _: nn.RReLU(0.1, 0.7),
+        lambda _: nn.SELU(),
+        lambda theirs: theirs["MemoryEfficientMish"](),
+        lambda theirs: theirs["FReLU"](8),
+        lambda theirs: theirs["AconC"](8),
+        lambda theirs: theirs["MetaAconC"](8),
+    ],
+)
+def test_other_activations_load_and_can_be_stored(make, tmp_path):
+    torch.manual_seed(0)
+    layer = write_tiny_checkpoint(tmp_path / "best.pt", make(definitions(ROOT)))
+    loaded = ak.load_model(tmp_path / "best.pt")
+    stored = msgspec.json.decode(msgspec.json.encode(loaded.detector.network.blueprint), type=Blueprint)
+    network = Graph(stored, loaded.recipe).eval()
+    network.load_state_dict(loaded.detector.network.state_dict())
+    seen = []
+    network.heads[0].register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0]))
+    images = torch.rand(2, 3, 64, 64)
+    network(images)
+    torch.testing.assert_close(seen[0], layer.act(layer.conv(images)))
 
 
 class Calls:

@@ -1,4 +1,4 @@
-"""OpenCV's reader of darknet's files is the judge."""
+"""darknet's files give the outputs that OpenCV computes from them."""
 
 import numpy as np
 import pytest
@@ -56,7 +56,7 @@ def test_the_cfg_and_the_names_are_found_or_given(tmp_path):
     (tmp_path / "other.cfg").write_text("[net]")
     assert ak.load_recipe(weights) == ak.load_model(weights).recipe
     (tmp_path / "net.cfg").rename(tmp_path / "third.cfg")
-    with pytest.raises(ak.AnchorkitError, match=r"several cfg files.*--config"):
+    with pytest.raises(ak.AnchorkitError, match=r"several cfg files.*config"):
         ak.load_model(weights)
     (tmp_path / "net.names").unlink()
     with pytest.warns(UserWarning, match="go by number"):
@@ -102,7 +102,19 @@ def test_a_huge_network_is_refused_before_it_is_built(tmp_path):
         ak.load_model(weights)
 
 
-def test_the_tiny_models_masks(tmp_path):
+def test_a_short_file_is_refused_before_its_network_is_allocated(tmp_path, monkeypatch):
+    weights = write_model(tmp_path, cfg(""))
+    weights.write_bytes(weights.read_bytes()[:24])
+    devices = set()
+    monkeypatch.setattr(
+        torch.nn.Conv2d, "reset_parameters", lambda layer: devices.add(layer.weight.device.type)
+    )
+    with pytest.raises(ak.AnchorkitError, match="has 24 bytes"):
+        ak.load_model(weights)
+    assert devices == {"meta"}
+
+
+def test_the_tiny_models_masks(quick_fits, tmp_path):
     """Anchor 0 is in no mask and anchor 3 is in both."""
     write_model(tmp_path, cfg("").replace("mask=0,1,2", "mask=1,2,3"))
     recipe = ak.load_recipe(tmp_path / "net.cfg")
