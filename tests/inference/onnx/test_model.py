@@ -60,7 +60,7 @@ def test_settings_that_the_graph_cannot_follow_are_not_ignored(tmp_path):
     )
     assert len(model.predict(PHOTO, **fixed)[0]["names"]) == 2
     for options in ({"score_threshold": 0.1}, {"nms_threshold": 0.5}, {"image_size": 128}):
-        with pytest.raises(ak.AnchorkitError, match="built in. Export"):
+        with pytest.raises(ak.AnchorkitError, match=r"built in\. Export"):
             model.predict(PHOTO, **options)
     with pytest.warns(UserWarning, match="limit of 2 detections built in"):
         model.predict(PHOTO, max_detections=3)

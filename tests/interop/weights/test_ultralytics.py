@@ -21,15 +21,18 @@ def assert_predicts_alike(model, theirs, **options):
     [found] = model.predict(PHOTO, score_threshold=1e-4, max_detections=10)
     assert len(boxes) > 3
     expected = {"boxes": boxes.xyxy, "scores": boxes.conf, "labels": boxes.cls}
-    assert_same_detections(found, expected, pixels=0.05, capped=True)
+    assert_same_detections(found, expected, pixels=0.05, score=1e-4, capped=True)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("config", ["yolo11n.yaml", "yolo26n-seg.yaml"])
-def test_a_run_folder_predicts_as_yolo_does(config, tmp_path):
+@pytest.mark.parametrize(("config", "task"), [("yolo11n.yaml", "detect"), ("yolo26n-seg.yaml", "segment")])
+def test_a_run_folder_predicts_as_yolo_does(config, task, tmp_path):
     network = ultralytics_models.build(config)
+    for branch in network.model[-1].cv2:  # Otherwise every box would cover the whole photo.
+        bins = branch[-1].bias.detach().view(4, -1)
+        bins -= torch.arange(bins.shape[1])
     network.end2end = "26" in config  # Validation in training can leave this set. YOLO.predict ignores it.
-    file = ultralytics_models.save(network, tmp_path / "train/weights/best.pt", imgsz=120)
+    file = ultralytics_models.save(network, tmp_path / "train/weights/best.pt", imgsz=120, task=task)
     model = ak.load_model(tmp_path / "train")
     assert (model.trainer, model.source, model.class_names) == ("ultralytics", file, ("cat", "dog"))
     assert model.recipe.resize.input_size == (128, 128) and not model.merges_classes

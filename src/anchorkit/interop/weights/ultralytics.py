@@ -73,7 +73,7 @@ class _Network(nn.Module):
         self.one_to_one = one_to_one
 
     def forward(self, images: Tensor) -> Predictions:
-        from anchorkit.interop.patching.ultralytics.loss import read_outputs
+        from anchorkit.interop.patching.ultralytics.reading import read_outputs
 
         require_whole_cells(images, self.stride)
         head = self.model.model[-1]
