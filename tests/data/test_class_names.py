@@ -28,6 +28,7 @@ def test_names_match_whatever_their_spelling_unless_that_is_ambiguous(names, oth
         ({0: "cat", 1: "dog"}, {0: "ant", 1: "eel"}, [-1, -1], None),
         ({0: "0", 1: "1", 2: "10"}, {0: "10", 1: "1", 2: "0"}, [2, 1, 0], None),
         ({0: "0", 1: "1"}, {5: "cat", 7: "dog"}, [0, 1], "model's.*by order"),
+        ({0: "0", 1: "1"}, {0: "pets", 1: "cat", 2: "dog"}, [1, 2], "model's.*by order"),
         ({1: "1", 2: "2", 3: "3"}, {1: "cat", 3: "dog"}, [0, -1, 1], "model's.*by id"),
         ({1: "1", 2: "2"}, {0: "class_0", 1: "class_1"}, [0, 1], "by order"),
         ({1: "cat", 2: "dog"}, {0: "class_0", 1: "class_1"}, [0, 1], "dataset's.*by order"),
@@ -35,7 +36,7 @@ def test_names_match_whatever_their_spelling_unless_that_is_ambiguous(names, oth
     ],
 )
 def test_classes_with_no_names_match_by_number(model, data, expected, warning, recwarn):
-    dataset = SimpleNamespace(class_names=tuple(data.values()), category_ids=tuple(data))
+    dataset = SimpleNamespace(class_names=tuple(data.values()), category_ids=tuple(data), labels=[1])
     arguments = tuple(model.values()), tuple(model), dataset
     assert dataset_labels(*arguments).tolist() == expected
     if warning:

@@ -59,13 +59,19 @@ def dataset_labels(
     elif (by_name >= 0).any() or not (own_numbers or data_numbers):
         return by_name
 
+    # Roboflow's COCO files start with a parent category, which has no boxes and which no model predicts.
+    has_one_more = len(dataset.class_names) == len(class_names) + 1
+    has_parent = (
+        has_one_more and not data_numbers and dataset.category_ids[0] == 0 and 0 not in dataset.labels
+    )
+    in_order = in_order or has_parent
     unnamed = "model" if own_numbers else "dataset"
     warnings.warn(
         f"The {unnamed}'s classes have no names, so they are matched by {'order' if in_order else 'id'}.",
         stacklevel=4,
     )
     if in_order:
-        return np.arange(len(class_names))
+        return np.arange(len(class_names)) + int(has_parent)
     labels = {number: label for label, number in enumerate(data_numbers or dataset.category_ids)}
     # Numbers that start at 0 are positions in the model's list, whatever ids it was trained with.
     ids = range(len(class_names)) if data_numbers and 0 in data_numbers else category_ids

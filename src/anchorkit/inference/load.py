@@ -107,7 +107,7 @@ def load_run(
     files = RunFolder(chosen.parent if chosen else source)
     manifest = files.read_manifest()
     recipe = files.read_recipe(recipe)
-    settings = manifest.settings_for(recipe)
+    settings = manifest.settings
     if not len(manifest.class_names) == len(manifest.category_ids) == recipe.num_classes:
         raise AnchorkitError(
             f"{files.manifest_file}: needs a name and an id for each of the recipe's classes."
@@ -121,14 +121,21 @@ def load_run(
         architecture=settings.architecture,
         network=Graph(blueprint, recipe) if blueprint else None,
     )
-    _, state = files.restore(detector, chosen or files.best_weights())
+    _, state = files.restore(detector, chosen or files.default_weights())
     if files.stage != "finished":
         warnings.warn(
             f"{files.path} is unfinished: it has done {len(state.history)} of {settings.epochs} epochs.",
             stacklevel=2,
         )
     detector.to(choose_device(device)).eval()
-    return Run(detector, manifest.class_names, manifest.category_ids, settings, source=source)
+    return Run(
+        detector,
+        manifest.class_names,
+        manifest.category_ids,
+        settings,
+        source=source,
+        images=files.read_images(),
+    )
 
 
 def _open_path(

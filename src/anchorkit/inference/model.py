@@ -7,10 +7,13 @@ from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
 from PIL import Image
 from torch import Tensor
 
 from anchorkit.data import Dataset
+from anchorkit.data.splits import split_mask
 from anchorkit.errors import AnchorkitError
 from anchorkit.extras import require_packages
 from anchorkit.files import StrPath
@@ -23,6 +26,7 @@ from anchorkit.models.detector import Detector
 from anchorkit.preprocess import SourceImage
 from anchorkit.progress import Progress
 from anchorkit.recipes.recipe import Recipe
+from anchorkit.runs.folder import StoredImages
 from anchorkit.settings import Settings
 
 
@@ -67,6 +71,10 @@ class Model(ABC):
             A dict for each variant, on the CPU and best first: "boxes" (k, 4) float32 xyxy in the image's
             pixels, "scores" (k,) float32 and "labels" (k,) int64.
         """
+
+    def trained_on(self, dataset: Dataset, split: str = "all") -> NDArray[np.bool_]:
+        """Return which images of a split the model is known to have trained on. Only our runs record that."""
+        return np.zeros(split_mask(dataset, split).sum(), bool)
 
     def live_network(self) -> LiveNetwork:
         """Return the network for an audit. Only a model with a recipe has one."""
@@ -164,6 +172,7 @@ class Run(Model):
     Attributes:
         detector: the network and its recipe.
         settings: those that `anchorkit train` used, or the defaults for a model from another trainer.
+        images: the run folder's record of the images that it trained on, if it comes from one.
     """
 
     detector: Detector
@@ -171,6 +180,7 @@ class Run(Model):
     category_ids: tuple[int, ...]
     settings: Settings
     _: KW_ONLY
+    images: StoredImages | None = None
     trainer: Trainer = "anchorkit"
     source: Path | None = None
     merges_classes: bool = False
@@ -185,6 +195,11 @@ class Run(Model):
     ) -> Iterator[list[dict[str, Tensor]]]:
         recipes = [options.applied_to(self.recipe) for options in variants]
         return detect_in_images(self.detector, recipes, images)
+
+    def trained_on(self, dataset: Dataset, split: str = "all") -> NDArray[np.bool_]:
+        if self.images is None:
+            return super().trained_on(dataset, split)
+        return self.images.trained_on(dataset, split)
 
     def live_network(self) -> LiveNetwork:
         detector = self.detector

@@ -4,6 +4,7 @@ import copy
 
 import numpy as np
 import pytest
+import torch
 from support import ultralytics_models
 from support.detections import assert_same_detections
 
