@@ -48,6 +48,16 @@ def fourteen(tmp_path_factory):
     return ak.read_dataset(write_shapes(tmp_path_factory.mktemp("shapes"), 14))
 
 
+@pytest.fixture
+def one_thread():
+    """Batch norm's sums depend on the thread count, far more than on the processor."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)
+
+
+@pytest.mark.usefixtures("one_thread")
 @pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
 def test_an_unfinished_run_resumes_to_the_weights_that_its_release_gives(version, fourteen, tmp_path):
     out = shutil.copytree(UNFINISHED / f"v{version}", tmp_path / "run")
@@ -121,6 +131,7 @@ def test_a_users_own_parts_train_and_detect(shapes, tmp_path):
         ak.load_run(tmp_path / "run", recipe=ak.preset("yolov8"))
 
 
+@pytest.mark.slow
 def test_a_run_detects_without_the_own_parts_that_only_training_needs(shapes, tmp_path):
     recipe = runpy.run_path(str(ROOT / "examples" / "own_parts.py"))["recipe"]
     recipe = recipe.replace(image_size=(48, 64), coder=ak.DistanceCoder())

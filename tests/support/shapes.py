@@ -53,6 +53,11 @@ def register_micro_backbone():
     return "micro_resnet"
 
 
+def skip_plots(monkeypatch):
+    """Keep a run from drawing training.png, which takes longer than a tiny run's epochs."""
+    monkeypatch.setattr("anchorkit.training.loop.plot_history", lambda _: b"")
+
+
 def micro_settings(**changes):
     """Return the keywords of the quickest training that there is: one epoch of the smallest network."""
     return TINY | {"backbone": register_micro_backbone(), "width": 8, "epochs": 1} | changes

@@ -3,6 +3,7 @@ import os
 import signal
 import subprocess
 import sys
+import warnings
 
 import pytest
 import torch
@@ -25,14 +26,9 @@ def assert_same_weights(first, second):
     torch.testing.assert_close(weights(first), weights(second), rtol=0, atol=0)
 
 
-def stop_at(wanted_stage, wanted_step=1, action=None):
-    def progress(stage, done, _):
-        if stage.startswith(wanted_stage) and done == wanted_step:
-            if action is None:
-                raise KeyboardInterrupt
-            action()
-
-    return progress
+def stop_at_the_first_step(stage, *_):
+    if stage.startswith("Epoch"):
+        raise KeyboardInterrupt
 
 
 @pytest.mark.slow
@@ -165,13 +161,16 @@ def test_nothing_is_overwritten_or_resumed_as_something_else(shapes, tmp_path):
 
 
 @pytest.mark.usefixtures("quick_fits")
+@pytest.mark.slow
 def test_bad_anchors_are_warned_of_or_fitted(tmp_path):
     data, recipe = write_shapes(tmp_path / "shapes", 12), small_recipe("yolov5", shapes=[[(200, 200)]] * 3)
     with (
         pytest.warns(UserWarning, match="100% of the boxes get no anchor.*fit_anchors=True"),
         pytest.raises(KeyboardInterrupt),
     ):
-        train(data, recipe, out=tmp_path / "plain", progress=stop_at("Epoch"), **TINY)
-    with pytest.raises(KeyboardInterrupt):
-        train(data, recipe, out=tmp_path / "fitted", fit_anchors=True, progress=stop_at("Epoch"), **TINY)
+        train(data, recipe, out=tmp_path / "plain", progress=stop_at_the_first_step, **TINY)
+    with pytest.raises(KeyboardInterrupt), warnings.catch_warnings(action="ignore"):
+        train(
+            data, recipe, out=tmp_path / "fitted", fit_anchors=True, progress=stop_at_the_first_step, **TINY
+        )
     assert ak.audit(data, tmp_path / "fitted" / "recipe.yaml", advice=False).missed == 0

@@ -22,9 +22,6 @@ class Manifest(msgspec.Struct, kw_only=True):
     validation_digest: str | None = None
     weights_digest: str | None = None  # of the model that the run was fine-tuned from
 
-    def settings_for(self, recipe: object) -> Settings:
-        return self.settings
-
 
 class State(msgspec.Struct):
     """How far a run has come. The learning rate and all randomness are functions of `step`."""

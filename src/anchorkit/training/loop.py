@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from anchorkit.assign.account import Account
+from anchorkit.assign.screening import finish_target_checks
 from anchorkit.data import Dataset
 from anchorkit.data.splits import TrainingSplit
 from anchorkit.detections import Detections
@@ -227,7 +228,7 @@ class Loop:
     def _end_epoch(self, epoch: int, *, always_validate: bool) -> None:
         state = self.state
         is_last = epoch == self.settings.epochs
-        self._check_weights()
+        self._check_last_steps()
         means = {
             f"loss_{name}": total / self.batches.steps_per_epoch for name, total in state.loss_sums.items()
         }
@@ -306,7 +307,7 @@ class Loop:
         self.folder.save_checkpoint(self.detector, self.optimizer.tensors(), self.state)
 
     def _save(self, with_plot: bool = False, is_best: bool = False) -> None:
-        self._check_weights()
+        self._check_last_steps()
         state = self.state
         state.seconds = time.monotonic() - self._started
         state.loss_scaler = self.scaler.state_dict()
@@ -323,8 +324,10 @@ class Loop:
                 write_atomically(self.folder.plot_file, plot_history(state.history))
         self._saved = time.monotonic()
 
-    def _check_weights(self) -> None:
-        """Stop if a weight is not finite. A finite loss can still have had an infinite gradient."""
+    def _check_last_steps(self) -> None:
+        """Stop if the last batches had an invalid label, or if a weight is not finite."""
+        finish_target_checks(self.detector)
+        # A finite loss can still have had an infinite gradient.
         if not torch.stack([weight.detach().sum() for weight in self.detector.parameters()]).isfinite().all():
             raise self._diverged("The weights stopped being finite")
 

@@ -178,6 +178,11 @@ class Setup:
         if weights is None:
             return None
         source = open_model(weights, self.request.config, self.request.names, "cpu", partial=True)
+        if source.trainer == "ultralytics" and source.source:
+            raise AnchorkitError(
+                f"{source.source}: is an Ultralytics model, which trains in its own trainer. Give it to "
+                "`anchorkit yolo train` as model=, or call anchorkit.patch on it."
+            )
         if not isinstance(source, Run) or not isinstance(source.detector.network, Graph | None):
             raise AnchorkitError(
                 f"{option('weights')} takes a run, darknet's weights or a YOLOv5 checkpoint. Fine-tune any "
@@ -187,7 +192,7 @@ class Setup:
 
     def _images_of(self, source: Run | None) -> RunImages:
         """Return the images that the starting weights were trained on, as far as they are known."""
-        if getattr(source, "images", None) is None or not self.request.settings.get("pretrained", True):
+        if source is None or source.images is None or not self.request.settings.get("pretrained", True):
             return RunImages()
         return source.images.complete(self.dataset)
 
