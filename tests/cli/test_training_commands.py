@@ -115,7 +115,7 @@ def test_predict_draws_each_image_and_harms_none(call, tmp_path):
 
     assert call("predict", RUN, images / "2.png", "--out", tmp_path / "bare", "--draw-above=1")[0] == 0
     assert (tmp_path / "bare" / "2.png.jpg").read_bytes() != (images / "found" / "2.png.jpg").read_bytes()
-    for out, message in [(images, "holds the images"), (tmp_path, "holds other files")]:
+    for out, message in [(images, "holds the images"), (tmp_path, "did not write")]:
         code, _, err = call("predict", RUN, images, "--out", out)
         assert (code, message in err) == (1, True)
 

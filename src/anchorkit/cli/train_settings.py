@@ -36,9 +36,9 @@ def with_settings(*names: str, **shown_defaults: object) -> Callable[[type[Optio
         for name in names:
             default = defaults[name]
             parameter = Parameter(help=helps.get(name), show_default=_shown(default))
-            annotation = Annotated[types[name] | None, parameter]  # type: ignore[valid-type]
+            annotation: Any = Annotated[types[name] | None, parameter]
             if default is True:
-                annotation = Annotated[annotation, Parameter(negative_bool="no-", negative=None)]  # type: ignore[misc]
+                annotation = Annotated[annotation, Parameter(negative_bool="no-", negative=None)]
             options.__annotations__[name] = annotation
             setattr(options, name, None)
         return dataclasses.dataclass(frozen=True, kw_only=True)(options)

@@ -69,7 +69,7 @@ def split_for_training(
 
     offered = _listed(dataset, "train") if "train" in dataset.splits else ~(in_val | in_test)
     training = offered & (trained | ~(in_val | in_test))
-    has_val_split = in_val.any()
+    has_val_split = bool(in_val.any())
     if not (offered & ~(in_val | in_test)).any():  # Train and val are the same, or there is only val or test.
         training = offered if offered.any() else _listed(dataset, *dataset.splits[:1])
         has_val_split = False

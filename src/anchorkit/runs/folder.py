@@ -191,7 +191,7 @@ class RunFolder:
 
     def read_blueprint(self) -> Blueprint | None:
         """Return the layers of a network from darknet or YOLOv5. Other networks follow from the settings."""
-        return _read_json(self.network_file, Blueprint)  # type: ignore[no-any-return]
+        return _read_json(self.network_file, Blueprint)
 
     def read_images(self, ancestors: int = _MAX_ANCESTORS) -> StoredImages:
         """Return the run's record of its images.

@@ -160,7 +160,7 @@ def _match_layouts(
     images: Sequence[ImageRecord], known: Sequence[ImageRecord], found: NDArray[np.int64]
 ) -> None:
     """Fill in `found` for images that have a known name, and as many boxes in nearly the same places."""
-    namesakes = defaultdict(list)
+    namesakes: dict[Hashable, list[tuple[int, ...]]] = defaultdict(list)
     for at, image in enumerate(known):
         if len(image.layout) == 5 and image.layout[0]:
             namesakes[image.stem, image.layout[:1]].append((at, *image.layout[1:]))
