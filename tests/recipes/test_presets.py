@@ -157,8 +157,7 @@ def test_a_bad_box_is_named_on_the_cpu(name, box, label, complaint, backend):
 @pytest.mark.parametrize("fast_device", ["triton"], indirect=True)
 def test_bad_boxes_are_left_out_on_a_gpu(name, fast_device, monkeypatch):
     # As when the targets are on the device already. tests/assign/test_targets.py has the errors.
-    for check in ("refuse_on_host", "check_labels"):
-        monkeypatch.setattr(f"anchorkit.assign.targets.{check}", lambda *_: None)
+    monkeypatch.setattr("anchorkit.assign.targets.check_targets", lambda *arguments: arguments[3])
     recipe, size = small_preset(name)
     recipe.eval()
     anchors, good = recipe.anchors(size, device=fast_device), boxes_for(size)[0]

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from anchorkit.assign.account import Account
 from anchorkit.assign.assigner import Assigner, MatchRule, rule_of, run_assigner
 from anchorkit.assign.assignment import Assignment
+from anchorkit.assign.screening import finish_target_checks
 from anchorkit.assign.targets import Border, TargetDicts, joined_labels, pack_targets
 from anchorkit.detect.postprocess import Candidates, DetectionDicts, Postprocess
 from anchorkit.detect.selectors import Selector, SelectorTraits
@@ -123,6 +124,12 @@ class Recipe(nn.Module):
         """Whether the anchors are points, which have no sizes to fit."""
         return declared(GeneratorTraits, self.generator).is_points
 
+    def train(self, mode: bool = True) -> Self:
+        """Set the mode. Leaving training reports any invalid targets that a GPU is still checking."""
+        if not mode:
+            finish_target_checks(self)
+        return super().train(mode)
+
     def replace(self, **keywords: Any) -> "Recipe":
         """Return a new recipe with some parts or settings changed. The keywords are those of `preset`."""
         changed = overridden(self, keywords).train(self.training)
@@ -176,6 +183,7 @@ class Recipe(nn.Module):
             class_agnostic=self.box_head is not None,
             border=self.border,
             plus_one=self.plus_one,
+            owner=self,
         )
 
     def assign(
