@@ -2,6 +2,7 @@
 
 import functools
 import gzip
+import hashlib
 import io
 import os
 import re
@@ -83,6 +84,23 @@ def read_head(path: Path) -> bytes:
             with (gzip.open if path.suffix.lower() == ".gz" else open)(path, "rb") as file:
                 return file.read(2**16)
     return b""
+
+
+def file_digest(path: Path | None) -> str:
+    """Return a short digest of a file's bytes, or "" if it cannot be read. Run folders store these."""
+    try:
+        if path is None or not path.is_file():
+            return ""
+        status = path.stat()
+        return _read_digest(path.absolute(), status.st_size, status.st_mtime_ns, status.st_ino)
+    except OSError:
+        return ""
+
+
+@functools.lru_cache(2**18)
+def _read_digest(path: Path, *version: int) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()[:16]
 
 
 def _too_large(path: StrPath, limit: int) -> AnchorkitError:

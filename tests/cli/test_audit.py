@@ -37,14 +37,13 @@ def test_json_is_what_python_returns_and_nothing_vanishes(data):
     assert "Auditing" in result.err
 
 
-def test_the_terminal_names_the_neighbour_and_ends_with_advice(data):
-    shown = run("audit", data).out
+def test_the_terminal_names_the_neighbour_and_leads_with_the_next_step(data):
+    shown = run("audit", data, "--verbose").out
     assert "Training never sees 1 of 3 boxes (33.3%)" in shown
     assert "its anchors went to the thing of 32.0×32.0 px at data.json, annotation id 2" in shown
     assert "Level 4 (stride 128) never matches." in shown
-    assert (
-        shown.index("By size") < shown.index("smaller than every anchor  ") < shown.index("What would help")
-    )
+    assert shown.index("anchorkit fit ") < shown.index("What would help") < shown.index("By size")
+    assert "never matches" not in run("audit", data).out
     assert "What would help" not in run("audit", data, "--no-advice").out
 
 
@@ -161,7 +160,7 @@ def test_no_output_overwrites_a_configs_base(data, tmp_path, option):
     )
     base.write_text(text)
     child.write_text("\ufeff_BASE_: base.yaml", encoding="utf-8")
-    assert "may be a base" in run("audit", data, "--recipe", child, option, base).error
+    assert "did not write it" in run("audit", data, "--recipe", child, option, base).error
     assert base.read_text() == text
 
 

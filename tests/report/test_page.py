@@ -50,7 +50,7 @@ def page(tmp_path_factory):
 
 
 def test_the_audits_page_is_whole_and_offline(page):
-    assert panels(page) == PANELS | {"advice"}
+    assert panels(page) == PANELS | {"advice", "next", "label-problems"}
     assert re.search(r"<h1>Training never sees \d+ of 52 boxes", page)
     assert page.count("data:image/jpeg") == page.count("no picture found") == 1
     assert "ANCHOR_GENERATOR" in page
@@ -64,7 +64,7 @@ def test_the_fits_page_shows_before_and_after():
         scattered([(120, 200)] * 24, per_image=8), ak.preset("yolov3", shapes=[[(300, 300)] * 3] * 3)
     )
     page = fit_page(fit, "data")
-    assert panels(page) == PANELS | {"comparison"}
+    assert panels(page) == PANELS | {"comparison", "label-problems"}
     assert f"<h1>Fitted anchors cover {fit.after.covered / fit.after.boxes:.1%}" in page
     assert page.count("width, input pixels</text>") == 2
     assert html.unescape(re.search("<pre>(.*)</pre>", page, re.DOTALL)[1]) == ak.export_config(

@@ -1,4 +1,4 @@
-"""An assigner's own test of a match, which sets `covered` apart from `fallback`."""
+"""Applies an assigner's own test of a good match, which separates `covered` from `fallback`."""
 
 import numpy as np
 import torch
@@ -12,7 +12,7 @@ Mask = NDArray[np.bool_]
 
 
 def covered_means(rule: MatchRule) -> str:
-    """Return what a covered box owns, in words."""
+    """Return what a covered box has, in words."""
     if rule.reads_predictions:
         return (
             "a candidate whose cell centre lies inside it" if rule.test == "centre" else "a candidate anchor"
@@ -47,6 +47,9 @@ def shapes_agree(rule: MatchRule, sides: Floats, shapes: Floats) -> Mask:
 
 def shape_iou(sides: Floats, shapes: Floats) -> Floats:
     """Return the IoU of boxes and anchors of these (..., 2) widths and heights, with centres aligned."""
-    width, height, anchor_width, anchor_height = sides[..., 0], sides[..., 1], shapes[..., 0], shapes[..., 1]
+    width = sides[..., 0]
+    height = sides[..., 1]
+    anchor_width = shapes[..., 0]
+    anchor_height = shapes[..., 1]
     shared = np.minimum(width, anchor_width) * np.minimum(height, anchor_height)
     return shared / (width * height + anchor_width * anchor_height - shared)

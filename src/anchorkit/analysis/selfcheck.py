@@ -1,4 +1,4 @@
-"""`anchorkit check`: every operator and every preset on one device, beside the reference."""
+"""Runs every operator and every preset on one device, and compares each with the reference."""
 
 import importlib.metadata
 import math
@@ -25,7 +25,8 @@ from anchorkit.recipes.recipe import Recipe
 FORMAT_VERSION = 1
 
 _PRESET_SCALE = Scale((320, 320), (20, 7), 20, 0)
-_TIMING_SECONDS, _MOST_RUNS = 0.1, 20
+_TIMING_SECONDS = 0.1
+_MAX_RUNS = 20
 _CPU = torch.device("cpu")
 
 
@@ -50,7 +51,7 @@ class Verdict:
 
 @dataclass(frozen=True)
 class Checkup:
-    """What `check` found. `note` says why the backend is the reference, where it is."""
+    """The results of `check`. If the backend is the reference, `note` says why."""
 
     device: str
     hardware: str
@@ -81,7 +82,7 @@ def check(device: torch.device, dtype: torch.dtype, progress: Progress) -> Check
     """Compare the backend that `device` gets with the reference. Nothing falls back, so every fault shows.
 
     Args:
-        dtype: of the head's outputs that the operators are given. The presets' are float32.
+        dtype: the type of the head's outputs that the operators are given. The presets use float32.
     """
     backend, scene = dispatch.backend_for(device), Scene(REALISTIC, dtype)
     stages: dict[str, dict[str, Callable[[], Verdict]]] = {
@@ -136,7 +137,8 @@ def _step(recipe: Recipe, device: torch.device) -> Callable[[], dict[str, Any]]:
     boxes, labels = (column.to(device).split(scene.scale.box_counts) for column in scene.targets[:2])
     targets = [{"boxes": corners, "labels": classes} for corners, classes in zip(boxes, labels, strict=True)]
 
-    head, shape = recipe.head, (scene.images, len(anchors))
+    head = recipe.head
+    shape = scene.images, len(anchors)
     outputs = [scene.normal(*shape, head.logits) - 3, 0.3 * scene.normal(*shape, head.box_channels) + 0.7]
     if head.confidence:
         outputs.append(2 * scene.normal(*shape))
@@ -165,7 +167,7 @@ def _timed(function: Callable[[], Any], device: torch.device) -> _Timed:
     """Run `function` for a tenth of a second. The first run, which may compile or import, is not timed."""
     function()
     times: list[float] = []
-    while math.fsum(times) < _TIMING_SECONDS and len(times) < _MOST_RUNS:
+    while math.fsum(times) < _TIMING_SECONDS and len(times) < _MAX_RUNS:
         _wait_for(device)
         start = time.perf_counter()
         result = function()

@@ -1,8 +1,9 @@
 """anchorkit audit"""
 
 import json
+from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from cyclopts import Parameter
 
@@ -18,6 +19,12 @@ from anchorkit.cli.options import (
     open_recipe,
 )
 from anchorkit.outputs import write_output
+from anchorkit.report.steps import flags
+
+if TYPE_CHECKING:
+    from anchorkit.recipes.recipe import Recipe
+
+_ULTRALYTICS_MULTIPLE = 32
 
 
 def audit(
@@ -33,15 +40,17 @@ def audit(
     report: Path | None = None,
     boxes: Path | None = None,
     advice: Annotated[bool, Parameter(negative="--no-advice")] = True,
+    verbose: Annotated[bool, Parameter(show_default=False)] = False,
     reading: DataOptions = AS_FOUND,
 ) -> None:
-    """Say which boxes training will never see, and why.
+    """Say which boxes training will never see, why, and what would help. Also find label errors.
 
     Args:
-        as_json: Print the results as JSON; for several recipes, a list.
+        as_json: Print the results as JSON. Several recipes give a list.
         report: Write an HTML report to this file.
         boxes: Write every box and every skipped record to this CSV file.
-        advice: Try a few remedies on a sample of the images, unless recipes are being compared.
+        advice: Try a few changes on a sample of the images, unless recipes are being compared.
+        verbose: Also print the causes, the levels and the anchors that never match.
     """
     sources = recipe or ["retinanet"]
     check_outputs([report, boxes], [data, *sources])
@@ -49,21 +58,18 @@ def audit(
         progress("Reading", 0, 0)
         dataset = reading.read(data)
         check_outputs([report, boxes], [], dataset)
-        recipes = [open_recipe(source, image_size, changes) for source in sources]
+        recipes = [_as_trained(source, open_recipe(source, image_size, changes)) for source in sources]
         from anchorkit.analysis.audit.audit import audit as run_audit
 
-        # A fitted recipe keeps its preset's name, so a file goes by its own.
         audits = [
-            run_audit(
-                dataset,
-                one.replace(name=source) if Path(source).is_file() else one,
-                advice=advice and len(recipes) == 1,
-                progress=progress,
-            )
-            for one, source in zip(recipes, sources, strict=True)
+            run_audit(dataset, one, advice=advice and len(recipes) == 1, trainer=trainer, progress=progress)
+            for one, trainer in recipes
         ]
 
+    from anchorkit.report.audit.commands import AuditRequest
+
     name = data.absolute().name
+    request = AuditRequest((str(data), *flags(asdict(reading))), sources[0], tuple(changes or ()), image_size)
     if boxes:
         from anchorkit.report.audit.boxes import boxes_csv
 
@@ -72,13 +78,31 @@ def audit(
     if report:
         from anchorkit.report.audit.page import audit_page
 
-        write_output(report, audit_page(audits, name))
+        write_output(report, audit_page(audits, name, request))
         say(f"Wrote {report}")
     if as_json:
         results = [one.to_dict() for one in audits]
         print(json.dumps(results if len(results) > 1 else results[0], indent=2))
-    else:
-        from anchorkit.report.audit.terminal import audit_blocks, comparison_blocks
-        from anchorkit.report.blocks import print_blocks
+        return
+    from anchorkit.report.audit.terminal import audit_blocks, comparison_blocks
+    from anchorkit.report.blocks import print_blocks
 
-        print_blocks(comparison_blocks(audits, name) if len(audits) > 1 else audit_blocks(audits[0], name))
+    if len(audits) > 1:
+        print_blocks(comparison_blocks(audits, name))
+    else:
+        print_blocks(audit_blocks(audits[0], name, request, verbose=verbose))
+
+
+def _as_trained(source: str, recipe: "Recipe") -> tuple["Recipe", str | None]:
+    """Return the recipe at the size that its trainer would really use, and that trainer."""
+    from anchorkit.analysis.audit.audit import trainer_of
+
+    trainer = trainer_of(source, recipe)
+    if Path(source).is_file():  # A fitted recipe keeps its preset's name, so a file goes by its own.
+        recipe = recipe.replace(name=source)
+    stride = max(*recipe.generator.strides, _ULTRALYTICS_MULTIPLE)
+    if trainer == "ultralytics" and any(side % stride for side in recipe.resize.input_size):
+        size = tuple(-(-side // stride) * stride for side in recipe.resize.input_size)
+        say(f"Ultralytics rounds imgsz up to a multiple of {stride}, so the audit uses {max(size)}.")
+        recipe = recipe.replace(image_size=size)
+    return recipe, trainer

@@ -14,9 +14,9 @@ def check(
     device: str | None = None,
     as_json: Annotated[bool, Parameter(name="--json", show_default=False)] = False,
 ) -> None:
-    """Run every operator and every preset on a device, beside the plain PyTorch reference.
+    """Run every operator and every preset on a device, and compare each with the PyTorch reference.
 
-    It prints the versions, each verdict and each speed-up: what a bug report needs. It takes about a minute,
+    It prints what a bug report needs: the versions, each result and each speed-up. It takes about a minute,
     and the exit code is 1 if anything differs or fails.
 
     Args:

@@ -24,6 +24,7 @@ def demo(*, out: Path = Path("anchorkit-demo")) -> None:
         progress("Drawing a synthetic dataset", 0, 0)
         from anchorkit.analysis.audit.audit import audit
         from anchorkit.cli.demo_dataset import write_harbour
+        from anchorkit.report.audit.commands import AuditRequest
         from anchorkit.report.audit.terminal import audit_blocks
         from anchorkit.report.blocks import print_blocks
         from anchorkit.tuning.fit import fit
@@ -32,6 +33,6 @@ def demo(*, out: Path = Path("anchorkit-demo")) -> None:
         fitted = fit(audited.dataset, audited.recipe, held_out=0.5, progress=progress)
 
     print(f"This dataset is synthetic: the demo drew it into {printable(out / _NAME)}.\n")
-    print_blocks(audit_blocks(audited, _NAME))
+    print_blocks(audit_blocks(audited, _NAME, AuditRequest((str(out / _NAME),), audited.recipe.name)))
     print()
     deliver(fitted, _NAME, recipe, report)

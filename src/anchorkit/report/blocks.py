@@ -1,4 +1,4 @@
-"""The pieces of a terminal's report. Users' names are always `Text`, and never read as markup."""
+"""Builds the blocks of terminal output. Users' names are always `Text`, so they are never read as markup."""
 
 import sys
 from collections.abc import Iterable, Iterator
@@ -23,8 +23,10 @@ SEGMENTS = {
     "undetected": ("·", "red"),
     "amount": ("█", "blue"),
 }
-_BAR_WIDTH, _WIDTH_FOR_BARS, _WIDEST = 16, 100, 110
-_MOST_ROWS = 20
+_BAR_WIDTH = 16
+_WIDTH_FOR_BARS = 100
+_WIDEST = 110
+_MAX_ROWS = 20
 
 
 def print_blocks(blocks: Iterable[RenderableType]) -> None:
@@ -38,21 +40,23 @@ def print_blocks(blocks: Iterable[RenderableType]) -> None:
 
 
 def listing(title: str, entries: Iterable[tuple[str, str]]) -> Blocks:
+    """Yield a title and a line for each (location, description) pair, or nothing if there are none."""
     for index, (place, what) in enumerate(entries):
         if not index:
             yield from paragraph(title, "bold")
-        yield Text.assemble(
-            "  ", (place, "cyan"), ": ", what, no_wrap=True
-        )  # whole, so that it can be searched
+        # The line is not wrapped, so that it can be searched for.
+        yield Text.assemble("  ", (place, "cyan"), ": ", what, no_wrap=True)
 
 
 def titled(table: tables.Table) -> Blocks:
+    """Yield a table with its title and its note, or nothing if it has no rows."""
     if table.rows:
         yield from paragraph(table.title, "bold")
         yield _Table(table)
-        yield from [note(table.note)] if table.note else ()
-    if len(table.rows) > _MOST_ROWS:
-        yield note(f"These are the first {_MOST_ROWS} of {len(table.rows):,}. --report lists more.")
+        if table.note:
+            yield note(table.note)
+    if len(table.rows) > _MAX_ROWS:
+        yield note(f"These are the first {_MAX_ROWS} of {len(table.rows):,}. --report lists more.")
 
 
 class _Table:
@@ -68,7 +72,7 @@ class _Table:
             grid.add_column(header, justify="right" if index else "left", overflow="fold", no_wrap=index > 0)
         if with_bars:
             grid.add_column(no_wrap=True)
-        for row in self._table.rows[:_MOST_ROWS]:
+        for row in self._table.rows[:_MAX_ROWS]:
             grid.add_row(
                 Text(row.label), *map(Text, row.cells), *map(_bar, row.bars[-1:] if with_bars else ())
             )
@@ -82,6 +86,7 @@ def _bar(bar: tables.Bar) -> Text:
 
 
 def pairs(rows: Iterable[tuple[str, str]], gap: int = 2) -> RenderableType:
+    """Return (name, value) rows in two columns."""
     grid = rich.table.Table.grid(padding=(0, gap))
     grid.add_column(style="dim", no_wrap=True)
     grid.add_column(overflow="fold")
@@ -91,17 +96,26 @@ def pairs(rows: Iterable[tuple[str, str]], gap: int = 2) -> RenderableType:
 
 
 def bullets(lines: Iterable[str]) -> RenderableType:
+    """Return a bulleted list."""
     return pairs((("•", printable(line)) for line in lines), gap=1)
 
 
 def paragraph(text: str, style: str) -> Blocks:
+    """Yield a blank line and the text."""
     yield Text()
     yield Text(text, style)
 
 
+def command_line(command: str, indent: int = 2) -> Text:
+    """Return a command on one line, so that it can be copied."""
+    return Text(" " * indent + printable(command), "cyan", no_wrap=True)
+
+
 def note(text: str) -> RenderableType:
+    """Return dim, indented text."""
     return indented(Text(text, "dim"))
 
 
 def indented(block: RenderableType) -> RenderableType:
+    """Return the block with a left margin."""
     return Padding(block, (0, 0, 0, 2), expand=False)

@@ -1,4 +1,4 @@
-"""The results of `anchorkit check`, for a terminal or a bug report."""
+"""Formats the results of `anchorkit check` for a terminal or a bug report."""
 
 from collections.abc import Sequence
 
@@ -6,11 +6,12 @@ from rich.table import Table
 from rich.text import Text
 
 from anchorkit.analysis.selfcheck import Checkup, Verdict
-from anchorkit.report.audit.terminal import Blocks
+from anchorkit.report.blocks import Blocks
 from anchorkit.text import printable
 
 
 def checkup_blocks(checkup: Checkup) -> Blocks:
+    """Yield the versions, a row for each check, and the failures."""
     backend = f"reference, since {checkup.note}" if checkup.note else checkup.backend
     facts = {"device": f"{checkup.device} ({checkup.hardware})", "backend": backend, **checkup.versions}
     grid = Table.grid(padding=(0, 2))

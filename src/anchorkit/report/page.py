@@ -9,6 +9,7 @@ from anchorkit.text import counted, percent, printable
 
 
 def render(template: str, **content: Any) -> str:
+    """Fill a template. Everything in `content` is escaped."""
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("anchorkit.report"),
         autoescape=True,

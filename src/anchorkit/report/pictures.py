@@ -1,78 +1,17 @@
-"""The images whose boxes fare worst, ready to draw."""
+"""Opens a dataset's images, and embeds them in a report."""
 
 import base64
 import io
 import warnings
-from collections.abc import Sequence
-from typing import NamedTuple
 
-import numpy as np
 from PIL import Image
 
-from anchorkit.analysis.audit.audit import Audit
-from anchorkit.analysis.audit.outcomes import VERDICTS
 from anchorkit.data import Dataset, open_image
 from anchorkit.errors import AnchorkitError
 
-_PHOTO_SIDE, _MOST_BOXES = 900, 2000
-
-
-class Layer(NamedTuple):
-    """The boxes of one verdict in one image."""
-
-    boxes: int
-    path: str  # SVG path data, in the image's pixels
-
-
-class Picture(NamedTuple):
-    name: str
-    height: int
-    width: int
-    photo: str | None  # a data URL
-    drawings: list[dict[str, Layer]]  # for each audit, by verdict
-
-
-def worst_images(audits: Sequence[Audit], count: int) -> list[Picture]:
-    """Return the images with the most missed boxes in the first audit, and then with the most fallbacks."""
-    dataset, verdicts = audits[0].dataset, audits[0].verdicts
-    missed, fallback = (
-        np.bincount(dataset.box_images[verdicts == verdict], minlength=len(dataset))
-        for verdict in ("missed", "fallback")
-    )
-    return [
-        Picture(
-            dataset.image_names[image],
-            int(dataset.image_sizes[image, 0]),
-            int(dataset.image_sizes[image, 1]),
-            _photo(dataset, image),
-            [_drawing(audit, image) for audit in audits],
-        )
-        for image in np.lexsort([-fallback, -missed])[:count].tolist()
-        if missed[image] or fallback[image]
-    ]
-
-
-def _drawing(audit: Audit, image: int) -> dict[str, Layer]:
-    rows = slice(*audit.dataset.offsets[image : image + 2])
-    layers = {}
-    for verdict in VERDICTS:
-        boxes = audit.dataset.boxes[rows][audit.verdicts[rows] == verdict]
-        path = "".join(
-            f"M{x1:.1f} {y1:.1f}H{x2:.1f}V{y2:.1f}H{x1:.1f}z"
-            for x1, y1, x2, y2 in boxes[:_MOST_BOXES].tolist()
-        )
-        layers[verdict] = Layer(len(boxes), path)
-    return layers
-
-
-def _photo(dataset: Dataset, image: int) -> str | None:
-    photo = photo_of(dataset, image)
-    if photo:
-        photo.thumbnail((_PHOTO_SIDE, _PHOTO_SIDE))
-    return data_url(photo) if photo else None
-
 
 def photo_of(dataset: Dataset, image: int) -> Image.Image | None:
+    """Return one of the dataset's images, or None if it is absent or unreadable."""
     path = dataset.image_paths[image]
     try:
         return path and open_image(path)
@@ -82,6 +21,7 @@ def photo_of(dataset: Dataset, image: int) -> Image.Image | None:
 
 
 def data_url(photo: Image.Image) -> str:
+    """Return the image as a JPEG data URL."""
     jpeg = io.BytesIO()
     photo.save(jpeg, "JPEG", quality=80)
     return f"data:image/jpeg;base64,{base64.b64encode(jpeg.getvalue()).decode()}"

@@ -1,4 +1,4 @@
-"""The tables that the terminal and the page both show, as plain text cells."""
+"""Defines the tables of plain text cells that the terminal and the HTML report show, and writes CSV."""
 
 import csv
 import io
@@ -12,6 +12,8 @@ Bar = dict[str, float]
 
 
 class Row(NamedTuple):
+    """One row: its label, its cells, and any bars to draw beside them."""
+
     label: str
     cells: Sequence[str]
     bars: Sequence[Bar] = ()
@@ -19,7 +21,7 @@ class Row(NamedTuple):
 
 @dataclass(frozen=True)
 class Table:
-    """`headers` names the labels' column first, and `note` explains any that are new to a reader."""
+    """A titled table. `headers` starts with the labels' column, and `note` explains unfamiliar columns."""
 
     title: str
     headers: Sequence[str]

@@ -21,9 +21,9 @@ BETWEEN, ON_CENTRE, THIN, LARGE = (
 
 
 def audited(*boxes, name="yolov8", size=640, **keywords):
-    return ak.audit(
-        one_image(*boxes, size=(size, size)), ak.preset(name, image_size=size, **keywords), advice=False
-    )
+    """Audit the assigner alone. test_loader.py covers what Ultralytics' loader deletes first."""
+    recipe = ak.preset(name, image_size=size, **keywords)
+    return ak.audit(one_image(*boxes, size=(size, size)), recipe, advice=False, trainer="anchorkit")
 
 
 def test_verdicts_causes_and_counts_by_hand():
@@ -86,7 +86,7 @@ def test_remedies_are_a_finer_level_and_a_larger_input():
     assert finer.recipe.generator.strides == (4, 8, 16, 32)
     assert finer.recipe.assigner.min_side == finer.recipe.one_to_one.assigner.min_side == 8
     assert (advice.current.tally.covered, finer.tally.covered, larger.tally.covered) == (0, 1, 1)
-    assert larger.change == "--image-size 960"
+    assert larger.options == "--image-size 960"
 
 
 def test_the_reports_call_candidates_by_their_name():

@@ -1,4 +1,4 @@
-"""Remedies, each run on a sample of the data, with what it gains and what it costs in anchors."""
+"""Tries changes to a recipe on a sample of the data, and measures their coverage and their cost."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass
@@ -11,10 +11,15 @@ from anchorkit.analysis.anchor_search.search import QUICK, fit_anchors
 from anchorkit.analysis.audit.outcomes import measure
 from anchorkit.analysis.audit.tally import Tally, tally
 from anchorkit.analysis.match_rules import covered_means
+from anchorkit.assign.assigner import AssignerTraits
 from anchorkit.assign.atss import ATSSAssigner
 from anchorkit.assign.wasserstein import WassersteinAssigner
 from anchorkit.data import Dataset
 from anchorkit.errors import AnchorkitError
+from anchorkit.geometry.grid import Size
+from anchorkit.geometry.layout import as_size
+from anchorkit.geometry.resize import nominal_size
+from anchorkit.part import declared
 from anchorkit.progress import Progress
 from anchorkit.recipes.changes import FINER_LEVEL, with_changes
 from anchorkit.recipes.levels import add_finer_level
@@ -23,18 +28,21 @@ from anchorkit.recipes.recipe import Recipe
 SAMPLE_IMAGES = 1000
 _SEED = 0
 _INPUT_GROWTH = 1.5
+_NEARLY_ALL = 0.9
+_NOTABLE_GAIN = 0.01
 
 
 @dataclass(frozen=True)
 class Remedy:
-    """One change to a recipe, and how the sample fares with it.
+    """One change to a recipe, and the sample's verdicts under it.
 
     Attributes:
         kind: "current", "fitted-anchors", "finer-level", "larger-input", "guarantee" or "assigner".
         change: the change, in words.
         recipe: the changed recipe, ready for `save_recipe` or `export_config`.
         sharing: the boxes that train an anchor together with another box.
-        options: what makes the change in `anchorkit train`.
+        changes: the change as NAME=VALUE settings, where it is one.
+        image_size: the new input size, where that is the change.
     """
 
     kind: str
@@ -43,13 +51,24 @@ class Remedy:
     tally: Tally
     anchors_per_image: float
     sharing: int = 0
-    options: str = ""
+    changes: tuple[str, ...] = ()
+    image_size: int | Size | None = None
+
+    @property
+    def options(self) -> str:
+        """The change as the command line's options spell it."""
+        if self.kind == "fitted-anchors":
+            return "--fit-anchors"
+        if self.image_size:
+            return f"--image-size {size_option(self.image_size)}"
+        return " ".join(f"--set {change}" for change in self.changes)
 
     def is_comparable_to(self, other: "Remedy") -> bool:
         """Tell whether "covered" means the same for both."""
         return covered_means(self.recipe.rule) == covered_means(other.recipe.rule)
 
     def to_dict(self) -> dict[str, Any]:
+        """Return the remedy as plain data."""
         return {
             "kind": self.kind,
             "change": self.change,
@@ -68,7 +87,19 @@ class Advice:
     current: Remedy
     remedies: tuple[Remedy, ...]
 
+    @property
+    def best(self) -> Remedy | None:
+        """The cheapest remedy that gains nearly as much coverage as any, or None if none gains a point."""
+        now = self.current
+        options = [now, *(remedy for remedy in self.remedies if remedy.is_comparable_to(now))]
+        largest_gain = max(option.tally.covered for option in options) - now.tally.covered
+        enough = now.tally.covered + _NEARLY_ALL * largest_gain
+        good = [option for option in options if option.tally.covered >= enough]
+        best = min(good, key=lambda option: option.anchors_per_image)
+        return best if best.tally.share("covered") - now.tally.share("covered") >= _NOTABLE_GAIN else None
+
     def to_dict(self) -> dict[str, Any]:
+        """Return the advice as plain data."""
         remedies = [remedy.to_dict() for remedy in self.remedies]
         return {"images": self.images, "current": self.current.to_dict(), "remedies": remedies}
 
@@ -76,29 +107,34 @@ class Advice:
 class _Proposal(NamedTuple):
     kind: str
     change: str
-    options: str
     make: Callable[[], Recipe]
+    changes: tuple[str, ...] = ()
+    image_size: int | Size | None = None
 
 
-def advise(dataset: Dataset, recipe: Recipe, progress: Progress | None = None) -> Advice:
+def advise(dataset: Dataset, recipe: Recipe, trainer: str | None, progress: Progress | None = None) -> Advice:
     """Measure each remedy that applies to the recipe, on a seeded sample of the images that have boxes."""
     labelled = np.flatnonzero(np.diff(dataset.offsets))
-    images = np.sort(np.random.default_rng(_SEED).permutation(labelled)[:SAMPLE_IMAGES])
-    sample = dataset.subset(images)
+    sample = dataset.subset(np.sort(np.random.default_rng(_SEED).permutation(labelled)[:SAMPLE_IMAGES]))
 
     def measured(proposal: _Proposal) -> Remedy:
         changed = proposal.make()
-        outcomes = measure(sample, changed, explain=False)
-        anchors, sharing = float(outcomes.level_anchors.sum() / len(sample)), int(outcomes.sharing.sum())
+        outcomes = measure(sample, changed, explain=False, trainer=trainer)
         return Remedy(
-            proposal.kind, proposal.change, changed, tally(outcomes), anchors, sharing, proposal.options
+            proposal.kind,
+            proposal.change,
+            changed,
+            tally(outcomes),
+            anchors_per_image=float(outcomes.level_anchors.sum() / len(sample)),
+            sharing=int(outcomes.sharing.sum()),
+            changes=proposal.changes,
+            image_size=proposal.image_size,
         )
 
     proposals = [_finer_level(recipe), _larger_input(recipe)]
     if recipe.rule.test != "centre":  # Otherwise only the cells' centres count, and not the anchors' shapes.
         fit = partial(fit_anchors, sample, recipe, seed=_SEED, effort=QUICK)
-        fitted = _Proposal("fitted-anchors", "fitted anchors", "--fit-anchors", fit)
-        proposals = [fitted, *proposals, *_assigners(recipe)]
+        proposals = [_Proposal("fitted-anchors", "fitted anchors", fit), *proposals, *_assigners(recipe)]
     remedies = []
     for done, proposal in enumerate(proposals):
         if progress:
@@ -106,44 +142,39 @@ def advise(dataset: Dataset, recipe: Recipe, progress: Progress | None = None) -
         try:
             remedies.append(measured(proposal))
         except AnchorkitError:
-            continue  # The change passes a limit, or does not go with the recipe's other parts.
-    return Advice(
-        len(sample), measured(_Proposal("current", "as it is", "", lambda: recipe)), tuple(remedies)
-    )
+            continue  # The change exceeds a limit, or does not fit the recipe's other parts.
+    current = measured(_Proposal("current", "as it is", lambda: recipe))
+    return Advice(len(sample), current, tuple(remedies))
+
+
+def size_option(size: int | Size) -> str:
+    """Return a size as the command line takes it: "640" or "480x640"."""
+    return str(size) if isinstance(size, int) else f"{size[0]}x{size[1]}"
 
 
 def _finer_level(recipe: Recipe) -> _Proposal:
     change = f"a finer level, stride {recipe.generator.strides[0] // 2}"
-    return _Proposal("finer-level", change, f"--set {FINER_LEVEL}", partial(add_finer_level, recipe))
+    return _Proposal("finer-level", change, partial(add_finer_level, recipe), (FINER_LEVEL,))
 
 
 def _larger_input(recipe: Recipe) -> _Proposal:
     def grown(side: int) -> int:
         return 32 * round(side * _INPUT_GROWTH / 32 + 0.01)
 
-    nominal = getattr(recipe.resize, "nominal_size", recipe.resize.input_size)
-    height, width = map(grown, (nominal, nominal) if isinstance(nominal, int) else nominal)
+    height, width = map(grown, as_size(nominal_size(recipe.resize)))
     size = height if height == width else (height, width)
-    option = f"--image-size {size_option(size)}"
-    return _Proposal(
-        "larger-input", option, option, partial(recipe.replace, image_size=size, fitted_size=None)
-    )
-
-
-def size_option(size: int | tuple[int, int]) -> str:
-    """Return the value of --image-size."""
-    return str(size) if isinstance(size, int) else f"{size[0]}x{size[1]}"
+    make = partial(recipe.replace, image_size=size, fitted_size=None)
+    return _Proposal("larger-input", f"an input size of {size_option(size)}", make, image_size=size)
 
 
 def _assigners(recipe: Recipe) -> Iterator[_Proposal]:
     def proposal(kind: str, change: str, setting: str) -> _Proposal:
-        return _Proposal(kind, change, f"--set {setting}", partial(with_changes, recipe, [setting]))
+        return _Proposal(kind, change, partial(with_changes, recipe, [setting]), (setting,))
 
-    for name, value in getattr(recipe.assigner, "remedies", {}).items():
-        changed = recipe.replace(
-            **{name: value}, border=None
-        )  # A border may refuse it, which `advise` finds.
-        if changed.rule != recipe.rule:  # The criterion may overrule it.
+    for name, value in declared(AssignerTraits, recipe.assigner).remedies.items():
+        # A border rule may refuse the change. `advise` finds that out, and leaves the remedy out.
+        changed = recipe.replace(**{name: value}, border=None)
+        if changed.rule != recipe.rule:  # The criterion may overrule the change.
             kind = "guarantee" if changed.rule.guarantees else "assigner"
             yield proposal(kind, f"{name}={value}", f"{name}={value}".lower())
     for name, other in {"atss": ATSSAssigner, "wasserstein": WassersteinAssigner}.items():

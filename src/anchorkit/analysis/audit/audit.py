@@ -1,8 +1,9 @@
-"""The audit: which of a dataset's boxes a recipe trains on, which it does not, and why."""
+"""Audits a dataset: which boxes a recipe trains on, which it does not, and why."""
 
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 from functools import cached_property
-from typing import Any, Literal
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,6 +15,7 @@ from anchorkit.analysis.audit.ceiling import Ceiling, ceiling_of
 from anchorkit.analysis.audit.live_model import RecipeSource, predictor_for, recipe_of
 from anchorkit.analysis.audit.outcomes import COVERED, MISSED, VERDICTS, Outcomes, measure
 from anchorkit.analysis.audit.tally import Tally, tally, tally_by
+from anchorkit.analysis.label_errors.problems import LabelProblems, find_label_problems
 from anchorkit.analysis.match_rules import covered_means
 from anchorkit.assign.assigner import MatchRule
 from anchorkit.data import Dataset, Skipped, read_dataset
@@ -22,7 +24,8 @@ from anchorkit.errors import AnchorkitError
 from anchorkit.files import StrPath
 from anchorkit.geometry.boxes import SIZE_BANDS, SIZE_EDGES
 from anchorkit.outputs import write_output
-from anchorkit.progress import Progress
+from anchorkit.part import declared
+from anchorkit.progress import Progress, notebook_progress
 from anchorkit.recipes.recipe import Recipe
 
 JSON_VERSION = 1
@@ -56,42 +59,45 @@ class LevelUse:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Audit:
-    """What a recipe's real resize and assignment make of every usable box of a dataset.
+    """The result of running a recipe's real resize and assignment on every usable box of a dataset.
 
     Arrays have one entry for each of the G rows of `dataset.boxes`.
 
     Attributes:
         recipe: the recipe that was audited, with the dataset's class count.
+        trainer: the framework whose data loader the audit follows, and in whose terms it gives advice.
         advice: remedies measured on a sample, or None if they were turned off or there are no boxes.
     """
 
     dataset: Dataset
     recipe: Recipe
     _outcomes: Outcomes
+    trainer: str | None = None
     advice: Advice | None = None
 
     @property
     def images(self) -> int:
+        """The number of images."""
         return len(self.dataset)
 
     @property
     def boxes(self) -> int:
-        """Usable boxes. With all of `skipped`, they make up the annotations of the input."""
+        """The number of usable boxes. Together with `skipped`, they are all of the input's annotations."""
         return self.overall.boxes
 
     @property
     def covered(self) -> int:
-        """Boxes that own a positive anchor which passes the assigner's own test."""
+        """The number of boxes with a positive anchor that passes the assigner's own test."""
         return self.overall.covered
 
     @property
     def fallback(self) -> int:
-        """Boxes that own positives, but only through promotion, a forced match or a widened window."""
+        """The number of boxes whose only positives are low-quality matches, or cells outside the box."""
         return self.overall.fallback
 
     @property
     def missed(self) -> int:
-        """Boxes without a positive anchor. Training never sees them."""
+        """The number of unassigned boxes. They have no positive anchor, so training never sees them."""
         return self.overall.missed
 
     @property
@@ -103,9 +109,9 @@ class Audit:
     def dropped(self) -> list[Dropped]:
         """The images that YOLOv5's or Ultralytics' own loader leaves out for a line of their YOLO labels.
 
-        Their boxes still have verdicts, which say what becomes of them once the line is corrected.
+        Their boxes still have verdicts, which hold once the line is corrected.
         """
-        return dropped_images(self.dataset, self.recipe.framework)
+        return dropped_images(self.dataset, self.trainer)
 
     @property
     def dropped_boxes(self) -> int:
@@ -119,7 +125,7 @@ class Audit:
 
     @property
     def rule(self) -> MatchRule:
-        """The recipe's rule. If a model was run, it no longer waits on predictions."""
+        """The recipe's matching rule. `reads_predictions` is off if a model was run."""
         return self._outcomes.rule
 
     @property
@@ -129,8 +135,13 @@ class Audit:
 
     @property
     def crowded_out(self) -> int:
-        """The fewest boxes that get no positive because others need the same candidates."""
+        """The minimum number of boxes that get no positive because others need the same candidates."""
         return int(self._outcomes.crowded_out.sum())
+
+    @cached_property
+    def label_problems(self) -> LabelProblems:
+        """Duplicate boxes, one place with two classes, boxes that fill their image, and leaked images."""
+        return find_label_problems(self.dataset)
 
     @cached_property
     def ceiling(self) -> Ceiling:
@@ -139,19 +150,22 @@ class Audit:
 
     @property
     def mean_best_iou(self) -> float:
+        """The mean of `best_iou`."""
         return self.overall.mean_best_iou
 
     @property
     def positives_per_box(self) -> float:
+        """The mean of `positives`."""
         return self.overall.positives_per_box
 
     @property
     def anchors_per_image(self) -> float:
+        """The mean number of anchors in an input."""
         return float(self._outcomes.level_anchors.sum() / max(self.images, 1))
 
     @property
     def covered_means(self) -> str:
-        """What a covered box owns under this recipe, in words."""
+        """What a covered box has under this recipe, in words."""
         return covered_means(self.rule)
 
     @cached_property
@@ -224,31 +238,34 @@ class Audit:
 
     @cached_property
     def overall(self) -> Tally:
+        """The tally of all boxes."""
         return tally(self._outcomes)
 
     @cached_property
     def by_class(self) -> dict[str, Tally]:
+        """A tally for each class that has boxes."""
         return tally_by(self._outcomes, self.dataset.labels, self.dataset.class_names)
 
     @cached_property
     def by_size(self) -> dict[str, Tally]:
-        """By bands of `sizes`, such as "16-32"."""
+        """A tally for each band of `sizes`, such as "16-32"."""
         return self.by_bands_of(self.sizes)
 
     def by_bands_of(self, sizes: NDArray[np.float32]) -> dict[str, Tally]:
-        """By bands of other (G,) sizes in pixels, such as those of an audit at another input size."""
+        """Return a tally for each band of other (G,) sizes in pixels, such as another audit's."""
         return tally_by(self._outcomes, np.digitize(sizes, SIZE_EDGES), SIZE_BANDS)
 
     @cached_property
     def by_level(self) -> dict[str, Tally]:
-        """By `levels`."""
+        """A tally for each of `levels`."""
         names = [*(level.name for level in self.level_use), "none"]
         return tally_by(self._outcomes, self.levels % len(names), names)
 
     @cached_property
     def by_cause(self) -> dict[str, dict[str, int]]:
         """Each cause's counts of "fallback" and "missed" boxes, the commonest first."""
-        codes, count = self._outcomes.causes, len(causes.NAMES)
+        codes = self._outcomes.causes
+        count = len(causes.NAMES)
         totals = np.bincount(codes, minlength=count).tolist()
         missed = np.bincount(codes[self._outcomes.verdicts == MISSED], minlength=count).tolist()
         return {
@@ -294,9 +311,10 @@ class Audit:
                 "best_iou": self.best_iou,
                 self.counted: self.positives,
             }
-        if by not in ("class", "size", "level"):
+        groups = {"class": self.by_class, "size": self.by_size, "level": self.by_level}
+        if by not in groups:
             raise AnchorkitError(f"A table is by 'box', 'class', 'size' or 'level', not {by!r}.")
-        rows = [{by: name, **asdict(counts)} for name, counts in getattr(self, f"by_{by}").items()]
+        rows = [{by: name, **asdict(counts)} for name, counts in groups[by].items()]
         return {key: [row[key] for row in rows] for key in (rows[0] if rows else [by])}
 
     def save_report(self, path: StrPath) -> None:
@@ -337,18 +355,25 @@ class Audit:
             "skipped_examples": [
                 {
                     "reason": str(record.reason),
-                    **{key: getattr(record, key) for key in ("location", "image", "detail")},
+                    "location": record.location,
+                    "image": record.image,
+                    "detail": record.detail,
                 }
                 for record in first_skipped(self.dataset, _EXAMPLES)
             ],
             "dropped_boxes": self.dropped_boxes,
             "dropped_images": [image._asdict() for image in self.dropped],
+            "label_problems": self.label_problems.counts,
+            "label_problem_examples": [
+                problem._asdict() for problem in self.label_problems.examples(_EXAMPLES)
+            ],
             "advice": self.advice and self.advice.to_dict(),
             "warnings": list(self.dataset.warnings),
         }
 
     def _example(self, row: int) -> dict[str, Any]:
-        dataset, neighbour = self.dataset, int(self.neighbours[row])
+        dataset = self.dataset
+        neighbour = int(self.neighbours[row])
         return {
             "location": dataset.box_location(row),
             "image": dataset.image_names[dataset.box_images[row]],
@@ -359,12 +384,12 @@ class Audit:
         }
 
     def __repr__(self) -> str:
-        verdicts = f"{self.covered} covered, {self.fallback} fallback, {self.missed} missed"
+        verdicts = f"{self.covered} covered, {self.fallback} fallback, {self.missed} unassigned"
         return f"Audit({self.recipe.name!r}, {self.images} images, {self.boxes} boxes: {verdicts})"
 
 
 def largest_missed(audit: Audit, limit: int) -> list[int]:
-    """Return the rows of the largest missed boxes, which are the most surprising."""
+    """Return the rows of the largest unassigned boxes, which are the most surprising."""
     rows = np.flatnonzero(audit.verdicts == "missed")
     return rows[np.argsort(-audit.sizes[rows], kind="stable")[:limit]].tolist()
 
@@ -382,6 +407,7 @@ def audit(
     recipe: RecipeSource = "retinanet",
     *,
     advice: bool = True,
+    trainer: str | None = None,
     progress: Progress | None = None,
 ) -> Audit:
     """Apply a recipe's resize and assignment to every image, and give each usable box a verdict and a cause.
@@ -391,13 +417,27 @@ def audit(
         recipe: a recipe, a preset's name, or the path of a recipe file or a framework's config. Or a live
             model, which is run on every image if its assigner reads predictions.
         advice: also measure a few remedies, on a seeded sample of at most 1,000 images.
-        progress: called now and then with a stage's name, the work done and the work in all.
+        trainer: the framework that will train on these boxes. Under "ultralytics", a box that its loader
+            deletes is unassigned. By default it is a model's own trainer, or else the recipe's framework.
+        progress: called now and then with a stage's name, the work done and the total work.
     """
-    source, recipe, progress = recipe, recipe_of(recipe), progress or notebook.progress_bar()
+    loaded = recipe_of(recipe)
+    trainer = trainer or trainer_of(recipe, loaded)
+    progress = progress or notebook_progress()
     dataset = data if isinstance(data, Dataset) else read_dataset(data)
-    predictor = predictor_for(source, dataset, recipe)
-    recipe = recipe.replace(num_classes=max(len(dataset.class_names), 1))
-    result = Audit(dataset, recipe, measure(dataset, recipe, progress, predictor=predictor))
-    if advice and len(dataset.boxes):
-        return replace(result, advice=advise(dataset, recipe, progress))
-    return result
+    predictor = predictor_for(recipe, dataset, loaded)
+    loaded = loaded.replace(num_classes=max(len(dataset.class_names), 1))
+    outcomes = measure(dataset, loaded, progress, predictor=predictor, trainer=trainer)
+    remedies = advise(dataset, loaded, trainer, progress) if advice and len(dataset.boxes) else None
+    return Audit(dataset, loaded, outcomes, trainer, remedies)
+
+
+class _ModelTraits(NamedTuple):
+    trainer: str | None = None
+
+
+def trainer_of(source: RecipeSource, recipe: Recipe) -> str | None:
+    """Return the framework that trains what `source` names, whose recipe is `recipe`."""
+    if isinstance(source, str | Path) and Path(source, "run.json").is_file():
+        return "anchorkit"
+    return declared(_ModelTraits, source).trainer or recipe.framework

@@ -1,4 +1,4 @@
-"""A dataset after a recipe's resize, in batches of images that share one anchor grid."""
+"""Resizes a dataset by a recipe's rule, and batches the images that share one anchor grid."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -13,15 +13,18 @@ from anchorkit.assign.targets import off_image_unless_valid, screened
 from anchorkit.data import Dataset
 from anchorkit.geometry.grid import AnchorGrid
 from anchorkit.kernels import operators
-from anchorkit.kernels.types import MAX_COORDINATE, Targets
+from anchorkit.kernels.types import MAX_COORDINATE, OUTSIDE, Targets
 from anchorkit.recipes.recipe import Recipe
 
 Ints = NDArray[np.int64]
 
-# A batch's matches take 4 bytes an anchor, and the allocator reuses blocks of up to 32 MB. On COCO, half
+# A batch's matches take 4 bytes per anchor, and the allocator reuses blocks of up to 32 MB. On COCO, half
 # and twice this size were both a fifth slower.
 _ANCHORS_PER_BATCH = 7_000_000
 _BOXES_PER_BATCH = 20_000
+# Ultralytics' augmentation keeps a box only if its sides are above this, and their ratio is below that.
+_LOADER_MIN_SIDE = 2
+_LOADER_MAX_ASPECT = 100
 
 
 @dataclass(frozen=True)
@@ -39,7 +42,7 @@ class Batch:
 
     @cached_property
     def objects(self) -> Ints:
-        """The places of the boxes that are not crowd regions."""
+        """The indices of the boxes that are not crowd regions."""
         return np.flatnonzero(self.rows >= 0)
 
     @property
@@ -85,7 +88,8 @@ class Batch:
 
     def alone(self, boxes: Ints) -> Iterator[tuple[Ints, Targets]]:
         """Yield some of `boxes` at a time, with targets in which each is the only box of its image."""
-        step, packed = _images_per_batch(self.anchors), self.targets
+        step = _images_per_batch(self.anchors)
+        packed = self.targets
         for start in range(0, len(boxes), step):
             chosen = torch.from_numpy(boxes[start : start + step])
             offsets = torch.arange(len(chosen) + 1)
@@ -94,20 +98,24 @@ class Batch:
             yield chosen.numpy(), Targets(*columns, offsets, bounds, False)
 
 
-class Inputs:
+class ResizedDataset:
     """Where a recipe's resize puts each image and box of a dataset.
 
     Attributes:
         boxes: (G, 4) float32 xyxy input pixels.
         sides: (G, 2) float32 widths and heights in input pixels.
+        deleted: (G,) whether the trainer's data loader deletes each box, so that no assigner sees it.
     """
 
-    def __init__(self, dataset: Dataset, recipe: Recipe) -> None:
+    def __init__(self, dataset: Dataset, recipe: Recipe, trainer: str | None = None) -> None:
         self._dataset, self._recipe = dataset, recipe
         self._placement = recipe.resize.place(dataset.image_sizes)
         self.boxes = self._to_input(dataset.boxes, dataset.offsets)
         self.sides = self.boxes[:, 2:] + recipe.plus_one - self.boxes[:, :2]
         self._crowds = self._to_input(dataset.crowd_boxes, dataset.crowd_offsets)
+        self.deleted = np.zeros(len(self.boxes), bool)
+        if trainer == "ultralytics":
+            self.deleted = self._deleted_by_ultralytics()
 
     def grids(self) -> Iterator[tuple[AnchorGrid, Ints]]:
         """Yield each anchor grid that the dataset needs, with the images that take it."""
@@ -118,15 +126,22 @@ class Inputs:
                 yield self._recipe.anchors(tuple(padded[images[0]].tolist())), images
 
     def batches(self, anchors: AnchorGrid, images: Ints, one_by_one: bool = False) -> Iterator[Batch]:
-        """Yield those of a grid's `images` that have boxes, in batches of bounded size."""
+        """Yield batches of bounded size from a grid's `images`, leaving out those that have no boxes."""
         counts = self._dataset.offsets[images + 1] - self._dataset.offsets[images]
-        images, ends = images[counts > 0], np.cumsum(counts[counts > 0])
+        images = images[counts > 0]
+        ends = np.cumsum(counts[counts > 0])
         start = 0
         while start < len(images):
             stop = int(np.searchsorted(ends, ends[start] + _BOXES_PER_BATCH, side="right"))
             stop = min(stop, start + (1 if one_by_one else _images_per_batch(anchors)))
             yield self._batch(anchors, images[start:stop])
             start = stop
+
+    def _deleted_by_ultralytics(self) -> NDArray[np.bool_]:
+        # Rounding keeps float32's error from deciding a box of exactly 2 px.
+        sides = self.sides.round(3)
+        shorter, longer = sides.min(axis=1), sides.max(axis=1)
+        return (shorter <= _LOADER_MIN_SIDE) | (longer >= _LOADER_MAX_ASPECT * shorter)
 
     def _to_input(self, boxes: NDArray[np.float32], offsets: Ints) -> NDArray[np.float32]:
         with np.errstate(over="ignore"):
@@ -155,6 +170,7 @@ class Inputs:
             border=recipe.border,
             plus_one=recipe.plus_one,
         )
+        targets.roles[torch.from_numpy((rows >= 0) & self.deleted[rows])] = OUTSIDE
         return Batch(anchors, targets, rows)
 
 
@@ -168,7 +184,8 @@ def locate(anchors: AnchorGrid, indices: Ints) -> tuple[Ints, NDArray[np.float32
     shapes += (np.cumsum(per_level) - per_level)[levels]
     _, _, _, columns, x_start, y_start, _ = layout.T
     row, column = np.divmod(cells, columns[shapes])
-    x, y = edges.take(x_start[shapes] + column, axis=0), edges.take(y_start[shapes] + row, axis=0)
+    x = edges.take(x_start[shapes] + column, axis=0)
+    y = edges.take(y_start[shapes] + row, axis=0)
     return shapes, np.stack([x[:, 0], y[:, 0], x[:, 1], y[:, 1]], axis=1)
 
 
@@ -177,7 +194,7 @@ def _images_per_batch(anchors: AnchorGrid) -> int:
 
 
 def _rows_of(offsets: Ints, images: Ints) -> tuple[Ints, Ints]:
-    """Return the rows that `images` own, and for each row its image's place in `images`."""
+    """Return the rows that `images` own, and for each row its image's index in `images`."""
     counts = offsets[images + 1] - offsets[images]
     owners = np.repeat(np.arange(len(images)), counts)
     return np.arange(len(owners)) + (offsets[images] - (np.cumsum(counts) - counts))[owners], owners

@@ -1,4 +1,4 @@
-"""Why a box is not covered. Each gets the first cause that holds."""
+"""Finds why a box is not covered. Each box gets the first cause that applies."""
 
 import numpy as np
 from numpy.typing import NDArray
@@ -7,19 +7,20 @@ from anchorkit.analysis.match_rules import Floats, Mask, shapes_agree
 from anchorkit.assign.assigner import MatchRule
 
 CAUSES = {
+    "loader": "Ultralytics' loader deletes it, as 2 px or thinner, or 100 times as long as it is wide",
     "too-small": "smaller than every anchor",
     "too-large": "larger than every anchor",
     "between-sizes": "between two anchor sizes",
-    "aspect": "the wrong aspect for the anchors of its size",
+    "aspect": "the wrong aspect ratio for the anchors of its size",
     "stride": "an anchor fits, but the box lies between cells",
     "neighbour": "its anchors went to a neighbouring box",
     "border": "its anchors cross the border and are ignored",
-    "assigner": "an anchor fits, but the assigner passed it over",
+    "assigner": "an anchor fits, but the assigner did not choose it",
     "between-centres": "smaller than a cell, and between cell centres",
     "thin": "thinner than a cell, and between two rows or columns of centres",
     "edge": "it lies past the outermost cell centres",
-    "level": "it holds cell centres, but none of a level that takes its size",
-    "predictions": "it holds cell centres, but the model predicts it too badly from them",
+    "level": "it contains cell centres, but not on the level for its size",
+    "predictions": "it contains cell centres, but the model's predictions there are too poor",
 }
 NAMES = ("", *CAUSES)
 """What each code means. A covered box has code 0."""
@@ -68,7 +69,7 @@ def causes_by_centre(
     lost_to_neighbour: Mask,
     lost_to_border: Mask,
 ) -> Codes:
-    """Likewise, under a rule that looks for cell centres inside a box. `stride` is the finest, in pixels."""
+    """Return the (n,) codes under a rule that looks for cell centres. `stride` is the finest, in pixels."""
     tests = {
         "neighbour": lost_to_neighbour,
         "border": lost_to_border,

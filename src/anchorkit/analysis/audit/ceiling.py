@@ -1,4 +1,4 @@
-"""The boxes that even a perfect model cannot report, because of the cap and of NMS."""
+"""Counts the boxes that even a perfect model cannot report, because of the detection limit and NMS."""
 
 from dataclasses import replace
 from typing import NamedTuple
@@ -14,13 +14,13 @@ _THRESHOLDS = 0.5, 0.6, 0.7, 0.8, 0.9
 
 
 class Ceiling(NamedTuple):
-    """The two counts are apart: a box may be in both.
+    """The boxes that inference would lose. The two counts are independent, so a box may be in both.
 
     Attributes:
         over_cap: the sum, over images, of the boxes beyond `cap`.
         nms_merged: the boxes that NMS drops when it is given the labels themselves, in their order.
         freeing_cap: a round cap that holds every image's boxes.
-        freeing_threshold: the lowest NMS threshold that frees nine in ten of the merged, if any does.
+        freeing_threshold: the lowest NMS threshold that keeps nine in ten of the merged boxes, if any does.
     """
 
     cap: int | None
@@ -32,8 +32,11 @@ class Ceiling(NamedTuple):
 
 
 def ceiling_of(dataset: Dataset, recipe: Recipe) -> Ceiling:
+    """Count the losses by passing the labels through the recipe's detection limit and NMS."""
     last = recipe.box_head or recipe
-    counts, cap, nms = np.diff(dataset.offsets), last.postprocess.max_detections, last.nms
+    counts = np.diff(dataset.offsets)
+    cap = last.postprocess.max_detections
+    nms = last.nms
     over = int((counts - cap).clip(0).sum()) if cap else 0
     by_cap = cap, over, roomy_cap(int(counts.max(initial=0)))
     if nms is None or not len(dataset.boxes):

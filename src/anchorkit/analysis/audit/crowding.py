@@ -1,6 +1,6 @@
-"""Clusters with more boxes than candidates, where some box gets no positive whatever the network predicts.
+"""Finds clusters with more boxes than candidates, where some box gets no positive whatever is predicted.
 
-An anchor learns one box, so the most that can be served is a maximum bipartite matching. The boxes that a
+An anchor learns one box, so the best possible assignment is a maximum bipartite matching. The boxes that a
 failed search for an augmenting path passes through are those of such a cluster (Hall's theorem).
 """
 
@@ -15,16 +15,15 @@ from anchorkit.kernels.cpu.compiler import Array, kernel
 
 
 def find_crowding(grid: GridTables, offsets: Ints, windows: Array, counts: Ints) -> tuple[Mask, Mask]:
-    """Return two (N,) masks: the boxes of such clusters, and as many of those as must go without.
+    """Return two (N,) masks: the boxes of such clusters, and as many of them as can get no positive.
 
     Args:
         windows, counts: each box's (N, S, 4) windows, and the (N,) candidates in them.
     """
     crowded, left_out = np.zeros((2, len(counts)), bool)
     images = np.repeat(np.arange(len(offsets) - 1), np.diff(offsets))
-    order = np.lexsort(
-        [counts, images]
-    )  # Those with the least choice go first, which keeps the searches short.
+    # Boxes with the fewest candidates go first, which keeps the searches short.
+    order = np.lexsort([counts, images])
     _match(grid.layout.numpy(), grid.num_anchors, offsets, order, windows, counts, crowded, left_out)
     return crowded, left_out
 

@@ -1,4 +1,4 @@
-"""What one batch's boxes are matched with: their positives or, where those need a network, their candidates.
+"""Finds the positives of one batch's boxes, or their candidates where positives depend on a network.
 
 Arrays have an entry for each of the N boxes, as the batch packs them.
 """
@@ -18,7 +18,9 @@ from anchorkit.predictions import Predictions
 from anchorkit.recipes.recipe import Recipe
 
 
-class Matches(Protocol):
+class AnchorMatches(Protocol):
+    """The anchors that each box of a batch is matched with."""
+
     counts: Ints  # (N,) anchors
     passing: Mask  # (N,) whether one of them passes the rule's test
     by_shape: Ints  # (S,) matches of each cell anchor
@@ -27,7 +29,7 @@ class Matches(Protocol):
         """Return the boxes that train an anchor together with another."""
 
     def crowding(self) -> tuple[Mask, Mask]:
-        """Return the boxes in clusters with more boxes than candidates, and as many as must go without."""
+        """Return the boxes in clusters with more boxes than candidates, and those left with none."""
 
     def least_reach(self) -> Floats:
         """Return the distance to each box's farthest edge from its best-placed anchor, in anchor sides."""
@@ -36,7 +38,7 @@ class Matches(Protocol):
         """Return the holder of an anchor that would have given each box a better verdict, or -1."""
 
 
-class Positives:
+class PositiveMatches:
     """The pairs that the recipe's criterion trains. `predictions` are for a batch of one image."""
 
     def __init__(self, recipe: Recipe, batch: Batch, predictions: Predictions | None) -> None:
@@ -62,7 +64,7 @@ class Positives:
         return sharing
 
     def crowding(self) -> tuple[Mask, Mask]:
-        return np.zeros_like(self.passing), np.zeros_like(self.passing)  # Their verdicts already tell.
+        return np.zeros_like(self.passing), np.zeros_like(self.passing)  # The verdicts already show it.
 
     def least_reach(self) -> Floats:
         near, far = self._corners[:, :2], self._corners[:, 2:]
@@ -81,8 +83,8 @@ class Positives:
             rivals[boxes] = batch.owners(self._matched, boxes, batch.best_anchor[boxes])
         elif rule.test in ("none", "centre"):
             # Ask the rule which anchors each box would take if it were alone.
-            hopeful = missed & (batch.rows >= 0)
-            for chosen, targets in batch.alone(np.flatnonzero(hopeful)):
+            unassigned = missed & (batch.rows >= 0)
+            for chosen, targets in batch.alone(np.flatnonzero(unassigned)):
                 predictions = self._predictions and _repeated(self._predictions, len(chosen))
                 images, anchors, _ = self._recipe.assign(batch.anchors, targets, predictions).pairs.numpy().T
                 np.maximum.at(rivals, chosen[images], batch.owners(self._matched, chosen[images], anchors))
@@ -98,7 +100,7 @@ class Positives:
         return boxes[owners != boxes], owners[owners != boxes]
 
 
-class Candidates:
+class CandidateMatches:
     """The windows that the recipe's assigner will select from, once there are predictions."""
 
     def __init__(self, recipe: Recipe, batch: Batch) -> None:
@@ -121,7 +123,8 @@ class Candidates:
         return find_crowding(batch.anchors.tables, batch.targets.offsets.numpy(), self._cells, self.counts)
 
     def least_reach(self) -> Floats:
-        boxes, metrics = self._batch.boxes[:, None], self._batch.anchors.tables.metrics.numpy()
+        boxes = self._batch.boxes[:, None]
+        metrics = self._batch.anchors.tables.metrics.numpy()
         origins, strides, sides = metrics[:, :2], metrics[:, 2:4], metrics[:, 4:]
         nearest = np.rint(((boxes[..., :2] + boxes[..., 2:]) / 2 - origins) / strides)
         nearest = nearest.clip(self._cells[..., [2, 0]], self._cells[..., [3, 1]] - 1)
@@ -135,10 +138,8 @@ class Candidates:
 
 def centres_inside(batch: Batch, targets: Targets) -> Ints:
     """Return (N,): how many cells, over all levels, have their centre strictly inside each box."""
-    counts, layout = (
-        Windows.of_centres(batch.anchors, targets).counts.numpy(),
-        batch.anchors.tables.layout.numpy(),
-    )
+    counts = Windows.of_centres(batch.anchors, targets).counts.numpy()
+    layout = batch.anchors.tables.layout.numpy()
     return counts[:, np.unique(layout[:, -1], return_index=True)[1]].sum(axis=1)
 
 

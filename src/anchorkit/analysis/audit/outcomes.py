@@ -1,7 +1,7 @@
 """Runs a recipe's real assignment over a dataset, and records what becomes of each box.
 
 `measure` resizes the images and batches them. For each batch it finds every box's matches, gives the box a
-verdict by them, and then asks why those that are not covered are not.
+verdict, and finds the cause for each box that is not covered.
 """
 
 from collections.abc import Callable
@@ -10,13 +10,15 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy.typing import NDArray
 
-from anchorkit.analysis.audit.batches import Batch, Inputs, Ints
-from anchorkit.analysis.audit.causes import causes_by_centre, causes_by_shape
-from anchorkit.analysis.audit.matches import Candidates, Matches, Positives, centres_inside
+from anchorkit.analysis.audit.batches import Batch, Ints, ResizedDataset
+from anchorkit.analysis.audit.causes import NAMES, causes_by_centre, causes_by_shape
+from anchorkit.analysis.audit.matches import AnchorMatches, CandidateMatches, PositiveMatches, centres_inside
 from anchorkit.analysis.match_rules import Floats, Mask, shape_iou
 from anchorkit.assign.assigner import MatchRule
 from anchorkit.data import Dataset
+from anchorkit.geometry.coders import CoderTraits
 from anchorkit.kernels import operators
+from anchorkit.part import declared
 from anchorkit.predictions import Predictions
 from anchorkit.progress import Progress
 from anchorkit.recipes.recipe import Recipe
@@ -27,12 +29,12 @@ COVERED, FALLBACK, MISSED = range(3)
 
 @dataclass(frozen=True, eq=False)
 class Outcomes:
-    """What became of a dataset's G boxes, of a recipe's S cell anchors and of its L levels.
+    """The assignment's results for a dataset's G boxes, and a recipe's S cell anchors and L levels.
 
     Where the rule reads predictions, the counts of positives are of candidates.
     """
 
-    rule: MatchRule  # which reads no predictions if a model gave them
+    rule: MatchRule  # `reads_predictions` is off if a model was run
     sides: Floats  # (G, 2) widths and heights in input pixels
     verdicts: NDArray[np.int8]  # (G,) indices into VERDICTS
     best_iou: Floats  # (G,) among the anchors that take part in training
@@ -45,12 +47,13 @@ class Outcomes:
     sharing: Mask  # (G,) whether another box trains one of this box's anchors too
     too_large: Mask  # (G,) whether the coder can reach its edges from none of its anchors
     crowded: Mask  # (G,) whether it is one of a cluster that has more boxes than candidates
-    crowded_out: Mask  # (G,) as many of each such cluster as must go without
+    crowded_out: Mask  # (G,) marks as many boxes of each such cluster as can get no positive
     shape_positives: Ints  # (S,)
     level_anchors: Ints  # (L,) summed over the images
 
     @classmethod
     def blank(cls, rule: MatchRule, sides: Floats, anchors_per_cell: tuple[int, ...]) -> "Outcomes":
+        """Return empty outcomes for boxes of these (G, 2) sides."""
         count = len(sides)
         return cls(
             rule=rule,
@@ -79,18 +82,20 @@ def measure(
     stage: str = "Auditing",
     explain: bool = True,
     predictor: Callable[[Batch], Predictions] | None = None,
+    trainer: str | None = None,
 ) -> Outcomes:
     """Assign every image as a batch of one. Without `explain`, fill only what a `Remedy` needs."""
-    inputs, done = Inputs(dataset, recipe), 0
+    inputs = ResizedDataset(dataset, recipe, trainer)
+    done = 0
     rule = replace(recipe.rule, reads_predictions=False) if predictor else recipe.rule
     outcomes = Outcomes.blank(rule, inputs.sides, recipe.generator.anchors_per_cell)
     for anchors, images in inputs.grids():
         outcomes.level_anchors[:] += [len(level) * len(images) for level in anchors.levels]
         for batch in inputs.batches(anchors, images, one_by_one=predictor is not None):
-            matches: Matches = (
-                Candidates(recipe, batch)
+            matches: AnchorMatches = (
+                CandidateMatches(recipe, batch)
                 if rule.reads_predictions
-                else Positives(recipe, batch, predictor(batch) if predictor else None)
+                else PositiveMatches(recipe, batch, predictor(batch) if predictor else None)
             )
             verdicts = np.where(matches.passing, COVERED, np.where(matches.counts > 0, FALLBACK, MISSED))
             batch.store(outcomes.verdicts, verdicts)
@@ -104,11 +109,13 @@ def measure(
             done += len(batch.objects)
             if progress:
                 progress(stage, done, len(dataset.boxes))
+    outcomes.causes[inputs.deleted] = NAMES.index("loader")
+    outcomes.neighbours[inputs.deleted] = -1
     return outcomes
 
 
-def _describe(outcomes: Outcomes, recipe: Recipe, batch: Batch, matches: Matches) -> None:
-    """Record what else is worth knowing of each box, whatever its verdict."""
+def _describe(outcomes: Outcomes, recipe: Recipe, batch: Batch, matches: AnchorMatches) -> None:
+    """Record each box's level, shape IoU, crowding and reach, whatever its verdict."""
     starts = [level.start for level in batch.anchors.levels]
     batch.store(outcomes.levels, np.searchsorted(starts, batch.best_anchor, side="right") - 1)
     batch.store(outcomes.shape_iou, shape_iou(batch.sides[:, None], batch.shapes).max(axis=1))
@@ -117,21 +124,27 @@ def _describe(outcomes: Outcomes, recipe: Recipe, batch: Batch, matches: Matches
     batch.store(outcomes.crowded_out, crowded_out)
     if recipe.rule.test == "centre":
         batch.store(outcomes.centres, centres_inside(batch, batch.targets))
-    if (reach := getattr(recipe.coder, "max_distance", np.inf)) < np.inf:
+    reach = declared(CoderTraits, recipe.coder).max_distance
+    if reach is not None and reach < np.inf:
         batch.store(outcomes.too_large, (matches.counts > 0) & (matches.least_reach() > reach))
 
 
-def _explain(outcomes: Outcomes, recipe: Recipe, batch: Batch, matches: Matches, verdicts: Ints) -> None:
+def _explain(
+    outcomes: Outcomes, recipe: Recipe, batch: Batch, matches: AnchorMatches, verdicts: Ints
+) -> None:
     """Give a cause to each box that is not covered."""
     boxes = batch.objects[verdicts[batch.objects] != COVERED]
     if not len(boxes):
         return
-    rule, rows, missed = recipe.rule, batch.rows[boxes], verdicts == MISSED
+    rule = recipe.rule
+    rows = batch.rows[boxes]
+    missed = verdicts == MISSED
     rivals = matches.rivals(missed)[boxes]
     outcomes.neighbours[rows] = np.where(rivals >= 0, batch.rows[rivals], -1)
     lost = rivals >= 0, _lost_to_border(recipe, batch, missed)[boxes]
     if rule.test == "centre":
-        stride, holds_centre = max(batch.anchors.levels[0].stride), outcomes.centres[rows] > 0
+        stride = max(batch.anchors.levels[0].stride)
+        holds_centre = outcomes.centres[rows] > 0
         passed_over = holds_centre & recipe.rule.reads_predictions & (not outcomes.rule.reads_predictions)
         outcomes.causes[rows] = causes_by_centre(
             outcomes.sides[rows], stride, holds_centre, passed_over, *lost
@@ -143,10 +156,11 @@ def _explain(outcomes: Outcomes, recipe: Recipe, batch: Batch, matches: Matches,
 
 
 def _lost_to_border(recipe: Recipe, batch: Batch, missed: Mask) -> Mask:
-    """Return (N,): the boxes that would have a better verdict but for the border rule."""
+    """Return (N,): the boxes that would have a better verdict without the border rule."""
     if batch.targets.bounds is None:
         return np.zeros_like(missed)
-    rule, unbounded = recipe.rule, batch.targets._replace(bounds=None)
+    rule = recipe.rule
+    unbounded = batch.targets._replace(bounds=None)
     if rule.test == "centre":
         return (centres_inside(batch, batch.targets) == 0) & (centres_inside(batch, unbounded) > 0)
     best_iou = operators.best_anchors(batch.anchors.tables, unbounded)[0].numpy()

@@ -1,4 +1,4 @@
-"""Verdicts and match quality, summed over groups of boxes."""
+"""Sums verdicts and match quality over groups of boxes."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,7 +11,7 @@ from anchorkit.analysis.audit.outcomes import VERDICTS, Outcomes
 
 @dataclass(frozen=True)
 class Tally:
-    """How a group of boxes fares. The means are 0 where it has no boxes."""
+    """The verdicts of a group of boxes, where `missed` counts the unassigned. An empty group's means are 0."""
 
     boxes: int
     covered: int

@@ -1,4 +1,4 @@
-"""The CSV of every box and every skipped record."""
+"""Writes an audit's CSV, with a row for each box, skipped record and leaked image."""
 
 from collections.abc import Iterator, Sequence
 from itertools import chain
@@ -15,14 +15,17 @@ _COLUMNS = (
     *("recipe", "image", "location", "class", "verdict", "cause", "neighbour", "detail"),
     *("box_x1", "box_y1", "box_x2", "box_y2"),
     *("input_width", "input_height", "best_iou", "positives", "level", "candidates", "cell_centres"),
+    "label_problem",
 )
 _ROWS_AT_ONCE = 50_000
-_CROWDED, _TOO_LARGE = "more boxes than candidates in its cluster", "too large for the bins"
+_CROWDED = "more boxes than candidates in its cluster"
+_TOO_LARGE = "too large for the bins"
 _DETAILS = np.array(["", _CROWDED, _TOO_LARGE, f"{_CROWDED}; {_TOO_LARGE}"], object)
 
 
 def boxes_csv(audits: Sequence[Audit]) -> bytes:
-    return csv_file(_COLUMNS, chain(*map(_box_rows, audits), _skipped_rows(audits[0])))
+    """Return the file's content. Each box has a row for each audit."""
+    return csv_file(_COLUMNS, chain(*map(_box_rows, audits), _skipped_rows(audits[0]), _leak_rows(audits[0])))
 
 
 def _skipped_rows(audit: Audit) -> Iterator[Sequence[object]]:
@@ -31,8 +34,15 @@ def _skipped_rows(audit: Audit) -> Iterator[Sequence[object]]:
         yield [*map(inert, cells), *[""] * (len(_COLUMNS) - len(cells))]
 
 
+def _leak_rows(audit: Audit) -> Iterator[Sequence[object]]:
+    for problem in audit.label_problems.leaked_images():
+        cells = {"image": problem.image, "location": problem.location, "neighbour": problem.other or ""}
+        yield [*(inert(cells.get(column, "")) for column in _COLUMNS[:-1]), problem.kind]
+
+
 def _box_rows(audit: Audit) -> Iterator[Sequence[object]]:
-    dataset, recipe = audit.dataset, inert(audit.recipe.name)
+    dataset = audit.dataset
+    recipe = inert(audit.recipe.name)
     images, classes, origins = (
         [inert(name) for name in names]
         for names in (dataset.image_names, dataset.class_names, dataset.origins)
@@ -45,6 +55,7 @@ def _box_rows(audit: Audit) -> Iterator[Sequence[object]]:
     def where(applies: bool, values: np.ndarray) -> list[object]:
         return values.tolist() if applies else [""] * len(values)
 
+    problems = audit.label_problems.by_box
     by_centres = goes_by_centres(audit)
     for start in range(0, audit.boxes, _ROWS_AT_ONCE):
         rows = np.arange(start, min(start + _ROWS_AT_ONCE, audit.boxes))
@@ -63,5 +74,6 @@ def _box_rows(audit: Audit) -> Iterator[Sequence[object]]:
             where(not by_centres, audit.levels[rows]),
             where(audit.counted == "candidates", audit.positives[rows]),
             where(by_centres, audit.cell_centres[rows]),
+            problems[rows].tolist(),
             strict=True,
         )

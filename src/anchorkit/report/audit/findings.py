@@ -1,4 +1,4 @@
-"""An audit in sentences, for the terminal and the page alike."""
+"""Puts an audit into sentences, for the terminal and the HTML report alike."""
 
 from collections.abc import Iterator
 
@@ -10,22 +10,38 @@ from anchorkit.analysis.audit.causes import CAUSES
 from anchorkit.analysis.fitting.fit import Fit
 from anchorkit.data.dropped import TRAINERS
 from anchorkit.data.screen import Reason
-from anchorkit.recipes.recipe import Recipe
+from anchorkit.geometry.coders import CoderTraits
+from anchorkit.part import declared
+from anchorkit.report.audit.commands import remedy_name
 from anchorkit.text import counted, percent, printable
 
+VERDICT_WORDS = {"covered": "covered", "fallback": "fallback", "missed": "unassigned"}
+"""What people read for each verdict. "Missed" would be confused with a box that a model fails to detect."""
+
+BEST_IOU = "the mean IoU of a box with its best anchor"
+
 _ANCHORS_NAMED = 6
-_NEGLIGIBLE, _MANY_MISSED, _MANY_FALLBACKS = 0.01, 0.05, 0.5  # shares of the boxes
+# Shares of the boxes.
+_NEGLIGIBLE = 0.01
+_MANY_UNASSIGNED = 0.05
+_MANY_FALLBACKS = 0.5
 
-# What each framework calls the cap and the NMS threshold.
-_LIMIT_NAMES = {
-    "detectron2": ("Detectron2", "TEST.DETECTIONS_PER_IMAGE", "NMS_THRESH_TEST"),
-    "torchvision": ("torchvision", "detections_per_img", "nms_thresh"),
-    "mmdet": ("MMDetection", "max_per_img", "nms.iou_threshold"),
-    "yolov5": ("YOLOv5", "--max-det", "--iou-thres"),
-    "ultralytics": ("Ultralytics", "max_det", "iou"),
+# How each framework spells the maximum number of detections, and the NMS threshold.
+_INFERENCE_SETTINGS = {
+    "detectron2": ("TEST.DETECTIONS_PER_IMAGE={}", "NMS_THRESH_TEST={}"),
+    "torchvision": ("detections_per_img={}", "nms_thresh={}"),
+    "mmdet": ("max_per_img={}", "nms.iou_threshold={}"),
+    "yolov5": ("--max-det {}", "--iou-thres {}"),
+    "ultralytics": ("max_det={}", "iou={}"),
 }
+_OWN_SETTINGS = "--max-detections {}", "--nms-threshold {}"
 
-BEST_IOU = "each box's overlap with its closest anchor, from 0 to 1, on average"
+_LABEL_PROBLEMS = {
+    "duplicate-box": "it repeats the box at {}",
+    "conflicting-class": "the box at {} is in the same place with another class",
+    "whole-image-box": "it fills the whole image",
+    "leaked-image": "it is also a training image ({}), so AP is overestimated",
+}
 
 
 def goes_by_centres(audit: Audit) -> bool:
@@ -34,11 +50,11 @@ def goes_by_centres(audit: Audit) -> bool:
 
 
 def lead(audit: Audit) -> str:
-    """Return the finding in one sentence, after another if the trainer drops images."""
+    """Return the audit's answer. Images that the trainer drops come first, since they cost the most."""
     if not audit.dropped:
         return _coverage(audit)
     return (
-        f"{TRAINERS[str(audit.recipe.framework)]} drops {counted(len(audit.dropped), 'image')} whole for "
+        f"{TRAINERS[str(audit.trainer)]} drops {counted(len(audit.dropped), 'image')} whole for "
         f"faulty labels, so it never sees {audit.dropped_boxes:,} of {counted(audit.boxes, 'box')} and "
         f"trains on {audit.boxes - audit.dropped_boxes:,}. With those corrected: {_coverage(audit)}"
     )
@@ -48,62 +64,73 @@ def _coverage(audit: Audit) -> str:
     total = audit.boxes
     if not total:
         return "There are no usable boxes to audit."
-    by_centres = goes_by_centres(audit)
-    if audit.covered == total and by_centres:
-        return "Every box holds the centre of a cell that may learn it."
+    grid = f"stride-{audit.recipe.generator.strides[0]} grid"
     if audit.covered == total:
-        return f"Every box is covered, at a mean best IoU of {audit.mean_best_iou:.2f}."
-    unseen = f"never sees {audit.missed:,} of {counted(total, 'box')} ({percent(audit.missed, total)})"
-    means = "cells whose centres lie outside them" if by_centres else "a fallback anchor"
-    weak = f"{percent(audit.fallback, total)} only through {means}"
-    learner = "The RPN" if audit.recipe.box_head else "Training"  # A second stage is given the true boxes.
-    if audit.counted == "candidates" and not audit.missed:
-        return f"Every box has candidates, but {percent(audit.fallback, total)} hold no cell centre."
-    if audit.missed and audit.fallback:
-        return f"{learner} {unseen}, and sees another {weak}."
-    return f"{learner} {unseen}." if audit.missed else f"{learner} sees every box, but {weak}."
+        if goes_by_centres(audit):
+            return f"Every box is large enough for the {grid}."
+        return f"Every box has a well-matched anchor, at a mean IoU of {audit.mean_best_iou:.2f}."
+    sentences = []
+    if audit.missed:
+        learner = "The RPN" if audit.recipe.box_head else "Training"  # A second stage is given the labels.
+        share = percent(audit.missed, total)
+        sentences.append(f"{learner} never sees {audit.missed:,} of {counted(total, 'box')} ({share}).")
+    if audit.fallback:
+        share = percent(audit.fallback, total)
+        subject = f"Another {share}" if audit.missed else f"{share} of the boxes"
+        problem = (
+            f"are too small for the {grid}" if goes_by_centres(audit) else "have only poorly matched anchors"
+        )
+        sentences.append(f"{subject} {problem}.")
+    return " ".join(sentences)
 
 
 def fit_lead(fit: Fit) -> str:
     """Return a fit's outcome in one sentence."""
     before, after = (audit.overall.share("covered") for audit in (fit.before, fit.after))
-    if fit.candidates or after - before < 0.01:
+    if fit.candidates or after - before < _NEGLIGIBLE:
         return fit.summary
     boxes = "the boxes in held-out images" if fit.held_out else "the boxes that they were fitted to"
     return f"Fitted anchors cover {percent(after)} of {boxes}, up from {percent(before)}."
 
 
 def remarks(audit: Audit) -> Iterator[str]:
-    """Yield what must be read beside the verdicts."""
+    """Yield what every reader needs beside the answer: its weight, its causes, and what would help."""
     if not audit.boxes:
         return
+    yield from _importance(audit)
+    yield from _main_causes(audit)
+    yield from _best_remedy(audit)
     rule = audit.rule
-    yield from _weight(audit)
-    for verdict in ("missed", "fallback"):
-        counts = {cause: row[verdict] for cause, row in audit.by_cause.items() if row[verdict]}
-        if counts:
-            cause = max(counts, key=counts.__getitem__)
-            total = sum(counts.values())
-            some = "all" if counts[cause] == total else f"{counts[cause]:,}"
-            boxes = f"{some} of the {total:,} {verdict} boxes" if total > 1 else f"the {verdict} box"
-            yield f"For {boxes}, the cause is: {CAUSES[cause]}."
-    low, high = np.percentile(audit.sizes, (5, 95))
-    anchor_sizes = [(anchor.width * anchor.height) ** 0.5 for anchor in audit.anchor_use]
-    yield f"After the resize, nine boxes in ten are {low:.0f} to {high:.0f} px in size (√area). " + (
-        f"The finest cells are {audit.recipe.generator.strides[0]} px apart."
-        if goes_by_centres(audit)
-        else f"The anchors are {min(anchor_sizes):.0f} to {max(anchor_sizes):.0f} px."
-    )
-    yield from _limits_of_points(audit)
     if rule.test == "none" and not rule.reads_predictions:
         close = int((audit.best_iou >= rule.threshold).sum())
         yield (
             f"{type(audit.recipe.assigner).__name__} has no fixed threshold, so any positive counts as "
-            f"cover. Judge it by the matches: {percent(close, audit.boxes)} of the boxes have an anchor at "
+            f"covered. Only {percent(close, audit.boxes)} of the boxes have an anchor at "
             f"IoU ≥ {rule.threshold:g}."
         )
-    by_shape = int((audit.shape_iou >= rule.threshold).sum())
-    if rule.test == "iou" and by_shape - audit.covered >= 0.05 * audit.boxes:
+    yield from _limits_of_points(audit)
+    yield from _inference_losses(audit)
+
+
+def details(audit: Audit) -> Iterator[str]:
+    """Yield the background, which the report and --verbose show."""
+    if not audit.boxes:
+        return
+    low, high = np.percentile(audit.sizes, (5, 95))
+    anchor_sizes = [(anchor.width * anchor.height) ** 0.5 for anchor in audit.anchor_use]
+    anchors = f"The anchors are {min(anchor_sizes):.0f} to {max(anchor_sizes):.0f} px."
+    if goes_by_centres(audit):
+        anchors = f"The finest cells are {audit.recipe.generator.strides[0]} px apart."
+    yield f"After resizing, 90% of the boxes are {low:.0f} to {high:.0f} px in size (√area). {anchors}"
+    if audit.counted == "candidates":
+        yield (
+            "The audit counts candidates, which are the cells that a box may be assigned to. In training, "
+            "the predictions decide which of them become positives."
+        )
+    elif audit.recipe.rule.reads_predictions:
+        yield "The model was run, so these are the positives under its current weights, without augmentation."
+    by_shape = int((audit.shape_iou >= audit.rule.threshold).sum())
+    if audit.rule.test == "iou" and by_shape - audit.covered >= _MANY_UNASSIGNED * audit.boxes:
         yield (
             f"By shape alone, as clustering tools count, {percent(by_shape, audit.boxes)} would seem "
             f"covered. On the real grid {percent(audit.covered, audit.boxes)} are."
@@ -111,116 +138,108 @@ def remarks(audit: Audit) -> Iterator[str]:
     if audit.sharing:
         yield (
             f"{counted(audit.sharing, 'box')} ({percent(audit.sharing, audit.boxes)}) share an anchor with "
-            "another box, which pulls that anchor's outputs two ways."
+            "another box, so that anchor has two conflicting targets."
         )
-    yield from _ceiling(audit)
-    if audit.advice:
-        yield from _best_remedy(audit.advice)
 
 
-def _weight(audit: Audit) -> Iterator[str]:
-    """Say whether the verdicts matter."""
-    missed, fallback = audit.overall.share("missed"), audit.overall.share("fallback")
-    if missed > _MANY_MISSED:
-        yield "This matters: training takes a missed box for background, and so learns to overlook its like."
+def _importance(audit: Audit) -> Iterator[str]:
+    unassigned = audit.overall.share("missed")
+    fallback = audit.overall.share("fallback")
+    if unassigned > _MANY_UNASSIGNED:
+        yield "This matters: training treats an unassigned box as background, and learns to overlook it."
     elif fallback > _MANY_FALLBACKS:
-        yield "This matters: most boxes are learnt from poor matches, and such boxes are found less often."
-    elif missed + fallback > _NEGLIGIBLE:
-        yield "That may cost a little. After training, `anchorkit eval` tells whether these boxes go unfound."
-    elif missed + fallback:
+        yield "This matters: most boxes are learnt from poor matches, and such boxes are detected less often."
+    elif unassigned + fallback > _NEGLIGIBLE:
+        yield "This may cost recall. On a trained model, `anchorkit eval` measures how much."
+    elif unassigned + fallback:
         yield "That is too few to matter."
 
 
-def _ceiling(audit: Audit) -> Iterator[str]:
-    """Yield what inference loses whatever the model, and the settings that free it."""
-    ceiling, names = audit.ceiling, _LIMIT_NAMES.get(str(audit.recipe.framework))
+def _main_causes(audit: Audit) -> Iterator[str]:
+    for verdict in ("missed", "fallback"):
+        counts = {cause: row[verdict] for cause, row in audit.by_cause.items() if row[verdict]}
+        if counts:
+            cause = max(counts, key=counts.__getitem__)
+            total = sum(counts.values())
+            some = "all" if counts[cause] == total else f"{counts[cause]:,}"
+            word = VERDICT_WORDS[verdict]
+            boxes = f"{some} of the {total:,} {word} boxes" if total > 1 else f"the {word} box"
+            yield f"For {boxes}, the cause is: {CAUSES[cause]}."
 
-    def advice(count: int, option: str, which: int) -> str:
-        if count < _NEGLIGIBLE * audit.boxes:
-            return "That is too few to matter."
-        theirs = f" ({names[which]} in {names[0]})" if names else ""
-        return f"Give eval and predict {option}{theirs}."
 
-    if ceiling.over_cap:
+def _best_remedy(audit: Audit) -> Iterator[str]:
+    if audit.advice and (best := audit.advice.best):
+        now = audit.advice.current
+        cost = best.anchors_per_image / now.anchors_per_image
+        price = "no more anchors" if cost <= 1 else f"{cost:.1f} times the anchors"
         yield (
-            f"An image may give {ceiling.cap:,} detections, so even a perfect model cannot report "
-            f"{counted(ceiling.over_cap, 'box')} ({percent(ceiling.over_cap, audit.boxes)}). "
-        ) + advice(ceiling.over_cap, f"--max-detections {ceiling.freeing_cap}", 1)
-    if ceiling.nms_merged:
-        yield (
-            f"NMS, which removes detections that overlap by an IoU above {ceiling.nms_threshold:g}, would "
-            f"drop {counted(ceiling.nms_merged, 'box')} ({percent(ceiling.nms_merged, audit.boxes)}) even if "
-            "all were found. "
-        ) + (
-            advice(ceiling.nms_merged, f"--nms-threshold {ceiling.freeing_threshold}", 2)
-            if ceiling.freeing_threshold or ceiling.nms_merged < _NEGLIGIBLE * audit.boxes
-            else "Many nearly coincide, so no --nms-threshold frees them: look for objects labelled twice."
+            f"With {remedy_name(best, audit)}, the share of well-covered boxes rises from "
+            f"{percent(now.tally.share('covered'))} to {percent(best.tally.share('covered'))}, for {price}."
         )
 
 
 def _limits_of_points(audit: Audit) -> Iterator[str]:
-    if audit.counted == "candidates":
-        yield (
-            "The counts are of candidates: the cells that a box may take. In training, the network's "
-            "predictions pick its positives from them, so it has fewer, and may have none."
-        )
-    elif audit.recipe.rule.reads_predictions:
-        yield (
-            "The model was run, so these are the positives that its present weights pick, without "
-            "augmentation. They change as it trains."
-        )
     if audit.crowded_out:
         yield (
-            f"{counted(int(audit.crowded.sum()), 'box')} lie in clusters with more boxes than candidates. A "
-            f"cell learns one box, so at least {audit.crowded_out:,} "
-            f"({percent(audit.crowded_out, audit.boxes)} of all) get no positive, whatever the network "
-            f"predicts."
+            f"{counted(int(audit.crowded.sum()), 'box')} lie in clusters with more boxes than cells. A cell "
+            f"learns one box, so at least {audit.crowded_out:,} "
+            f"({percent(audit.crowded_out, audit.boxes)} of all) get no positive."
         )
     if too_large := int(audit.too_large.sum()):
-        reach = getattr(audit.recipe.coder, "max_distance", 0) * max(
-            anchor.width for anchor in audit.anchor_use
-        )
+        max_distance = declared(CoderTraits, audit.recipe.coder).max_distance or 0
+        widest = 2 * max_distance * max(anchor.width for anchor in audit.anchor_use)
         yield (
-            f"Too large for the bins: {counted(too_large, 'box')} ({percent(too_large, audit.boxes)}). A "
-            f"predicted box is at most {2 * reach:.0f} px across. A smaller input, a coarser level or more "
-            f"bins would help."
+            f"The head cannot predict {counted(too_large, 'box')} ({percent(too_large, audit.boxes)}), since "
+            f"its boxes are at most {widest:.0f} px across. A smaller input or a coarser level would help."
         )
 
 
-def _best_remedy(advice: Advice) -> Iterator[str]:
-    """Yield a sentence on the cheapest of the changes that cover about the most, if it gains a point."""
-    now = advice.current
-    options = [now, *(remedy for remedy in advice.remedies if remedy.is_comparable_to(now))]
-    most = max(option.tally.covered for option in options)
-    nearly = most - 0.1 * (most - now.tally.covered)
-    best = min((o for o in options if o.tally.covered >= nearly), key=lambda option: option.anchors_per_image)
-    before, after = now.tally.share("covered"), best.tally.share("covered")
-    if after - before >= 0.01:
-        cost = best.anchors_per_image / now.anchors_per_image
-        price = "no more anchors" if cost <= 1 else f"{cost:.1f} times the anchors"
+def _inference_losses(audit: Audit) -> Iterator[str]:
+    """Yield what inference loses whatever the model, with the setting that prevents it."""
+    ceiling = audit.ceiling
+    max_detections, nms_threshold = _INFERENCE_SETTINGS.get(str(audit.trainer), _OWN_SETTINGS)
+
+    def advice(count: int, setting: str) -> str:
+        if count < _NEGLIGIBLE * audit.boxes:
+            return "That is too few to matter."
+        return f"Validate and predict with {setting}."
+
+    if ceiling.over_cap:
         yield (
-            f"With {best.change}, coverage of a sample rises from {percent(before)} to {percent(after)}, "
-            f"for {price}."
+            f"The limit is {ceiling.cap:,} detections per image, so even a perfect model cannot report "
+            f"{counted(ceiling.over_cap, 'box')} ({percent(ceiling.over_cap, audit.boxes)}). "
+            f"{advice(ceiling.over_cap, max_detections.format(ceiling.freeing_cap))}"
+        )
+    if ceiling.nms_merged:
+        remedy = advice(ceiling.nms_merged, nms_threshold.format(ceiling.freeing_threshold))
+        if not ceiling.freeing_threshold and ceiling.nms_merged >= _NEGLIGIBLE * audit.boxes:
+            remedy = "Many nearly coincide, so no threshold keeps them. Look for objects labelled twice."
+        yield (
+            f"NMS at IoU {ceiling.nms_threshold:g} would drop {counted(ceiling.nms_merged, 'box')} "
+            f"({percent(ceiling.nms_merged, audit.boxes)}) even if all were detected. {remedy}"
         )
 
 
 def verdict_meanings(audit: Audit) -> dict[str, str]:
-    fallback = "only a poor anchor, which is used for want of a good one"
+    """Return what a box of each verdict has."""
+    fallback = "only poorly matched anchors"
     if goes_by_centres(audit):
         fallback = f"{audit.counted} only in the cells around it"
-    missed = "no candidate" if audit.counted == "candidates" else "no anchor that learns it"
+    missed = "no candidate" if audit.counted == "candidates" else "no positive anchor"
     return {"covered": audit.covered_means, "fallback": fallback, "missed": missed}
 
 
 def counted_means(audit: Audit) -> str:
+    """Return what the count of positives or candidates means."""
     if audit.counted == "candidates":
-        return "the cells that may learn a box, on average"
+        return "the cells that a box may be assigned to, on average"
     return "the anchors that learn a box, on average"
 
 
 def glossary(audit: Audit) -> Iterator[tuple[str, str]]:
     """Yield the terms of an audit's tables, with their meanings."""
-    yield from ((verdict, f"a box with {meaning}") for verdict, meaning in verdict_meanings(audit).items())
+    for verdict, meaning in verdict_meanings(audit).items():
+        yield VERDICT_WORDS[verdict], f"a box with {meaning}"
     if not goes_by_centres(audit):
         yield "best IoU", BEST_IOU
     yield audit.counted, counted_means(audit)
@@ -228,18 +247,20 @@ def glossary(audit: Audit) -> Iterator[tuple[str, str]]:
 
 def idle_anchors(audit: Audit) -> Iterator[str]:
     """Yield a sentence for each level that has anchors which never match."""
-    for level in audit.level_use if audit.boxes else ():
-        idle = [a for a in audit.anchor_use if a.level == level.level and not a.positives]
+    if not audit.boxes:
+        return
+    for level in audit.level_use:
+        idle = [anchor for anchor in audit.anchor_use if anchor.level == level.level and not anchor.positives]
         if not level.positives:
             yield f"Level {level.name} never matches."
         elif idle:
             named = ", ".join(f"{anchor.width:.0f}×{anchor.height:.0f}" for anchor in idle[:_ANCHORS_NAMED])
             more = f" and {len(idle) - _ANCHORS_NAMED} more" if len(idle) > _ANCHORS_NAMED else ""
-            yield f"Never matched on level {level.name}: {named}{more}."
+            yield f"These anchors of level {level.name} never match: {named}{more}."
 
 
 def missed_boxes(audit: Audit, limit: int) -> Iterator[tuple[str, str]]:
-    """Yield the place of each of the largest missed boxes, and what happened to it."""
+    """Yield the location of each of the largest unassigned boxes, and its cause."""
     dataset = audit.dataset
 
     def named(row: int) -> str:
@@ -247,17 +268,29 @@ def missed_boxes(audit: Audit, limit: int) -> Iterator[tuple[str, str]]:
         return f"{dataset.class_names[dataset.labels[row]]} of {width:.1f}×{height:.1f} px"
 
     for row in largest_missed(audit, limit):
-        cause, neighbour = CAUSES[audit.causes[row]], audit.neighbours[row]
-        if neighbour >= 0:
-            twin = (dataset.boxes[row] == dataset.boxes[neighbour]).all()
-            taker = "an identical box" if twin else f"the {named(neighbour)}"
-            cause = f"its anchors went to {taker} at {dataset.box_location(neighbour)}"
+        cause = CAUSES[audit.causes[row]]
+        if (neighbour := audit.neighbours[row]) >= 0:
+            is_identical = (dataset.boxes[row] == dataset.boxes[neighbour]).all()
+            other = "an identical box" if is_identical else f"the {named(neighbour)}"
+            cause = f"its anchors went to {other} at {dataset.box_location(neighbour)}"
         place = f"{dataset.box_location(row)} ({dataset.image_names[dataset.box_images[row]]})"
         yield printable(place), printable(f"{named(row)}: {cause}")
 
 
+def label_problems_title(audit: Audit) -> str:
+    """Return a heading that counts each kind of label problem."""
+    counts = audit.label_problems.counts
+    return "Label problems: " + ", ".join(f"{kind} {count:,}" for kind, count in counts.items() if count)
+
+
+def label_problems(audit: Audit, limit: int) -> Iterator[tuple[str, str]]:
+    """Yield the location of the first label problems of each kind, and what is wrong there."""
+    for problem in audit.label_problems.examples(limit):
+        yield printable(problem.location), printable(_LABEL_PROBLEMS[problem.kind].format(problem.other))
+
+
 def skipped_records(audit: Audit, limit: int) -> Iterator[tuple[str, str]]:
-    """Yield the place and the fault of the first bad records of each kind. A crowd region is no fault."""
+    """Yield the location and the fault of the first bad records of each kind, leaving out crowd regions."""
     for record in first_skipped(audit.dataset, limit):
         if record.reason != Reason.CROWD:
             place = f"{record.location} ({record.image})" if record.image else record.location
@@ -265,7 +298,7 @@ def skipped_records(audit: Audit, limit: int) -> Iterator[tuple[str, str]]:
 
 
 def dropped_images(audit: Audit, limit: int) -> Iterator[tuple[str, str]]:
-    """Yield the line at fault in the first images that the trainer drops, and what is wrong with it."""
+    """Yield the faulty line in the first images that the trainer drops, and what is wrong with it."""
     for image in audit.dropped[:limit]:
         what = f"{image.detail}, which costs {counted(image.boxes, 'box')}"
         yield printable(f"{image.location} ({image.image})"), what
@@ -274,23 +307,21 @@ def dropped_images(audit: Audit, limit: int) -> Iterator[tuple[str, str]]:
 
 
 def skipped_summary(audit: Audit) -> str:
+    """Return the count of skipped records for each reason."""
     return ", ".join(f"{reason} {count:,}" for reason, count in audit.skipped.items())
 
 
-def advice_note(advice: Advice) -> str:
+def advice_note(advice: Advice, *, every_remedy: bool) -> str:
+    """Return the note under the table of remedies."""
     note = (
-        f"Add an option to `anchorkit train`. Each was tried on the same {counted(advice.images, 'image')}: "
-        "gain is in points of coverage, and the last column is the anchors per image."
+        f"Each change was tried on the same {counted(advice.images, 'image')}. Gain is in points of "
+        "coverage, which is not mAP, and the last column is the anchors per image."
     )
     if any(remedy.sharing for remedy in (advice.current, *advice.remedies)):
         note += " Sharing counts the boxes that train an anchor together with another box."
-    if any(remedy.recipe.rule.test == "none" for remedy in advice.remedies):
+    if every_remedy and any(remedy.recipe.rule.test == "none" for remedy in advice.remedies):
         note += (
-            " ATSS and Wasserstein count any positive as cover, but bring no anchor nearer to a box. "
-            "They help on some data and harm on other: `anchorkit fit --trial` finds out by training."
+            " ATSS and Wasserstein count any positive as covered, so their coverage is not comparable. Only "
+            "training shows whether they help, as in `anchorkit fit --trial`."
         )
     return note
-
-
-def resize_rule(recipe: Recipe) -> str:
-    return getattr(recipe.resize, "description", "input {} × {}".format(*recipe.resize.input_size))

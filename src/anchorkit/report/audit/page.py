@@ -1,4 +1,4 @@
-"""An audit's report: one HTML file that needs no network and runs no script."""
+"""Builds an audit's HTML report."""
 
 import warnings
 from collections.abc import Sequence
@@ -7,17 +7,19 @@ from typing import Any, NamedTuple
 
 from anchorkit.analysis.audit.audit import Audit
 from anchorkit.errors import AnchorkitError
+from anchorkit.geometry.resize import describe_resize
 from anchorkit.interop.configs.export import export_config, export_target
 from anchorkit.recipes.file import recipe_to_yaml
 from anchorkit.recipes.recipe import Recipe
 from anchorkit.report.audit import findings, plots, tables
+from anchorkit.report.audit.commands import AuditRequest, next_steps
+from anchorkit.report.audit.pictures import worst_images
 from anchorkit.report.page import render
-from anchorkit.report.pictures import worst_images
 
 _PICTURES = 6
 
 
-class Config(NamedTuple):
+class ExportedConfig(NamedTuple):
     """A recipe as text to paste. `target` is the framework, or None for our own recipe file."""
 
     target: str | None
@@ -25,9 +27,10 @@ class Config(NamedTuple):
     caveats: list[str]
 
 
-def audit_page(audits: Sequence[Audit], source: str) -> str:
+def audit_page(audits: Sequence[Audit], source: str, request: AuditRequest | None = None) -> str:
     """Return the report on the first audit. Any others, of other recipes, are compared with it."""
-    audit, advice = audits[0], audits[0].advice
+    audit = audits[0]
+    advice = audits[0].advice
     fitted = next((r for r in advice.remedies if r.kind == "fitted-anchors"), None) if advice else None
     helps = advice and fitted and fitted.tally.covered > advice.current.tally.covered
     return filled_page(
@@ -35,10 +38,11 @@ def audit_page(audits: Sequence[Audit], source: str) -> str:
         source,
         kind="Anchor audit",
         lead=findings.lead(audit),
-        remarks=list(findings.remarks(audit)),
+        remarks=[*findings.remarks(audit), *findings.details(audit)],
+        steps=list(next_steps(audit, request or AuditRequest(recipe=audit.recipe.name))),
         warnings=audit.dataset.warnings,
         comparisons={"comparison": tables.by_recipe(audits)} if len(audits) > 1 else {},
-        advice=advice and (tables.remedies(advice), findings.advice_note(advice)),
+        advice=advice and tables.remedies(audit, advice, every_remedy=True),
         config=config_of(fitted.recipe if fitted and helps else audit.recipe),
         config_note=(
             "The fitted anchors from the table of remedies. They come from a quick search on the sample; "
@@ -59,8 +63,11 @@ def filled_page(audits: Sequence[Audit], source: str, **content: Any) -> str:
         best_iou_means=findings.BEST_IOU,
         counted_means=findings.counted_means(first),
         colours=plots.COLOURS,
-        resize=findings.resize_rule(last.recipe),
+        resize=describe_resize(last.recipe.resize),
         by_centres=findings.goes_by_centres(first),
+        words=findings.VERDICT_WORDS,
+        label_problems=list(findings.label_problems(first, 20)),
+        label_problems_title=findings.label_problems_title(first),
         meanings=findings.verdict_meanings(first),
         plots=plots.size_plots(audits) if first.boxes else [],
         most_points=plots.MOST_POINTS,
@@ -74,20 +81,20 @@ def filled_page(audits: Sequence[Audit], source: str, **content: Any) -> str:
         dropped=list(findings.dropped_images(first, 20)),
         skipped=list(findings.skipped_records(first, 20)),
         skipped_summary=findings.skipped_summary(first),
-        **content,
+        **{"steps": []} | content,
     )
 
 
-def config_of(recipe: Recipe) -> Config | None:
+def config_of(recipe: Recipe) -> ExportedConfig | None:
     """Return the recipe as its framework wants it, else as our file; None if it has a user's own parts."""
     caveats = []
     if target := export_target(recipe):
         try:
             with warnings.catch_warnings(record=True, action="always", category=UserWarning) as caught:
                 text = export_config(recipe, target)
-            return Config(target, text, [str(warning.message) for warning in caught])
+            return ExportedConfig(target, text, [str(warning.message) for warning in caught])
         except AnchorkitError as error:
             caveats.append(str(error))
     with suppress(AnchorkitError):
-        return Config(None, recipe_to_yaml(recipe), caveats)
+        return ExportedConfig(None, recipe_to_yaml(recipe), caveats)
     return None

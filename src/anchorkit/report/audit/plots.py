@@ -1,4 +1,4 @@
-"""The plot of box sizes with the anchors over them. No user's text goes into it."""
+"""Plots the boxes' sizes with the anchors over them. No text of the user's goes into the plot."""
 
 import io
 from collections.abc import Sequence
@@ -13,7 +13,7 @@ from matplotlib.ticker import LogLocator, NullLocator
 from anchorkit.analysis.audit.audit import Audit
 from anchorkit.report.audit.findings import goes_by_centres
 
-# Apart in lightness as well as in hue, for readers who are colour-blind.
+# These differ in lightness as well as in hue, for readers who are colour-blind.
 COLOURS = {"covered": "#2a9d9f", "fallback": "#f0b03f", "missed": "#c9283e"}
 MOST_POINTS = 12_000
 
@@ -55,7 +55,7 @@ def _plot(audit: Audit, rows: np.ndarray, shapes: np.ndarray, limits: tuple[floa
     axes.tick_params(length=0, labelsize=9)
     axes.grid(linewidth=0.6)
 
-    rows = rows[np.argsort(audit.verdicts[rows] == "missed", kind="stable")]  # the missed on top
+    rows = rows[np.argsort(audit.verdicts[rows] == "missed", kind="stable")]  # unassigned boxes go on top
     colours = to_rgba_array([COLOURS[verdict] for verdict in audit.verdicts[rows]])
     dot = np.interp(len(rows), (100, 2000, MOST_POINTS), (22, 8, 4))
     widths, heights = audit.sides[rows].T
@@ -65,7 +65,8 @@ def _plot(audit: Audit, rows: np.ndarray, shapes: np.ndarray, limits: tuple[floa
             line(audit.recipe.generator.strides[0], color=_INK, linewidth=0.8, linestyle="--")
     else:
         used = np.array([anchor.positives > 0 for anchor in audit.anchor_use])
-        fill, edge = np.where(used, _INK, "white").tolist(), np.where(used, "white", _INK).tolist()
+        fill = np.where(used, _INK, "white").tolist()
+        edge = np.where(used, "white", _INK).tolist()
         axes.scatter(shapes[:, 0], shapes[:, 1], s=22, marker="D", c=fill, edgecolors=edge, linewidths=0.7)
 
     svg = io.StringIO()

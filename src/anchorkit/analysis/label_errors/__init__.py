@@ -1,0 +1,1 @@
+"""Finds errors in the labels: from the labels alone, and by comparing them with a model's detections."""

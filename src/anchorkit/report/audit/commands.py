@@ -1,0 +1,83 @@
+"""Builds the commands that come after an audit, in the terms of the user's own trainer."""
+
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from anchorkit.analysis.audit.advice import Remedy, size_option
+from anchorkit.analysis.audit.audit import Audit
+from anchorkit.report.steps import Step, command, flags, unused_name
+
+
+class AuditRequest(NamedTuple):
+    """How the user named the audit's inputs. From Python they have no names, so placeholders stand in.
+
+    Attributes:
+        data: the dataset's path, and the options for reading it.
+        recipe: the value of --recipe.
+        changes: the values of --set.
+        image_size: the value of --image-size.
+    """
+
+    data: tuple[str, ...] = ("DATA",)
+    recipe: str = "RECIPE"
+    changes: tuple[str, ...] = ()
+    image_size: str | None = None
+
+
+def remedy_name(remedy: Remedy, audit: Audit) -> str:
+    """Return a remedy as this user would name it."""
+    if audit.trainer == "ultralytics" and remedy.kind == "finer-level":
+        return f"a {level_name(remedy.recipe.generator.strides[0])} level"
+    if audit.trainer == "ultralytics" and remedy.image_size:
+        return f"imgsz={max(remedy.recipe.resize.input_size)}"
+    return remedy.change
+
+
+def level_name(stride: int) -> str:
+    """Return the field's name for a level: P2 has a stride of 4, P3 of 8, and so on."""
+    return f"P{stride.bit_length() - 1}" if stride.bit_count() == 1 else f"stride-{stride}"
+
+
+def next_steps(audit: Audit, request: AuditRequest) -> Iterator[Step]:
+    """Yield the commands that act on the audit's best remedy. Each runs as printed."""
+    remedy = audit.advice.best if audit.advice else None
+    if remedy is None:
+        return
+    if audit.trainer == "ultralytics":
+        yield from _ultralytics_steps(audit, remedy, request)
+    elif remedy.kind == "fitted-anchors":
+        yield Step("Fit the anchors to your data:", _fit(request, "--out", unused_name("fitted", ".yaml")))
+    else:
+        search = _fit(request, "--budget", "2", "--out", unused_name("fitted", ".yaml"))
+        yield Step("Search for better levels and an input size, within twice the compute:", search)
+
+
+def _ultralytics_steps(audit: Audit, remedy: Remedy, request: AuditRequest) -> Iterator[Step]:
+    source = Path(request.recipe)
+    is_trained = source.is_dir() or source.suffix.lower() == ".pt"
+    if is_trained and any(audit.dataset.image_paths):
+        trial = _fit(request, "--trial", "--out", unused_name("better", ".pt"))
+        yield Step("Fine-tune the model as it is and with other geometries, and keep the best:", trial)
+
+    if remedy.image_size:
+        options = _options(request.changes, size_option(remedy.image_size))
+        stem = "larger"
+    elif any("finer" in change.lower() for change in request.changes):
+        return  # One command adds only one level.
+    else:
+        options = _options([*request.changes, *remedy.changes], request.image_size)
+        stem = level_name(remedy.recipe.generator.strides[0]).lower()
+    out = unused_name(stem, ".pt" if is_trained else ".yaml")
+    what = "a checkpoint that keeps the trained weights" if is_trained else "a model YAML"
+    export = command("export", request.recipe, *options, "--to", "ultralytics", "--out", out)
+    yield Step(f"Write {what}, with {remedy_name(remedy, audit)}:", export)
+
+
+def _fit(request: AuditRequest, *words: str) -> str:
+    options = _options(request.changes, request.image_size)
+    return command("fit", *request.data, "--recipe", request.recipe, *options, *words)
+
+
+def _options(changes: Iterable[str], image_size: str | None) -> list[str]:
+    return [*(word for change in changes for word in ("--set", change)), *flags({"image_size": image_size})]

@@ -1,0 +1,35 @@
+"""The next steps that a report prints: shell commands that run exactly as they are shown."""
+
+import shlex
+from collections.abc import Mapping
+from itertools import count
+from pathlib import Path
+from typing import NamedTuple
+
+
+class Step(NamedTuple):
+    """A sentence that says what a command does, and the command."""
+
+    purpose: str
+    command: str
+
+
+def command(*words: object) -> str:
+    """Return an `anchorkit` command line, quoted for a shell."""
+    return shlex.join(["anchorkit", *map(str, words)])
+
+
+def flags(options: Mapping[str, object]) -> list[str]:
+    """Return the words for the options that are not None. A pair of numbers is a size, such as 480x640."""
+    words = []
+    for name, value in options.items():
+        if value is not None:
+            text = "x".join(map(str, value)) if isinstance(value, tuple) else str(value)
+            words += [f"--{name.replace('_', '-')}", text]
+    return words
+
+
+def unused_name(stem: str, suffix: str = "") -> str:
+    """Return a name that nothing in the working folder has, so that the command replaces nothing."""
+    names = (f"{stem}-{number}{suffix}" if number > 1 else f"{stem}{suffix}" for number in count(1))
+    return next(name for name in names if not Path(name).exists())
