@@ -11,7 +11,7 @@ from anchorkit.analysis.audit.outcomes import VERDICTS, Outcomes
 
 @dataclass(frozen=True)
 class Tally:
-    """The verdicts of a group of boxes, where `missed` counts the unassigned. An empty group's means are 0."""
+    """The verdicts of a group of boxes, where `missed` counts the unassigned. With no boxes, means are 0."""
 
     boxes: int
     covered: int
