@@ -1,9 +1,11 @@
-"""`anchorkit eval` on results files, beside pycocotools and hotcoco; and its kinds of error beside TIDE's.
+"""Times `anchorkit eval` beside pycocotools and hotcoco, and compares its kinds of error with TIDE's.
 
     pip install hotcoco tidecv
     python benchmarks/evaluation.py coco_val2017.json.gz
+    python benchmarks/evaluation.py  # only the cost of --against, on 3,000 classes
 
-The detections are the labels, moved and mislabelled at random, and strays. Each time is a whole process's.
+The detections are the labels, moved and mislabelled at random, plus random boxes. Each time is that of a
+whole process, unless it says otherwise.
 """
 
 import argparse
@@ -41,6 +43,7 @@ PEERS = {
 
 
 def crowds(random, images=20, count=3000):
+    """Return COCO labels with `count` small boxes in each image."""
     boxes = np.hstack(
         [random.uniform(0, 1900, (images * count, 2)), random.uniform(10, 50, (images * count, 2))]
     )
@@ -54,8 +57,19 @@ def crowds(random, images=20, count=3000):
     }
 
 
+def many_classes(random, images=300, classes=3000):
+    """Return COCO labels with one box of each class."""
+    labels = crowds(random, images, classes // images)
+    labels["categories"] = [{"id": number, "name": f"product {number}"} for number in range(1, classes + 1)]
+    for annotation in labels["annotations"]:
+        annotation["category_id"] = annotation["id"]
+    return labels
+
+
 def detections(labels, each, random):
-    own, ids = {image["id"]: [] for image in labels["images"]}, [one["id"] for one in labels["categories"]]
+    """Yield `each` COCO results for every image."""
+    own = {image["id"]: [] for image in labels["images"]}
+    ids = [category["id"] for category in labels["categories"]]
     for one in labels["annotations"]:
         own[one["image_id"]].append(one)
     for image in labels["images"]:
@@ -69,7 +83,8 @@ def detections(labels, each, random):
             category = (
                 source["category_id"] if near and random.random() < 0.8 else ids[random.integers(len(ids))]
             )
-            bbox, score = box.round(2).tolist(), random.random() ** (1 if near else 4)
+            bbox = box.round(2).tolist()
+            score = random.random() ** (1 if near else 4)
             yield {"image_id": image["id"], "category_id": category, "bbox": bbox, "score": score}
 
 
@@ -84,6 +99,7 @@ def measured(*command):
 
 
 def tide_counts(labels, results):
+    """Return TIDE's count of each of our kinds of false positive."""
     from tidecv import TIDE, Data
 
     truth, found = Data("labels"), Data("results")
@@ -102,7 +118,7 @@ def tide_counts(labels, results):
 
 
 def write_case(folder, coco, name, cap):
-    """Write the labels and the results. This runs apart, since a child inherits its parent's peak."""
+    """Write the labels and the results. This has its own process, since a child inherits peak memory."""
     random = np.random.default_rng(0)
     labels = json.loads(gzip.decompress(coco.read_bytes())) if name == "COCO val" else crowds(random)
     for one in labels["annotations"]:
@@ -113,10 +129,27 @@ def write_case(folder, coco, name, cap):
     return tide_counts(labels, results) if name == "COCO val" else None
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("coco", type=Path)
-    coco, rows = parser.parse_args().coco, []
+def time_against():
+    """Print the CPU time that --against adds on 3,000 classes and 3,000 detections, without the imports."""
+    import anchorkit as ak
+
+    random = np.random.default_rng(0)
+    labels = many_classes(random)
+    own, other = (list(detections(labels, 10, random)) for _ in range(2))
+    with tempfile.TemporaryDirectory() as folder:
+        file = Path(folder, "labels.json")
+        file.write_text(json.dumps(labels))
+        seconds = {}
+        for name, against in [("eval", None), ("eval --against", other)] * 3:
+            start = time.process_time()
+            ak.evaluate(own, file, against=against).to_dict()
+            seconds[name] = min(seconds.get(name, np.inf), time.process_time() - start)
+    print_table(["3,000 classes", "CPU seconds"], [[name, f"{best:.2f}"] for name, best in seconds.items()])
+
+
+def time_beside_peers(coco):
+    """Print the AP, the time and the memory of each tool."""
+    rows = []
     _, seconds, peak = measured("-c", "import anchorkit.inference.evaluate")
     print(f"Our imports alone take {seconds:.1f} s and {peak:.0f} MB.")
     for name, cap in (("COCO val", 100), ("Crowds", 3000)):
@@ -126,7 +159,7 @@ def main():
             command = "-m", "anchorkit", "eval", results, labels, "--json", "--max-detections", cap
             every = json.loads(measured(*command, "--score-threshold", 0)[0])  # This fills the cache too.
             if theirs:
-                print(f"False detections: ours {every['false_detections']}, TIDE's {theirs}.")
+                print(f"False positives: ours {every['false_detections']}, TIDE's {theirs}.")
             output, seconds, peak = measured(*command)
             rows.append(
                 [name, "anchorkit", f"{json.loads(output)['AP']:.6f}", f"{seconds:.1f}", f"{peak:.0f}"]
@@ -137,6 +170,15 @@ def main():
                 output, seconds, peak = measured("-c", program, labels, results, cap)
                 rows.append([name, peer, f"{float(output.split()[-1]):.6f}", f"{seconds:.1f}", f"{peak:.0f}"])
     print_table(["Data", "Tool", "AP", "Seconds", "Peak, MB"], rows)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("coco", type=Path, nargs="?", help="COCO's validation labels, gzipped.")
+    coco = parser.parse_args().coco
+    if coco:
+        time_beside_peers(coco)
+    time_against()
 
 
 if __name__ == "__main__":

@@ -1,6 +1,5 @@
 import csv
 import json
-import shlex
 from html.parser import HTMLParser
 from pathlib import Path
 
@@ -26,8 +25,10 @@ def files(tmp_path):
 
 def test_results_need_no_images_and_names_stay_text(files, tmp_path):
     page, table = tmp_path / "eval.html", tmp_path / "boxes.csv"
-    code, out, _ = run("eval", *files, "--recipe", "retinanet", "--report", page, "--boxes", table)
-    assert code == 0 and "It finds 130 of 180 boxes" in out
+    code, out, _ = run(
+        "eval", *files, "--recipe", "retinanet", "--report", page, "--boxes", table, "--verbose"
+    )
+    assert code == 0 and "it detects 130 of 180 boxes" in out
     assert "[bold]dog" in out and "\x1b" not in out
 
     tags, parser = [], HTMLParser()
@@ -42,12 +43,23 @@ def test_results_need_no_images_and_names_stay_text(files, tmp_path):
     assert {row["verdict"] for row in rows} <= {"covered", "fallback"}
 
 
-def test_the_findings_commands_run(files, tmp_path, monkeypatch):
+def test_the_answer_and_the_next_step_come_first_and_the_tables_only_on_request(files):
+    brief, verbose = run("eval", *files).out, run("eval", *files, "--verbose").out
+    assert brief.startswith("mAP50-95 is ") and "What to change" in brief
+    assert "By class" in verbose and "By class" not in brief
+    assert len(brief.splitlines()) < 25
+
+
+def test_a_report_on_two_sources_names_both(files, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    findings = json.loads(run("eval", *files, "--json").out)["findings"]
-    assert {finding["kind"] for finding in findings} >= {"wrong-class", "nothing"}
-    for finding in findings:
-        assert run(*shlex.split(finding["command"])[1:]).code == 0
+    for folder in ("old", "new"):
+        Path(folder).mkdir()
+    files[0].rename("old/results.json")
+    Path("new/results.json").write_text(json.dumps(perfect(scattered())))
+    out = run("eval", "new/results.json", files[1], "--against", "old/results.json", "--report", "a.html").out
+    for text in (out, Path("a.html").read_text()):
+        assert "new/results.json is better than old/results.json" in text
+        assert "the other" not in text
 
 
 def test_a_model_is_compared_with_its_own_predictions(tmp_path):
@@ -73,9 +85,9 @@ def test_the_best_limits_are_what_a_second_pass_with_them_gives(tmp_path):
     ("options", "message"),
     [
         (["--nms-threshold", "0.5"], "through NMS already"),
-        (["--score-threshold", "-1"], "is a score"),
+        (["--score-threshold", "-1"], "must be a confidence"),
         (["--set", "assigner=atss"], "give one"),
-        (["--image-size", "320"], "that of the --recipe"),
+        (["--image-size", "320"], "give the --recipe"),
         (["--against", "absent.json"], "absent.json"),
     ],
 )

@@ -1,10 +1,10 @@
 """anchorkit eval"""
 
 import json
-import shlex
+from contextlib import suppress
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from cyclopts import Parameter
 
@@ -25,64 +25,75 @@ from anchorkit.cli.options import (
     parse_size,
 )
 from anchorkit.errors import AnchorkitError
-from anchorkit.files import write_atomically
-from anchorkit.text import counted
+from anchorkit.outputs import write_output
+
+if TYPE_CHECKING:
+    from anchorkit.analysis.evaluation.evaluation import Evaluation
+    from anchorkit.data import Dataset
 
 
 def evaluate(
     run: Annotated[
         Path,
         Parameter(
-            help="The folder that train wrote, darknet's .weights, a YOLOv5 .pt, or COCO results as .json."
+            help="A model, such as an Ultralytics .pt or run folder, the folder that train wrote, or an "
+            ".onnx. Or results: COCO's or darknet's JSON, a CSV, or a folder with a text file for each image."
         ),
     ],
     data: Data,
     /,
     *,
     recipe: Annotated[
-        str | None, Parameter(help=f"What it was trained with; by default a model's own. {RECIPE_HELP}")
+        str | None,
+        Parameter(help=f"The recipe that the model was trained with, by default its own. {RECIPE_HELP}"),
     ] = None,
     changes: Changes = None,
     against: Path | None = None,
     score_threshold: float | None = None,
+    verbose: Annotated[bool, Parameter(show_default=False)] = False,
     as_json: Annotated[bool, Parameter(name="--json", show_default=False)] = False,
     report: Path | None = None,
     boxes: Path | None = None,
     max_detections: int | None = None,
     image_size: ImageSize = None,
     nms_threshold: NmsThreshold = None,
+    advice: Annotated[bool, Parameter(negative="--no-advice")] = True,
     device: Device = None,
     reading: DataOptions = AS_FOUND,
     model: ModelOptions = BESIDE_IT,
 ) -> None:
-    """Measure COCO AP on the test split, or else val, or else all images, and say why each miss is missed.
+    """Measure a model's mAP, explain its errors, and say what to change.
+
+    A model is scored on the test split, or else val, or else every image that it was not trained on.
 
     Args:
         against: Another model or results file, to compare with on the same images.
-        score_threshold: A box is found by a detection that scores this or more. By default that of best F1.
+        score_threshold: The confidence that a detection needs. By default the one with the best F1.
+        verbose: Also print the errors by reason, class and size.
         as_json: Print the results as JSON.
         report: Write an HTML report to this file.
-        boxes: Write every labelled box, with its outcome, to this CSV file.
-        max_detections: The most that an image gives. By default the run's, which is 100 unless raised.
+        boxes: Write every ground-truth box, with its outcome, to this CSV file.
+        max_detections: The most detections of an image that count. By default enough for the most crowded
+            image, and at least 100.
+        advice: Try other NMS thresholds, caps and input sizes on a model.
     """
     size = parse_size(image_size)
     if changes and not recipe:
         raise AnchorkitError(
-            "--set changes the --recipe that is audited, so give one. A model's limits have options of "
+            "--set changes the --recipe that is audited, so give one. A model's settings have options of "
             "their own, such as --nms-threshold."
         )
-    check_outputs([report, boxes], filter(None, [run, data, against, recipe]))
-    from anchorkit.analysis.evaluation.findings import Subject
-    from anchorkit.inference import evaluate as judging
+    outputs = {"report": report, "boxes": boxes}
+    check_outputs(outputs.values(), filter(None, [run, data, against, recipe]))
+    from anchorkit.data.results import is_results
+    from anchorkit.inference.evaluate import evaluate as run_evaluation
 
-    def opened(path: Path, options: ModelOptions) -> judging.Source:
-        return path if judging.is_results(path) else options.open(path, device)
-
-    source, other = opened(run, model), against and opened(against, BESIDE_IT)
-    dataset = reading.read(data)
-    check_outputs([report, boxes], [], dataset)
+    source = run if is_results(run) else model.open(run, device)
+    other = against if against is None or is_results(against) else BESIDE_IT.open(against, device)
+    dataset = _read_every_split(data, reading)
+    check_outputs(outputs.values(), [], dataset)
     with progress_bar() as progress:
-        result = judging.evaluate(
+        evaluation = run_evaluation(
             source,
             dataset,
             recipe=open_recipe(recipe, changes=changes) if recipe else None,
@@ -92,36 +103,46 @@ def evaluate(
             max_detections=max_detections,
             image_size=size,
             nms_threshold=nms_threshold,
+            advice=advice,
             progress=progress,
         )
-    own_recipe = [recipe or model.config or run, *(word for one in changes or () for word in ("--set", one))]
-    own_recipe += _options({"image_size": image_size if judging.is_results(run) else None})
-    own_data = [data, *_options(asdict(reading) | {"split": None})]
-    words = [run, *_options(asdict(model))], own_data, own_recipe, _options({"split": reading.split})
-    result = replace(result, subject=Subject(*(shlex.join(map(str, part)) for part in words)))
 
-    split, names = result.judged.detected.split, (run.absolute().name, data.absolute().name)
-    where = "all splits" if split == "all" else f"the {split} split"
-    say(f"Evaluated on {where}: {counted(len(result.judged.dataset), 'image')}.")
-    if boxes:
-        from anchorkit.report.evaluation.boxes import outcomes_csv
-
-        write_atomically(boxes, outcomes_csv(result))
-        say(f"Wrote {boxes}")
-    if report:
-        from anchorkit.report.evaluation.page import evaluation_page
-
-        write_atomically(report, evaluation_page(result, *names))
-        say(f"Wrote {report}")
+    request = evaluation.request
+    request = replace(
+        request,
+        data=str(data),
+        recipe=recipe,
+        recipe_changes=tuple(changes or ()),
+        settings={**request.settings, "device": device},
+        data_options=asdict(replace(reading, split=None)),
+        model_options=asdict(model),
+        outputs=frozenset(kind for kind, path in outputs.items() if path),
+    )
+    evaluation = replace(evaluation, request=request)
+    _write_files(evaluation, report, boxes)
     if as_json:
-        print(json.dumps(result.to_dict(), indent=2))
+        print(json.dumps(evaluation.to_dict(), indent=2))
     else:
         from anchorkit.report.blocks import print_blocks
         from anchorkit.report.evaluation.terminal import evaluation_blocks
 
-        print_blocks(evaluation_blocks(result))
+        print_blocks(evaluation_blocks(evaluation, verbose=verbose))
 
 
-def _options(values: dict[str, object]) -> list[str]:
-    given = {name.replace("_", "-"): value for name, value in values.items() if value is not None}
-    return [word for name, value in given.items() for word in (f"--{name}", str(value))]
+def _read_every_split(data: Path, reading: DataOptions) -> "Dataset":
+    """Read the other splits too, if they can be read. They show what a run or a results file was made on."""
+    if reading.split:
+        with suppress(AnchorkitError):
+            return replace(reading, split=None).read(data)
+    return reading.read(data)
+
+
+def _write_files(evaluation: "Evaluation", report: Path | None, boxes: Path | None) -> None:
+    if boxes:
+        from anchorkit.report.evaluation.boxes import outcomes_csv
+
+        write_output(boxes, outcomes_csv(evaluation))
+        say(f"Wrote {boxes}")
+    if report:
+        evaluation.save_report(report)
+        say(f"Wrote {report}")

@@ -1,34 +1,43 @@
-"""`evaluate`: a model or a results file, perhaps beside another, on a dataset."""
+"""`evaluate`: score a model or a results file on a dataset, perhaps beside another."""
 
 import math
 import numbers
 import os
 import warnings
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
-from pathlib import Path
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
-from anchorkit import notebook
+from anchorkit.analysis.audit.audit import Audit, audit
 from anchorkit.analysis.audit.live_model import RecipeSource, recipe_of
 from anchorkit.analysis.evaluation.change import Change
-from anchorkit.analysis.evaluation.detected import Detected, evaluation_splits
-from anchorkit.analysis.evaluation.evaluation import Evaluation, judge
-from anchorkit.analysis.evaluation.findings import Subject
-from anchorkit.analysis.evaluation.identify import identify
+from anchorkit.analysis.evaluation.evaluation import Evaluation
+from anchorkit.analysis.evaluation.ground_truth import GroundTruth
+from anchorkit.analysis.evaluation.matching import detection_cap
+from anchorkit.analysis.evaluation.request import EvaluationRequest
+from anchorkit.analysis.evaluation.results_source import ResultsSource
+from anchorkit.analysis.evaluation.scores import Scores
+from anchorkit.analysis.evaluation.split_detections import SplitDetections
 from anchorkit.data import Dataset, read_dataset
-from anchorkit.data.results import read_results
+from anchorkit.data.layout import canonical_split
+from anchorkit.data.results import is_results, read_results
+from anchorkit.data.splits import evaluation_splits, images_to_evaluate, select_split
 from anchorkit.errors import AnchorkitError
 from anchorkit.files import StrPath
 from anchorkit.geometry.grid import Size
-from anchorkit.progress import Progress
+from anchorkit.progress import Progress, notebook_progress
+from anchorkit.recipes.recipe import Recipe
+from anchorkit.text import option
 
 if TYPE_CHECKING:
+    from anchorkit.inference.evaluate_model import EvaluatedModel
     from anchorkit.inference.load import ModelSource
+    from anchorkit.inference.model import Model
 
-Source: TypeAlias = "ModelSource | Sequence[Mapping[str, Any]]"
+Source: TypeAlias = "Model | ModelSource | Sequence[Mapping[str, Any]]"
+Opened: TypeAlias = "ResultsSource | EvaluatedModel"
 
 
 def evaluate(
@@ -42,85 +51,154 @@ def evaluate(
     max_detections: int | None = None,
     image_size: Size | int | None = None,
     nms_threshold: float | None = None,
+    advice: bool = True,
     progress: Progress | None = None,
 ) -> Evaluation:
-    """Measure COCO's AP, give each undetected box and each false detection a reason, and say what to change.
+    """Measure COCO's AP, give each undetected box and each false positive a reason, and say what to change.
+
+    Images that a run was trained on are left out, unless `split` is "train" or "all".
 
     Args:
-        source: anything that `load_model` takes; or COCO results, as a .json file or a list of dicts.
-        recipe: the one that `source` was trained with, for the audit's verdicts. By default a model's own.
+        source: anything that `load_model` takes; a file or folder of results; or COCO results as a list of
+            dicts.
+        data: the ground truth, as a `Dataset` or a path.
+        recipe: the recipe that `source` was trained with, for the audit's verdicts. By default a model's own.
         against: another such source, to compare with on the same images.
-        split: by default the one that the results are of; for a model test, or else val, or else all.
-        score_threshold: a box is found by a detection that scores this or more. By default that of best F1.
-        max_detections: the most that an image gives; by default a run's, and otherwise 100.
-        image_size, nms_threshold: for a model; by default its recipe's. For results, the size is `recipe`'s.
+        split: by default, the split that results were made on. For a model it is test, or else val, or else
+            every image.
+        score_threshold: the confidence that a detection needs to find a box. By default the one with the best
+            F1. AP does not depend on it.
+        max_detections: the most detections of an image that count. By default 100, or a model's own limit,
+            raised if necessary to hold the most crowded image.
+        image_size: a model's input size. For results, it is the size at which `recipe` is audited.
+        nms_threshold: the IoU threshold of a model's NMS.
+        advice: try other NMS thresholds, caps and input sizes on a model. Without it, the model runs once.
+        progress: called with a stage's name, the work done and the work in all.
     """
-    sources = [source] if against is None else [source, against]
-    _check(sources, score_threshold, max_detections, nms_threshold)
+    _check_numbers(score_threshold, max_detections)
+    progress = progress or notebook_progress()
     trained_with = None if recipe is None else recipe_of(recipe)
-    if image_size is not None and is_results(source):
-        if trained_with:
-            trained_with = trained_with.replace(image_size=image_size)
-        elif all(map(is_results, sources)):
-            raise AnchorkitError(
-                "For results, --image-size is that of the --recipe. Give one, or leave it out."
-            )
-    opened: list[Any] = [read_results(one) if is_results(one) else _model(one) for one in sources]  # type: ignore[arg-type]
+    sources = [_open(source, image_size, nms_threshold, advice, progress)]
+    if against is not None:
+        sources.append(_open(against, image_size, nms_threshold, False, progress))
+    _check_model_settings(sources, trained_with, image_size, nms_threshold)
+    if trained_with and image_size is not None and sources[0].recipe is None:
+        trained_with = trained_with.replace(image_size=image_size)
+
+    # Choose the images. Results were made on one split already, whereas a model can run on any.
     dataset = data if isinstance(data, Dataset) else read_dataset(data)
-    splits, progress = [split] if split else evaluation_splits(dataset), progress or notebook.progress_bar()
-    if not len(dataset.boxes):
-        raise AnchorkitError(f"There is no box to measure AP against (split: {splits[0]}).")
+    chosen = canonical_split(split) if split else None
+    _require_boxes(select_split(dataset, chosen) if chosen else dataset, chosen or "all")
+    for opened in sources:
+        chosen = opened.find_split(dataset, chosen)
+    chosen = chosen or evaluation_splits(dataset)[0]
+    part = select_split(dataset, chosen)
+    trained = np.any([opened.trained_on(dataset, chosen) for opened in sources], axis=0)
+    images = images_to_evaluate(part, trained, split)
+    if images.trained_on:
+        warnings.warn(images.description, stacklevel=2)
 
-    # Results come first, since they are of one split already, and a model can run on any.
-    found: dict[int, Detected] = {}
-    readable: Any = True
-    runs = [one for one, given in zip(opened, sources, strict=True) if not is_results(given)]
-    cap = max_detections or max((run.settings.max_detections for run in runs), default=None)
-    for at in sorted(range(len(sources)), key=lambda at: not is_results(sources[at])):
-        if is_results(sources[at]):
-            found[at] = identify(opened[at], dataset, splits, cap)
-        else:
-            from anchorkit.inference.nms_sweep import survey
+    # Detect. Two sources are compared on the images that both could read, and the classes that both know.
+    cap = int(max_detections or detection_cap(part, max(opened.usual_cap for opened in sources)))
+    detected = [opened.detect(part, images.scored, cap) for opened in sources]
+    if merging := [opened.merged_class for opened in sources if opened.merged_class is not None]:
+        detected = [each.as_one_class(merging[0]) for each in detected]
+    classes = np.intersect1d(detected[0].classes, detected[-1].classes)
+    if any(len(each.classes) > len(classes) for each in detected):
+        warnings.warn("The two know different classes, so only those that both know count.", stacklevel=2)
+    readable = detected[0].readable & detected[-1].readable
+    detected = [each.restricted(readable, classes) for each in detected]
 
-            settings = cap, image_size, nms_threshold, progress
-            found[at], opens = survey(opened[at], dataset, splits[0], *settings, tries_limits=at == 0)
-            readable &= opens
-        splits = [found[at].split]
-
-    classes = np.intersect1d(found[0].classes, found[len(found) - 1].classes)
-    if len(classes) < max(len(one.classes) for one in found.values()):
-        warnings.warn("The two know different classes. Only those that both know count.", stacklevel=2)
-    images = np.ones(len(found[0].dataset), bool) & readable
-    own, *other = (
-        judge(
-            replace(found[at], classes=classes).within(images),
-            None if at else trained_with,
-            score_threshold,
-            progress,
-        )
-        for at in range(len(sources))
+    # Match and explain.
+    truth = GroundTruth.of(detected[0].dataset)
+    _require_boxes(truth.dataset, chosen)
+    scores = Scores(
+        detected[0], truth, _audit(truth.dataset, detected[0], trained_with, progress), score_threshold
     )
-    return Evaluation(own, Change(own, other[0]) if other else None, Subject())
+    change = None
+    if against is not None:
+        other = Scores(
+            detected[1], truth, _audit(truth.dataset, detected[1], None, progress), score_threshold
+        )
+        change = Change(scores, other, sources[0].path or "the first", sources[1].path or "the second")
+
+    request = EvaluationRequest(
+        source=sources[0].path,
+        against=None if against is None else sources[1].path,
+        data=_path_of(data),
+        recipe=_path_of(recipe),
+        is_results=isinstance(sources[0], ResultsSource),
+        trainer=sources[0].trainer,
+        has_training_images=not {"val", "test"}.issuperset(dataset.image_splits),
+        settings={
+            "split": split,
+            "score_threshold": score_threshold,
+            "max_detections": max_detections,
+            "image_size": image_size,
+            "nms_threshold": nms_threshold,
+        },
+    )
+    return Evaluation(scores, change, chosen, images, request)
 
 
-def is_results(source: object) -> bool:
-    if isinstance(source, str | os.PathLike):
-        return Path(source).name.lower().endswith((".json", ".json.gz"))
-    return isinstance(source, list | tuple)
+def _open(
+    source: Any,
+    image_size: Size | int | None,
+    nms_threshold: float | None,
+    advice: bool,
+    progress: Progress | None,
+) -> Opened:
+    if is_results(source):
+        return ResultsSource(read_results(source), _path_of(source))
+    from anchorkit.inference.evaluate_model import EvaluatedModel  # Results need no torchvision or timm.
+    from anchorkit.inference.load import load_model
+
+    return EvaluatedModel(load_model(source), image_size, nms_threshold, advice, progress)
 
 
-def _model(source: Any) -> Any:
-    from anchorkit.inference.load import load_model  # Results need neither the train extra nor torchvision.
+def _audit(
+    dataset: Dataset, detected: SplitDetections, given: Recipe | None, progress: Progress | None
+) -> Audit | None:
+    """Return what training offered each box, under the given recipe or else the model's own."""
+    if given:
+        return audit(dataset, given, advice=False, progress=progress)
+    if detected.recipe:
+        with suppress(AnchorkitError):  # Its assigner may be the user's own, which a run folder only names.
+            return audit(dataset, detected.recipe, advice=False, progress=progress)
+    return None
 
-    return load_model(source)
+
+def _path_of(source: object) -> str | None:
+    return str(source) if isinstance(source, str | os.PathLike) else None
 
 
-def _check(sources: list[Source], threshold: Any, cap: Any, nms_threshold: float | None) -> None:
-    if threshold is not None and not (
-        isinstance(threshold, numbers.Real) and 0 <= float(threshold) < math.inf
-    ):
-        raise AnchorkitError(f"--score-threshold is a score, such as 0.25, not {threshold!r}.")
+def _require_boxes(dataset: Dataset, split: str) -> None:
+    if not len(dataset.boxes):
+        raise AnchorkitError(f"There is no ground-truth box to measure AP against (split: {split}).")
+
+
+def _check_numbers(threshold: Any, cap: Any) -> None:
+    is_confidence = isinstance(threshold, numbers.Real) and 0 <= float(threshold) < math.inf
+    if threshold is not None and not is_confidence:
+        raise AnchorkitError(
+            f"{option('score_threshold')} must be a confidence, such as 0.25, not {threshold!r}."
+        )
     if cap is not None and not (isinstance(cap, numbers.Integral) and int(cap) > 0):
-        raise AnchorkitError(f"--max-detections is a count, such as 300, not {cap!r}.")
-    if nms_threshold is not None and all(map(is_results, sources)):
-        raise AnchorkitError("Results have been through NMS already. Give --nms-threshold with a model.")
+        raise AnchorkitError(f"{option('max_detections')} must be a count, such as 300, not {cap!r}.")
+
+
+def _check_model_settings(
+    sources: list[Opened], given: Recipe | None, image_size: Size | int | None, nms_threshold: float | None
+) -> None:
+    """Refuse the settings that only a model with a recipe takes, if there is no such model."""
+    if any(opened.recipe for opened in sources):
+        return
+    if nms_threshold is not None:
+        raise AnchorkitError(
+            f"These detections have been through NMS already, so leave {option('nms_threshold')} out."
+        )
+    if image_size is not None and given is None:
+        raise AnchorkitError(
+            f"These detections cannot be made again at another size. Leave {option('image_size')} out, or "
+            f"give the {option('recipe')} to audit at that size."
+        )

@@ -1,11 +1,15 @@
-import numpy as np
 import pytest
-from support.results import detection, perfect, scattered, write_labels
+from support.results import detection, write_labels
 
 import anchorkit as ak
 
 CAT, DOG = 1, 2
 BOX = CAT, 100, 100, 100, 100
+
+
+def far_away(count, score):
+    return [(CAT, 500 + 20 * (n % 20), 500 + 20 * (n // 20), 10, 10, score) for n in range(count)]
+
 
 # Each is an image's boxes and detections, and then what should come of them at a threshold of 0.5.
 PLANTED = {
@@ -15,12 +19,14 @@ PLANTED = {
     "wrong-class": ([BOX], [(DOG, *BOX[1:], 0.9)], ["wrong-class"], ["wrong-class"]),
     "misplaced": ([BOX], [(CAT, 150, 100, 100, 100, 0.9)], ["misplaced"], ["misplaced"]),  # IoU 1/3
     "merged": ([BOX, (CAT, 110, 100, 100, 100)], [(*BOX, 0.9)], ["found", "merged"], []),
-    "capped": ([BOX], [(CAT, 500 + 50 * n, 500, 20, 20, 0.1) for n in range(4)], ["capped"], []),
+    "capped": ([BOX], [*far_away(4, 0.9), (*BOX, 0.8)], ["capped"], ["background"] * 4),
+    "full of unconfident detections": ([BOX], far_away(4, 0.1), ["nothing"], []),
+    "what the cap cut off is elsewhere": ([BOX], far_away(5, 0.9), ["nothing"], ["background"] * 4),
     "nothing": ([BOX], [], ["nothing"], []),
     "duplicate": ([BOX], [(*BOX, 0.9), (*BOX, 0.8)], ["found"], ["duplicate"]),
     "background": ([BOX], [(CAT, 195, 100, 100, 100, 0.9)], ["nothing"], ["background"]),  # IoU 0.03
     "in a crowd": ([BOX, (CAT, 400, 400, 300, 300, 1)], [(CAT, 450, 450, 30, 30, 0.9)], ["nothing"], []),
-    "faint and right, before sure and wrong": (
+    "unconfident and right comes before confident and wrong": (
         [BOX],
         [(DOG, *BOX[1:], 0.9), (*BOX, 0.2)],
         ["low-score"],
@@ -73,70 +79,16 @@ def test_the_threshold_is_that_of_best_f1(tmp_path):
     assert (data["found"], data["undetected"]["low-score"]) == (3, 1)
 
 
-def test_findings_are_ranked_by_the_ap_at_stake(tmp_path):
-    images = {image: [BOX] for image in range(100)}
-    results = [detection(image, *BOX) for image in range(60)]
-    results += [detection(image, CAT, 150, 100, 100, 100, 0.8) for image in range(60, 70)]
-    findings = ak.evaluate(results, write_labels(tmp_path / "labels.json", images)).findings
-    assert [finding.kind for finding in findings] == ["nothing", "misplaced"]
-    assert [finding.at_stake for finding in findings] == pytest.approx([30 / 101, 10 / 101], abs=0.011)
-    assert all(finding.command.startswith("anchorkit ") for finding in findings)
-
-
-def thin_and_square():
-    """Boxes of one area: RetinaNet's anchors cover the squares, and not the thin ones."""
-    return {image: [(CAT, 100, 100, 64, 64), (CAT, 300, 500, 256, 16)] for image in range(40)}
-
-
-@pytest.mark.parametrize(("missed", "blamed"), [("thin", True), ("both", False), ("square", False)])
-def test_anchors_are_blamed_only_where_covered_boxes_of_the_size_fare_better(missed, blamed, tmp_path):
-    lost = {"thin": lambda n: n % 2 and n > 20, "both": lambda n: n > 40, "square": lambda n: not n % 2}[
-        missed
-    ]
-    results = [one for number, one in enumerate(perfect(thin_and_square())) if not lost(number)]
-    labels = write_labels(tmp_path / "labels.json", thin_and_square())
-    result = ak.evaluate(results, labels, recipe="retinanet", image_size=1000)
-    assert (result.findings[0].kind == "anchors") == blamed == ("not the trouble" not in result.anchors)
-    assert result.to_dict()["by_verdict"]["covered"]["boxes"] == 40
-
-
-def test_small_boxes_that_are_found_as_seldom_when_covered_do_not_blame_the_anchors(tmp_path):
-    boxes = [(CAT, 100, 100, 32, 32), (CAT, 300, 100, 128, 8), (CAT, 500, 500, 256, 256)]
-    images = dict.fromkeys(range(40), boxes)
-    results = [one for one in perfect(images) if one["bbox"][3] > 32 or one["image_id"] < 10]
-    result = ak.evaluate(
-        results, write_labels(tmp_path / "labels.json", images), recipe="retinanet", image_size=1000
-    )
-    recalls = {name: row["recall"] for name, row in result.to_dict()["by_verdict"].items()}
-    assert recalls == {"covered": 50 / 80, "fallback": 10 / 40}
-    assert "not the trouble" in result.anchors
-
-
-def test_against_counts_the_boxes_gained_and_lost(tmp_path):
-    images = scattered()
-    labels, every = write_labels(tmp_path / "labels.json", images), perfect(images)
-    better, worse = every[3:], [one for number, one in enumerate(every) if number < 3 or number % 2]
-    result = ak.evaluate(better, labels, against=worse)
-    change = result.to_dict()["against"]
-    assert (change["gained"], change["lost"]) == (88, 3)
-    assert sum(row["gained"] for row in change["by_class"].values()) == 88
-    aps = [ak.evaluate(results, labels).to_dict()["AP"] for results in (better, worse)]
-    assert change["change"] == aps[0] - aps[1]
-    assert 0 < change["interval"][0] < change["change"] < change["interval"][1]
-    assert not change["within_noise"] and "seeds" in change["note"]
-
-
-def test_a_difference_in_one_image_is_within_noise(tmp_path):
-    images = scattered()
-    every = perfect(images)
-    change = ak.evaluate(every, write_labels(tmp_path / "labels.json", images), against=every[6:]).to_dict()
-    assert change["against"]["within_noise"] and "within noise" in change["against"]["verdict"]
-
-
-def test_the_interval_is_that_of_a_share_of_the_images(tmp_path):
-    images = {image: [BOX] for image in range(400)}
-    every = perfect(images)
-    result = ak.evaluate(every, write_labels(tmp_path / "labels.json", images), against=every[:240])
-    # AP is the recall here, and so binomial.
-    expected = 0.4 + 1.96 * np.sqrt(0.4 * 0.6 / 400) * np.array([-1, 1])
-    assert result.to_dict()["against"]["interval"] == pytest.approx(expected, abs=0.015)
+@pytest.mark.parametrize(
+    ("score", "threshold", "reason"),
+    [(0.9, 0.5, "capped"), (0.2, 0.5, "nothing"), (0.001, 0, "nothing")],
+    ids=["all confident", "a DETR's spare queries", "noise"],
+)
+def test_a_full_image_is_capped_only_if_its_weakest_detection_is_confident(
+    score, threshold, reason, tmp_path
+):
+    labels = write_labels(tmp_path / "labels.json", {1: [BOX, (CAT, 300, 100, 100, 100)]})
+    results = [detection(1, *one) for one in [(*BOX, 0.95), *far_away(99, score)]]
+    evaluation = ak.evaluate(results, labels, score_threshold=threshold)
+    assert evaluation.table()["outcome"].tolist() == ["found", reason]
+    assert ("capped" in [finding.kind for finding in evaluation.findings]) == (reason == "capped")

@@ -6,7 +6,7 @@ import json
 import numpy as np
 import pytest
 from PIL import Image
-from support.results import perfect, scattered, write_labels
+from support.results import detection, perfect, scattered, write_labels
 
 import anchorkit as ak
 
@@ -64,7 +64,7 @@ def test_ultralytics_predictions_fit_the_yolo_split_that_they_are_of(tmp_path):
     (tmp_path / "data.yaml").write_text("val: images/val\ntest: images/test\nnames: [cat, dog]\n")
     # It writes a numeric stem as a number, and counts classes from 1.
     results = [one for one in perfect(IMAGES) if one["image_id"] > 10]
-    with pytest.warns(UserWarning, match="counts the classes from 1"):
+    with pytest.warns(UserWarning, match="count the classes from 1"):
         data = ak.evaluate(results, tmp_path / "data.yaml").to_dict()
     assert (data["split"], data["images"], data["AP"]) == ("val", 20, 1)
     with pytest.raises(ak.AnchorkitError, match="match no image's id or file name in the test split"):
@@ -77,7 +77,7 @@ def test_ultralytics_predictions_fit_the_yolo_split_that_they_are_of(tmp_path):
 )
 def test_classes_that_are_numbered_otherwise_are_read_by_the_boxes_or_refused(category, how, labels):
     if how:
-        with pytest.warns(UserWarning, match=f"counts the classes {how}"):
+        with pytest.warns(UserWarning, match=f"count the classes {how}"):
             assert ap(changed(category_id=category), labels) == 1
     else:
         with pytest.raises(ak.AnchorkitError, match=r"has the category_id .*but the labels' ids are"):
@@ -118,7 +118,71 @@ def test_labels_given_as_results_and_a_file_cut_short_are_named(labels, tmp_path
         ap(tmp_path / "cut.json", labels)
 
 
-def test_no_detections_score_nought_with_a_warning(labels):
+def test_no_detections_score_zero_with_a_warning(labels):
     with pytest.warns(UserWarning, match="has no detection in 30 of the 30"):
         result = ak.evaluate([], labels)
     assert (result.to_dict()["AP"], result.undetected["nothing"]) == (0, 180)
+
+
+def test_a_category_name_outranks_its_id(labels):
+    swapped = changed(
+        category_id=lambda one: 3 - one["category_id"],
+        category_name=lambda one: ["Cat", "dog"][one["category_id"] - 1],
+    )
+    assert ap(swapped[:4], write_labels(labels, {1: IMAGES[1][:4]})) == 1
+    with pytest.warns(UserWarning, match="the labels have no class 'bird'"):
+        assert ap([*swapped[:4], swapped[0] | {"category_name": "bird", "score": 1}], labels) == 1
+
+
+@pytest.mark.parametrize("parent", ["animals", "cat"])
+@pytest.mark.parametrize("shift", [-1, 0], ids=["from its YOLO export", "from its COCO export"])
+@pytest.mark.filterwarnings("ignore:.*empty parent")
+def test_roboflows_empty_parent_category_shifts_nothing(parent, shift, tmp_path):
+    images = {1: IMAGES[1]}
+    labels = write_labels(tmp_path / "labels.json", images, (parent, "cat", "dog"), (0, 1, 2))
+    assert ap([one | {"category_id": one["category_id"] + shift} for one in perfect(images)], labels) == 1
+
+
+@pytest.fixture
+def camera(tmp_path):
+    """Return a fixed camera's val and test splits, which share their ids and look alike; and val's boxes."""
+    random = np.random.default_rng(0)
+    for split in ("test", "val"):
+        corners = random.normal([200, 150], 15, (30, 2)).round().tolist()
+        images = {number: [(1, *corner, 200, 180)] for number, corner in enumerate(corners, 1)}
+        (tmp_path / split).mkdir()
+        write_labels(tmp_path / split / "_annotations.coco.json", images)
+    return tmp_path, perfect(images)
+
+
+def rename_images(file, prefix):
+    file.write_text(file.read_text().replace("photo_", prefix))
+
+
+@pytest.mark.parametrize("file_name", [None, "photo_{}.jpg", "/data/val/images/photo_{}.jpg", "val_{}.png"])
+def test_results_for_val_are_scored_on_val(file_name, camera):
+    folder, results = camera
+    if file_name == "val_{}.png":
+        rename_images(folder / "val" / "_annotations.coco.json", "val_")
+    if file_name:
+        results = [one | {"file_name": file_name.format(one["image_id"])} for one in results]
+    data = ak.evaluate(results, folder).to_dict()
+    assert (data["split"], data["AP"]) == ("val", 1)
+    with pytest.raises(ak.AnchorkitError, match=r"fit the images of the val split|match no image's id"):
+        ak.evaluate(results, folder, split="test")
+
+
+def test_results_that_name_other_files_are_refused_though_their_ids_match(camera):
+    folder, results = camera
+    results = [one | {"file_name": f"val_{one['image_id']}.jpg"} for one in results]
+    with pytest.raises(ak.AnchorkitError, match=r"has the file name 'val_1\.jpg'"):
+        ak.evaluate(results, folder / "test" / "_annotations.coco.json")
+
+
+@pytest.mark.filterwarnings("ignore:.*almost none")
+def test_the_user_chooses_between_splits_that_the_boxes_cannot_tell_apart(camera):
+    folder, _ = camera
+    results = [detection(image, 1, 900, 900, 50, 50) for image in range(1, 31)]
+    with pytest.raises(ak.AnchorkitError, match="fit both the test split and the val split"):
+        ak.evaluate(results, folder)
+    assert ak.evaluate(results, folder, split="valid").to_dict()["split"] == "val"

@@ -1,1 +1,1 @@
-"""After training: which boxes a model finds, why it misses the rest, and whether a change helped."""
+"""Scoring detections against the ground truth, explaining each error, and deciding what to change."""

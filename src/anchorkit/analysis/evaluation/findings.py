@@ -1,200 +1,289 @@
-"""An evaluation in a few sentences, ranked by the AP at stake, each with a command that acts on it."""
+"""What to change, as data. `report.evaluation.commands` turns each remedy into a command.
+
+A setting that can be tried is tried, and its finding states the measured gain. Any other finding states an
+upper bound: the gain if all of its errors disappeared.
+"""
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 
 from anchorkit.analysis.audit.audit import Audit
 from anchorkit.analysis.audit.causes import CAUSES
-from anchorkit.analysis.audit.ceiling import roomy_cap
-from anchorkit.analysis.evaluation.blame import Blame, blame_anchors
+from anchorkit.analysis.evaluation.attribution import Attribution, attribute_to_anchors
+from anchorkit.analysis.evaluation.matching import match
+from anchorkit.analysis.evaluation.precision import MeanAP, mean_ap
 from anchorkit.analysis.evaluation.scores import Mask, Scores
-from anchorkit.text import counted, percent
+from anchorkit.analysis.evaluation.split_detections import Setting
+from anchorkit.text import ap_points, counted, percent
 
-_MOST, _NOTABLE = 5, 0.005
-_NOTABLE_FOR_ANCHORS = 0.02  # Acting on it takes a new training.
+Remedy = Literal["refit-anchors", "change-geometry", "train-more", "check-labels", "inspect"]
 
-
-class Subject(NamedTuple):
-    """What was evaluated, as a shell takes it."""
-
-    source: str = "MODEL"
-    data: str = "DATA"
-    recipe: str = "RECIPE"
-    split: str = ""  # the option, if one was given
+NOTABLE_GAIN = 0.005  # of mAP50
+_NOTABLE_FOR_ANCHORS = 0.02  # Acting on this finding takes a new training.
+_NOTABLE_F1_GAIN = 0.01
+_MOST_FINDINGS = 5
 
 
 class Finding(NamedTuple):
-    """`at_stake` is the AP50, from 0 to 1, that mending it would add."""
+    """One thing to change.
+
+    Attributes:
+        kind: a reason, a kind of false positive, "anchors", "tiny", "input-size" or "threshold".
+        at_stake: an upper bound on the mAP50, from 0 to 1, that acting on it can add.
+        text: what is wrong, and what helps.
+        command: a shell command that acts on it, or "" if this evaluation has done all that one could.
+        measured: the change in mAP50 that the command gives, or None where it cannot be measured.
+    """
 
     kind: str
     at_stake: float
     text: str
     command: str
+    measured: float | None = None
 
 
-class _Fault(NamedTuple):
+class Problem(NamedTuple):
+    """A finding that has no command yet: either a `setting` to change, or `remedies` with the best first."""
+
+    kind: str
+    at_stake: float
+    text: str
+    remedies: tuple[Remedy, ...] = ()
+    setting: Setting | None = None
+
+
+class Diagnosis(NamedTuple):
+    """The problems by falling `at_stake`, and a sentence on the anchors, which is "" without a recipe."""
+
+    problems: list[Problem]
+    anchors: str
+
+
+class _Errors(NamedTuple):
+    """Undetected boxes and false positives that have a common cause."""
+
     kind: str
     text: str
-    command: str
+    remedies: tuple[Remedy, ...]
     boxes: Mask | None = None
     detections: Mask | None = None
 
 
-def findings(judged: Scores, subject: Subject) -> tuple[list[Finding], str]:
-    """Return the findings, and a sentence on whether the anchors are the trouble. No box is in two."""
+def diagnose(scores: Scores) -> Diagnosis:
+    """Return up to five problems, and beyond those any that was measured or concerns the geometry."""
+    measured = list(_measured_problems(scores))
+    geometry: list[Problem] = []
+    unexplained = ~scores.found
+    anchors = ""
+    if scores.audit:
+        geometry, unexplained, anchors = _geometry_problems(scores, scores.audit)
 
-    def weighed(fault: _Fault) -> Finding:
-        is_real = any(mask is not None and mask.any() for mask in (fault.boxes, fault.detections))
-        gain = judged.curves(fault.boxes, fault.detections).mean() - judged.metrics["AP50"] if is_real else 0
-        return Finding(fault.kind, float(gain), fault.text, fault.command)
+    # The measured gain of a setting replaces the upper bound on it.
+    covered_kinds = {problem.kind for problem in measured}
+    errors = _other_errors(scores, unexplained, covered_kinds)
+    bounded = [_with_upper_bound(scores, each) for each in errors if each.kind not in covered_kinds]
+    notable = _by_stake([problem for problem in bounded if problem.at_stake >= NOTABLE_GAIN])
+    room = max(_MOST_FINDINGS - len(measured) - len(geometry), 1)
+    return Diagnosis(_by_stake([*measured, *geometry, *notable[:room]]), anchors)
 
-    rest, found, audit = ~judged.found, [], judged.audit
-    verdict = (
-        "Whether the anchors are at fault is unknown. Give the --recipe that the model was trained with."
+
+def is_improvement(before: MeanAP, after: MeanAP) -> bool:
+    """Tell whether a setting adds notable mAP50, and does not take as much from mAP50-95."""
+    return after.AP50 - before.AP50 >= NOTABLE_GAIN and sum(after) > sum(before)
+
+
+def _by_stake(problems: list[Problem]) -> list[Problem]:
+    return sorted(problems, key=lambda problem: -problem.at_stake)
+
+
+def _with_upper_bound(scores: Scores, errors: _Errors) -> Problem:
+    gain = 0.0
+    if any(mask is not None and mask.any() for mask in (errors.boxes, errors.detections)):
+        gain = float(scores.curves(errors.boxes, errors.detections).mean() - scores.curves().mean())
+    return Problem(errors.kind, gain, errors.text, errors.remedies)
+
+
+def _measured_problems(scores: Scores) -> Iterator[Problem]:
+    """Score each variant of the source, and yield those that do better; and a better confidence threshold."""
+    before = MeanAP(scores.metrics["AP"], scores.metrics["AP50"])
+    for setting, detections, cap in scores.source.variants:
+        after = mean_ap(scores.dataset, match(scores.truth, detections, cap))
+        if is_improvement(before, after):
+            kind, change = _described(setting, scores)
+            text = (
+                f"{change} takes mAP50 from {ap_points(before.AP50)} to {ap_points(after.AP50)}, and "
+                f"mAP50-95 from {ap_points(before.AP)} to {ap_points(after.AP)}."
+            )
+            yield Problem(kind, after.AP50 - before.AP50, text, setting=setting)
+
+    current, best = scores.operating, scores.best_f1
+    if best.F1 - current.F1 >= _NOTABLE_F1_GAIN:
+        text = (
+            f"A confidence threshold of {best.score_threshold:g} instead of {current.score_threshold:g} "
+            f"takes F1 from {current.F1:.2f} to {best.F1:.2f}. AP does not depend on the threshold."
+        )
+        yield Problem("threshold", 0.0, text, setting=Setting("score_threshold", best.score_threshold))
+
+
+def _described(setting: Setting, scores: Scores) -> tuple[str, str]:
+    """Return the kind of finding that a better setting makes, and the start of a sentence on it."""
+    value, sweep = setting.value, scores.source.sweep
+    if setting.name == "max_detections":
+        return "capped", f"Raising the limit on detections from {scores.source.cap:,} to {value:,}"
+    if setting.name == "image_size":
+        size = "{} × {}".format(*value) if isinstance(value, tuple) else value
+        return "input-size", f"Running the model at an input size of {size}"
+    assert sweep and sweep.nms_threshold is not None and not isinstance(value, tuple)
+    if value > sweep.nms_threshold:
+        return "merged", f"NMS suppresses close objects. Raising its IoU threshold to {value:g}"
+    return "duplicate", f"NMS lets duplicates through. Lowering its IoU threshold to {value:g}"
+
+
+def _geometry_problems(scores: Scores, audit: Audit) -> tuple[list[Problem], Mask, str]:
+    """Return the problems of the anchors and the grid, the (G,) undetected boxes left, and the verdict."""
+    problems = []
+    unexplained = ~scores.found
+    attribution = attribute_to_anchors(audit, scores.found)
+    anchors = _with_upper_bound(scores, _anchor_errors(scores, audit, attribution))
+    if anchors.at_stake >= _NOTABLE_FOR_ANCHORS:
+        problems.append(anchors)
+        unexplained &= ~attribution.boxes
+
+    stride = min(audit.recipe.generator.strides)
+    tiny_boxes = unexplained & (audit.sizes < stride)
+    level = "a P2 level" if stride == 8 else "a finer level"
+    text = (
+        f"The model fails to detect {_boxes(tiny_boxes)} smaller than a cell of its finest grid, which has "
+        f"stride {stride}. Training with {level} may recover them."
     )
-    if audit:
-        blame = blame_anchors(audit, judged.found)
-        anchors = weighed(_anchors(judged, audit, blame, subject))
-        if anchors.at_stake >= _NOTABLE_FOR_ANCHORS:
-            found, rest = [anchors], rest & ~(blame.proven | blame.likely)
-            verdict = f"The {_anchor_word(audit)} are part of the trouble."
-        else:
-            verdict = _acquittal(audit, blame, anchors.at_stake)
-        tiny = rest & (audit.sizes < audit.recipe.generator.strides[0])
-        found, rest = [*found, weighed(_tiny(judged, audit, tiny, subject))], rest & ~tiny
-    found += map(weighed, _others(judged, rest, subject))
-    notable = sorted((one for one in found if one.at_stake >= _NOTABLE), key=lambda one: -one.at_stake)
-    return [one for place, one in enumerate(notable) if place < _MOST or one.kind == "anchors"], verdict
+    near_misses = _near_misses(scores, tiny_boxes)
+    tiny = _with_upper_bound(scores, _Errors("tiny", text, ("change-geometry",), tiny_boxes, near_misses))
+    if tiny.at_stake >= NOTABLE_GAIN:
+        problems.append(tiny)
+        unexplained &= ~tiny_boxes
+
+    if anchors in problems:
+        verdict = f"The {_anchor_word(audit)} cause some of the errors."
+    elif tiny in problems:
+        verdict = f"The stride-{stride} grid is too coarse for the smallest objects."
+    else:
+        verdict = _anchors_ok_message(audit, attribution, anchors.at_stake)
+    return problems, unexplained, verdict
+
+
+def _anchor_errors(scores: Scores, audit: Audit, attribution: Attribution) -> _Errors:
+    boxes = attribution.boxes
+    text = f"The {_anchor_word(audit)} fit some objects badly, which leaves about {_boxes(boxes)} undetected."
+    if attribution.significant.any() and attribution.recalls:
+        covered, others = map(percent, attribution.recalls)
+        text += f" At equal size, recall is {covered} for well anchored boxes and {others} for the rest."
+    if attribution.likely.any():
+        text += (
+            f" For {_boxes(attribution.likely)}, too few well anchored boxes have the same size to compare "
+            "with, so size may be part of the cause."
+        )
+    can_refit = not audit.recipe.has_points and audit.recipe.fitted_size is None
+    if boxes.any():
+        causes, counts = np.unique(audit.causes[boxes], return_counts=True)
+        commonest = causes[counts.argmax()]
+        text += f" The commonest cause: {CAUSES[commonest]}."
+        can_refit = can_refit and commonest != "stride"
+    remedy: Remedy = "refit-anchors" if can_refit else "change-geometry"
+    return _Errors("anchors", text, (remedy,), boxes, _near_misses(scores, boxes))
+
+
+def _anchors_ok_message(audit: Audit, attribution: Attribution, at_stake: float) -> str:
+    start = f"The {_anchor_word(audit)} are not the trouble"
+    if audit.covered == audit.boxes:
+        return f"{start}: they cover every box."
+    if at_stake >= NOTABLE_GAIN:
+        return f"{start}: better ones would add at most {ap_points(at_stake)} mAP50."
+    if attribution.recalls and not attribution.significant.any():
+        return f"{start}: at equal size, poorly anchored boxes do not have a significantly lower recall."
+    return f"{start}: very few of the undetected boxes are poorly anchored."
+
+
+def _other_errors(scores: Scores, unexplained: Mask, measured_kinds: set[str]) -> Iterator[_Errors]:
+    """Yield the errors by their reason or kind. `unexplained` is (G,) the boxes that no finding has yet."""
+
+    def undetected(reason: str) -> Mask:
+        return np.asarray(unexplained & (scores.outcomes == reason))
+
+    boxes = undetected("low-score")
+    text = (
+        f"The model locates {_boxes(boxes)} with a confidence below {scores.operating.score_threshold:g}. "
+        "More training or more examples may raise it."
+    )
+    yield _Errors("low-score", text, ("train-more",), boxes)
+
+    boxes = undetected("nothing")
+    text = f"There is no detection at all for {_boxes(boxes)}. More training or more such examples may help."
+    yield _Errors("nothing", text, ("train-more",), boxes)
+
+    boxes = undetected("wrong-class")
+    false = scores.false_positives("wrong-class")
+    text = f"Confusing classes causes {_cost(boxes, false)}."
+    if scores.confusions:
+        (true, detected), count = next(iter(scores.confusions.items()))
+        names = scores.dataset.class_names
+        text += f" Most often ({count:,}), {names[true]!r} is detected as {names[detected]!r}."
+    yield _Errors("wrong-class", f"{text} Check the labels.", ("check-labels", "train-more"), boxes, false)
+
+    boxes = undetected("misplaced")
+    false = _near_misses(scores, unexplained | scores.found)
+    text = f"Poor localisation causes {_cost(boxes, false)}. More training or more exact labels may help."
+    yield _Errors("misplaced", text, ("train-more", "check-labels"), boxes, false)
+
+    false = scores.false_positives("background")
+    text = f"No labelled box explains {_false(false)}. The most confident may be unlabelled objects."
+    yield _Errors("background", text, ("check-labels",), None, false)
+
+    yield from _nms_errors(scores, undetected("merged"), measured_kinds)
+
+    if scores.source.sweep is None:  # Otherwise a higher limit was tried.
+        boxes = undetected("capped")
+        text = (
+            f"The limit on detections may have cut off {_boxes(boxes)} in crowded images. Raise it where the "
+            "detections are made."
+        )
+        yield _Errors("capped", text, ("inspect",), boxes)
+
+
+def _nms_errors(scores: Scores, merged: Mask, measured_kinds: set[str]) -> Iterator[_Errors]:
+    """Yield merged objects and duplicates. Their cures are opposite, so only the commoner gets advice."""
+    duplicates = scores.false_positives("duplicate")
+    merged_text = f"One detection covers two close objects, which leaves {_boxes(merged)} undetected."
+    duplicate_text = f"Detecting an object twice causes {_false(duplicates)}."
+    sweep = scores.source.sweep
+    if sweep is None and merged.sum() >= duplicates.sum():
+        merged_text += " If the model uses NMS, a higher IoU threshold may keep both."
+    elif sweep is None:
+        duplicate_text += " NMS with a lower IoU threshold may remove them."
+    elif sweep.nms_threshold is not None and not measured_kinds & {"merged", "duplicate"}:
+        merged_text += " Other NMS thresholds were tried, and did not do notably better."
+        duplicate_text += " Other NMS thresholds were tried, and did not do notably better."
+    yield _Errors("merged", merged_text, ("inspect",), merged)
+    yield _Errors("duplicate", duplicate_text, ("inspect",), None, duplicates)
+
+
+def _near_misses(scores: Scores, boxes: Mask) -> Mask:
+    """Return (D,) the misplaced detections near these (G,) boxes. Detecting the boxes would remove them."""
+    return np.asarray(scores.false_positives("misplaced") & boxes[scores.explanation.targets])
 
 
 def _anchor_word(audit: Audit) -> str:
-    return "anchor points" if audit.recipe.rule.test == "centre" else "anchors"
+    return "anchor points" if audit.recipe.has_points else "anchors"
 
 
-def _anchors(judged: Scores, audit: Audit, blame: Blame, subject: Subject) -> _Fault:
-    boxes = blame.proven | blame.likely
-    text = f"The {_anchor_word(audit)} fit the boxes badly, which costs about {_boxes(boxes)}."
-    if blame.proven.any() and blame.recalls:
-        covered, others = map(percent, blame.recalls)
-        text += f" At equal size, the model finds {covered} of the covered boxes and {others} of the rest."
-    if blame.likely.any():
-        some = f"{int(blame.likely.sum()):,} of them" if blame.proven.any() else "them"
-        text += f" Too few covered boxes are of a size to compare {some} with, so size may share the blame."
-    may_refit = audit.recipe.rule.test != "centre" and audit.recipe.fitted_size is None
+def _cost(boxes: Mask, false: Mask) -> str:
+    parts = []
     if boxes.any():
-        causes, counts = np.unique(audit.causes[boxes], return_counts=True)
-        text += f" The commonest cause: {CAUSES[causes[counts.argmax()]]}."
-        may_refit &= causes[counts.argmax()] != "stride"
-    refit = f"anchorkit fit {subject.data} --recipe {subject.recipe} --out fitted.yaml"
-    command = refit if may_refit else _more_resolution(subject)
-    return _Fault("anchors", text, command, boxes, _misplaced_on(judged, boxes))
-
-
-def _misplaced_on(judged: Scores, boxes: Mask) -> Mask:
-    """(D,) The near misses at these boxes, which mending the boxes would mend too."""
-    return np.asarray(judged.false("misplaced") & boxes[judged.explanation.targets])
-
-
-def _acquittal(audit: Audit, blame: Blame, at_stake: float) -> str:
-    start = f"The {_anchor_word(audit)} are not the trouble"
-    if audit.covered == audit.boxes:
-        return f"{start}: every box is covered."
-    if at_stake >= _NOTABLE:
-        return f"{start}: better ones would add about {100 * at_stake:.1f} points of AP50 at most."
-    if blame.recalls and not blame.proven.any():
-        return f"{start}: at equal size, boxes that are not covered fare no worse than noise explains."
-    return f"{start}: too few of the undetected boxes lack a good one."
-
-
-def _tiny(judged: Scores, audit: Audit, boxes: Mask, subject: Subject) -> _Fault:
-    text = (
-        f"The model misses {_boxes(boxes)} smaller than its finest cells, which are "
-        f"{audit.recipe.generator.strides[0]} px apart. A finer level or a larger input may find them."
-    )
-    return _Fault("tiny", text, _more_resolution(subject), boxes, _misplaced_on(judged, boxes))
-
-
-def _more_resolution(subject: Subject) -> str:
-    return f"anchorkit fit {subject.data} --recipe {subject.recipe} --budget 2 --trial --out fitted.yaml"
-
-
-def _others(judged: Scores, rest: Mask, subject: Subject) -> Iterator[_Fault]:
-    dataset, limits, threshold = judged.dataset, judged.detected.limits, judged.operating.score_threshold
-    again = f"anchorkit eval {subject.source} {subject.data} {subject.split}".rstrip()
-    look = f"{again} --report eval.html"
-    longer = f"anchorkit train {subject.data} --weights {subject.source} --out longer" if limits else look
-    nms = limits and limits.current.nms_threshold
-
-    def lost_to(reason: str) -> Mask:
-        return np.asarray(rest & (judged.outcomes == reason))
-
-    boxes = lost_to("low-score")
-    text = (
-        f"The model sees {_boxes(boxes)}, but scores them under {threshold:g}. More training or more "
-        "examples would make it surer; a lower threshold finds them now, with more false detections."
-    )
-    yield _Fault(
-        "low-score", text, longer if limits else f"{again} --score-threshold {threshold / 2:.2g}", boxes
-    )
-
-    boxes, false = lost_to("wrong-class"), judged.false("wrong-class")
-    text = f"Classes are confused: that loses {_boxes(boxes)} and makes {_false(false)}."
-    for (true, taken), count in list(judged.confusions.items())[:1]:
-        names = dataset.class_names
-        text += f" Most often ({count:,}), {names[true]!r} is taken for {names[taken]!r}. Check their labels."
-    yield _Fault("wrong-class", text, look, boxes, false)
-
-    boxes, false = lost_to("misplaced"), _misplaced_on(judged, rest | judged.found)
-    text = (
-        f"Detections are near the mark but not on it: that loses {_boxes(boxes)} and makes {_false(false)}. "
-        "More pixels or tighter labels help."
-    )
-    yield _Fault("misplaced", text, _more_resolution(subject) if judged.audit else look, boxes, false)
-
-    boxes = lost_to("merged")
-    text = (
-        f"One detection stands for two close objects, which loses {_boxes(boxes)}. A higher threshold for "
-        "NMS, which removes overlapping detections, keeps both."
-    )
-    yield _Fault(
-        "merged", text, f"{again} --nms-threshold {min(nms + 0.15, 0.95):.2g}" if nms else look, boxes
-    )
-
-    boxes = lost_to("capped") & _cap_binds(judged)[dataset.box_images]
-    cap = roomy_cap(max(int(np.diff(dataset.offsets).max()), judged.detected.cap + 1))
-    text = (
-        f"Crowded images run out of detections, which loses {_boxes(boxes)}. Raise the "
-        f"cap{'' if limits else ', here and where the results are made'}."
-    )
-    yield _Fault("capped", text, f"{again} --max-detections {cap}", boxes)
-
-    boxes = (lost_to("nothing") | lost_to("capped")) & ~boxes
-    text = f"The model does not react to {_boxes(boxes)}. It needs more training, or more examples like them."
-    yield _Fault("nothing", text, longer, boxes)
-
-    false = judged.false("background")
-    text = f"No labelled box explains {_false(false)}. Look at the surest: they may be missing labels."
-    yield _Fault("background", text, look, None, false)
-
-    false = judged.false("duplicate")
-    text = (
-        f"Objects are found twice, which makes {_false(false)}. A lower threshold for NMS, which removes "
-        "overlapping detections, drops them."
-    )
-    yield _Fault(
-        "duplicate", text, f"{again} --nms-threshold {max(nms - 0.15, 0.1):.2g}" if nms else look, None, false
-    )
-
-
-def _cap_binds(judged: Scores) -> Mask:
-    """(N,) Faint detections fill the cap of most images, where raising it would add only fainter ones."""
-    detections, dataset = judged.matches.detections, judged.dataset
-    faint = detections.images[detections.scores < judged.operating.score_threshold]
-    return np.asarray(
-        (np.bincount(faint, minlength=len(dataset)) == 0) | (np.diff(dataset.offsets) > judged.detected.cap)
-    )
+        parts.append(counted(int(boxes.sum()), "undetected box"))
+    if false.any():
+        parts.append(_false(false))
+    return " and ".join(parts)
 
 
 def _boxes(mask: Mask) -> str:
@@ -202,4 +291,4 @@ def _boxes(mask: Mask) -> str:
 
 
 def _false(mask: Mask) -> str:
-    return counted(int(mask.sum()), "false detection")
+    return counted(int(mask.sum()), "false positive")

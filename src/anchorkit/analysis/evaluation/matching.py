@@ -1,141 +1,125 @@
-"""COCO's greedy matching of detections with boxes. It holds no table of IoUs, so crowds cost little."""
+"""COCO's greedy matching of detections with the ground truth."""
 
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from anchorkit.data import Dataset
+from anchorkit.analysis.audit.ceiling import roomy_cap
+from anchorkit.analysis.evaluation.ground_truth import (
+    GroundTruth,
+    SortedBoxes,
+    area,
+    intersection,
+    overlapping,
+)
+from anchorkit.data import ANY_CLASS, Dataset
+from anchorkit.detections import Detections
 from anchorkit.kernels.cpu.compiler import Array, kernel
 
 IOU_THRESHOLDS = np.linspace(0.5, 0.95, 10)
-AREAS = np.array([(0, 1e10), (0, 32**2), (32**2, 96**2), (96**2, 1e10)])  # all, small, medium and large
-TRUE, FALSE, IGNORED = 1, 0, -1
+AREA_RANGES = np.array([(0, 1e10), (0, 32**2), (32**2, 96**2), (96**2, 1e10)])  # all, small, medium, large
+TRUE_POSITIVE, FALSE_POSITIVE, IGNORED = 1, 0, -1
+COCO_CAP = 100
 
 
-class Detections(NamedTuple):
-    """D detections in a dataset's images."""
-
-    images: NDArray[np.int64]  # (D,)
-    boxes: NDArray[np.float64]  # (D, 4) xyxy in the image's pixels
-    scores: NDArray[np.float64]  # (D,)
-    labels: NDArray[np.int64]  # (D,) the dataset's
-
-    def take(self, rows: Array) -> "Detections":
-        return Detections(self.images[rows], self.boxes[rows], self.scores[rows], self.labels[rows])
-
-    def best(self, cap: int, *, of_each_class: bool) -> "Detections":
-        """Return at most `cap` of each image, or of each class in it: image by image, the best first."""
-        groups = (
-            self.images * (self.labels.max(initial=0) + 1) + self.labels if of_each_class else self.images
-        )
-        order = np.lexsort([-self.scores, groups])
-        ranks = np.arange(len(order)) - np.searchsorted(groups[order], groups[order])
-        return self.take(order[ranks < cap])
-
-
-class Sweep(NamedTuple):
-    """A dataset's boxes, each image's from left to right, so that those near a detection lie together."""
-
-    rows: NDArray[np.int64]  # (G,) in the dataset
-    boxes: NDArray[np.float64]
-    lefts: NDArray[np.float64]
-    labels: NDArray[np.int64]
-    offsets: NDArray[np.int64]
-
-    @staticmethod
-    def of(dataset: Dataset) -> "Sweep":
-        rows = np.lexsort((dataset.boxes[:, 0], dataset.box_images))
-        boxes = dataset.boxes[rows].astype(np.float64)
-        return Sweep(rows, boxes, boxes[:, 0].copy(), dataset.labels[rows], dataset.offsets)
-
-
-class Matches(NamedTuple):
-    """The D detections that count, and what became of each."""
+class MatchedDetections(NamedTuple):
+    """The D detections that count, and the result of matching each."""
 
     detections: Detections
-    states: NDArray[np.int8]  # (D, areas, IoU thresholds): TRUE, FALSE or IGNORED
-    boxes: NDArray[np.int64]  # (D,) the row of the box that each finds at IoU 0.5, or -1
+    states: NDArray[np.int8]  # (D, area ranges, IoU thresholds): TRUE_POSITIVE, FALSE_POSITIVE or IGNORED
+    boxes: NDArray[np.int64]  # (D,) the row of the box that each is matched with at IoU 0.5, or -1
+
+    @property
+    def states_at_50(self) -> NDArray[np.int8]:
+        """(D,) the states at IoU 0.5, over boxes of all sizes."""
+        return self.states[:, 0, 0]
 
 
-def match(dataset: Dataset, detections: Detections, cap: int) -> Matches:
-    """Match the best `cap` detections of each image and class, as pycocotools does."""
-    counted = detections.best(cap, of_each_class=True)
-    states = np.empty((len(counted.scores), len(AREAS), len(IOU_THRESHOLDS)), np.int8)
-    boxes = np.full(len(states), -1)
-    crowds = dataset.crowd_boxes.astype(np.float64), dataset.crowd_labels, dataset.crowd_offsets
-    _match(Sweep.of(dataset), *crowds, counted, states, boxes)
-    return Matches(counted, states, boxes)
+def detection_cap(dataset: Dataset, at_least: int | None = None) -> int:
+    """Return the default limit on detections per image: one that holds the dataset's most crowded image.
+
+    That is `at_least`, or COCO's 100, if it is enough. Otherwise it is 300, 1,000, 3,000 and so on.
+    """
+    usual = at_least or COCO_CAP
+    most = int(np.diff(dataset.offsets).max(initial=0))
+    return usual if most <= usual else roomy_cap(most)
+
+
+def match(truth: GroundTruth, detections: Detections, cap: int) -> MatchedDetections:
+    """Match the `cap` most confident detections of each image and class, as pycocotools does."""
+    dataset = truth.dataset
+    kept = detections.top(cap, per_class=True)
+    columns = kept.images, kept.boxes, kept.labels
+    regions = dataset.crowd_boxes.astype(np.float64), dataset.crowd_labels, dataset.crowd_offsets
+    ignored_overlaps = _ignored_overlaps(truth.difficult, *regions, *columns)
+    states, boxes = _match(truth.boxes, *columns, ignored_overlaps)
+    return MatchedDetections(kept, states, boxes)
 
 
 @kernel
-def overlapping(sweep: Sweep, image: int, box: Array, least: float, places: Array, ious: Array) -> int:
-    """Write the places in `sweep` and the IoUs of the boxes that reach `least` with `box`. Count them."""
-    start, count = sweep.offsets[image], 0
-    lefts = sweep.lefts[start : sweep.offsets[image + 1]]
-    # A box that starts further to the left is too wide for that IoU, or does not touch.
-    first = np.searchsorted(lefts, box[0] - (box[2] - box[0]) / least)
-    for place in range(start + first, start + np.searchsorted(lefts, box[2])):
-        other = sweep.boxes[place]
-        shared = _intersection(box, other)
-        iou = shared / (_area(box) + _area(other) - shared) if shared > 0 else 0.0
-        if iou >= least:
-            places[count], ious[count] = place, iou
-            count += 1
-    return count
+def _ignored_overlaps(
+    difficult: SortedBoxes,
+    regions: Array,
+    region_labels: Array,
+    region_offsets: Array,
+    images: Array,
+    boxes: Array,
+    labels: Array,
+) -> Array:
+    """Return each detection's (D,) largest overlap with something that is ignored for its class.
+
+    That is the IoU with a difficult box, or the share of the detection's area inside an ignore region.
+    """
+    places = np.empty(len(difficult.rows), np.int64)
+    ious = np.empty(len(difficult.rows))
+    overlaps = np.zeros(len(images))
+    for index, image in enumerate(images):
+        box = boxes[index]
+        for near in range(overlapping(difficult, image, box, IOU_THRESHOLDS[0], places, ious)):
+            if difficult.labels[places[near]] == labels[index]:
+                overlaps[index] = max(overlaps[index], ious[near])
+        for region in range(region_offsets[image], region_offsets[image + 1]):
+            shared = intersection(box, regions[region])
+            if shared > 0 and region_labels[region] in (labels[index], ANY_CLASS):
+                overlaps[index] = max(overlaps[index], shared / area(box))
+    return overlaps
 
 
 @kernel
 def _match(
-    sweep: Sweep,
-    crowds: Array,
-    crowd_labels: Array,
-    crowd_offsets: Array,
-    detections: Detections,
-    states: Array,
-    found: Array,
-) -> None:
-    taken = np.zeros((len(sweep.rows), len(AREAS), len(IOU_THRESHOLDS)), np.bool_)
-    places, ious = np.empty(len(sweep.rows), np.int64), np.empty(len(sweep.rows))
-    for one in range(len(states)):
-        image, box, label = detections.images[one], detections.boxes[one], detections.labels[one]
-        count = overlapping(sweep, image, box, IOU_THRESHOLDS[0], places, ious)
-        in_crowd = 0.0
-        for crowd in range(crowd_offsets[image], crowd_offsets[image + 1]):
-            shared = _intersection(box, crowds[crowd])
-            if crowd_labels[crowd] == label and shared > 0:
-                in_crowd = max(in_crowd, shared / _area(box))
-
-        for size in range(len(AREAS)):
-            low, high = AREAS[size, 0], AREAS[size, 1]
+    truth: SortedBoxes, images: Array, boxes: Array, labels: Array, ignored_overlaps: Array
+) -> tuple[Array, Array]:
+    """Return the `states` and `boxes` of `MatchedDetections`. A class's best detections come first."""
+    states = np.empty((len(images), len(AREA_RANGES), len(IOU_THRESHOLDS)), np.int8)
+    matched_rows = np.full(len(images), -1)
+    taken = np.zeros((len(truth.rows), len(AREA_RANGES), len(IOU_THRESHOLDS)), np.bool_)
+    places = np.empty(len(truth.rows), np.int64)
+    ious = np.empty(len(truth.rows))
+    for index, image in enumerate(images):
+        count = overlapping(truth, image, boxes[index], IOU_THRESHOLDS[0], places, ious)
+        own_area = area(boxes[index])
+        for size in range(len(AREA_RANGES)):
+            low, high = AREA_RANGES[size, 0], AREA_RANGES[size, 1]
             for step, threshold in enumerate(IOU_THRESHOLDS):
-                # A box of the size in question comes first, then the higher IoU, then the later box.
-                choice, best = -1, (False, max(in_crowd, threshold), -1)
+                # A box within the area range comes first, then the higher IoU, and then the later box.
+                choice = -1
+                best = (False, max(ignored_overlaps[index], threshold), -1)
                 for near in range(count):
                     place = places[near]
-                    if (
-                        sweep.labels[place] == label
-                        and ious[near] >= threshold
-                        and not taken[place, size, step]
-                    ):
-                        merit = low <= _area(sweep.boxes[place]) <= high, ious[near], sweep.rows[place]
+                    is_free = truth.labels[place] == labels[index] and not taken[place, size, step]
+                    if is_free and ious[near] >= threshold:
+                        merit = low <= truth.areas[place] <= high, ious[near], truth.rows[place]
                         if merit > best:
                             choice, best = place, merit
                 if choice >= 0:
                     taken[choice, size, step] = True
                     if size == 0 and step == 0:
-                        found[one] = sweep.rows[choice]
-                excused = choice >= 0 or in_crowd >= threshold or not low <= _area(box) <= high
-                states[one, size, step] = TRUE if best[0] else IGNORED if excused else FALSE
-
-
-@kernel
-def _area(box: Array) -> float:
-    return float((box[2] - box[0]) * (box[3] - box[1]))
-
-
-@kernel
-def _intersection(one: Array, other: Array) -> float:
-    width = min(one[2], other[2]) - max(one[0], other[0])
-    height = min(one[3], other[3]) - max(one[1], other[1])
-    return float(max(width, 0.0) * max(height, 0.0))
+                        matched_rows[index] = truth.rows[choice]
+                if best[0]:
+                    states[index, size, step] = TRUE_POSITIVE
+                elif choice >= 0 or ignored_overlaps[index] >= threshold or not low <= own_area <= high:
+                    states[index, size, step] = IGNORED
+                else:
+                    states[index, size, step] = FALSE_POSITIVE
+    return states, matched_rows

@@ -1,4 +1,4 @@
-"""From matches to COCO's average precision, and to the score threshold of best F1."""
+"""COCO's average precision, and the confidence threshold with the best F1."""
 
 import math
 from typing import Any, NamedTuple
@@ -6,53 +6,56 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from anchorkit.analysis.evaluation.matching import AREAS, FALSE, TRUE, Matches
+from anchorkit.analysis.evaluation.matching import (
+    AREA_RANGES,
+    FALSE_POSITIVE,
+    TRUE_POSITIVE,
+    MatchedDetections,
+)
 from anchorkit.data import Dataset
+from anchorkit.detections import Detections
 from anchorkit.kernels.cpu.compiler import Array, kernel
 
 RECALLS = np.linspace(0, 1, 101)
-_IOU_50, _IOU_75 = 0, 5
-_SIZES = {"AP_small": 1, "AP_medium": 2, "AP_large": 3}
+_IOU_50, _IOU_75 = 0, 5  # in IOU_THRESHOLDS
+_AREA_KEYS = {"AP_small": 1, "AP_medium": 2, "AP_large": 3}  # in AREA_RANGES
 
 
-class Ranking(NamedTuple):
-    """The detections class by class, the best first. Only the classes that have a box are listed."""
+class ClassRanking(NamedTuple):
+    """Detections class by class, the most confident first. It lists only the C classes that have a box."""
 
     classes: NDArray[np.int64]  # (C,)
-    rows: NDArray[np.int64]  # in the detections
+    rows: NDArray[np.int64]  # indices into the detections
     offsets: NDArray[np.int64]  # (C + 1,) into `rows`
 
     @staticmethod
-    def of(dataset: Dataset, images: Array, scores: Array, labels: Array) -> "Ranking":
-        # pycocotools takes equal scores in the order of the images' ids.
-        ids = dataset.image_ids
-        order = (
-            np.argsort(np.argsort(np.array(ids), kind="stable")) if None not in ids else np.arange(len(ids))
-        )
-        classes, rows = np.unique(dataset.labels), np.lexsort([order[images], -scores, labels])
+    def of(dataset: Dataset, detections: Detections) -> "ClassRanking":
+        """Rank detections. Equal confidences go in the order of their images' ids, as in pycocotools."""
+        image_order = np.arange(len(dataset))
+        if None not in dataset.image_ids:
+            image_order = np.argsort(np.argsort(np.array(dataset.image_ids), kind="stable"))
+        classes = np.unique(dataset.labels)
+        labels = detections.labels
+        rows = np.lexsort([image_order[detections.images], -detections.scores, labels])
         rows = rows[np.isin(labels[rows], classes)]
-        return Ranking(classes, rows, np.append(np.searchsorted(labels[rows], classes), len(rows)))
+        return ClassRanking(classes, rows, np.append(np.searchsorted(labels[rows], classes), len(rows)))
 
-    def curves(
-        self, states: Array, labels: Array, weights: Array | None = None, box_weights: Array | None = None
-    ) -> tuple[Array, Array]:
-        """Return (C, T, 101) precisions at `RECALLS` and (C, T) recalls; NaN for a class without a box.
+    def curves(self, states: Array, box_labels: Array) -> tuple[Array, Array]:
+        """Return (C, T, 101) precisions at `RECALLS` and (C, T) recalls; NaN for a class with no box.
 
         Args:
-            states, weights: (D, T) and (D,), in the order of `rows`. A weight repeats a detection.
-            labels, box_weights: of the boxes that count.
+            states: (D, T) the state of each detection at T IoU thresholds.
+            box_labels: the labels of the boxes that count.
         """
-        boxes = np.bincount(labels, box_weights, self.classes.max(initial=0) + 1)[self.classes].astype(float)
-        precision = np.zeros((len(boxes), states.shape[1], len(RECALLS)))
-        recall = np.zeros(precision.shape[:2])
-        weights = np.ones(len(states)) if weights is None else weights
-        _interpolate(np.ascontiguousarray(states), weights, self.offsets, boxes, precision, recall)
-        precision[boxes == 0], recall[boxes == 0] = np.nan, np.nan
+        box_counts = np.bincount(box_labels, minlength=self.classes.max(initial=0) + 1)[self.classes]
+        precision, recall = _interpolated_curves(states[self.rows], self.offsets, box_counts)
+        precision[box_counts == 0] = np.nan
+        recall[box_counts == 0] = np.nan
         return precision, recall
 
 
-class Operating(NamedTuple):
-    """What one score threshold gives, at IoU 0.5."""
+class OperatingPoint(NamedTuple):
+    """What one confidence threshold gives, at IoU 0.5."""
 
     score_threshold: float
     precision: float
@@ -60,23 +63,31 @@ class Operating(NamedTuple):
     F1: float
 
 
-def ranking_of(dataset: Dataset, matches: Matches) -> Ranking:
-    return Ranking.of(
-        dataset, matches.detections.images, matches.detections.scores, matches.detections.labels
-    )
+class MeanAP(NamedTuple):
+    """mAP50-95 and mAP50, from 0 to 1."""
+
+    AP: float
+    AP50: float
 
 
-def coco_metrics(dataset: Dataset, matches: Matches, classes: Array) -> dict[str, Any]:
+def mean_ap(dataset: Dataset, matched: MatchedDetections) -> MeanAP:
+    """Return the two headline figures of `coco_metrics` alone. The dataset must have a box."""
+    precision, _ = ClassRanking.of(dataset, matched.detections).curves(matched.states[:, 0], dataset.labels)
+    return MeanAP(float(precision.mean()), float(precision[:, _IOU_50].mean()))
+
+
+def coco_metrics(dataset: Dataset, matched: MatchedDetections, classes: Array) -> dict[str, Any]:
     """Return "AP", "AP50", "AP75", AP by size, "AR" and "per_class", from 0 to 1; None where there is no box.
 
-    `classes` are the labels to list in "per_class".
+    Args:
+        classes: the labels to list in "per_class".
     """
-    ranking = ranking_of(dataset, matches)
-    areas = np.prod(dataset.boxes[:, 2:].astype(float) - dataset.boxes[:, :2], axis=1)
+    ranking = ClassRanking.of(dataset, matched.detections)
 
     def curves(size: int) -> tuple[Array, Array]:
-        labels = dataset.labels[(areas >= AREAS[size, 0]) & (areas <= AREAS[size, 1])]
-        return ranking.curves(matches.states[ranking.rows, size], labels)
+        low, high = AREA_RANGES[size]
+        in_range = (dataset.areas >= low) & (dataset.areas <= high)
+        return ranking.curves(matched.states[:, size], dataset.labels[in_range])
 
     def summary(table: Array) -> dict[str, float | None]:
         return {"AP": _mean(table), "AP50": _mean(table[:, _IOU_50]), "AP75": _mean(table[:, _IOU_75])}
@@ -84,7 +95,7 @@ def coco_metrics(dataset: Dataset, matches: Matches, classes: Array) -> dict[str
     precision, recall = curves(0)
     return {
         **summary(precision),
-        **{name: _mean(curves(size)[0]) for name, size in _SIZES.items()},
+        **{key: _mean(curves(size)[0]) for key, size in _AREA_KEYS.items()},
         "AR": _mean(recall),
         "per_class": {
             dataset.class_names[label]: summary(precision[ranking.classes == label])
@@ -93,24 +104,29 @@ def coco_metrics(dataset: Dataset, matches: Matches, classes: Array) -> dict[str
     }
 
 
-def operating_point(scores: Array, states: Array, boxes: int, threshold: float | None = None) -> Operating:
-    """Return what `threshold` gives for (D,) detections. By default it is that of best F1."""
+def operating_point(
+    scores: Array, states: Array, boxes: int, threshold: float | None = None
+) -> OperatingPoint:
+    """Return what `threshold` gives for (D,) detections of so many boxes. By default it has the best F1."""
     if threshold is None:
         threshold = _best_threshold(scores, states, boxes)
-    true, false = (int((states[scores >= threshold] == state).sum()) for state in (TRUE, FALSE))
-    return Operating(
-        threshold, true / max(true + false, 1), true / max(boxes, 1), 2 * true / max(true + false + boxes, 1)
-    )
+    confident = states[scores >= threshold]
+    true = int((confident == TRUE_POSITIVE).sum())
+    false = int((confident == FALSE_POSITIVE).sum())
+    precision = true / max(true + false, 1)
+    return OperatingPoint(threshold, precision, true / max(boxes, 1), 2 * true / max(true + false + boxes, 1))
 
 
 def _best_threshold(scores: Array, states: Array, boxes: int) -> float:
-    if not (states == TRUE).any():
-        return min(float(scores.min(initial=0)), 0.0)
+    if not (states == TRUE_POSITIVE).any():
+        return float(scores.min(initial=0))
     order = np.argsort(-scores)
-    scores, true, false = scores[order], np.cumsum(states[order] == TRUE), np.cumsum(states[order] == FALSE)
+    scores = scores[order]
+    true = np.cumsum(states[order] == TRUE_POSITIVE)
+    false = np.cumsum(states[order] == FALSE_POSITIVE)
     following = np.append(scores[1:], -np.inf)
     best = int(np.argmax(np.where(scores > following, true / (true + false + boxes), -1)))
-    # The fewest digits that make the same cut, so that what is printed can be typed.
+    # Take the fewest digits that make the same cut, so that what is printed can be typed.
     rounded = (math.floor(scores[best] * 10**digits) / 10**digits for digits in range(3, 16))
     return next((value for value in rounded if following[best] < value <= scores[best]), float(scores[best]))
 
@@ -121,20 +137,30 @@ def _mean(values: Array) -> float | None:
 
 
 @kernel
-def _interpolate(
-    states: Array, weights: Array, offsets: Array, boxes: Array, precision: Array, recall: Array
-) -> None:
-    for label in range(len(boxes)):
+def _interpolated_curves(states: Array, offsets: Array, box_counts: Array) -> tuple[Array, Array]:
+    """Return the best precision at or beyond each of `RECALLS`, and the final recall, for `curves`."""
+    precision = np.zeros((len(box_counts), states.shape[1], len(RECALLS)))
+    recall = np.zeros((len(box_counts), states.shape[1]))
+    for label in range(len(box_counts)):
         for step in range(states.shape[1]):
-            curve, true, false, level = precision[label, step], 0.0, 0.0, 0
-            for one in range(offsets[label], offsets[label + 1]):
-                if states[one, step] == FALSE:
-                    false += weights[one]
-                elif states[one, step] == TRUE and weights[one]:
-                    true += weights[one]
-                    while level + 1 < len(RECALLS) and RECALLS[level + 1] <= true / boxes[label]:
-                        level += 1
+            curve = precision[label, step]
+            true = false = 0.0
+            level = 0
+            for index in range(offsets[label], offsets[label + 1]):
+                if states[index, step] == FALSE_POSITIVE:
+                    false += 1
+                elif states[index, step] == TRUE_POSITIVE:
+                    true += 1
+                    level = recall_level(true / box_counts[label])
                     curve[level] = max(curve[level], true / (true + false))
             for lower in range(level - 1, -1, -1):
                 curve[lower] = max(curve[lower], curve[lower + 1])
-            recall[label, step] = true / boxes[label]
+            recall[label, step] = true / box_counts[label]
+    return precision, recall
+
+
+@kernel
+def recall_level(recall: float) -> int:
+    """Return the index of the last of `RECALLS` that `recall` reaches, rounding as pycocotools does."""
+    level = min(int(recall * (len(RECALLS) - 1) + 0.5), len(RECALLS) - 1)
+    return level if RECALLS[level] <= recall else level - 1

@@ -1,4 +1,4 @@
-"""One source's detections, matched with the labels and explained."""
+"""One source's detections, matched with the ground truth and explained."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,20 +9,28 @@ import numpy as np
 from numpy.typing import NDArray
 
 from anchorkit.analysis.audit.audit import Audit
-from anchorkit.analysis.evaluation.detected import Detected
-from anchorkit.analysis.evaluation.matching import IGNORED, TRUE, Matches, match
-from anchorkit.analysis.evaluation.precision import Operating, Ranking, coco_metrics, operating_point
+from anchorkit.analysis.evaluation.ground_truth import GroundTruth
+from anchorkit.analysis.evaluation.matching import IGNORED, TRUE_POSITIVE, MatchedDetections, match
+from anchorkit.analysis.evaluation.precision import (
+    ClassRanking,
+    OperatingPoint,
+    coco_metrics,
+    operating_point,
+)
 from anchorkit.analysis.evaluation.reasons import DETECTION_KINDS, FOUND, OUTCOMES, Explanation, explain
+from anchorkit.analysis.evaluation.split_detections import SplitDetections
 from anchorkit.data import Dataset
+from anchorkit.detections import Detections
 from anchorkit.geometry.boxes import SIZE_BANDS, SIZE_EDGES
 
 Groups = dict[str, NDArray[np.int64]]
-"""The rows of each group that has any, by its name."""
+"""The rows of each group that has any, by the group's name."""
 
 Mask = NDArray[np.bool_]
 
 
 def groups_of(codes: NDArray[np.int64], names: Sequence[str]) -> Groups:
+    """Group rows by their codes, which index `names`."""
     order = np.argsort(codes, kind="stable")
     present, starts = np.unique(codes[order], return_index=True)
     return {
@@ -32,105 +40,141 @@ def groups_of(codes: NDArray[np.int64], names: Sequence[str]) -> Groups:
 
 @dataclass(frozen=True, eq=False)
 class Scores:
-    """Arrays are (G,) for the dataset's boxes, or (D,) for `matches.detections`."""
+    """The metrics and the errors of one source. Arrays are (G,) for `dataset`, or (D,) for `detections`.
 
-    detected: Detected
+    AP is measured on the source's validation output. All else describes what it gives in use.
+
+    Attributes:
+        audit: what training offered each box, if the recipe is known.
+        given_threshold: the user's confidence threshold, or None for the one with the best F1.
+    """
+
+    source: SplitDetections
+    truth: GroundTruth
     audit: Audit | None
     given_threshold: float | None
 
     @property
     def dataset(self) -> Dataset:
-        return self.detected.dataset
+        """The images and boxes that are scored."""
+        return self.truth.dataset
 
     @cached_property
-    def matches(self) -> Matches:
-        return match(self.dataset, self.detected.detections, self.detected.cap)
+    def matched_for_ap(self) -> MatchedDetections:
+        """The validation output, matched."""
+        return match(self.truth, self.source.detections, self.source.cap)
 
     @cached_property
     def metrics(self) -> dict[str, Any]:
-        return coco_metrics(self.dataset, self.matches, self.detected.classes)
+        """COCO's figures, as `coco_metrics` gives them."""
+        return coco_metrics(self.dataset, self.matched_for_ap, self.source.classes)
 
     @cached_property
-    def best_f1(self) -> Operating:
-        return self._operating(slice(None), len(self.dataset.boxes), None)
+    def matched(self) -> MatchedDetections:
+        """The output in use, matched."""
+        if self.source.deployed is None:
+            return self.matched_for_ap
+        return match(self.truth, self.source.deployed, self.source.cap)
+
+    @property
+    def detections(self) -> Detections:
+        """The detections of `matched`."""
+        return self.matched.detections
 
     @cached_property
-    def operating(self) -> Operating:
-        """At the threshold in use."""
-        given = self.given_threshold
-        return self.best_f1 if given is None else self._operating(slice(None), len(self.dataset.boxes), given)
+    def best_f1(self) -> OperatingPoint:
+        """The operating point with the best F1."""
+        return self._operating_point(slice(None), len(self.dataset.boxes), None)
 
     @cached_property
-    def operating_by_class(self) -> dict[str, tuple[Operating, Operating]]:
-        """Each class that has a box, at the threshold in use and at its own best."""
-        own = groups_of(self.matches.detections.labels, self.dataset.class_names)
+    def operating(self) -> OperatingPoint:
+        """The operating point at the threshold in use."""
+        if self.given_threshold is None:
+            return self.best_f1
+        return self._operating_point(slice(None), len(self.dataset.boxes), self.given_threshold)
+
+    @cached_property
+    def operating_by_class(self) -> dict[str, tuple[OperatingPoint, OperatingPoint]]:
+        """For each class that has a box, its point at the threshold in use and at its own best F1."""
+        detections = groups_of(self.detections.labels, self.dataset.class_names)
         return {
             name: (
-                self._operating(own.get(name, []), len(rows), self.operating.score_threshold),
-                self._operating(own.get(name, []), len(rows), None),
+                self._operating_point(detections.get(name, []), len(rows), self.operating.score_threshold),
+                self._operating_point(detections.get(name, []), len(rows), None),
             )
             for name, rows in self.by_class.items()
         }
 
     @cached_property
     def explanation(self) -> Explanation:
-        return explain(self.dataset, self.matches, self.operating.score_threshold, self.detected.full)
+        """The outcome of each box and the kind of each false positive, as codes."""
+        source = self.source
+        uncapped = source.detections if source.deployed is None else source.deployed
+        return explain(self.truth, self.matched, self.operating.score_threshold, uncapped, source.cutoffs)
 
     @cached_property
     def outcomes(self) -> NDArray[np.str_]:
-        """(G,) "found", or the reason."""
+        """(G,) "found", or the reason why the box is undetected."""
         return np.array(OUTCOMES)[self.explanation.outcomes]
 
     @cached_property
     def found(self) -> Mask:
+        """(G,) whether each box is detected at the threshold in use."""
         return np.asarray(self.explanation.outcomes == FOUND)
 
-    def false(self, kind: str) -> Mask:
-        """(D,) whether each is a false detection of this kind, at or above the threshold."""
-        confident = self.matches.detections.scores >= self.operating.score_threshold
+    def false_positives(self, kind: str) -> Mask:
+        """Return (D,) whether each detection is a false positive of this kind, at the threshold in use."""
+        confident = self.detections.scores >= self.operating.score_threshold
         return np.asarray(confident & (self.explanation.kinds == DETECTION_KINDS.index(kind)))
 
     @cached_property
     def confusions(self) -> dict[tuple[int, int], int]:
-        """The counts of wrong-class detections by (the box's label, the detection's), commonest first."""
-        wrong = self.false("wrong-class")
-        pairs = [self.dataset.labels[self.explanation.targets[wrong]], self.matches.detections.labels[wrong]]
-        kinds, counts = np.unique(np.column_stack(pairs), axis=0, return_counts=True)
-        return {tuple(kinds[at].tolist()): int(counts[at]) for at in np.argsort(-counts, kind="stable")}
+        """The counts of wrong-class detections by (true label, detected label), the commonest first."""
+        wrong = self.false_positives("wrong-class")
+        true_labels = self.dataset.labels[self.explanation.targets[wrong]]
+        pairs, counts = np.unique(
+            np.column_stack([true_labels, self.detections.labels[wrong]]), axis=0, return_counts=True
+        )
+        return {tuple(pairs[row].tolist()): int(counts[row]) for row in np.argsort(-counts, kind="stable")}
 
     @cached_property
     def sizes(self) -> NDArray[np.float32]:
-        """(G,) √area in input pixels if there is a recipe, and otherwise in the image's own."""
+        """(G,) √area, in input pixels if the recipe is known, and otherwise in the image's own."""
         boxes = self.dataset.boxes
         return self.audit.sizes if self.audit else np.sqrt((boxes[:, 2:] - boxes[:, :2]).prod(axis=1))
 
     @cached_property
     def by_class(self) -> Groups:
+        """The boxes of each class."""
         return groups_of(self.dataset.labels, self.dataset.class_names)
 
     @cached_property
     def by_size(self) -> Groups:
+        """The boxes of each band of `sizes`."""
         return groups_of(np.digitize(self.sizes, SIZE_EDGES), SIZE_BANDS)
 
-    def curves(self, found: Mask | None = None, without: Mask | None = None) -> NDArray[np.float64]:
-        """Return (C, 101) precisions at IoU 0.5, for the classes of `by_class`.
+    def curves(self, recovered: Mask | None = None, removed: Mask | None = None) -> NDArray[np.float64]:
+        """Return (C, 101) precisions at IoU 0.5 for the classes of `by_class`, perhaps with errors corrected.
 
         Args:
-            found: (G,) undetected boxes to count as found, with the lowest score that passes the threshold.
-            without: (D,) detections to leave out.
+            recovered: (G,) undetected boxes to count as detected, ahead of every real detection.
+            removed: (D,) detections to leave out.
         """
-        dataset, detections, boxes = self.dataset, self.matches.detections, self.matches.boxes
-        rows = np.flatnonzero([] if found is None else found)
-        dropped = np.isin(boxes, rows) | (False if without is None else without)
-        states = np.append(np.where(dropped, IGNORED, self.matches.states[:, 0, 0]), [TRUE] * len(rows))
-        ranking = Ranking.of(
-            dataset,
-            np.append(detections.images, dataset.box_images[rows]),
-            np.append(detections.scores, [self.operating.score_threshold] * len(rows)),
-            np.append(detections.labels, dataset.labels[rows]),
+        dataset = self.dataset
+        rows = np.flatnonzero([] if recovered is None else recovered)
+        ignored = np.isin(self.matched.boxes, rows)
+        if removed is not None:
+            ignored |= removed
+        perfect = Detections.from_arrays(
+            dataset.box_images[rows], dataset.boxes[rows], np.full(len(rows), np.inf), dataset.labels[rows]
         )
-        return ranking.curves(states[ranking.rows, None].astype(np.int8), dataset.labels)[0][:, 0]
+        ranking = ClassRanking.of(dataset, Detections.concatenate([self.detections, perfect]))
+        states = np.where(ignored, IGNORED, self.matched.states_at_50)
+        states = np.append(states, np.full(len(rows), TRUE_POSITIVE)).astype(np.int8)
+        precision, _ = ranking.curves(states[:, None], dataset.labels)
+        return precision[:, 0]
 
-    def _operating(self, rows: Any, boxes: int, threshold: float | None) -> Operating:
-        scores, states = self.matches.detections.scores[rows], self.matches.states[rows, 0, 0]
-        return operating_point(scores, states, boxes, threshold)
+    def _operating_point(self, rows: Any, boxes: int, threshold: float | None) -> OperatingPoint:
+        return operating_point(
+            self.detections.scores[rows], self.matched.states_at_50[rows], boxes, threshold
+        )

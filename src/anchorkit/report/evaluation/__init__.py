@@ -1,1 +1,1 @@
-"""An evaluation in the terminal, as a page, and as a CSV."""
+"""An evaluation as terminal output, as an HTML report and as a CSV, and the commands that act on it."""

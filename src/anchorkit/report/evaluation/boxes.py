@@ -1,4 +1,4 @@
-"""The CSV of every labelled box and its outcome."""
+"""The CSV that lists every ground-truth box and its outcome."""
 
 from functools import cache
 
@@ -10,15 +10,18 @@ from anchorkit.text import inert
 
 
 def outcomes_csv(evaluation: Evaluation) -> bytes:
-    dataset, table, safe = evaluation.judged.dataset, evaluation.table(), cache(inert)
+    """Return `Evaluation.table` as a CSV, with the file and line of each box."""
+    dataset = evaluation.scores.dataset
+    columns = evaluation.table()
     locations = np.array([dataset.box_location(row) for row in range(len(dataset.boxes))], object)
-    table = {"image": table["image"], "location": locations} | table
+    columns = {"image": columns["image"], "location": locations} | columns
+    escaped = cache(inert)
 
     def cells(column: np.ndarray) -> list[object]:
         if column.dtype.kind != "f":
-            return list(map(safe, column.tolist()))
+            return list(map(escaped, column.tolist()))
         return list(np.where(np.isnan(column), "", column.astype(float).round(4).astype(object)))
 
-    # As in the audit's file, plain x1 to y2 would make it look like more annotations.
-    names = [f"box_{name}" if name in ("x1", "y1", "x2", "y2") else name for name in table]
-    return csv_file(names, zip(*map(cells, table.values()), strict=True))
+    # With plain x1 to y2 as headers, the dataset reader would take this file for more annotations.
+    headers = [f"box_{name}" if name in ("x1", "y1", "x2", "y2") else name for name in columns]
+    return csv_file(headers, zip(*map(cells, columns.values()), strict=True))

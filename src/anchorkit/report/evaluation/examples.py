@@ -1,4 +1,4 @@
-"""Cropped examples of each reason and of each kind of false detection."""
+"""Cropped examples of each reason for an undetected box, and of each kind of false positive."""
 
 from collections.abc import Iterator
 from functools import lru_cache
@@ -11,12 +11,14 @@ from anchorkit.analysis.evaluation.reasons import KINDS, REASONS
 from anchorkit.analysis.evaluation.scores import Scores
 from anchorkit.report.pictures import data_url, photo_of
 
-_EACH, _UNLABELLED = 6, 12
-_CROP_SIDE, _CONTEXT, _LEAST_SIDE = 224, 2.2, 48
+_EXAMPLES, _BACKGROUND_EXAMPLES = 6, 12
+_CROP_PIXELS = 224
+_CONTEXT = 2.2  # A crop's side, as a multiple of its box's longer side.
+_SMALLEST_SIDE = 48
 
 
 class Crop(NamedTuple):
-    """Rectangles are x, y, width and height, in hundredths of the square crop."""
+    """A square part of an image. Its rectangles are x, y, width and height, in hundredths of its side."""
 
     image: str
     caption: str
@@ -26,59 +28,78 @@ class Crop(NamedTuple):
 
 
 class Gallery(NamedTuple):
+    """A titled row of crops."""
+
     title: str
     note: str
     crops: list[Crop]
 
 
-def galleries(judged: Scores) -> Iterator[Gallery]:
-    dataset, detections, explanation = judged.dataset, judged.matches.detections, judged.explanation
-    opened = lru_cache(2)(lambda image: photo_of(dataset, image))
+class Cropper:
+    """Cuts out the surroundings of a ground-truth box or a detection."""
 
-    def crop(row: int, one: int, focus: np.ndarray) -> Crop:
-        image = int(dataset.box_images[row] if row >= 0 else detections.images[one])
-        side = max(_CONTEXT * (focus[2:] - focus[:2]).max(), _LEAST_SIDE)
+    def __init__(self, scores: Scores) -> None:
+        self._dataset = scores.dataset
+        self._detections = scores.detections
+        self._photo = lru_cache(2)(lambda image: photo_of(scores.dataset, image))
+
+    def crop(self, box: int, detection: int, focus: np.ndarray) -> Crop:
+        """Return a crop around the xyxy `focus` that shows a box and a detection. Either row may be -1."""
+        dataset, detections = self._dataset, self._detections
+        image = int(dataset.box_images[box] if box >= 0 else detections.images[detection])
+        side = max(_CONTEXT * (focus[2:] - focus[:2]).max(), _SMALLEST_SIDE)
         side = min(side, dataset.image_sizes[image].max())
         room = (dataset.image_sizes[image, ::-1] - side).clip(0)
         corner = ((focus[:2] + focus[2:] - side) / 2).clip(0, room)
 
-        def within(box: np.ndarray) -> list[float]:
-            return (100 * np.append(box[:2] - corner, box[2:] - box[:2]) / side).round(1).tolist()
+        def rectangle(xyxy: np.ndarray) -> list[float]:
+            return (100 * np.append(xyxy[:2] - corner, xyxy[2:] - xyxy[:2]) / side).round(1).tolist()
 
-        captions = [f"labelled {dataset.class_names[dataset.labels[row]]}"] if row >= 0 else []
-        if one >= 0:
-            captions.append(
-                f"detected {dataset.class_names[detections.labels[one]]}, {detections.scores[one]:.2f}"
-            )
+        captions = []
+        if box >= 0:
+            captions.append(f"labelled {dataset.class_names[dataset.labels[box]]}")
+        if detection >= 0:
+            name = dataset.class_names[detections.labels[detection]]
+            captions.append(f"detected {name}, {detections.scores[detection]:.2f}")
         return Crop(
             dataset.image_names[image],
             "; ".join(captions),
-            _cut(opened(image), dataset.image_sizes[image, 1], corner, side),
-            within(dataset.boxes[row]) if row >= 0 else None,
-            within(detections.boxes[one]) if one >= 0 else None,
+            _cut(self._photo(image), dataset.image_sizes[image, 1], corner, side),
+            rectangle(dataset.boxes[box]) if box >= 0 else None,
+            rectangle(detections.boxes[detection]) if detection >= 0 else None,
         )
 
+
+def galleries(scores: Scores) -> Iterator[Gallery]:
+    """Yield a gallery for each reason and each kind of false positive. Some may be empty."""
+    cropper = Cropper(scores)
+    detections, explanation = scores.detections, scores.explanation
     for reason, meaning in REASONS.items():
-        rows = np.sort(
-            np.random.default_rng(0).permutation(np.flatnonzero(judged.outcomes == reason))[:_EACH]
-        )
-        crops = [crop(row, explanation.nearest[row], dataset.boxes[row]) for row in rows.tolist()]
-        yield Gallery(f"Not found: {reason}", f"Drawn at random: {meaning}.", crops)
+        rows = np.random.default_rng(0).permutation(np.flatnonzero(scores.outcomes == reason))[:_EXAMPLES]
+        crops = [
+            cropper.crop(row, explanation.nearest[row], scores.dataset.boxes[row]) for row in sorted(rows)
+        ]
+        yield Gallery(f"Undetected: {reason}", f"Random examples, where {meaning}.", crops)
+
     for kind, meaning in KINDS.items():
-        false, is_background = np.flatnonzero(judged.false(kind)), kind == "background"
-        # One that touches a labelled box is no missing label.
-        near_a_box = is_background & (explanation.targets[false] >= 0)
-        surest = false[np.lexsort((-detections.scores[false], near_a_box))]
-        surest = surest[: _UNLABELLED if is_background else _EACH]
-        crops = [crop(explanation.targets[one], one, detections.boxes[one]) for one in surest.tolist()]
-        hint = " Any that show an unlabelled object are missing labels." * is_background
-        yield Gallery(f"False detections: {kind}", f"The surest: {meaning}.{hint}", crops)
+        rows = np.flatnonzero(scores.false_positives(kind))
+        rows = rows[np.argsort(-detections.scores[rows], kind="stable")]
+        note = f"The most confident ones. For each, {meaning}."
+        count = _EXAMPLES
+        if kind == "background":
+            # A detection that touches a labelled box is unlikely to be a missing label, so those go last.
+            rows = rows[np.argsort(explanation.targets[rows] >= 0, kind="stable")]
+            note += " Any that shows an object is a missing label."
+            count = _BACKGROUND_EXAMPLES
+        crops = [cropper.crop(explanation.targets[row], row, detections.boxes[row]) for row in rows[:count]]
+        yield Gallery(f"False positives: {kind}", note, crops)
 
 
 def _cut(photo: Image.Image | None, stated_width: int, corner: np.ndarray, side: float) -> str | None:
+    """Return a square of the photo as a data URL. The photo may have another size than its labels state."""
     if photo is None:
         return None
     left, top, right, bottom = np.append(corner, corner + side) * photo.width / stated_width
     region = photo.crop((int(left), int(top), int(right) + 1, int(bottom) + 1))
     exact = left % 1, top % 1, right - int(left), bottom - int(top)
-    return data_url(region.resize((_CROP_SIDE, _CROP_SIDE), box=exact))
+    return data_url(region.resize((_CROP_PIXELS, _CROP_PIXELS), box=exact))

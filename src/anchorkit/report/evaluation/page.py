@@ -1,97 +1,121 @@
-"""The report on an evaluation: one HTML file that needs no network and runs no script."""
+"""The HTML report of an evaluation."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
-from anchorkit.analysis.evaluation.change import LEAVES_OUT_SEEDS
+from anchorkit.analysis.evaluation.change import INTERVAL_NOTE
 from anchorkit.analysis.evaluation.evaluation import Evaluation
 from anchorkit.analysis.evaluation.scores import Scores
-from anchorkit.report.evaluation import tables
+from anchorkit.report.evaluation import summary, tables
+from anchorkit.report.evaluation.commands import closing_step
 from anchorkit.report.evaluation.examples import galleries
 from anchorkit.report.page import render
+from anchorkit.text import ap_points
 
 _COLOURS = {"found": "#2a9d9f", "undetected": "#c9283e", "label": "#19d3c5", "detection": "#ff8a1e"}
-_INK, _OTHER = "#17212b", "#9aa7b3"
+_OVERALL_COLOUR, _OTHER_COLOUR = "#17212b", "#9aa7b3"
 _CLASS_COLOURS = "#2a9d9f", "#f0b03f", "#c9283e", "#4a6fa5", "#8e5ea2", "#7aa640", "#d9772b"
 _MATRIX_CLASSES = 10
 
 
-class Curve(NamedTuple):
+class PrecisionCurve(NamedTuple):
+    """One line of the precision-recall chart."""
+
     name: str
     colour: str
     path: str  # SVG path data, on a square of 100
 
 
-class Matrix(NamedTuple):
-    """Rows are what was labelled, and columns what was detected. The last of each is "none"."""
+class ConfusionMatrix(NamedTuple):
+    """Rows are true classes and columns are detected ones. Each has one more entry than `names`, for none."""
 
     names: list[str]
     counts: list[list[int]]
 
 
-def evaluation_page(evaluation: Evaluation, model: str, source: str) -> str:
-    data, judged, change = evaluation.to_dict(), evaluation.judged, evaluation.change
+def evaluation_page(evaluation: Evaluation) -> str:
+    """Return the report as one HTML file."""
+    request = evaluation.request
+    if "report" not in request.outputs:  # The report must not advise writing a report.
+        evaluation = replace(evaluation, request=replace(request, outputs=request.outputs | {"report"}))
+    data = evaluation.to_dict()
+    change = evaluation.change
     return render(
         "evaluation.html",
-        evaluation=evaluation,
         data=data,
-        model=model,
-        source=source,
+        source=change.own_name if change else request.source or "the model",
+        other=change and change.other_name,
+        dataset=request.data or "the dataset",
         colours=_COLOURS,
-        lead=tables.lead(data),
-        remarks=list(tables.remarks(data)),
-        at_stake=tables.AT_STAKE,
-        against_note=change and f"{tables.the_other(change)} {LEAVES_OUT_SEEDS}",
+        ap_points=ap_points,
+        headline=summary.headline(evaluation),
+        remarks=list(summary.remarks(evaluation)),
+        terms=list(tables.terms(data)),
+        findings_title=summary.findings_title(evaluation),
+        findings=[(summary.gain(finding), finding) for finding in evaluation.findings],
+        gains_note=summary.GAINS_NOTE,
+        anchors=evaluation.scores.audit and evaluation.anchors,
+        closing_step=closing_step(evaluation),
+        against_note=change and f"{tables.other_side(change)} {INTERVAL_NOTE}",
         turnover=list(tables.turnover(change)) if change else [],
-        errors={"reasons": tables.reasons(data), "kinds": tables.kinds(data)},
-        breakdowns={
-            "by-size": tables.by_size(evaluation, data),
-            "causes": tables.by_cause(data),
-            "by-class": tables.by_class(data),
-            "ap": tables.average_precision(data),
-        },
+        errors=tables.errors(data),
+        breakdowns=tables.breakdowns(evaluation, data),
         curves=_curves(evaluation),
-        matrix=_matrix(judged),
-        galleries=[gallery for gallery in galleries(judged) if gallery.crops],
+        matrix=_confusion_matrix(evaluation.scores),
+        galleries=[gallery for gallery in galleries(evaluation.scores) if gallery.crops],
     )
 
 
-def _curves(evaluation: Evaluation) -> list[Curve]:
-    """Return those of the commonest classes, of any other model, and of all classes."""
+def _curves(evaluation: Evaluation) -> list[PrecisionCurve]:
+    """Return the curves of the commonest classes, of any other source, and of all classes together."""
 
-    def curve(name: str, colour: str, precision: np.ndarray) -> Curve:
+    def curve(name: str, colour: str, precision: np.ndarray) -> PrecisionCurve:
         points = (f"{recall} {100 - 100 * value:.1f}" for recall, value in enumerate(precision))
-        return Curve(name, colour, "M" + "L".join(points))
+        return PrecisionCurve(name, colour, "M" + "L".join(points))
 
-    judged = evaluation.judged
-    own, groups = dict(zip(judged.by_class, judged.curves(), strict=True)), judged.by_class
-    commonest = sorted(own, key=lambda name: -len(groups[name])) if len(own) > 1 else []
-    curves = [curve(name, colour, own[name]) for name, colour in zip(commonest, _CLASS_COLOURS, strict=False)]
-    if evaluation.change:
-        curves.append(curve("the other", _OTHER, evaluation.change.other.curves().mean(axis=0)))
-    return [*curves, curve("all classes", _INK, np.mean(list(own.values()), axis=0))]
+    scores = evaluation.scores
+    precisions = scores.curves()
+    by_class = dict(zip(scores.by_class, precisions, strict=True))
+    curves = []
+    if len(by_class) > 1:
+        commonest = sorted(by_class, key=lambda name: -len(scores.by_class[name]))
+        coloured = zip(commonest, _CLASS_COLOURS, strict=False)
+        curves = [curve(name, colour, by_class[name]) for name, colour in coloured]
+    overall = "all classes"
+    if change := evaluation.change:
+        curves.append(curve(change.other_name, _OTHER_COLOUR, change.other.curves().mean(axis=0)))
+        overall = change.own_name
+    return [*curves, curve(overall, _OVERALL_COLOUR, precisions.mean(axis=0))]
 
 
-def _matrix(judged: Scores) -> Matrix:
-    dataset, detections, names = judged.dataset, judged.matches.detections, judged.dataset.class_names
-    stray = detections.labels[
-        judged.false("background") | judged.false("misplaced") | judged.false("duplicate")
-    ]
-    pairs, confused = (
-        np.reshape(list(judged.confusions), (-1, 2)).astype(int),
-        list(judged.confusions.values()),
+def _confusion_matrix(scores: Scores) -> ConfusionMatrix:
+    """Return the matrix of the most confused classes, with the rest in one row and column."""
+    dataset = scores.dataset
+    class_count = len(dataset.class_names)
+    unconfused = np.any(
+        [scores.false_positives(kind) for kind in ("background", "misplaced", "duplicate")], axis=0
     )
-    present = np.bincount(np.concatenate([dataset.labels, stray, pairs.ravel()]), minlength=len(names))
-    mixed = np.bincount(pairs.ravel(), np.repeat(confused, 2), len(names))
-    shown = np.sort(np.lexsort([-present, -mixed])[: min(_MATRIX_CLASSES, np.count_nonzero(present))])
-    others = ["other classes"] * int(np.count_nonzero(present) > len(shown))
-    places = np.full(len(names), len(shown))
+    false_labels = scores.detections.labels[unconfused]
+    pairs = np.reshape(list(scores.confusions), (-1, 2)).astype(int)
+    pair_counts = np.array(list(scores.confusions.values()), int)
+
+    occurrences = np.bincount(
+        np.concatenate([dataset.labels, false_labels, pairs.ravel()]), minlength=class_count
+    )
+    confusions = np.bincount(pairs.ravel(), np.repeat(pair_counts, 2), class_count)
+    present = np.count_nonzero(occurrences)
+    shown = np.sort(np.lexsort([-occurrences, -confusions])[: min(_MATRIX_CLASSES, present)])
+    names = [dataset.class_names[label] for label in shown]
+    if present > len(shown):
+        names.append("other classes")
+    places = np.full(class_count, len(shown))
     places[shown] = np.arange(len(shown))
 
-    counts = np.zeros((len(shown) + len(others) + 1,) * 2, int)
+    counts = np.zeros((len(names) + 1, len(names) + 1), int)
     rows = places[dataset.labels]
-    np.add.at(counts, (rows, np.where(judged.found, rows, -1)), 1)
-    np.add.at(counts, (places[pairs[:, 0]], places[pairs[:, 1]]), np.array(confused, int))
-    np.add.at(counts[-1], places[stray], 1)
-    return Matrix([*(names[label] for label in shown), *others], counts.tolist())
+    np.add.at(counts, (rows, np.where(scores.found, rows, -1)), 1)
+    np.add.at(counts, (places[pairs[:, 0]], places[pairs[:, 1]]), pair_counts)
+    np.add.at(counts[-1], places[false_labels], 1)
+    return ConfusionMatrix(names, counts.tolist())

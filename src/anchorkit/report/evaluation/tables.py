@@ -1,4 +1,4 @@
-"""An evaluation's tables and sentences, for the terminal and the page alike."""
+"""An evaluation's tables, for both the terminal and the report."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -8,165 +8,158 @@ from anchorkit.analysis.audit.outcomes import VERDICTS
 from anchorkit.analysis.evaluation.change import Change
 from anchorkit.analysis.evaluation.evaluation import Evaluation
 from anchorkit.analysis.evaluation.reasons import KINDS, REASONS
+from anchorkit.analysis.evaluation.split_detections import SettingsSweep
 from anchorkit.report.audit.findings import verdict_meanings
 from anchorkit.report.tables import Bar, Row, Table
-from anchorkit.text import counted, percent, printable
+from anchorkit.text import ap_points, counted, option, percent, printable
 
-Plain = dict[str, Any]
-"""`Evaluation.to_dict()`"""
+PlainData = dict[str, Any]
+"""`Evaluation.to_dict()`, or a part of it."""
 
-AT_STAKE = "The points are the AP50, from 0 to 100, that mending each would add. They do not add up."
-_FEW_BOXES = 10
-
-
-def lead(data: Plain) -> str:
-    found = f"{data['found']:,} of {counted(data['boxes'], 'box')} ({percent(data['found'], data['boxes'])})"
-    false = counted(sum(data["false_detections"].values()), "false detection")
-    return f"It finds {found}, with {false}."
+_AP_KEYS = "AP", "AP50", "AP75"
+_VERDICT_WORDS = {"covered": "covered", "fallback": "fallback", "missed": "unassigned"}
+_FEWEST_BOXES = 10
 
 
-def remarks(data: Plain) -> Iterator[str]:
-    threshold, best = data["score_threshold"], data["best_F1"]
+def errors(data: PlainData) -> dict[str, Table]:
+    """Return the counts of undetected boxes and of false positives, keyed by their ids in the report."""
+    return {
+        "reasons": _counts("Why boxes are undetected", ("reason", "boxes"), data["undetected"], REASONS),
+        "kinds": _counts("False positives", ("kind", "count"), data["false_detections"], KINDS),
+    }
+
+
+def breakdowns(evaluation: Evaluation, data: PlainData) -> dict[str, Table]:
+    """Return the results by class, size and setting, keyed by their ids in the report."""
+    tables = {
+        "by-class": _by_class(data),
+        "by-size": _by_size(evaluation, data),
+        "causes": _by_cause(data),
+        "ap": _average_precision(data),
+    }
+    if sweep := evaluation.scores.source.sweep:
+        tables["settings"] = _settings_tried(sweep)
+    return tables
+
+
+def terms(data: PlainData) -> Iterator[str]:
+    """Yield what the figures mean, with their values at the threshold in use."""
     yield (
-        f"A box is found if a detection of its class scores {threshold:g} or more and overlaps it by half: "
-        "an IoU (intersection over union) of 0.5."
+        f"A box is found if a detection of its class has a confidence of at least "
+        f"{data['score_threshold']:g} and an IoU (intersection over union) of at least 0.5 with it."
     )
     yield (
-        "At that threshold, precision (the share of detections that are right) is "
-        f"{percent(data['precision'])}, and recall (the share of boxes found) {percent(data['recall'])}. F1, "
-        "which balances the two, is "
-        f"{data['F1']:.3f}"
-    ) + (
-        ": no threshold gives more."
-        if best["F1"] <= data["F1"]
-        else f"; a threshold of {best['score_threshold']:g} gives {best['F1']:.3f}."
+        f"Precision, the share of detections that are right, is {percent(data['precision'])}. Recall, the "
+        f"share of boxes that are found, is {percent(data['recall'])}. F1, their harmonic mean, is "
+        f"{data['F1']:.2f}."
     )
-    if limits := data["limits"]:
-        yield _limits(limits, data["images"])
     if "by_verdict" in data:
-        yield (
-            "Anchors are the fixed boxes, or points, from which the model starts. In training, a box is "
-            "covered if an anchor that fits it learns it, a fallback if only a poor one does, and missed if "
-            "none does."
-        )
+        yield "Anchors are the fixed boxes or points that the model predicts from."
+    elif data["anchors"]:
+        yield f"{data['anchors']} Give it with {option('recipe')}."
 
 
-def _limits(limits: Plain, images: int) -> str:
-    current, best = limits["current"], limits["best"]
-    on = f" on a sample of {counted(limits['images'], 'image')}" if limits["images"] < images else ""
-    cap = f"--max-detections {best['max_detections']}"
-    options = cap if best["nms_threshold"] is None else f"--nms-threshold {best['nms_threshold']:g} {cap}"
-    limited = "the cap" + " and NMS (the removal of overlapping detections)" * (
-        best["nms_threshold"] is not None
-    )
-    if best == current:
-        return f"The settings of {limited} are the best of those tried{on}: {options}."
-    return (
-        f"Other settings of {limited} raise AP{on} from {current['AP']:.3f} to {best['AP']:.3f}: {options}."
-    )
-
-
-def average_precision(data: Plain) -> Table:
-    def row(name: str, scores: Plain) -> Row:
-        cells = ["-" if scores.get(key) is None else f"{scores[key]:.3f}" for key in ("AP", "AP50", "AP75")]
-        return Row(name, cells)
-
-    sizes = [row(f"{size} boxes", {"AP": data[f"AP_{size}"]}) for size in ("small", "medium", "large")]
-    note = (
-        "AP is COCO's average precision over every score threshold, from 0 to 1. AP50 asks for an IoU of "
-        "0.5, AP75 for 0.75, and AP is the mean from 0.5 to 0.95. Small is under 32 px in the image, and "
-        "large "
-        "over 96."
-    )
-    return Table("Average precision", ("", "AP", "AP50", "AP75"), [row("all", data), *sizes], note)
-
-
-def reasons(data: Plain) -> Table:
-    return _counts("Why boxes are not found", ("reason", "boxes"), data["undetected"], REASONS)
-
-
-def kinds(data: Plain) -> Table:
-    return _counts("What the false detections are", ("kind", "count"), data["false_detections"], KINDS)
-
-
-def by_class(data: Plain) -> Table:
-    scores, rows = data["per_class"], []
-    for name in sorted(data["by_class"], key=lambda name: scores[name]["AP"]):
-        own, best = data["by_class"][name], data["by_class"][name]["best_F1"]
-        cells = [f"{own['boxes']:,}", *(f"{scores[name][key]:.3f}" for key in ("AP", "AP50", "AP75"))]
-        cells += [percent(own["precision"]), percent(own["recall"])]
-        cells += [f"{best['score_threshold']:.3g}", f"{best['F1']:.3f}"] if best["F1"] else ["-", "-"]
-        rows.append(Row(printable(name), cells, [_recall_bar(own)]))
-    headers = "class", "boxes", "AP", "AP50", "AP75", "precision", "recall", "threshold", "best F1"
-    return Table(
-        "By class", headers, rows, "The worst come first. The threshold is the class's own of best F1."
-    )
-
-
-def by_size(evaluation: Evaluation, data: Plain) -> Table:
-    audit, rows = evaluation.judged.audit, []
-    verdicts = [name for name in VERDICTS if name in data.get("by_verdict", ())]
-    for name, own in data["by_size"].items():
-        main = max(own["undetected"], key=own["undetected"].get) if own["found"] < own["boxes"] else "-"
-        cells = [f"{own['boxes']:,}", percent(own["found"], own["boxes"]), main]
-        cells += [_recall(own["by_verdict"].get(verdict)) for verdict in verdicts]
-        rows.append(Row(name, cells, [_recall_bar(own)]))
-    note = "Sizes are in the images' own pixels."
-    if audit:
-        meanings = verdict_meanings(audit)
-        note = (
-            "Sizes are after the resize. The last columns give the recall by what training offered a box. "
-            + " ".join(f"{verdict.capitalize()}: {meanings[verdict]}." for verdict in verdicts)
-        )
-    return Table("By size", ("√area, px", "boxes", "recall", "main reason", *verdicts), rows, note)
-
-
-def by_cause(data: Plain) -> Table:
-    """Each cause beside the covered boxes of its size band, where both are enough to compare."""
-    rows = [
-        Row(f"{band} px: {CAUSES[cause]}", [_recall(own), _recall(table["by_verdict"].get("covered"))])
-        for band, table in data["by_size"].items()
-        for cause, own in table.get("by_cause", {}).items()
-        if own["boxes"] >= _FEW_BOXES
-    ]
-    note = f"Each is beside the covered boxes of its size. Groups of fewer than {_FEW_BOXES} are left out."
-    return Table(
-        "Recall of the boxes that are not covered", ("size and cause", "recall", "if covered"), rows, note
-    )
-
-
-def the_other(change: Change) -> str:
+def other_side(change: Change) -> str:
+    """Return the figures of the source that the evaluation is compared with."""
     other = change.other
     found = counted(int(other.found.sum()), "box")
-    false = counted(sum(int(other.false(kind).sum()) for kind in KINDS), "false detection")
+    false = counted(sum(int(other.false_positives(kind).sum()) for kind in KINDS), "false positive")
     return (
-        f"The other's AP is {other.metrics['AP']:.3f}. The tables take it at a threshold of "
-        f"{other.operating.score_threshold:g}, where it finds {found}, with {false}."
+        f"For {change.other_name}, mAP50-95 is {ap_points(other.metrics['AP'])} and mAP50 is "
+        f"{ap_points(other.metrics['AP50'])}. At a confidence of {other.operating.score_threshold:g}, it "
+        f"detects {found}, with {false}."
     )
 
 
 def turnover(change: Change) -> Iterator[Table]:
+    """Yield the boxes gained and lost, by class, by size and by the audit's verdict."""
+    own, other = printable(change.own_name), printable(change.other_name)
     notes = {
-        "class": "A box is gained if only this one finds it, and lost if only the other does.",
-        "verdict": "What training offered each box. An arrow leads from the other's recipe to this one's.",
+        "class": f"A box is gained if only {own} detects it, and lost if only {other} does.",
+        "verdict": f"What training offered each box. An arrow leads from {other} to {own}.",
     }
-    for by, table in change.turnover.items():
-        most = max(max(row.gained + row.lost for row in table.values()), 1)
-        names = (
-            sorted(table, key=lambda name: -abs(table[name].gained - table[name].lost))
-            if by != "size"
-            else table
-        )
+    for by, groups in change.turnover.items():
+        longest = max(1, *(row.gained + row.lost for row in groups.values()))
+        ordered = list(groups.items())
+        if by != "size":
+            ordered.sort(key=lambda item: -abs(item[1].gained - item[1].lost))
         rows = [
             Row(
-                printable(name),
-                [*(f"{count:,}" for count in table[name]), f"{table[name].gained - table[name].lost:+,}"],
-                [{"found": table[name].gained / most, "undetected": table[name].lost / most}],
+                _in_words(name) if by == "verdict" else printable(name),
+                [*(f"{count:,}" for count in row), f"{row.gained - row.lost:+,}"],
+                [{"found": row.gained / longest, "undetected": row.lost / longest}],
             )
-            for name in names
+            for name, row in ordered
         ]
         headers = "√area, px" if by == "size" else by, "boxes", "gained", "lost", "net"
         yield Table(f"Gained and lost, by {by}", headers, rows, notes.get(by, ""))
+
+
+def _average_precision(data: PlainData) -> Table:
+    rows = [Row("all boxes", [ap_points(data[key]) for key in _AP_KEYS])]
+    for size in ("small", "medium", "large"):
+        if data[f"AP_{size}"] is not None:
+            rows.append(Row(f"{size} boxes", [ap_points(data[f"AP_{size}"]), "", ""]))
+    note = (
+        "COCO's average precision, from 0 to 100. mAP50 requires an IoU of 0.5, and mAP50-95 is the mean "
+        "over IoUs from 0.5 to 0.95. Small is under 32 × 32 px in the image, and large is over 96 × 96."
+    )
+    return Table("Average precision", ("", "mAP50-95", "mAP50", "mAP75"), rows, note)
+
+
+def _by_class(data: PlainData) -> Table:
+    metrics = data["per_class"]
+    rows = []
+    for name in sorted(data["by_class"], key=lambda name: metrics[name]["AP"]):
+        tally = data["by_class"][name]
+        best = tally["best_F1"]
+        cells = [f"{tally['boxes']:,}", *(ap_points(metrics[name][key]) for key in _AP_KEYS)]
+        cells += [percent(tally["precision"]), percent(tally["recall"])]
+        cells += [f"{best['score_threshold']:.3g}", f"{best['F1']:.2f}"] if best["F1"] else ["-", "-"]
+        rows.append(Row(printable(name), cells, [_recall_bar(tally)]))
+    headers = "class", "boxes", "AP50-95", "AP50", "AP75", "precision", "recall", "threshold", "best F1"
+    note = "The worst class comes first. The threshold is the confidence at which that class has its best F1."
+    return Table("By class", headers, rows, note)
+
+
+def _by_size(evaluation: Evaluation, data: PlainData) -> Table:
+    verdicts = [name for name in VERDICTS if name in data.get("by_verdict", ())]
+    rows = []
+    for band, tally in data["by_size"].items():
+        reasons = tally["undetected"]
+        main_reason = max(reasons, key=reasons.get) if tally["found"] < tally["boxes"] else "-"
+        cells = [f"{tally['boxes']:,}", percent(tally["found"], tally["boxes"]), main_reason]
+        cells += [_recall(tally["by_verdict"].get(verdict)) for verdict in verdicts]
+        rows.append(Row(band, cells, [_recall_bar(tally)]))
+    note = "Sizes are in the images' own pixels."
+    if audit := evaluation.scores.audit:
+        meanings = verdict_meanings(audit)
+        note = "Sizes are in input pixels. The last columns give the recall by what training offered a box."
+        for verdict in verdicts:
+            note += f" {_in_words(verdict).capitalize()}: {meanings[verdict]}."
+    return Table(
+        "By size", ("√area, px", "boxes", "recall", "main reason", *map(_in_words, verdicts)), rows, note
+    )
+
+
+def _by_cause(data: PlainData) -> Table:
+    rows = [
+        Row(f"{band} px: {CAUSES[cause]}", [_recall(tally), _recall(in_band["by_verdict"].get("covered"))])
+        for band, in_band in data["by_size"].items()
+        for cause, tally in in_band.get("by_cause", {}).items()
+        if tally["boxes"] >= _FEWEST_BOXES
+    ]
+    note = f"Each is beside the covered boxes of its size. Groups under {_FEWEST_BOXES} boxes are left out."
+    return Table("Recall of poorly anchored boxes", ("size and cause", "recall", "if covered"), rows, note)
+
+
+def _settings_tried(sweep: SettingsSweep) -> Table:
+    rows = [Row("as evaluated", [ap_points(value) for value in sweep.current])]
+    for (name, value), result in sweep.tried.items():
+        typed = "x".join(map(str, value)) if isinstance(value, tuple) else value
+        rows.append(Row(option(name, typed), [ap_points(value) for value in result]))
+    note = f"Each was scored on {counted(sweep.images, 'image')}, with the other settings unchanged."
+    return Table("Settings tried", ("", "mAP50-95", "mAP50"), rows, note)
 
 
 def _counts(title: str, headers: tuple[str, str], counts: dict[str, int], meanings: dict[str, str]) -> Table:
@@ -179,9 +172,15 @@ def _counts(title: str, headers: tuple[str, str], counts: dict[str, int], meanin
     return Table(title, (*headers, "share"), rows)
 
 
-def _recall(tally: Plain | None) -> str:
+def _in_words(verdicts: str) -> str:
+    """Return a verdict, or a change such as "missed → covered", as people read it."""
+    return " → ".join(_VERDICT_WORDS[verdict] for verdict in verdicts.split(" → "))
+
+
+def _recall(tally: PlainData | None) -> str:
     return f"{tally['recall']:.0%} of {tally['boxes']:,}" if tally else "-"
 
 
-def _recall_bar(tally: Plain) -> Bar:
-    return {"found": tally["found"] / tally["boxes"], "undetected": 1 - tally["found"] / tally["boxes"]}
+def _recall_bar(tally: PlainData) -> Bar:
+    recall = tally["found"] / tally["boxes"]
+    return {"found": recall, "undetected": 1 - recall}

@@ -1,34 +1,55 @@
-"""An evaluation as text. What to change comes last, where the eye rests."""
+"""An evaluation in the terminal: the mAP and what to change, and the tables only on request."""
 
 from rich.text import Text
 
-from anchorkit.analysis.evaluation.change import LEAVES_OUT_SEEDS
+from anchorkit.analysis.evaluation.change import INTERVAL_NOTE
 from anchorkit.analysis.evaluation.evaluation import Evaluation
 from anchorkit.report.blocks import Blocks, bullets, note, pairs, paragraph, titled
-from anchorkit.report.evaluation import tables
+from anchorkit.report.evaluation import summary, tables
+from anchorkit.report.evaluation.commands import closing_step
 from anchorkit.text import printable
 
+_GAIN_WIDTH = len("measured +10.0")
 
-def evaluation_blocks(evaluation: Evaluation) -> Blocks:
-    data = evaluation.to_dict()
-    yield from titled(tables.average_precision(data))
-    yield from paragraph(tables.lead(data), "bold")
-    yield bullets(tables.remarks(data))
-    for table in (
-        *(tables.reasons(data), tables.kinds(data), tables.by_class(data)),
-        *(tables.by_size(evaluation, data), tables.by_cause(data)),
-    ):
-        yield from titled(table)
+
+def evaluation_blocks(evaluation: Evaluation, *, verbose: bool) -> Blocks:
+    """Yield the answer and the next steps, followed by every table if `verbose`."""
+    yield Text(printable(summary.headline(evaluation)), "bold")
+    yield bullets(summary.remarks(evaluation))
     if change := evaluation.change:
-        yield from paragraph(change.verdict, "bold")
-        yield bullets([tables.the_other(change), LEAVES_OUT_SEEDS])
-        for table in tables.turnover(change):
-            yield from titled(table)
+        yield from paragraph(printable(change.verdict), "bold")
+        yield bullets([tables.other_side(change), INTERVAL_NOTE])
 
-    yield from paragraph("What to change" if evaluation.findings else "Nothing stands out to change", "bold")
+    yield from paragraph(summary.findings_title(evaluation), "bold")
     for finding in evaluation.findings:
-        yield pairs([(f"{100 * finding.at_stake:+5.1f}", printable(finding.text))])
-        yield Text(f"         {printable(finding.command)}", "cyan", no_wrap=True)
+        yield pairs([(summary.gain(finding).ljust(_GAIN_WIDTH), printable(finding.text))])
+        if finding.command:
+            yield _command(finding.command, _GAIN_WIDTH + 4)
     if evaluation.findings:
-        yield note(tables.AT_STAKE)
-    yield from paragraph(evaluation.anchors, "")
+        yield note(summary.GAINS_NOTE)
+    if evaluation.scores.audit:
+        yield from paragraph(evaluation.anchors, "")
+    if step := closing_step(evaluation):
+        yield from paragraph(step.purpose, "")
+        yield _command(step.command, 2)
+
+    if verbose:
+        yield from _details(evaluation)
+    else:
+        yield from paragraph("--verbose adds the errors by reason, class and size.", "dim")
+
+
+def _details(evaluation: Evaluation) -> Blocks:
+    data = evaluation.to_dict()
+    for table in (*tables.errors(data).values(), *tables.breakdowns(evaluation, data).values()):
+        yield from titled(table)
+    if evaluation.change:
+        for table in tables.turnover(evaluation.change):
+            yield from titled(table)
+    yield from paragraph("Terms", "bold")
+    yield bullets(tables.terms(data))
+
+
+def _command(command: str, indent: int) -> Text:
+    """Return a command on one line, so that it can be copied."""
+    return Text(" " * indent + printable(command), "cyan", no_wrap=True)

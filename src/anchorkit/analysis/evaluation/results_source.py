@@ -1,0 +1,41 @@
+"""A results file as a source of detections. `EvaluatedModel` offers the same members for a model."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from anchorkit.analysis.evaluation.matching import COCO_CAP
+from anchorkit.analysis.evaluation.result_classes import result_labels
+from anchorkit.analysis.evaluation.result_images import place_results
+from anchorkit.analysis.evaluation.split_detections import SplitDetections, indices_within
+from anchorkit.data import Dataset
+from anchorkit.data.results import Results
+from anchorkit.data.splits import split_mask
+
+
+class ResultsSource:
+    """Detections that were made elsewhere. Nothing is known of the model that made them."""
+
+    recipe = None
+    trainer = None
+    merged_class = None
+    usual_cap = COCO_CAP
+
+    def __init__(self, results: Results, path: str | None) -> None:
+        self.path = path
+        self._results = results
+
+    def find_split(self, dataset: Dataset, split: str | None) -> str:
+        """Match the results' images and classes with the dataset's, and return the split that they are of."""
+        self._placed = place_results(self._results, dataset, split)
+        self._labels = result_labels(self._results, self._placed, dataset)
+        return self._placed.split
+
+    def trained_on(self, dataset: Dataset, split: str) -> NDArray[np.bool_]:
+        """Return the (N,) images of a split that are known to have been trained on, which are none."""
+        return np.zeros(split_mask(dataset, split).sum(), bool)
+
+    def detect(self, part: Dataset, images: NDArray[np.bool_], cap: int) -> SplitDetections:
+        """Return the detections in the (N,) `images` of the split that `find_split` found."""
+        detections = self._placed.detections.renumbered(images=indices_within(images))
+        classes = np.arange(len(part.class_names))
+        return SplitDetections.of_fixed(part.subset(images), detections, self._labels, classes, cap)

@@ -1,0 +1,33 @@
+from dataclasses import replace
+
+import numpy as np
+import torch
+
+from anchorkit.detections import Detections
+
+FOUR = Detections.from_arrays([1, 0, 1, 1], np.arange(16), [0.2, 0.5, 0.9, 0.7], [0, 0, 1, 1])
+
+
+def test_top_keeps_the_most_confident_of_each_image_or_class():
+    assert FOUR.top(2).scores.tolist() == [0.5, 0.9, 0.7]
+    assert FOUR.top(1, per_class=True).scores.tolist() == [0.5, 0.2, 0.9]
+
+
+def test_renumbering_drops_what_maps_to_nothing():
+    kept = FOUR.renumbered(images=np.array([-1, 5]), labels=np.array([-1, 0]))
+    assert (kept.images.tolist(), kept.labels.tolist(), kept.boxes[:, 0].tolist()) == (
+        [5, 5],
+        [0, 0],
+        [8, 12],
+    )
+
+
+def test_angles_follow_their_detections():
+    oriented = replace(FOUR, oriented_boxes=np.arange(20.0).reshape(4, 5))
+    assert Detections.concatenate([oriented, oriented[:1]]).top(1).oriented_boxes[:, 4].tolist() == [9, 14]
+
+
+def test_a_models_dict_comes_back_from_its_image():
+    columns = {"boxes": torch.ones(2, 4), "scores": torch.tensor([0.5, 0.25]), "labels": torch.tensor([3, 1])}
+    back = Detections.concatenate([FOUR, Detections.from_image(7, columns)]).in_image(7)
+    assert all(back[name].tolist() == values.tolist() for name, values in columns.items())
