@@ -184,12 +184,12 @@ def adopt(module: nn.Module, account: Account) -> None:
     _accounts[module] = account
 
 
-def options_for(module: nn.Module) -> PatchOptions:
+def options_for(module: Any) -> PatchOptions:
     """Return the options that a module was patched with."""
     return _options.get(module, PatchOptions())
 
 
-def set_options(module: nn.Module, options: PatchOptions) -> None:
+def set_options(module: Any, options: PatchOptions) -> None:
     """Replace a module's options."""
     _options[module] = options
 

@@ -15,7 +15,7 @@ from anchorkit.assign.assignment import Assignment, checked
 from anchorkit.assign.dynamic import TaskAlignedAssigner, match_task_aligned
 from anchorkit.assign.windows import Windows
 from anchorkit.errors import AnchorkitError
-from anchorkit.geometry.grid import AnchorGrid
+from anchorkit.geometry.grid import AnchorGrid, Size
 from anchorkit.interop.patching.swap import leave_to_host, shadowed
 from anchorkit.interop.patching.ultralytics.candidates import StepOptions, assign
 from anchorkit.interop.patching.ultralytics.reading import read_assigner, read_candidate_rule, read_strides
@@ -224,7 +224,7 @@ def _grid_of(points: Tensor, strides: tuple[int, ...]) -> AnchorGrid | None:
     does several times in Ultralytics' loss.
     """
     on_cpu = points.detach().float().cpu()
-    sizes = []
+    sizes: list[Size] = []
     stop = len(on_cpu)
     for stride in reversed(strides):
         if stop <= 0:

@@ -52,6 +52,7 @@ class _Patching:
 
     anchorkit_account: Account
     """The counts of all the epochs that this trainer ran."""
+    _anchorkit_epochs: dict[int, torch.Tensor]  # the counts of each
 
     def __init__(self: Any, *arguments: Any, **keywords: Any) -> None:
         arguments, keywords, ours = _without_our_overrides(arguments, keywords)
@@ -61,9 +62,9 @@ class _Patching:
             self._anchorkit_contexts.enter_context(safe_loading())
         self._anchorkit_options = PatchOptions.parse(**ours)
         self._anchorkit_run = RunOptions()
-        self._anchorkit_epochs = {}  # each epoch's counts
+        self._anchorkit_epochs = {}
         self.anchorkit_account = Account()
-        super().__init__(*arguments, **keywords)  # type: ignore[misc]
+        super().__init__(*arguments, **keywords)
 
     def train(self: Any) -> Any:
         # Under DDP this process only launches the ranks, and rank 0 hands the account back in a file.

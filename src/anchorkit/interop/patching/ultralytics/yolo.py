@@ -58,7 +58,7 @@ class YoloPatch(Portable, Patch, Model):
         with unpatched(self.model):
             super().save(*arguments, **keywords)
 
-    def train(self, trainer: Any = None, **keywords: Any) -> Any:
+    def train(self, trainer: Any = None, **keywords: Any) -> Any:  # type: ignore[override]
         options = _take_options(self, keywords)
         account = account_for(self.model)
         trainer = patched_trainer(trainer or self._smart_load("trainer"))
