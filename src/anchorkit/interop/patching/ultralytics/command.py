@@ -5,7 +5,7 @@ import traceback
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-import ultralytics
+import ultralytics.models
 from ultralytics import cfg
 from ultralytics.engine.model import Model
 from ultralytics.utils import remove_colorstr
@@ -35,7 +35,8 @@ def run_yolo(arguments: Sequence[str], *, trust_files: bool = False) -> Any:
         if not trust_files:
             stack.enter_context(safe_loading())
         # The command makes its model and calls it at once, so the call is where the model can be had.
-        for kind in (ultralytics.YOLOE, Model):
+        kinds = [kind for kind in (Model, *Model.__subclasses__()) if not issubclass(kind, Patch)]
+        for kind in kinds:
             for method in ("train", "val"):
                 if method in vars(kind):
                     stack.enter_context(shadowed(kind, method, _patching(kind, method, options, patched)))

@@ -85,6 +85,8 @@ def _counted(
     batch: dict[str, Any],
 ) -> tuple[list[dict[str, Tensor]], dict[str, Any]]:
     """Return the detections and the batch without what the ignore regions excuse."""
+    if not all(isinstance(detections, dict) for detections in preds):
+        raise AnchorkitError("ignore= needs a newer Ultralytics. Run: pip install --upgrade ultralytics")
     options = StepOptions(class_numbers(ignore, _class_names(validator)))
     is_region = options.is_region(batch["cls"].flatten())
     objects = batch | {key: batch[key][~is_region] for key in ("batch_idx", "cls", "bboxes")}
