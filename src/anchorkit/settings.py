@@ -85,7 +85,7 @@ class Settings(Part):
     fit_anchors: bool = False
     validate_every: Count = 1
     patience: Count | None = None
-    max_detections: Count | None = 100
+    max_detections: Count | None = None
 
     @property
     def jitter_for_fitting(self) -> float:

@@ -1,6 +1,5 @@
 """anchorkit train"""
 
-import shlex
 from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
@@ -23,6 +22,7 @@ from anchorkit.cli.options import (
 )
 from anchorkit.cli.train_settings import GivenOptions, with_settings
 from anchorkit.extras import require_extra
+from anchorkit.report.steps import command, flags
 from anchorkit.settings import SETTING_NAMES
 from anchorkit.text import printable
 
@@ -99,13 +99,5 @@ def train(
             say("Add --resume to the same command to continue.")
         raise
     if is_main_process():
-        print(printable(f"Trained {out}. Next: {_eval_command(out, data, reading)}"))
-
-
-def _eval_command(run: Path, data: Path, reading: DataOptions) -> str:
-    """Return the command that scores the run on the data, read in the same way."""
-    words = ["anchorkit", "eval", str(run), str(data)]
-    for name, value in asdict(reading).items():
-        if value is not None and name != "split":
-            words += [f"--{name.replace('_', '-')}", str(value)]
-    return shlex.join(words)
+        same_data = flags(asdict(reading) | {"split": None})
+        print(printable(f"Trained {out}. Next: {command('eval', out, data, *same_data)}"))

@@ -1,41 +1,22 @@
-"""Short digests of files, datasets and weights, which tell whether a run's inputs have changed."""
+"""Short digests of datasets and weights, which tell whether a run's inputs have changed."""
 
-import functools
 import hashlib
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from anchorkit.data import Dataset
+from anchorkit.files import file_digest
 
 _HEX_DIGITS = 16
-_REMEMBERED_FILES = 2**18
 
 
 def digest(*parts: Any) -> str:
     """Return a digest of bytes and arrays. Run folders store these, so the formula must not change."""
     return hashlib.sha256(b"".join(map(bytes, parts))).hexdigest()[:_HEX_DIGITS]
-
-
-def file_digest(path: Path | None) -> str:
-    """Return a digest of a file's bytes, or "" if it cannot be read."""
-    try:
-        if path is None or not path.is_file():
-            return ""
-        status = path.stat()
-        return _read_digest(path.absolute(), status.st_size, status.st_mtime_ns, status.st_ino)
-    except OSError:
-        return ""
-
-
-@functools.lru_cache(_REMEMBERED_FILES)
-def _read_digest(path: Path, *version: int) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()[:_HEX_DIGITS]
 
 
 def image_digests(dataset: Dataset) -> list[str]:

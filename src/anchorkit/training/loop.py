@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from anchorkit.analysis.evaluation.matching import detection_cap
 from anchorkit.assign.account import Account
 from anchorkit.assign.screening import finish_target_checks
 from anchorkit.data import Dataset
@@ -18,7 +19,7 @@ from anchorkit.detections import Detections
 from anchorkit.devices import autocast, compute_dtype
 from anchorkit.errors import AnchorkitError
 from anchorkit.files import write_atomically
-from anchorkit.inference.validate import detect_for_validation, detection_cap, validation_metrics
+from anchorkit.inference.validate import detect_for_validation, validation_metrics
 from anchorkit.losses.criterion import CriterionTraits
 from anchorkit.models.detector import Detector
 from anchorkit.part import declared

@@ -9,6 +9,7 @@ from anchorkit.data import Dataset
 from anchorkit.data.class_names import listed
 from anchorkit.data.splits import TrainingSplit
 from anchorkit.errors import AnchorkitError
+from anchorkit.files import file_digest
 from anchorkit.inference.model import Run
 from anchorkit.runs import fingerprint, migrations
 from anchorkit.runs.folder import RunFolder, StoredImages
@@ -56,7 +57,7 @@ def source_digest(weights: object) -> str | None:
     if not isinstance(weights, str | os.PathLike):
         return None
     path = Path(weights)
-    return fingerprint.file_digest(RunFolder(path).default_weights() if path.is_dir() else path) or None
+    return file_digest(RunFolder(path).default_weights() if path.is_dir() else path) or None
 
 
 def check_source(weights: object, stored: Manifest) -> None:

@@ -341,7 +341,7 @@ def _build_detector(
 
 def _warn_of_poor_anchors(recipe: Recipe, training: Dataset, seed: int) -> None:
     sample = np.random.default_rng(seed).permutation(len(training))[:_AUDITED_IMAGES]
-    found = audit(training.subset(sample), recipe, advice=False)
+    found = audit(training.subset(sample), recipe, advice=False, trainer="anchorkit")
     if found.missed <= _MANY_UNASSIGNED * found.boxes and found.covered >= _FEW_COVERED * found.boxes:
         return
     counts = {

@@ -29,6 +29,7 @@ def call(capsys):
     return run
 
 
+@pytest.mark.slow
 def test_train_says_what_it_does_and_keeps_its_run(call, tmp_path):
     command = "train", write_shapes(tmp_path / "shapes", 10), "--out", tmp_path / "run", *TINY
     code, out, err = call(*command)
@@ -42,8 +43,8 @@ def test_train_says_what_it_does_and_keeps_its_run(call, tmp_path):
     )
     assert Image.open(tmp_path / "run" / "training.png").format == "PNG"
 
-    code, _, err = call(*shlex.split(out.partition("Next: anchorkit")[2]))
-    assert code == 0, err
+    code, scores, err = call(*shlex.split(out.partition("Next: anchorkit")[2]), "--json")
+    assert (code, json.loads(scores)["images"]) == (0, 2), err
 
     code, _, err = call(*command)
     assert (code, err.count("\n"), "--resume" in err) == (1, 1, True)
@@ -92,7 +93,7 @@ def test_eval_is_what_pycocotools_makes_of_predicts_results(call, tmp_path):
     peer.summarize()
     assert 0.05 < peer.stats[0] < 1
     assert [json.loads(out)[key] for key in ("AP", "AP50", "AP75")] == pytest.approx(peer.stats[:3], abs=1e-6)
-    assert ["all", *(f"{value:.3f}" for value in peer.stats[:3])] in map(
+    assert ["all", *(f"{100 * value:.1f}" for value in peer.stats[:3])] in map(
         str.split, call("eval", RUN, data)[1].splitlines()
     )
 
@@ -120,11 +121,12 @@ def test_predict_draws_each_image_and_harms_none(call, tmp_path):
         assert (code, message in err) == (1, True)
 
 
-def test_without_the_extra_everything_says_what_to_install(call, monkeypatch):
+def test_without_the_extra_everything_says_what_to_install(call, shapes, tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "timm", None)
-    for command in (["train", "d", "--out=r"], ["eval", "r", "d"], ["predict", "r", "i", "--out=o"]):
+    out = "--out", tmp_path / "out"
+    for command in (["train", shapes, *out], ["eval", RUN, shapes], ["predict", RUN, shapes, *out]):
         code, _, err = call(*command)
-        assert (code, err.count("\n"), 'pip install ".[train]"' in err) == (1, 1, True)
+        assert (code, err.count("\n"), 'pip install ".[train]"' in err) == (1, 1, True), err
     for entry in (ak.Detector, ak.load_run):
         with pytest.raises(ak.AnchorkitError, match="pip install"):
             entry("retinanet")
