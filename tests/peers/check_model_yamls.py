@@ -2,7 +2,7 @@
 
     PYTHONPATH=tests python tests/peers/check_model_yamls.py YOLOV5_PACKAGE
 
-It also records what Ultralytics built, for the tests. docs/contributing.md says how to install both.
+It also records what Ultralytics built, for the tests. CONTRIBUTING.md says how to install both.
 """
 
 import json
@@ -67,7 +67,8 @@ def assert_same_anchors(model, recipe, name):
 
 
 def check_yolov5(root):
-    build, paths = yolov5_model_class(root), sorted((root / "models").rglob("yolo*.yaml"))
+    build = yolov5_model_class(root)
+    paths = sorted((root / "models").rglob("yolo*.yaml"))
     narrow = {"width_multiple": 0.25, "depth_multiple": 0.33}
     for path in paths:
         assert_same_anchors(build(yaml.safe_load(path.read_text()) | narrow), ak.load_recipe(path), path)

@@ -2,7 +2,7 @@
 
     python tests/peers/check_stock_configs.py DETECTRON2_PYTHON
 
-mmdetection and mmyolo must be importable. docs/contributing.md says how to install them.
+mmdetection and mmyolo must be importable. CONTRIBUTING.md says how to install them.
 """
 
 import re
@@ -67,7 +67,8 @@ def check_mmdet(stock):
         config = mmdet_answers.Config.fromfile(path, import_custom_modules=False)
         assert plain(read_python_config(path)) == plain(config.to_dict()), path
         size = recipe.resize.input_size if isinstance(recipe.generator, ak.SSDPriors) else IMAGE_SIZE
-        ours, theirs = recipe.anchors(size).boxes, mmdet_answers.stock_anchors(config, size)
+        ours = recipe.anchors(size).boxes
+        theirs = mmdet_answers.stock_anchors(config, size)
         if theirs.shape[1] == 2:
             ours = (ours[:, :2] + ours[:, 2:]) / 2
         worst = max(worst, (ours - theirs).abs().max())
@@ -103,7 +104,8 @@ def check_mmdet_losses(name, size):
 
 def check_mmyolo_losses(name, size=(192, 256)):
     path = MMYOLO / name
-    recipe, model = ak.load_recipe(path), mmdet_answers.Config.fromfile(path).model
+    recipe = ak.load_recipe(path)
+    model = mmdet_answers.Config.fromfile(path).model
     head = mmyolo.registry.MODELS.build({**model.bbox_head, "train_cfg": model.get("train_cfg")}).train()
     torch.manual_seed(0)
     corners = torch.rand(2, 6, 2) * 100

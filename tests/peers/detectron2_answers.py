@@ -62,7 +62,8 @@ def stock_answer(path):
 
 
 if __name__ == "__main__":
-    job, folder = sys.argv[1], Path(sys.argv[2])
+    job = sys.argv[1]
+    folder = Path(sys.argv[2])
     if job == "exports":
         jobs = json.loads((folder / "jobs.json").read_text())
         answers = {case: exported(stock, folder / f"{case}.yaml") for case, stock in jobs.items()}

@@ -92,7 +92,8 @@ def _head(model):
 
 def head_matched(model, boxes, image_size):
     """Return (A,) box indices, finest first, from the targets of a FCOSHead or a YOLOV3Head."""
-    head, truth = _head(model), [InstanceData(bboxes=boxes, labels=torch.arange(len(boxes)))]
+    head = _head(model)
+    truth = [InstanceData(bboxes=boxes, labels=torch.arange(len(boxes)))]
     priors = _priors(head.prior_generator, image_size)
     if model["bbox_head"]["type"] == "FCOSHead":
         labels = torch.cat(head.get_targets(priors, truth)[0])

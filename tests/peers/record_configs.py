@@ -2,7 +2,7 @@
 
     PYTHONPATH=tests python tests/peers/record_configs.py DETECTRON2_PYTHON
 
-mmdetection must be importable. docs/contributing.md says how to install both.
+mmdetection must be importable. CONTRIBUTING.md says how to install both.
 """
 
 import json
@@ -46,13 +46,15 @@ def record_detectron2(python, folder):
 
 
 def record_mmdet(folder):
-    texts, anchors = exports("mmdet"), {}
+    texts = exports("mmdet")
+    anchors = {}
     for case, (stock, *_) in cases.EXPORTS["mmdet"].items():
         size = cases.export_image_size(cases.export_recipe("mmdet", case))
         anchors[case] = mmdet_answers.exported(stock, texts[case], size, folder)
     save("mmdet", texts, anchors)
 
-    boxes, matches = cases.assigner_boxes(), {}
+    boxes = cases.assigner_boxes()
+    matches = {}
     for case, (assigner, border, keywords) in cases.ASSIGNERS.items():
         grid = ak.preset("retinanet", **keywords).anchors(cases.ASSIGNER_IMAGE_SIZE)
         rows = [mmdet_answers.matched(assigner, border, grid, image) for image in boxes]
@@ -61,7 +63,8 @@ def record_mmdet(folder):
 
 
 def record_mmdet_heads_and_resizes():
-    boxes, size = cases.head_boxes(), cases.ASSIGNER_IMAGE_SIZE
+    boxes = cases.head_boxes()
+    size = cases.ASSIGNER_IMAGE_SIZE
     answers = {
         case: torch.stack([mmdet_answers.head_matched(model, image, size) for image in boxes]).to(torch.int8)
         for case, model in cases.HEADS.items()

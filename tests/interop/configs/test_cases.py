@@ -48,6 +48,21 @@ def test_the_anchors_are_the_files(case, recwarn, name, assigner, warning):
     assert shown.code == 0 and "370" in shown.out and warning in shown.err
 
 
+@pytest.mark.parametrize(
+    "name",
+    ["ultralytics_attention", pytest.param("ultralytics_torchvision_backbone", marks=pytest.mark.slow)],
+)
+def test_the_strides_of_a_custom_ultralytics_network(case, name):
+    arguments, expected = case(name)
+    recipe = ak.load_recipe(arguments[1])
+    assert (list(recipe.generator.strides), recipe.num_classes) == (
+        expected["strides"],
+        expected["num_classes"],
+    )
+    assert f"{expected['anchors_at_512']:,} anchor" in run(*arguments, "--image-size", "512").out
+
+
+@pytest.mark.slow
 def test_a_box_between_cell_centres(case):
     arguments, expected = case("yolov8_between_centres")
     assert run(*arguments, "--boxes", "out.csv").code == 0

@@ -14,7 +14,7 @@ SAMPLES = (
     "mmyolo.py",
     "autoanchor.log",
 )
-pytestmark = pytest.mark.filterwarnings("ignore:.*names no model")
+pytestmark = pytest.mark.filterwarnings("ignore:.*(names no model|either darknet)")
 AS_SAVED = {
     "bom": lambda text: "\ufeff" + text,
     "crlf": lambda text: text.replace("\n", "\r\n"),

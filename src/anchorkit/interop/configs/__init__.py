@@ -1,4 +1,4 @@
-"""Frameworks' configs in and out. Nothing in a config is ever executed."""
+"""Reads other frameworks' configs as recipes, and writes recipes as configs. No config is ever executed."""
 
 from anchorkit.interop.configs.export import export_config
 from anchorkit.interop.configs.load import load_recipe

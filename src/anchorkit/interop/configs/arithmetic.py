@@ -39,7 +39,7 @@ def parse(text: str) -> list[ast.stmt]:
 
 
 def unsupported(node: ast.AST) -> AnchorkitError:
-    """Return the refusal that quotes a piece of code."""
+    """Return the error for a piece of code that is more than arithmetic. It quotes the code."""
     try:
         code = ast.unparse(node).partition("\n")[0][:60]
     except (RecursionError, ValueError):
@@ -51,7 +51,7 @@ def unsupported(node: ast.AST) -> AnchorkitError:
 
 
 class Arithmetic:
-    """Evaluates expressions. Each instance has one budget of steps, which bounds memory too."""
+    """Evaluates expressions. Each instance has one budget of steps, which also bounds its memory."""
 
     def __init__(self) -> None:
         self._steps = self._depth = 0
@@ -66,6 +66,7 @@ class Arithmetic:
         raise AnchorkitError("the expression is empty. Write the values out.")
 
     def evaluate(self, node: ast.expr, names: Names) -> Any:
+        """Return the value of an expression, in which `names` gives the variables."""
         self._spend(1)
         _check_depth(self._depth)
         self._depth += 1
@@ -89,6 +90,7 @@ class Arithmetic:
         return value
 
     def key(self, node: ast.expr, names: Names) -> str | int:
+        """Return the value of an expression that must be a dict's key or a list's index."""
         key = self.evaluate(node, names)
         if not isinstance(key, str | int):
             raise AnchorkitError(
@@ -104,6 +106,7 @@ class Arithmetic:
         return self._mapping(pairs, names)
 
     def operate(self, operation: ast.operator, left: Any, right: Any) -> Any:
+        """Return the result of a binary operator, unless it would be too large."""
         if type(operation) not in _OPERATORS:
             raise AnchorkitError(
                 f"the operator {type(operation).__name__} is not read. Write the result out."
@@ -195,7 +198,7 @@ class Arithmetic:
         return items
 
     def _mapping(self, pairs: list[tuple[Any, ast.expr]], names: Names) -> dict[Any, Any]:
-        """A pair with no key holds a mapping to unpack."""
+        """Return the dict of these key and value expressions. A pair with no key unpacks a mapping."""
         mapping: dict[Any, Any] = {}
         for key, node in pairs:
             value = self.evaluate(node, names)
@@ -210,6 +213,7 @@ class Arithmetic:
         return sequence
 
     def _scopes(self, loops: list[ast.comprehension], names: Names) -> Iterator[Names]:
+        """Yield the variables of each turn of a comprehension's loops."""
         if not loops:
             yield names
             return

@@ -1,4 +1,4 @@
-"""Following the files that a config inherits from, within limits."""
+"""Follows the files that a config inherits from, within limits."""
 
 import os
 from collections.abc import Iterator
@@ -11,16 +11,20 @@ from anchorkit.limits import MAX_BASE_DEPTH, MAX_BASE_FILES, MAX_CONFIG_BYTES
 
 
 class Bases:
-    """The walk over one config's ancestors. A file counts towards the limits each time it is named."""
+    """Walks over one config's ancestors. A file counts towards the limits each time it is named."""
 
     def __init__(self, key: str, root: Path) -> None:
         self._key = key
         self._chain = [root.resolve()]
-        self._files = self._characters = 0
+        self._files = 0
+        self._characters = 0
 
     def of(self, child: Path, names: Any) -> Iterator[Path]:
         """Yield the files that `child` names. Read each, with its own bases, before taking the next."""
-        for name in names if isinstance(names, list | tuple) else [] if names is None else [names]:
+        if names is None:
+            return
+        listed = names if isinstance(names, list | tuple) else [names]
+        for name in listed:
             if not isinstance(name, str):
                 raise AnchorkitError(f"{child}: {self._key} must be a file's path, or a list of paths.")
             where = f"{child}: {self._key} names {name!r}"
@@ -28,7 +32,7 @@ class Bases:
             if "://" in name or "::" in name:
                 raise AnchorkitError(f"{where}, which is not a local path. Give the path of a copy of it.")
             if not os.path.isfile(base):  # noqa: PTH113 - Path.is_file raises on a name that is too long.
-                raise AnchorkitError(f"{where}, which is no file. The path counts from this file's folder.")
+                raise AnchorkitError(f"{where}, which is not a file. The path is relative to this file.")
             if base.resolve() in self._chain:
                 raise AnchorkitError(f"{where}, which leads back to this file. Break the cycle.")
             self._files += 1

@@ -41,7 +41,7 @@ def to_recipe(model: Record, settings: dict[str, Any], path: Path) -> Recipe:
             warnings.warn(f"{path}: {OTA_NOTE}", stacklevel=3)
     else:
         check_head(head.kind)
-        check_config(model.get("yaml", {}), {})
+        check_config(model.get("yaml", {}))
         recipe = with_points(strides, head["reg_max"], "one2one_cv2" in head.children)
 
     size = settings.get("imgsz") or settings.get("img_size")

@@ -69,12 +69,18 @@ class YamlLayer(NamedTuple):
 
     @property
     def kind(self) -> str:
+        """Return the module's name in lower case."""
         return self.module.lower().removeprefix("torch.")
 
     @property
     def is_known(self) -> bool:
         """Return whether the module's name and arguments are enough to tell its stride."""
-        return any(self.kind in kinds for kinds in (_FIXED, _DOWNSAMPLING, _UPSAMPLING, _TORCHVISION))
+        return is_known_module(self.kind)
+
+
+def is_known_module(name: str) -> bool:
+    """Return whether this names a module whose effect on the stride we know."""
+    return any(name.lower() in kinds for kinds in (_FIXED, _DOWNSAMPLING, _UPSAMPLING, _TORCHVISION))
 
 
 def in_lower_case(config: Section) -> Section:
@@ -118,7 +124,7 @@ def head_strides(config: Section, layers: list[YamlLayer]) -> list[int]:
 
 
 def check_levels(config: Section, strides: list[int], *, has_size: bool = False) -> None:
-    """Refuse two levels of one stride, and say where a model was probably made for a larger input."""
+    """Refuse two levels of one stride, and warn if the model was probably made for a larger input."""
     if len(set(strides)) < len(strides):
         raise AnchorkitError(f"the strides are {strides}. Give each level its own stride.")
     if max(strides) > 32 and not has_size:
@@ -164,7 +170,8 @@ def layer_strides(layers: list[YamlLayer], of_head: Sequence[int] = ()) -> dict[
 
 def _steps(layers: list[YamlLayer], number: int) -> list[tuple[int, float]]:
     """Return the layers whose strides fix this one's, each with the factor between the two."""
-    layer, sources = layers[number], inputs_of(layers, number)
+    layer = layers[number]
+    sources = inputs_of(layers, number)
     if layer.kind in _TORCHVISION:
         return _torchvision_steps(layers, number, sources[0])
     if not layer.is_known:
@@ -179,9 +186,11 @@ def _torchvision_steps(layers: list[YamlLayer], number: int, source: int) -> lis
     """Do the same for a torchvision backbone, or for an `Index` that picks one of its feature maps."""
     arguments = layers[number].arguments
     if layers[number].kind == "torchvision":
-        backbone, place = number, -1
+        backbone = number
+        place = -1
     elif source != IMAGE and layers[source].kind == "torchvision":
-        backbone, place = source, arguments[1] if len(arguments) > 1 else 0
+        backbone = source
+        place = arguments[1] if len(arguments) > 1 else 0
     else:
         return []
     maps = backbone_maps(layers[backbone].arguments)

@@ -66,15 +66,18 @@ class Record:
 
     @property
     def children(self) -> dict[str, "Record"]:
+        """Return a module's child modules, by name."""
         return {name: child for name, child in self.get("_modules", {}).items() if isinstance(child, Record)}
 
     @property
     def attributes(self) -> dict[str, Any]:
+        """Return the object's `__dict__`, as it was pickled."""
         state = vars(self).get("state")
         return state if isinstance(state, dict) else {}
 
 
 def is_checkpoint(path: Path) -> bool:
+    """Return whether the file is named as a PyTorch checkpoint is."""
     return path.suffix.lower() in (".pt", ".pth")
 
 
@@ -153,14 +156,16 @@ def _unpickling(path: Path) -> Iterator[None]:
     except OSError as error:
         raise AnchorkitError(f"{path}: cannot be read ({error.strerror}). Check the file.") from None
     except Exception:  # A damaged archive or pickle can raise nearly anything.
-        raise AnchorkitError(f"{path}: is cut short, or is no PyTorch checkpoint. Copy it again.") from None
+        raise AnchorkitError(
+            f"{path}: is cut short, or is not a PyTorch checkpoint. Copy it again."
+        ) from None
     finally:
         torch.serialization.clear_safe_globals()
         torch.serialization.add_safe_globals(trusted)
 
 
 def head_of(model: Record) -> Record:
-    """Return the last layer, if it has strides as a detector's does."""
+    """Return a model's last layer, provided that it has strides, as a detection head does."""
     head = next(reversed(model["model"].children.values()), None)
     if head is None or not isinstance(head.get("stride"), Tensor):
         raise AnchorkitError(f"ends in {head and head.kind}, which detects nothing. Give a detector.")
@@ -168,5 +173,6 @@ def head_of(model: Record) -> Record:
 
 
 def names_of(model: Record) -> tuple[str, ...]:
+    """Return a model's class names, in the order of its outputs."""
     names = model.get("names", ())
     return tuple(map(str, names.values() if isinstance(names, dict) else names))

@@ -1,4 +1,4 @@
-"""Typed access to a parsed config, with errors that name the key."""
+"""Gives typed access to a parsed config, with errors that name the key."""
 
 import reprlib
 from collections.abc import Collection, Iterable, Mapping
@@ -14,7 +14,7 @@ _REQUIRED = object()
 
 @dataclass(frozen=True)
 class Section:
-    """One mapping of a config. A key whose value is None counts as absent.
+    """Wraps one mapping of a config. A key whose value is None counts as absent.
 
     Attributes:
         prefix: what stands before a key in messages, such as "MODEL.RPN.".
@@ -49,7 +49,7 @@ class Section:
         for option in options:
             if option.lower() == value.lower():
                 return option
-        raise self.refusal(key, f"anchorkit has no part for that. It reads: {', '.join(options)}.")
+        raise self.refusal(key, f"anchorkit does not support that. It reads: {', '.join(options)}.")
 
     def require(self, key: str, value: Any) -> None:
         """Refuse any other value of a setting that changes the anchors or their assignment."""
@@ -69,9 +69,11 @@ class Section:
                 raise AnchorkitError(f"unknown key {f'{self.prefix}{key}'!r:.100}. {suggest(key, known)}")
 
     def refusal(self, key: str, reason: str) -> AnchorkitError:
+        """Return an error that quotes the key's value and then gives the reason."""
         return AnchorkitError(self._about(key, reason))
 
     def note(self, key: str, consequence: str) -> None:
+        """Record a warning that quotes the key's value and then says what follows from it."""
         self.notes.append(self._about(key, consequence))
 
     def _about(self, key: str, sentence: str) -> str:

@@ -1,4 +1,7 @@
-"""What the exporters share."""
+"""Holds the checks and the formatting that the exporters share.
+
+An error here completes the sentence "Cannot export RECIPE to FRAMEWORK:", so its "it" is the framework.
+"""
 
 from collections.abc import Collection
 from typing import Any, NamedTuple, TypeVar
@@ -14,39 +17,16 @@ Generator = TypeVar("Generator")
 
 
 class Export(NamedTuple):
+    """Holds an exported config.
+
+    Attributes:
+        generator: the anchors that the framework will make of `text`.
+        notes: warnings for the user.
+    """
+
     text: str
-    generator: AnchorGenerator  # the anchors that the target makes of the text
-    notes: tuple[str, ...] = ()  # warnings
-
-
-class Rows:
-    """The layers of a YOLO model YAML."""
-
-    def __init__(self) -> None:
-        self._rows: list[str] = []
-
-    def add(self, module: str, *arguments: Any, sources: Any = -1, repeats: int = 1) -> int:
-        """Append a layer, and return its number."""
-        self._rows.append(f"  - [{sources}, {repeats}, {module}, [{', '.join(map(str, arguments))}]]")
-        return len(self._rows) - 1
-
-    def lines(self, last_of_backbone: int) -> list[str]:
-        return [
-            "backbone:",
-            *self._rows[: last_of_backbone + 1],
-            "head:",
-            *self._rows[last_of_backbone + 1 :],
-        ]
-
-
-def pyramid(strides: tuple[int, ...]) -> list[int]:
-    """Return the strides of the stages of a YOLO backbone that has maps of these `strides`."""
-    stages = [2**level for level in range(2, 9) if 2**level <= max(32, *strides)]
-    if [stride for stride in stages if stride in strides] != list(strides):
-        raise AnchorkitError(
-            f"its strides are among 4, 8, 16 and so on to 256, unlike {list(strides)}. Change strides."
-        )
-    return stages
+    generator: AnchorGenerator
+    notes: tuple[str, ...] = ()
 
 
 def literal(value: Any) -> str:
@@ -65,7 +45,7 @@ def block(rows: Any, indent: int) -> str:
 def generator_of(recipe: Recipe, kind: type[Generator], instead: str) -> Generator:
     """Return the recipe's generator, provided that it is the kind that the target has."""
     if type(recipe.generator) is not kind:
-        raise AnchorkitError(f"it has nothing like {type(recipe.generator).__name__}. {instead}")
+        raise AnchorkitError(f"it has no equivalent of {type(recipe.generator).__name__}. {instead}")
     return recipe.generator
 
 
@@ -80,7 +60,7 @@ def anchors_per_cell(generator: AnchorGenerator) -> int:
 
 
 def iou_assigner(recipe: Recipe, promotions: Collection[str]) -> IoUAssigner:
-    """Return the recipe's assigner, provided that it goes by IoU and promotes in one of the given ways."""
+    """Return the recipe's assigner, provided that it matches by IoU with one of these promotions."""
     assigner = recipe.assigner
     if type(assigner) is not IoUAssigner:
         raise AnchorkitError(f"it has no {type(assigner).__name__}. Use an IoUAssigner.")
@@ -104,6 +84,7 @@ def yolo_shapes(recipe: Recipe) -> ShapeAnchors:
 
 
 def no_border(recipe: Recipe) -> None:
+    """Refuse a recipe that drops the anchors at the image's border, for a target that never does."""
     if recipe.border is not None:
         raise AnchorkitError("it never drops the anchors that cross the border. Set border=None.")
 

@@ -188,7 +188,9 @@ def _fits_inside(inner: nn.Module, outer: nn.Module) -> bool:
 
 def _head_outputs(model: Any) -> dict[tuple[str, int], Tensor]:
     """Return what each branch of the head gives for a fixed image, by the branch's name and stride."""
-    head, outputs, hooks = model.model[-1], {}, []
+    head = model.model[-1]
+    outputs = {}
+    hooks = []
     for name, branches in _branch_lists(head).items():
         for stride, branch in zip(head.stride.int().tolist(), branches, strict=True):
             key = name, stride

@@ -1,4 +1,4 @@
-"""The syntax of darknet's cfg, and the size of each layer's output."""
+"""Parses darknet's cfg, and works out the size of each layer's output."""
 
 import re
 from pathlib import Path
@@ -9,6 +9,7 @@ import msgspec
 from anchorkit.errors import AnchorkitError, suggest
 from anchorkit.geometry.grid import Size
 from anchorkit.interop.configs.section import Section
+from anchorkit.text import option
 
 _Step = Annotated[int, msgspec.Meta(ge=1, le=1024)]
 _Padding = Annotated[int, msgspec.Meta(ge=0, le=1024)]
@@ -33,6 +34,8 @@ _SAME_SIZE = (
 
 
 class Layer(NamedTuple):
+    """Holds one section of a cfg."""
+
     kind: str  # the name between the brackets, in lower case
     options: Section
 
@@ -63,7 +66,7 @@ def parse_cfg(text: str, path: Path) -> list[Layer]:
 
 
 def is_weights(path: Path) -> bool:
-    """darknet's files end in .weights, or for a backbone alone in the likes of .conv.29."""
+    """Return whether a file is named as darknet's weights are: .weights, or .conv.29 for a backbone alone."""
     return bool(re.search(r"\.(weights|backup|conv\.\d+)$", path.name.lower()))
 
 
@@ -75,16 +78,18 @@ def config_beside(weights: Path) -> Path:
         if named := [path for path in configs if path.stem.lower() == name]:
             return named[0]
     if len(configs) != 1:
-        found = "several cfg files lie" if configs else "no cfg lies"
+        found = "there are several cfg files" if configs else "there is no cfg"
         raise AnchorkitError(
-            f"{weights}: holds no layers, and {found} beside it. Give its own with --config."
+            f"{weights}: needs its cfg, and {found} beside it. Name the right one with {option('config')}."
         )
     return configs[0]
 
 
 def _scalar(text: str) -> int | float | str:
     text = text.strip()
-    return int(text) if _INTEGER.fullmatch(text) else float(text) if _FLOAT.fullmatch(text) else text
+    if _INTEGER.fullmatch(text):
+        return int(text)
+    return float(text) if _FLOAT.fullmatch(text) else text
 
 
 def output_sizes(layers: list[Layer], input_size: Size) -> list[Size]:

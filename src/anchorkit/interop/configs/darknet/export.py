@@ -16,19 +16,22 @@ _OWN_RULES = ShapeAssigner, MaskedShapeAssigner
 
 
 def export_darknet(recipe: Recipe) -> Export:
+    """Return a [net] section with the input size, and a [yolo] section for each level."""
     anchors = writing.yolo_shapes(recipe)
     height, width = recipe.resize.input_size
     if any(side % stride for side in (height, width) for stride in anchors.strides):
         raise AnchorkitError(
-            f"its input is a multiple of each stride, and {height} × {width} is not. Change it."
+            f"its input size must be a multiple of every stride, and {height} × {width} is not. Change it."
         )
     listed = [shape for shapes in anchors.shapes for shape in shapes]
     places = list(range(len(listed)))
     if isinstance(recipe.assigner, MaskedShapeAssigner):
         distinct = sorted({*listed, *recipe.assigner.unmasked}, key=math.prod)
-        listed, places = distinct, [distinct.index(shape) for shape in listed]
+        places = [distinct.index(shape) for shape in listed]
+        listed = distinct
     pairs = [f"{literal(w)},{literal(h)}" for w, h in listed]
-    sections, first = [], 0
+    sections = []
+    first = 0
     for level, (count, stride) in enumerate(zip(anchors.anchors_per_cell, anchors.strides, strict=True)):
         lines = [
             f"# The [convolutional] layer before this one needs filters={count * (5 + recipe.num_classes)}.",
@@ -69,7 +72,8 @@ def _rules(recipe: Recipe, level: int) -> list[str]:
     if assigner.extra_shape_iou is not None:
         lines.append(f"iou_thresh={literal(assigner.extra_shape_iou)}")
     if isinstance(coder, CellCoder):
-        if (scale := coder.scale_xy[level] if isinstance(coder.scale_xy, tuple) else coder.scale_xy) != 1:
+        scale = coder.scale_xy[level] if isinstance(coder.scale_xy, tuple) else coder.scale_xy
+        if scale != 1:
             lines.append(f"scale_x_y={literal(scale)}")
         if coder.sides == "squared":
             lines += ["# This needs activation=logistic in the layer before.", "new_coords=1"]
@@ -77,7 +81,7 @@ def _rules(recipe: Recipe, level: int) -> list[str]:
         criterion = recipe.criterion
         weight = criterion.box_weight if isinstance(criterion, DarknetLoss | YoloV5Loss) else 1
         lines += [f"iou_loss={loss.kind}", f"iou_normalizer={literal(weight)}"]
-    if exponent := recipe.nms and recipe.nms.distance_exponent:
+    if recipe.nms and (exponent := recipe.nms.distance_exponent):
         lines += [
             f"nms_kind={'greedynms' if exponent == 0.6 else 'diounms'}",
             f"beta_nms={literal(exponent)}",

@@ -1,4 +1,4 @@
-"""darknet's cfg, in and out. A default below is darknet's own, for an absent key."""
+"""Reads darknet's cfg as a recipe. Each default here is the one that darknet uses for an absent key."""
 
 import dataclasses
 import math
@@ -21,38 +21,14 @@ from anchorkit.recipes.presets import preset
 from anchorkit.recipes.recipe import Recipe
 
 _ORIGINAL_KEYS = {
-    "mask",
-    "anchors",
-    "num",
-    "classes",
-    "ignore_thresh",
-    "truth_thresh",
-    "jitter",
-    "random",
-    "max",
+    *("mask", "anchors", "num", "classes", "ignore_thresh", "truth_thresh", "jitter", "random", "max", "map"),
+    "stride",  # This one is ours, for a file with no other layers.
 }
-_ORIGINAL_KEYS |= {"map", "stride"}  # `stride` is ours, for a file with no layers.
 # Any of these marks a cfg for AlexeyAB's fork, whose rules are YOLOv4's.
 _FORK_KEYS = {
-    *(
-        "scale_x_y",
-        "new_coords",
-        "iou_thresh",
-        "iou_thresh_kind",
-        "iou_loss",
-        "nms_kind",
-        "beta_nms",
-        "resize",
-    ),
-    *(
-        "iou_normalizer",
-        "obj_normalizer",
-        "cls_normalizer",
-        "delta_normalizer",
-        "max_delta",
-        "label_smooth_eps",
-    ),
-    *("objectness_smooth", "focal_loss", "counters_per_class", "show_details"),
+    *("scale_x_y", "new_coords", "iou_thresh", "iou_thresh_kind", "iou_loss", "nms_kind", "beta_nms"),
+    *("iou_normalizer", "obj_normalizer", "cls_normalizer", "delta_normalizer", "max_delta", "resize"),
+    *("label_smooth_eps", "objectness_smooth", "focal_loss", "counters_per_class", "show_details"),
 }
 
 _Shapes = tuple[tuple[float, float], ...]
@@ -66,13 +42,14 @@ def read_darknet(config: Section) -> Recipe:
     ]
     if not layers or layers[0].kind not in ("net", "network"):
         raise AnchorkitError("does not start with [net]. Add it, with the input's width and height.")
-    net, layers = layers[0].options, layers[1:]
+    net = layers[0].options
+    layers = layers[1:]
     for kind, options in layers:
         if kind in ("region", "gaussian_yolo", "detection"):
-            raise AnchorkitError(f"{options.prefix}anchorkit has no part for this layer. It reads [yolo].")
+            raise AnchorkitError(f"{options.prefix}anchorkit reads only [yolo] heads, and not this layer.")
     heads = [options for kind, options in layers if kind == "yolo"]
     if not heads:
-        raise AnchorkitError("has no [yolo] layer, so no anchors. Give a detector's cfg.")
+        raise AnchorkitError("has no [yolo] layer, so it has no anchors. Give a detector's cfg.")
     for head in heads:
         head.allow_only(_ORIGINAL_KEYS | _FORK_KEYS)
         head.require("iou_thresh_kind", "iou")
@@ -98,8 +75,8 @@ def read_darknet(config: Section) -> Recipe:
         recipe = recipe.replace(resize=resize, **_fork_settings([heads[level] for level in order]))
     elif len(heads) < len(layers):
         config.notes.append(
-            "It could be for either darknet. The recipe is pjreddie's, which letterboxes. For AlexeyAB's, "
-            "which stretches, add letter_box=0 to [net]."
+            "The cfg could be for either darknet. The recipe follows pjreddie's, which letterboxes images. "
+            "For AlexeyAB's, which stretches them, add letter_box=0 to [net]."
         )
     if unmasked is None:
         return recipe
@@ -107,6 +84,7 @@ def read_darknet(config: Section) -> Recipe:
 
 
 def _shared(heads: list[Section], key: str, kind: Any, default: Any) -> Any:
+    """Return a setting on which all [yolo] layers must agree."""
     values = [head.get(key, kind, default) for head in heads]
     for head, value in zip(heads, values, strict=True):
         if value != values[0]:
@@ -117,7 +95,7 @@ def _shared(heads: list[Section], key: str, kind: Any, default: Any) -> Any:
 
 
 def _shapes(heads: list[Section]) -> tuple[list[_Shapes], _Shapes | None]:
-    """Return each layer's shapes, and those in no mask; or None for those if each is in exactly one."""
+    """Return each layer's shapes, and the shapes in no mask. The latter is None if each is in one mask."""
     sides = heads[0].get("anchors", list[Positive])
     _shared(heads, "anchors", list[Positive], None)
     pairs = list(zip(sides[::2], sides[1::2], strict=False))
@@ -142,7 +120,8 @@ def _strides(layers: list[Layer], size: Size) -> list[int]:
     strides = []
     for (kind, options), (rows, columns) in zip(layers, output_sizes(layers, size), strict=True):
         if kind == "yolo":
-            strides.append(stride := size[0] // rows)
+            stride = size[0] // rows
+            strides.append(stride)
             if (rows * stride, columns * stride) != size:
                 raise AnchorkitError(
                     f"{options.prefix}its {rows} × {columns} cells do not divide the input of {size[0]} × "
@@ -165,6 +144,7 @@ def _stated_strides(heads: list[Section], shapes: list[Any]) -> list[int]:
 
 
 def _fork_settings(heads: list[Section]) -> dict[str, Any]:
+    """Return the recipe's keywords for the settings that only AlexeyAB's darknet has."""
     first = heads[0]
     for head in heads:
         for key, value in (("objectness_smooth", 0), ("focal_loss", 0), ("delta_normalizer", 1)):

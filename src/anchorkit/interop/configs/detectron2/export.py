@@ -1,4 +1,4 @@
-"""A recipe's anchors as YAML for detectron2's `merge_from_file`."""
+"""Writes a recipe's anchors as YAML for detectron2's `merge_from_file`."""
 
 from anchorkit.errors import AnchorkitError
 from anchorkit.geometry.generators import SizeRatioAnchors
@@ -8,12 +8,13 @@ from anchorkit.recipes.recipe import Recipe
 
 
 def export_detectron2(recipe: Recipe) -> Export:
+    """Return the keys that set a RetinaNet's or an RPN's anchors, levels and IoU thresholds."""
     instead = "Export to the recipe's own framework, or fit the preset retinanet or faster-rcnn."
     anchors = writing.generator_of(recipe, SizeRatioAnchors, instead)
     assigner = writing.iou_assigner(recipe, ("ties", "claim-ties"))
     writing.anchors_per_cell(anchors)
     if anchors.offset == 1:
-        raise AnchorkitError("its offset is below 1. Lower offset.")
+        raise AnchorkitError("its offset must be below 1. Lower offset.")
 
     two_stage = recipe.box_head is not None
     lines = ["# Merge this over your config: cfg.merge_from_file(path)", "VERSION: 2", "MODEL:"]
@@ -39,7 +40,7 @@ def export_detectron2(recipe: Recipe) -> Export:
 
 def _features(strides: tuple[int, ...], two_stage: bool) -> list[str]:
     if two_stage and strides == (16,):
-        return []  # res4 in a C4 model and res5 in a DC5 one, so the user's config knows best.
+        return []  # res4 in a C4 model and res5 in a DC5 one, so the user's own config decides.
     offered = (4, 8, 16, 32, 64) if two_stage else (4, 8, 16, 32, 64, 128)
     if not set(strides) <= set(offered):
         raise AnchorkitError(f"its FPN has the strides {list(offered)}, not {list(strides)}. Change strides.")

@@ -1,4 +1,4 @@
-"""detectron2's YAML, in. A default below is detectron2's own, for an absent key."""
+"""Reads detectron2's YAML as a recipe. Each default here is detectron2's own for an absent key."""
 
 import difflib
 import functools
@@ -90,6 +90,7 @@ def with_bases(document: Any, path: Path, bases: Bases | None = None) -> dict[st
 
 
 def _decoded(value: Any, path: Path, literal: Callable[[str], Any]) -> Any:
+    """Return a value with its keys in upper case, and with tuples written as text parsed."""
     if not isinstance(value, dict):
         return literal(value) if isinstance(value, str) else value
     folded = {str(key)[:100].upper(): _decoded(item, path, literal) for key, item in value.items()}
@@ -130,13 +131,13 @@ def read_detectron2(config: Section) -> Recipe:
 
 
 def _check_headings(config: Section, model: Section) -> None:
-    """Other projects add their own headings, so only one that is misplaced or nearly ours is refused."""
-    for key in config.values.keys() & _SECTIONS:
-        raise AnchorkitError(f"{key} stands at the top level. Indent it under MODEL.")
+    """Refuse a heading that is misplaced or misspelt. Others pass, since projects add their own."""
+    if misplaced := config.values.keys() & _SECTIONS:
+        raise AnchorkitError(f"{min(misplaced)} is at the top level. Indent it under MODEL.")
     for section, known in ((config, ("MODEL", "INPUT", "_BASE_")), (model, _SECTIONS)):
         for key in section.values.keys() - known:
-            for meant in difflib.get_close_matches(str(key)[:40], known, n=1, cutoff=0.85):
-                raise AnchorkitError(f"unknown key {f'{section.prefix}{key}'!r}. Did you mean {meant!r}?")
+            if meant := difflib.get_close_matches(str(key)[:40], known, n=1, cutoff=0.85):
+                raise AnchorkitError(f"unknown key {f'{section.prefix}{key}'!r}. Did you mean {meant[0]!r}?")
 
 
 def _retinanet(config: Section, cap: int) -> Recipe:
@@ -162,7 +163,8 @@ def _rpn(config: Section) -> Recipe:
     rpn, proposals = model["RPN"], model["PROPOSAL_GENERATOR"]
     proposals.choice("NAME", ["RPN"], "RPN")
     rpn.allow_only(_RPN_KEYS)
-    margin, weight = rpn.get("BOUNDARY_THRESH", float, -1), rpn.get("LOSS_WEIGHT", NonNegative, 1)
+    margin = rpn.get("BOUNDARY_THRESH", float, -1)
+    weight = rpn.get("LOSS_WEIGHT", NonNegative, 1)
     return preset(
         "faster-rcnn",
         **_first_stage(config, rpn, ["res4"], [0.3, 0.7]),
@@ -182,6 +184,7 @@ def _rpn(config: Section) -> Recipe:
 
 
 def _first_stage(config: Section, head: Section, features: list[str], ious: list[float]) -> dict[str, Any]:
+    """Return the resize rule, generator, assigner and coder of a RetinaNet or an RPN."""
     features = head.get("IN_FEATURES", list[str], features)
     if not features or not all(map(_FEATURE.fullmatch, features)):
         raise head.refusal(
@@ -225,10 +228,8 @@ def _resize(inputs: Section, pad_multiple: int) -> ShortSide:
 
 def _thresholds(head: Section, ious: list[float], labels: list[int]) -> tuple[float, float]:
     """Return the IoU below which an anchor is background, and the one from which it is positive."""
-    ious, labels = (
-        head.get("IOU_THRESHOLDS", list[Threshold], ious),
-        head.get("IOU_LABELS", list[int], labels),
-    )
+    ious = head.get("IOU_THRESHOLDS", list[Threshold], ious)
+    labels = head.get("IOU_LABELS", list[int], labels)
     if labels not in ([0, 1], [0, -1, 1]):
         raise head.refusal("IOU_LABELS", "anchorkit cannot express that. Use [0, -1, 1] or [0, 1].")
     if len(ious) != len(labels) - 1:
@@ -238,7 +239,7 @@ def _thresholds(head: Section, ious: list[float], labels: list[int]) -> tuple[fl
 
 def _box_head(heads: Section, box: Section, cap: int) -> BoxHead:
     if heads.get("NAME", str, "Res5ROIHeads").lower() not in ("res5roiheads", "standardroiheads"):
-        heads.note("NAME", "The RPN is read in full, but box_head is one plain stage.")
+        heads.note("NAME", "The RPN is read in full, but the recipe's box head is one plain stage.")
     heads.expect("PROPOSAL_APPEND_GT", True)
     box.expect("BBOX_REG_LOSS_WEIGHT", 1)
     background, positive = _thresholds(heads, [0.5], [0, 1])

@@ -1,4 +1,4 @@
-"""mmdetection's anchor generators."""
+"""Reads mmdetection's anchor generators."""
 
 from typing import Annotated, Any
 
@@ -33,6 +33,7 @@ _FIRST_SSD_SIZE = {(300, 15): 7, (300, 20): 10, (512, 10): 4, (512, 15): 7}
 
 
 def read_generator(generator: Section) -> SizeRatioAnchors | SSDPriors | ShapeAnchors:
+    """Return our generator for an `anchor_generator` section."""
     kind = generator.choice("type", _KEYS)
     generator.allow_only(("type", "strides", "use_box_type", *_KEYS[kind]))
     listed = generator.get("strides", list[Any])

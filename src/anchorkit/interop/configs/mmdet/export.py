@@ -1,4 +1,4 @@
-"""A recipe's anchors as an mmdetection config, to be merged over the user's own."""
+"""Writes a recipe's anchors as an mmdetection config, to be merged over the user's own."""
 
 import dataclasses
 import textwrap
@@ -10,9 +10,16 @@ from anchorkit.assign.atss import ATSSAssigner
 from anchorkit.assign.grid import GridAssigner
 from anchorkit.assign.iou import IoUAssigner
 from anchorkit.errors import AnchorkitError
-from anchorkit.geometry.generators import AnchorGenerator, ShapeAnchors, SizeRatioAnchors, SSDPriors
+from anchorkit.geometry.generators import (
+    AnchorGenerator,
+    GeneratorTraits,
+    ShapeAnchors,
+    SizeRatioAnchors,
+    SSDPriors,
+)
 from anchorkit.interop.configs import writing
 from anchorkit.interop.configs.writing import Export, block, literal
+from anchorkit.part import declared
 from anchorkit.recipes.recipe import Recipe
 
 _STAGES = 4, 8, 16, 32
@@ -24,6 +31,7 @@ _USAGE = "# Save this beside your config, and name that here:\n# _base_ = 'your_
 
 
 def export_mmdet(recipe: Recipe) -> Export:
+    """Return a child config that sets the anchor generator, the assigner and, if need be, the neck."""
     anchors = recipe.generator
     if recipe.has_objectness:
         shapes = writing.yolo_shapes(recipe)
@@ -49,10 +57,10 @@ def export_mmdet(recipe: Recipe) -> Export:
         generator, built = _scaled(anchors) or _free(anchors)
     else:
         raise AnchorkitError(
-            f"it has nothing like {type(anchors).__name__}. Use one of anchorkit's generators."
+            f"it has no equivalent of {type(anchors).__name__}. Use one of anchorkit's generators."
         )
     neck, notes = _neck(recipe)
-    if isinstance(built, ShapeAnchors) and getattr(anchors, "offset", 0.5) != 0.5:
+    if isinstance(built, ShapeAnchors) and declared(GeneratorTraits, anchors).offset != 0.5:
         notes += (
             "Only mmdet's YOLOAnchorGenerator takes other shapes on each level, and it centres them in their "
             "cells. Fit a recipe with offset=0.5 to get the very same anchors there.",
@@ -78,7 +86,7 @@ def _neck(recipe: Recipe) -> tuple[list[str], tuple[str, ...]]:
         f"# For an FPN on four stages, of strides {literal(_STAGES)}. Another neck must give the same maps.",
         _call("neck", f"start_level={first}", f"end_level={last}", f"num_outs={len(strides)}"),
     ]
-    if recipe.box_head:  # A model with no masks passes over the second extractor.
+    if recipe.box_head:  # A model with no masks ignores the second extractor.
         maps = f"featmap_strides={literal(used)}"
         settings.append(
             _call("roi_head", _call("bbox_roi_extractor", maps), _call("mask_roi_extractor", maps))
@@ -96,6 +104,7 @@ def _unknown_neck(strides: tuple[int, ...], stock: Collection[tuple[int, ...]]) 
 
 
 def _call(name: str, *arguments: str) -> str:
+    """Return `name=dict(...)`, with one argument or comment on each line."""
     body = "".join(line + ("\n" if line.startswith("#") else ",\n") for line in arguments)
     return f"{name}=dict(\n{textwrap.indent(body, '    ')})"
 
@@ -137,6 +146,7 @@ def _scaled(anchors: SizeRatioAnchors | ShapeAnchors) -> tuple[list[str], SizeRa
 
 
 def _free(anchors: SizeRatioAnchors | ShapeAnchors) -> tuple[list[str], ShapeAnchors]:
+    """Return the arguments of YOLOAnchorGenerator, which takes any shapes on each level."""
     shapes = (
         anchors.shapes if isinstance(anchors, ShapeAnchors) else [s.tolist() for s in anchors.cell_sides()]
     )
@@ -145,6 +155,7 @@ def _free(anchors: SizeRatioAnchors | ShapeAnchors) -> tuple[list[str], ShapeAnc
 
 
 def _listed(shapes: object, strides: tuple[int, ...]) -> list[str]:
+    """Return YOLOAnchorGenerator's arguments for these shapes."""
     return [
         "type='YOLOAnchorGenerator'",
         f"strides={literal(strides)}",
@@ -175,12 +186,13 @@ def _priors(recipe: Recipe, priors: SSDPriors) -> tuple[list[str], SSDPriors]:
 def _thresholds(assigner: IoUAssigner | GridAssigner) -> list[str]:
     return [
         f"pos_iou_thr={assigner.positive_iou!r}",
-        f"neg_iou_thr={assigner.background_iou!r}",  # It must be a float: an integer is silently passed over.
+        f"neg_iou_thr={assigner.background_iou!r}",  # mmdetection ignores it unless it is a float.
         f"min_pos_iou={assigner.min_promoted_iou!r}",
     ]
 
 
 def _rules(recipe: Recipe) -> list[str]:
+    """Return the assigner and the border setting of a `train_cfg`."""
     border = recipe.border
     if border is not None and not border.before_matching:
         raise AnchorkitError("it drops anchors at the border before matching. Set before_matching=True.")

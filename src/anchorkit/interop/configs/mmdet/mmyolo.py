@@ -1,4 +1,4 @@
-"""mmyolo's heads: YOLOv5's and YOLOv7's with anchor boxes, and the task-aligned ones with points."""
+"""Reads mmyolo's heads: YOLOv5's and YOLOv7's with anchor boxes, and the task-aligned ones with points."""
 
 from typing import Any
 
@@ -27,6 +27,7 @@ _STRIDES = 8, 16, 32
 
 
 def read_mmyolo(config: Section, head: Section) -> Recipe:
+    """Return the recipe of a config whose head has a `head_module`."""
     kind = head.choice("type", (*_SHAPES, *_ALIGNED, *_YOLOX))
     if kind in ("YOLOv5InsHead", "YOLOXPoseHead"):
         head.note("type", "The recipe has its boxes and classes alone.")
@@ -73,7 +74,9 @@ def _with_shapes(head: Section, kind: str) -> dict[str, Any]:
 
 
 def _with_points(head: Section, kind: str, train: Section) -> dict[str, Any]:
-    module, rule, is_v8 = head["head_module"], train["assigner"], kind == "YOLOv8Head"
+    module = head["head_module"]
+    rule = train["assigner"]
+    is_v8 = kind == "YOLOv8Head"
     generator = read_points(
         module, "featmap_strides", _STRIDES, head["prior_generator"].get("offset", Fraction, 0.5)
     )

@@ -1,4 +1,4 @@
-"""What the heads of mmdetection's and mmyolo's configs share."""
+"""Reads the settings that the heads of mmdetection's and mmyolo's configs share."""
 
 from typing import Any
 
@@ -32,10 +32,8 @@ def weight(head: Section, key: str, default: float) -> float:
 
 def iou_loss(loss: Section, stock: StockLoss) -> StockLoss:
     """Return a loss on decoded boxes. `stock` stands in for any other, with a warning."""
-    kind, mode = (
-        loss.get("type", str, None),
-        "linear" if loss.values.get("linear") else loss.get("mode", str, "log"),
-    )
+    kind = loss.get("type", str, None)
+    mode = "linear" if loss.values.get("linear") else loss.get("mode", str, "log")
     if kind in _IOU_LOSSES:
         return IoULoss(_IOU_LOSSES[kind])
     if kind == "IoULoss" and mode in ("linear", "square"):
@@ -46,6 +44,7 @@ def iou_loss(loss: Section, stock: StockLoss) -> StockLoss:
 
 
 def note_warm_up(train: Section) -> None:
+    """Warn that the recipe leaves out the first epochs, in which some heads assign by ATSS."""
     if epochs := train.get("initial_epoch", int, 0):
         train.note(
             "initial_epoch", f"The recipe has the assignment that follows those {epochs} epochs of ATSS."
@@ -53,6 +52,12 @@ def note_warm_up(train: Section) -> None:
 
 
 def postprocess(head: Section, test: Section, within: Any, most: int) -> Postprocess:
+    """Return the clipping, size filter and detection limit of a `test_cfg`.
+
+    Args:
+        within: the group inside which NMS compares boxes, unless the config makes it class-agnostic.
+        most: the default limit on detections.
+    """
     min_side = test.get("min_bbox_size", float, 0)
     return Postprocess(
         clip="before-nms" if head["bbox_coder"].get("clip_border", bool, True) else "never",
@@ -63,12 +68,14 @@ def postprocess(head: Section, test: Section, within: Any, most: int) -> Postpro
 
 
 def nms(test: Section, threshold: float) -> NMS:
+    """Return the NMS of a `test_cfg`. `threshold` is the default IoU threshold."""
     test["nms"].expect("type", "nms")
-    early = test["nms"].get("iou_thr", Fraction, test.get("nms_thr", Fraction, threshold))  # its older names
+    # Earlier versions call the threshold iou_thr or nms_thr.
+    early = test["nms"].get("iou_thr", Fraction, test.get("nms_thr", Fraction, threshold))
     return NMS(test["nms"].get("iou_threshold", Fraction, early))
 
 
 def cap(section: Section, key: str, default: int) -> int | None:
-    """Return a limit on a count. -1 means none."""
+    """Return a limit on a count, or None for mmdetection's -1."""
     count: int = section.get(key, int, default)
     return count if count > 0 else None

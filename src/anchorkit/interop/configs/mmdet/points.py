@@ -1,4 +1,4 @@
-"""mmdetection's heads with anchor points: FCOS and YOLOX."""
+"""Reads mmdetection's heads with anchor points: FCOS and YOLOX."""
 
 from anchorkit.assign.dynamic import AnchorCount, SimOTAAssigner
 from anchorkit.assign.fcos import FCOSAssigner
@@ -20,6 +20,7 @@ _RANGES = (-1, 64), (64, 128), (128, 256), (256, 512), (512, 1e8)
 
 
 def read_points(owner: Section, key: str, default: tuple[int, ...], offset: float = 0.5) -> AnchorPoints:
+    """Return anchor points on the strides that `owner` lists under `key`."""
     strides = owner.get(key, Strides, default)
     if list(strides) != sorted(set(strides)):
         raise owner.refusal(key, "List the levels finest first.")
@@ -27,7 +28,7 @@ def read_points(owner: Section, key: str, default: tuple[int, ...], offset: floa
 
 
 def read_fcos(config: Section, head: Section) -> Recipe:
-    """FCOS assigns by its head's own settings, and never reads train_cfg."""
+    """Return the recipe of an FCOS head, which assigns by its own settings and never reads train_cfg."""
     generator = read_points(head, "strides", (4, 8, 16, 32, 64))
     ranges = head.get("regress_ranges", tuple[tuple[float, Positive], ...], _RANGES)
     if len(ranges) != len(generator.strides):
@@ -35,11 +36,12 @@ def read_fcos(config: Section, head: Section) -> Recipe:
     samples = head.get("center_sampling", bool, False)
     radius = head.get("center_sample_radius", Positive, 1.5) if samples else None
 
-    loss, test = head["loss_cls"], parts.stage(config, "test_cfg")
+    loss = head["loss_cls"]
+    test = parts.stage(config, "test_cfg")
     loss.expect("type", "FocalLoss")
     config.notes.append(
-        "mmdetection weighs FCOS's box loss by centre-ness, and takes no root of its scores. The recipe has "
-        "torchvision's losses and scores."
+        "mmdetection weighs FCOS's box loss by centerness, and takes no square root of its scores. The "
+        "recipe has torchvision's losses and scores."
     )
     return preset(
         "fcos",
@@ -59,9 +61,10 @@ def read_fcos(config: Section, head: Section) -> Recipe:
 
 
 def read_yolox(config: Section, head: Section) -> Recipe:
-    """mmyolo's YOLOX is the same, but keeps its levels and classes in a `head_module`."""
+    """Return the recipe of a YOLOX head. mmyolo's keeps its levels and classes in a `head_module`."""
     module, key = (head["head_module"], "featmap_strides") if "head_module" in head else (head, "strides")
-    rule, test = parts.stage(config, "train_cfg")["assigner"], parts.stage(config, "test_cfg")
+    rule = parts.stage(config, "train_cfg")["assigner"]
+    test = parts.stage(config, "test_cfg")
     rule.choice("type", ("SimOTAAssigner", "PoseSimOTAAssigner"), "SimOTAAssigner")
     rule.require("iou_calculator", {"type": "BboxOverlaps2D"})
     radius = rule.get("center_radius", Positive, 2.5)

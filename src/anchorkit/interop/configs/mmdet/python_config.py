@@ -1,4 +1,4 @@
-"""mmengine's config files: assignments in Python syntax, merged over their `_base_` files."""
+"""Reads mmengine's config files: assignments in Python syntax, merged over their `_base_` files."""
 
 import ast
 from pathlib import Path
@@ -14,7 +14,7 @@ _DELETE = "_delete_"
 
 
 class _Inherited(dict[Any, Any]):
-    """A mapping reached through `_base_`. In mmengine its `update` merges at every depth, unlike a dict's."""
+    """Marks a mapping reached through `_base_`, whose `update` merges at every depth in mmengine."""
 
 
 def read_python_config(path: Path) -> dict[str, Any]:
@@ -35,8 +35,8 @@ def _read(path: Path, bases: Bases, arithmetic: Arithmetic) -> dict[str, Any]:
     inherited: dict[str, Any] = {}
     for base in bases.of(path, header.get(_BASE)):
         variables = _read(base, bases, arithmetic)
-        for name in filter(inherited.__contains__, variables):
-            raise AnchorkitError(f"{path}: two of its bases set {name!r}. Keep it in one of them.")
+        if repeated := [name for name in variables if name in inherited]:
+            raise AnchorkitError(f"{path}: two of its bases set {repeated[0]!r}. Keep it in one of them.")
         inherited |= variables
 
     names = {_BASE: _copy(inherited, path, arithmetic, _Inherited)}
@@ -49,7 +49,10 @@ def _read(path: Path, bases: Bases, arithmetic: Arithmetic) -> dict[str, Any]:
 
 
 def _names_bases(statement: ast.stmt) -> bool:
-    return isinstance(statement, ast.Assign) and getattr(statement.targets[0], "id", None) == _BASE
+    match statement:
+        case ast.Assign(targets=[ast.Name(id=name), *_]):
+            return name == _BASE
+    return False
 
 
 def _copy(value: Any, path: Path, arithmetic: Arithmetic, mapping: type[dict[Any, Any]]) -> Any:

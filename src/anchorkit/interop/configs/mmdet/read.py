@@ -1,4 +1,4 @@
-"""mmdetection's configs, in. Where one has no train_cfg or test_cfg, those of the stock model apply."""
+"""Reads mmdetection's configs as recipes. Where one has no train_cfg or test_cfg, the stock model's apply."""
 
 import re
 from dataclasses import replace
@@ -50,6 +50,12 @@ _ATSS_HEADS = "ATSSHead", "GFLHead", "LDHead", "VFNetHead", "ATSSVLFusionHead"
 _MINING_HEADS = "SSDHead", "PISASSDHead", "YOLACTHead"
 _MASK_HEADS = "CondInstBboxHead", "BoxInstBboxHead"
 _FCOS_HEADS = "FCOSHead", "NASFCOSHead", *_MASK_HEADS
+_DENSE_HEADS = (*_ANCHOR_HEADS, *_FCOS_HEADS, "YOLOV3Head", "YOLOXHead")
+# These can inherit a plain generator and a MaxIoUAssigner from their base config, and do not go by them.
+_HEADS_WITH_OWN_RULES = (
+    *("FreeAnchorRetinaHead", "FSAFHead", "YOLOFHead", "DDODHead", "GARetinaHead", "SABLRetinaHead"),
+    *("GARPNHead", "CascadeRPNHead", "EmbeddingRPNHead"),
+)
 _VFNET_ANCHORS = {"type": "AnchorGenerator", "ratios": [1], "scales": [8], "strides": [8, 16, 32, 64, 128]}
 _SCOPE = re.compile(r"^(mmdet|mmyolo|mmcv)\.")
 _TRAINING_KEYS = (
@@ -71,23 +77,28 @@ def read_mmdet(config: Section) -> Recipe:
 def _read(config: Section, model: Section) -> Recipe:
     if "rpn_head" in model:
         head = model["rpn_head"]
+        if _is_unknown_anchor_head(head, parts.stage(config, "train_cfg")["rpn"]):
+            return _unknown_head(config, head, is_rpn=True)
         if head.choice("type", ("RPNHead", "FCOSHead"), "RPNHead") == "RPNHead":
             return _two_stage(config, head)
         head.note("type", "The recipe is that first stage alone.")
         return read_fcos(config, head)
     if "bbox_head" not in model:
         raise AnchorkitError(
-            "has no model with a bbox_head or an rpn_head, so no anchors. Give a detector's config."
+            "has no model with a bbox_head or an rpn_head, so it has no anchors. Give a detector's config."
         )
     head = model["bbox_head"]
     if "head_module" in head:
         return read_mmyolo(config, head)
-    kind = head.choice("type", (*_ANCHOR_HEADS, *_FCOS_HEADS, "YOLOV3Head", "YOLOXHead"), _implied_head(head))
+    if _is_unknown_anchor_head(head, parts.stage(config, "train_cfg")):
+        return _unknown_head(config, head, is_rpn=False)
+    kind = head.choice("type", _DENSE_HEADS, _implied_head(head))
     if kind in _MASK_HEADS:
         head.note("type", "The recipe has no masks, so it samples about a box's centre and not its mask's.")
     if kind == "VFNetHead" and not head.get("use_atss", bool, True):
         anchors = head.get("anchor_generator", dict, _VFNET_ANCHORS)
-        head, kind = replace(head, values={**head.values, "strides": anchors.get("strides")}), "FCOSHead"
+        head = replace(head, values={**head.values, "strides": anchors.get("strides")})
+        kind = "FCOSHead"
     if kind in _FCOS_HEADS:
         return read_fcos(config, head)
     if kind == "YOLOXHead":
@@ -105,10 +116,45 @@ def _unscoped(value: Any) -> Any:
 
 
 def _implied_head(head: Section) -> str:
-    """An export names no head, so that it keeps the one in the config that it is merged over."""
+    """Return the kind of head for a config that names none. Our exports do not, to keep the user's."""
     if "featmap_strides" in head:
         return "YOLOV3Head"
     return "SSDHead" if head["anchor_generator"].values.get("type") == "SSDAnchorGenerator" else "RetinaHead"
+
+
+def _is_unknown_anchor_head(head: Section, train: Section) -> bool:
+    """Return whether a head that we do not know has an AnchorGenerator and a MaxIoUAssigner."""
+    known = {name.lower() for name in (*_DENSE_HEADS, "RPNHead", *_HEADS_WITH_OWN_RULES)}
+    return (
+        head.get("type", str, "RPNHead").lower() not in known
+        and head["anchor_generator"].values.get("type") in ("AnchorGenerator", "SSDAnchorGenerator")
+        and train["assigner"].values.get("type") == "MaxIoUAssigner"
+    )
+
+
+def _unknown_head(config: Section, head: Section, *, is_rpn: bool) -> Recipe:
+    """Return the head's anchors, assigner and input size, in a stock recipe that stands in for the rest."""
+    model = parts.detector(config)
+    train = parts.stage(config, "train_cfg")
+    if is_rpn:
+        train = train["rpn"]
+        num_classes, _ = _box_head(model["roi_head"], parts.stage(config, "train_cfg"), Section({}))
+    else:
+        num_classes = head.get("num_classes", Count, 80)
+    stock = "Faster R-CNN" if is_rpn else "RetinaNet"
+    head.note(
+        "type",
+        "anchorkit does not know that head. The recipe has its anchors and its MaxIoUAssigner, which hold if "
+        f"the head uses them as they are. The losses and the inference are {stock}'s.",
+    )
+    return preset(
+        "faster-rcnn" if is_rpn else "retinanet",
+        num_classes=num_classes,
+        resize=read_resize(config, ShortSide()),
+        generator=read_generator(head["anchor_generator"]),
+        assigner=_assigner(train["assigner"], IoUAssigner()),
+        border=_allowed_border(train),
+    )
 
 
 def _one_stage(config: Section, head: Section, kind: str) -> Recipe:
@@ -125,7 +171,8 @@ def _one_stage(config: Section, head: Section, kind: str) -> Recipe:
     else:
         resize = read_resize(config, ShortSide())
         stock = ATSSAssigner() if kind in _ATSS_HEADS else IoUAssigner(0.4, 0.5, "claim-ties")
-        box_loss, criterion = _box_loss(head), _criterion(head, train, FocalLoss(), None)
+        box_loss = _box_loss(head)
+        criterion = _criterion(head, train, FocalLoss(), None)
     if departure := _ANCHOR_HEADS[kind]:
         head.note("type", departure)
     if kind in _OWN_CODER_HEADS:
@@ -157,14 +204,13 @@ def _one_stage(config: Section, head: Section, kind: str) -> Recipe:
 
 
 def _two_stage(config: Section, head: Section) -> Recipe:
-    model, train, test = (
-        parts.detector(config),
-        parts.stage(config, "train_cfg"),
-        parts.stage(config, "test_cfg"),
-    )
+    model = parts.detector(config)
+    train = parts.stage(config, "train_cfg")
+    test = parts.stage(config, "test_cfg")
     proposals = train["rpn_proposal"]
     criterion = _criterion(head, train["rpn"], FocalLoss(None, 0), BalancedSampler(256, 0.5))
-    softmax, nms = isinstance(criterion.classification, SoftmaxLoss), parts.nms(test["rpn"], 0.7)
+    softmax = isinstance(criterion.classification, SoftmaxLoss)
+    nms = parts.nms(test["rpn"], 0.7)
     proposals["nms"].expect("iou_threshold", nms.iou_threshold)
     num_classes, box_head = _box_head(model["roi_head"], train, test["rcnn"])
     return Recipe(
@@ -189,12 +235,12 @@ def _two_stage(config: Section, head: Section) -> Recipe:
 
 
 def _box_head(roi: Section, train: Section, test: Section) -> tuple[int, BoxHead]:
-    """Return the class count and the second stage. That has no anchors, so its oddities only warn."""
+    """Return the class count and the second stage. It has no anchors, so what we lack of it only warns."""
     if isinstance(roi.values.get("bbox_head"), list | tuple):
-        roi.note("type", "The RPN is read in full, but box_head is only the first of its stages.")
+        roi.note("type", "The RPN is read in full, but the box head is only the first of its stages.")
         roi, train = _first_of(roi, "bbox_head"), _first_of(train, "rcnn")
     elif roi.get("type", str, "StandardRoIHead") != "StandardRoIHead":
-        roi.note("type", "The RPN is read in full, but box_head is a plain one.")
+        roi.note("type", "The RPN is read in full, but the box head is a plain one.")
     head, rule = roi["bbox_head"], train["rcnn"]["assigner"]
     if "bbox_head" not in roi:
         return 80, BoxHead()
@@ -220,18 +266,20 @@ def _box_head(roi: Section, train: Section, test: Section) -> tuple[int, BoxHead
             nms=parts.nms(test, 0.5),
         )
     except AnchorkitError as error:
-        roi.notes.append(f"The RPN is read in full, but box_head is the standard one, because {error}")
+        roi.notes.append(f"The RPN is read in full, but the box head is the standard one, because {error}")
         return num_classes, BoxHead()
 
 
 def _first_of(section: Section, key: str) -> Section:
+    """Return the section with only the first of a cascade's stages under `key`."""
     stages = section.values.get(key)
     first = stages[0] if isinstance(stages, list | tuple) and stages else stages
     return Section({**section.values, key: first}, section.prefix, section.notes)
 
 
 def _yolo(config: Section, head: Section) -> Recipe:
-    rule, test = parts.stage(config, "train_cfg")["assigner"], parts.stage(config, "test_cfg")
+    rule = parts.stage(config, "train_cfg")["assigner"]
+    test = parts.stage(config, "test_cfg")
     head["anchor_generator"].choice("type", ["YOLOAnchorGenerator"])
     if not rule.values:
         config.notes.append("The config has no train_cfg, so the recipe has darknet's assignment.")
@@ -278,6 +326,10 @@ def _task_aligned(train: Section) -> TaskAlignedAssigner:
 def _border(train: Section) -> Border | None:
     train.allow_only(_TRAINING_KEYS)
     train.expect("pos_weight", -1)
+    return _allowed_border(train)
+
+
+def _allowed_border(train: Section) -> Border | None:
     margin = train.get("allowed_border", float, -1)
     return Border(margin, before_matching=True) if margin >= 0 else None
 

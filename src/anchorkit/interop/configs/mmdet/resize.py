@@ -1,4 +1,4 @@
-"""The size at which an mmdetection or mmyolo config trains, from its pipelines."""
+"""Works out from its pipelines the size at which an mmdetection or mmyolo config trains."""
 
 import math
 import re
@@ -23,25 +23,28 @@ _RESIZES = (
     *("FixShapeResize", "ResizeShortestEdge", "LetterResize", *_MOSAICS, *_KEEP_RATIO),
 )
 _MAY_RESIZE = re.compile("Resize|Rescale|MaxSize|SizedCrop|Letter", re.IGNORECASE)
-_ABOUT_THE_SIZE = "BatchSyncRandomResize", "YOLOXBatchSyncRandomResize", "PPYOLOEBatchRandomResize"
+_VARY_THE_SIZE = "BatchSyncRandomResize", "YOLOXBatchSyncRandomResize", "PPYOLOEBatchRandomResize"
 _LONGEST_ASPECT = 4
-_PHOTOS = (480, 640), (640, 480), (1080, 1920), (375, 1242)  # on which two rules are compared
+_PHOTOS = (480, 640), (640, 480), (1080, 1920), (375, 1242)  # Two rules are compared on these sizes.
 
 
 class _Step(NamedTuple):
-    """One resizing step: a rule for each of its scales, and the factors by which it then varies them."""
+    """Holds one resizing step: a rule for each of its scales, and the range of factors that vary them."""
 
     rules: list[Resize]
     ratios: tuple[float, float] = 1, 1
 
     @property
     def largest(self) -> Resize:
+        """Return the rule that gives the largest images."""
         return max(self.rules, key=lambda rule: rule.place(_PHOTOS).resized.sum())
 
     def reaches(self, rule: Resize) -> bool:
-        """Tell whether it scales photographs as `rule` does at times, to within a pixel."""
+        """Return whether this step sometimes scales photographs as `rule` does, to within a pixel."""
         sizes = np.stack([own.place(_PHOTOS).resized for own in self.rules])
-        low, high, wanted = sizes.min(axis=0), sizes.max(axis=0), rule.place(_PHOTOS).resized
+        low = sizes.min(axis=0)
+        high = sizes.max(axis=0)
+        wanted = rule.place(_PHOTOS).resized
         return bool(((low * self.ratios[0] - 1 <= wanted) & (wanted <= high * self.ratios[1] + 1)).all())
 
 
@@ -62,7 +65,8 @@ def read_resize(config: Section, default: Resize) -> Resize:
         return default
     rule = (tested or trained)[-1].largest
     if trained and not trained[-1].reaches(rule):
-        tested_rule, rule = rule, trained[-1].largest
+        tested_rule = rule
+        rule = trained[-1].largest
         config.notes.append(
             f"Training and testing resize differently. The recipe takes training's {rule}, not {tested_rule}."
         )
@@ -92,9 +96,13 @@ def _steps(transforms: list[Section], preprocessor: Section) -> list[_Step]:
     """Return a pipeline's resizing steps, of which the last sets the size; or none, if it is unknown."""
     divisors = [preprocessor.get("pad_size_divisor", Side, 1)] if preprocessor.values else []
     divisors += [
-        t.get(key, Side) for t in transforms for key in ("size_divisor", "pad_size_divisor") if key in t
+        transform.get(key, Side)
+        for transform in transforms
+        for key in ("size_divisor", "pad_size_divisor")
+        if key in transform
     ]
-    padding, known = math.lcm(*divisors) if divisors else None, bool(transforms)
+    padding = math.lcm(*divisors) if divisors else None
+    known = bool(transforms)
     steps: list[_Step] = []
     for transform in transforms:
         kind = transform.get("type", str)
@@ -105,7 +113,7 @@ def _steps(transforms: list[Section], preprocessor: Section) -> list[_Step]:
                 if steps and isinstance(rules[0], Rescale) and steps[-1].rules != rules:
                     raise transform.refusal("scale_factor", "It follows another resize. Give one scale.")
                 steps.append(_Step(rules, (low / typical, high / typical)))
-        elif kind in _ABOUT_THE_SIZE:
+        elif kind in _VARY_THE_SIZE:
             known = known and bool(steps)
         elif _MAY_RESIZE.search(kind):
             transform.note("type", "anchorkit does not know how that resizes, so check the recipe's size.")
@@ -165,8 +173,10 @@ def _scales(step: Section, key: str) -> list[tuple[int, int]]:
 
 
 def _mappings(value: Any) -> Iterator[dict[str, Any]]:
+    """Yield every dict inside a value, at any depth."""
     if isinstance(value, dict):
         yield value
         value = list(value.values())
-    for item in value if isinstance(value, list | tuple) else ():
-        yield from _mappings(item)
+    if isinstance(value, list | tuple):
+        for item in value:
+            yield from _mappings(item)

@@ -1,1 +1,1 @@
-"""Writes a recipe's anchors as torchvision code."""
+"""Writes a recipe's anchors as torchvision code, and measures torchvision's backbones."""

@@ -11,6 +11,8 @@ _SIDE = 256
 
 
 class FeatureMap(NamedTuple):
+    """Describes one stage's output."""
+
     stride: float
     channels: int
 

@@ -1,13 +1,14 @@
-"""A recipe's anchors as Python that builds torchvision's generator. `recipe_from_model` is the way in."""
+"""Writes a recipe's anchors as Python code for torchvision. `recipe_from_model` goes the other way."""
 
 import dataclasses
 from typing import Any
 
 from anchorkit.errors import AnchorkitError
 from anchorkit.geometry.generators import SizeRatioAnchors, SSDPriors
-from anchorkit.geometry.resize import PaddedStretch, Rescale, Resize, ShortSide, Stretch
+from anchorkit.geometry.resize import PaddedStretch, Rescale, Resize, ResizeTraits, ShortSide, Stretch
 from anchorkit.interop.configs import writing
 from anchorkit.interop.configs.writing import Export, block, literal
+from anchorkit.part import declared
 from anchorkit.recipes.recipe import Recipe
 
 _RETINANET = """\
@@ -64,6 +65,7 @@ _STILL_RESIZES = "torchvision skips the resize only in training. Set min_size an
 
 
 def export_torchvision(recipe: Recipe) -> Export:
+    """Return code that builds the anchor generator, with comments on how to give it to a model."""
     if type(recipe.generator) is SSDPriors:
         return _default_boxes(recipe, recipe.generator)
     instead = "Export to the recipe's own framework, or fit the preset retinanet-torchvision."
@@ -97,8 +99,8 @@ anchor_generator = AnchorGenerator(
 
 def _transform(resize: Resize) -> dict[str, Any]:
     """Return the transform's settings that scale and pad as the rule does. Anchors suit only one scale."""
-    padding = getattr(resize, "pad_multiple", 1 if isinstance(resize, Stretch) else 32)
-    settings = {"fixed_size": None, "size_divisible": padding}
+    padding = declared(ResizeTraits, resize).pad_multiple or (1 if isinstance(resize, Stretch) else 32)
+    settings: dict[str, Any] = {"fixed_size": None, "size_divisible": padding}
     if isinstance(resize, Stretch | PaddedStretch):
         return settings | {"fixed_size": tuple(resize.place([(1, 1)]).resized[0, ::-1].tolist())}
     if isinstance(resize, Rescale):
@@ -110,6 +112,7 @@ def _transform(resize: Resize) -> dict[str, Any]:
 
 
 def _default_boxes(recipe: Recipe, priors: SSDPriors) -> Export:
+    """Return the same for SSD's priors."""
     assigner = writing.iou_assigner(recipe, ("ties", "claim-ties", "claim-first", "bipartite"))
     writing.no_border(recipe)
     height, width = recipe.resize.input_size

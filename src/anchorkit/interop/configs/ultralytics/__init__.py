@@ -1,1 +1,1 @@
-"""Reads and writes Ultralytics' model YAML."""
+"""Reads Ultralytics' model YAMLs, changes their levels and writes them."""

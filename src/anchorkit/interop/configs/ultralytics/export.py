@@ -24,7 +24,7 @@ def export_ultralytics(recipe: Recipe, network: ModelYaml | None) -> Export:
             "the recipe does not say which network it is for. Name the checkpoint or the model YAML, as in "
             f"{option('model', 'best.pt')} or {option('model', 'yolo11n.yaml')}."
         )
-    check_config(network.values, {})
+    check_config(network.values)
     rewired = rewire(network, strides).network
     size = training_size(recipe)
     settings = {"imgsz": size, **head_settings(recipe)}  # Ultralytics ignores imgsz, and we read it back.

@@ -41,7 +41,8 @@ class Rewiring(NamedTuple):
 
 def rewire(network: ModelYaml, strides: Collection[int]) -> Rewiring:
     """Return the network that detects at `strides`, without the layers that only a dropped level needed."""
-    old_strides, old_count = network.strides, len(network.layers) - 1
+    old_strides = network.strides
+    old_count = len(network.layers) - 1
     if set(strides) == set(old_strides):
         return Rewiring(network, list(range(old_count)))
     if not strides or max(strides) > _COARSEST:

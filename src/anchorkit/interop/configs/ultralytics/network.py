@@ -28,6 +28,7 @@ class ModelYaml:
 
     @property
     def layers(self) -> list[YamlLayer]:
+        """Return the rows of the backbone and the head."""
         return read_layers(Section(self.values))
 
     @property
@@ -43,6 +44,7 @@ class ModelYaml:
 
     @property
     def width_multiple(self) -> float:
+        """Return the factor by which Ultralytics scales the widths in the rows."""
         config = Section(self.values)
         scales = config.get("scales", dict[str, list[float]], {})
         if not scales:

@@ -1,6 +1,8 @@
-"""Ultralytics' model YAML, in: YOLOv8 to YOLO26, and its remakes of YOLOv3, v5 and v6."""
+"""Reads Ultralytics' model YAML as a recipe: YOLOv8 to YOLO26, and its remakes of YOLOv3, v5 and v6."""
 
+import functools
 from dataclasses import replace
+from importlib import metadata
 
 from anchorkit.errors import AnchorkitError
 from anchorkit.geometry.points import AnchorPoints
@@ -38,7 +40,7 @@ def read_ultralytics(config: Section, layers: list[YamlLayer]) -> Recipe:
         config.note("anchors", f"{head.module} is not given them, so the recipe has anchor points.")
 
     strides = head_strides(config, layers)
-    size = config.get("imgsz", Side, 0)  # Our export's own key, which Ultralytics passes over.
+    size = config.get("imgsz", Side, 0)  # Our exports write this key, and Ultralytics ignores it.
     check_levels(config, strides, has_size=bool(size))
     always_two_heads = head.kind == "v10detect"  # It reads neither key.
     two_heads = always_two_heads or config.get("end2end", bool, False)
@@ -49,6 +51,7 @@ def read_ultralytics(config: Section, layers: list[YamlLayer]) -> Recipe:
 
 
 def check_head(module: str) -> None:
+    """Refuse a head that does not assign boxes as Detect does, and say why."""
     if module.lower() not in _HEADS:
         reason = _REFUSED.get(module.lower(), "may assign otherwise")
         raise AnchorkitError(
@@ -58,10 +61,21 @@ def check_head(module: str) -> None:
 
 def with_points(strides: list[int], bins: int, two_heads: bool) -> Recipe:
     """Return Ultralytics' recipe, given the strides in the head's order."""
-    min_side = strides[:2][-1]  # The second, or the only one.
+    second_stride = strides[1] if len(strides) > 1 else strides[0]
+    min_side = second_stride if _widens_small_boxes() else 0
     generator = AnchorPoints(tuple(sorted(strides)))
     recipe = preset("yolo26" if two_heads else "yolov8", generator=generator, min_side=min_side, bins=bins)
     if recipe.one_to_one is None:
         return recipe
     second = replace(recipe.one_to_one.assigner, min_side=min_side)  # type: ignore[type-var]
     return recipe.replace(one_to_one=replace(recipe.one_to_one, assigner=second))
+
+
+@functools.cache
+def _widens_small_boxes() -> bool:
+    """Return whether the assigner that would train the model widens small boxes, as it has since 8.4."""
+    try:
+        release = metadata.version("ultralytics")
+    except metadata.PackageNotFoundError:
+        return True
+    return not release.startswith(("8.0.", "8.1.", "8.2.", "8.3."))

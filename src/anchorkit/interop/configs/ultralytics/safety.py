@@ -11,8 +11,10 @@ from typing import Any
 from torch import nn
 
 from anchorkit.errors import AnchorkitError
+from anchorkit.interop.configs.layers import is_known_module
 
 _CLASS_NAME = re.compile(r"[A-Za-z]\w*")
+_USUAL_HEADS = "Detect", "v10Detect", "Segment", "Pose"
 # Modules of Ultralytics' that hold whole models, whose constructors open files.
 _NOT_LAYERS = ("tasks", "autobackend", "backends", "text_model", "distill_model")
 
@@ -27,11 +29,12 @@ def is_layer(found: object) -> bool:
     return module.startswith(("torch.nn.modules.", "torchvision.models.", "torchvision.ops."))
 
 
-def check_config(config: Mapping[str, Any], namespace: Mapping[str, object]) -> None:
+def check_config(config: Mapping[str, Any], namespace: Mapping[str, object] | None = None) -> None:
     """Refuse a model YAML whose activation or layers are anything but layers.
 
     Args:
-        namespace: where Ultralytics looks up a layer's name. A name that is absent there cannot be called.
+        namespace: where Ultralytics looks up a layer's name. A name that is absent there cannot be called. By
+            default it is the installed Ultralytics', which is imported only for a name that we do not know.
     """
     if (activation := config.get("activation")) and not _is_plain_activation(activation):
         raise AnchorkitError(
@@ -45,7 +48,7 @@ def check_config(config: Mapping[str, Any], namespace: Mapping[str, object]) -> 
             )
 
 
-def _names_a_layer(name: object, namespace: Mapping[str, object]) -> bool:
+def _names_a_layer(name: object, namespace: Mapping[str, object] | None) -> bool:
     if not isinstance(name, str):
         return False
     package, _, last = name.rpartition(".")
@@ -57,12 +60,22 @@ def _names_a_layer(name: object, namespace: Mapping[str, object]) -> bool:
         return is_layer(vars(ops).get(last))
     if not _CLASS_NAME.fullmatch(name):
         return False
+    if namespace is None:
+        namespace = {} if name in _USUAL_HEADS or is_known_module(name) else _installed_names()
     if name not in namespace:
         return True
     found = namespace[name]
     # A layer of the user's own counts if they have added it to Ultralytics, as its guides describe.
     is_module = isinstance(found, type) and issubclass(found, nn.Module)
     return is_layer(found) or (is_module and not found.__module__.startswith("ultralytics."))
+
+
+def _installed_names() -> Mapping[str, object]:
+    try:
+        from ultralytics.nn import tasks
+    except ImportError:
+        return {}
+    return vars(tasks)
 
 
 def _is_plain_activation(text: Any) -> bool:

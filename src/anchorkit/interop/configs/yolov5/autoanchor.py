@@ -1,4 +1,4 @@
-"""The line of anchors that YOLOv5's AutoAnchor prints, alone or in its log."""
+"""Reads the line of anchors that YOLOv5's AutoAnchor prints, alone or in its log."""
 
 import re
 from typing import Any
@@ -20,18 +20,20 @@ _STRIDES = {6: [16, 32], 9: [8, 16, 32], 12: [8, 16, 32, 64]}
 
 
 def parse_autoanchor(text: str) -> dict[str, Any] | None:
-    """Return the anchors of such a text, or None for any other. Of a log's lines, the last one counts."""
+    """Return the anchors in AutoAnchor's line or log, or None for other text. A log's last line counts."""
     text = re.sub(r"#.*", "", text)
     if _ALONE.fullmatch(text):
         return {"anchors": _PAIR.findall(text)}
-    for line in list(_LOGGED.finditer(text))[-1:]:
-        if re.fullmatch(_PAIRS, line[2].strip()):
-            discarded = _DISCARDED in text[line.end() :].lower()
-            return {"anchors": _PAIR.findall(line[2]), "img_size": line[1], "discarded": discarded}
-    return None
+    lines = list(_LOGGED.finditer(text))
+    if not lines or not re.fullmatch(_PAIRS, lines[-1][2].strip()):
+        return None
+    last = lines[-1]
+    discarded = _DISCARDED in text[last.end() :].lower()
+    return {"anchors": _PAIR.findall(last[2]), "img_size": last[1], "discarded": discarded}
 
 
 def read_autoanchor(config: Section) -> Recipe:
+    """Return YOLOv5's recipe with the parsed anchors, three on each level."""
     if config.get("discarded", bool, False):
         raise AnchorkitError(
             "AutoAnchor found these anchors worse, and kept the model's. Give the model YAML."
@@ -42,7 +44,8 @@ def read_autoanchor(config: Section) -> Recipe:
             f"holds {len(pairs)} anchors, and does not say on which levels. Put them in your model YAML, "
             "with one row for each level."
         )
-    strides, size = _STRIDES[len(pairs)], config.get("img_size", Side, 640)
+    strides = _STRIDES[len(pairs)]
+    size = config.get("img_size", Side, 640)
     config.notes.append(
         f"A list of anchors names no model, so the recipe is YOLOv5's at {size} pixels, with three anchors "
         f"on each of the strides {strides}. For another, put them in your model YAML."

@@ -1,9 +1,11 @@
-"""A recipe's anchors as keys for YOLOv5's model YAML, with the layers that other strides need."""
+"""Writes a recipe's anchors as keys for YOLOv5's model YAML, with the layers that other strides need."""
+
+from typing import Any
 
 from anchorkit.assign.yolo import SideRatioAssigner
 from anchorkit.errors import AnchorkitError
 from anchorkit.interop.configs import writing
-from anchorkit.interop.configs.writing import Export, Rows, literal
+from anchorkit.interop.configs.writing import Export, literal
 from anchorkit.interop.configs.yolov5.read import level_weights, would_reverse
 from anchorkit.recipes.recipe import Recipe
 
@@ -19,12 +21,13 @@ _USAGE = """\
 
 
 def export_yolov5(recipe: Recipe) -> Export:
+    """Return the keys to replace in a model YAML, with comments on how to train with them."""
     anchors = writing.yolo_shapes(recipe)
     writing.anchors_per_cell(anchors)
     level_weights(anchors.strides)
     if would_reverse(anchors.shapes, anchors.strides):
         raise AnchorkitError(
-            "it would reverse the levels, as the finest has larger shapes than the coarsest. Swap them."
+            "it would reverse the levels, because the finest has larger shapes than the coarsest. Swap them."
         )
     lines = [
         _USAGE.format(size=max(recipe.resize.input_size)),
@@ -46,7 +49,7 @@ def export_yolov5(recipe: Recipe) -> Export:
 
 def _network(strides: tuple[int, ...]) -> list[str]:
     """Return the lines of a backbone and a path-aggregation neck that give maps of these strides."""
-    pyramid, rows = writing.pyramid(strides), Rows()
+    pyramid, rows = _pyramid(strides), _Rows()
     add = rows.add
 
     # Down to stride 32, the backbone's layers are numbered and sized as in the released weights.
@@ -58,7 +61,9 @@ def _network(strides: tuple[int, ...]) -> list[str]:
         stages[stride] = add("C3", width[stride], repeats=_BLOCKS.get(stride, 3))
     top = add("SPPF", _WIDEST, 5)
 
-    levels, laterals, output = pyramid[pyramid.index(strides[0]) :], {}, top
+    levels = pyramid[pyramid.index(strides[0]) :]
+    laterals = {}
+    output = top
     for stride in reversed(levels[:-1]):
         laterals[2 * stride] = add("Conv", width[stride], 1, 1)
         add("nn.Upsample", None, 2, "nearest")
@@ -74,3 +79,34 @@ def _network(strides: tuple[int, ...]) -> list[str]:
         "# These layers give those strides. If your model's already do, keep its own.",
         *rows.lines(top),
     ]
+
+
+class _Rows:
+    """Collects the layers of a YOLOv5 model YAML."""
+
+    def __init__(self) -> None:
+        self._rows: list[str] = []
+
+    def add(self, module: str, *arguments: Any, sources: Any = -1, repeats: int = 1) -> int:
+        """Append a layer, and return its number."""
+        self._rows.append(f"  - [{sources}, {repeats}, {module}, [{', '.join(map(str, arguments))}]]")
+        return len(self._rows) - 1
+
+    def lines(self, last_of_backbone: int) -> list[str]:
+        """Return the `backbone` and `head` sections, which part after this layer."""
+        return [
+            "backbone:",
+            *self._rows[: last_of_backbone + 1],
+            "head:",
+            *self._rows[last_of_backbone + 1 :],
+        ]
+
+
+def _pyramid(strides: tuple[int, ...]) -> list[int]:
+    """Return the strides of the stages of a YOLO backbone that has maps of these `strides`."""
+    stages = [2**level for level in range(2, 9) if 2**level <= max(32, *strides)]
+    if [stride for stride in stages if stride in strides] != list(strides):
+        raise AnchorkitError(
+            f"its strides must be powers of two from 4 to 256, and not {list(strides)}. Change strides."
+        )
+    return stages

@@ -1,4 +1,4 @@
-"""YOLOv5's and YOLOv7's model YAML, in."""
+"""Reads YOLOv5's and YOLOv7's model YAML as a recipe."""
 
 import math
 from collections.abc import Sequence
@@ -20,12 +20,12 @@ _LEVEL_WEIGHTS = 4.0, 1.0, 0.25, 0.06, 0.02  # on objectness, unless there are t
 YOLOV7_HEADS = "idetect", "iauxdetect", "isegment", "ikeypoint"
 OTA_NOTE = (
     "YOLOv7's OTA picks its positives among YOLOv5's, by the predictions. The recipe has YOLOv5's rule, so "
-    "an audit counts candidates: a box with none is missed there too."
+    "an audit counts candidates: a box with none is unassigned there too."
 )
 
 
 def takes_anchors(config: Section, layers: list[YamlLayer]) -> bool:
-    """Tell a model with anchor boxes from one of Ultralytics', whose heads have the same names."""
+    """Return whether the head has anchor boxes. Ultralytics' heads have the same names and do not."""
     arguments = layers[-1].arguments if layers else ["anchors"]
     return "anchors" in map(str.lower, map(str, arguments)) or ("anchors" in config and len(arguments) > 1)
 
@@ -50,19 +50,23 @@ def with_anchors(rows: list[list[float]], strides: list[int]) -> Recipe:
 
 
 def with_levels(pairs: Sequence[Sequence[Any]], strides: list[int]) -> Recipe:
-    """Likewise, given each level's (width, height) pairs."""
+    """Return YOLOv5's recipe, given each level's (width, height) pairs, in the head's order."""
     levels = zip(strides, pairs, level_weights(strides), strict=True)
     ordered, shapes, weights = zip(*sorted(levels), strict=True)
     return preset("yolov5", generator=ShapeAnchors(shapes, ordered), level_weights=weights)
 
 
 def level_weights(strides: Sequence[int]) -> tuple[float, ...]:
+    """Return the weight of each level in YOLOv5's objectness loss."""
     if len(strides) > len(_LEVEL_WEIGHTS):
-        raise AnchorkitError(f"its loss has at most five levels, unlike {list(strides)}. Remove some.")
+        raise AnchorkitError(
+            f"YOLOv5's loss has at most five levels, and the strides are {list(strides)}. Remove some."
+        )
     return (4.0, 1.0, 0.4) if len(strides) == 3 else _LEVEL_WEIGHTS[: len(strides)]
 
 
 def _bare_strides(config: Section, anchors: Any) -> list[int]:
+    """Return the strides for a file that has anchors and no layers."""
     if "strides" in config:
         return list(config.get("strides", Strides))
     if isinstance(anchors, int) or len(anchors) != 3:
@@ -78,8 +82,8 @@ def _to_head(config: Section, layers: list[YamlLayer]) -> list[YamlLayer]:
     *body, head = layers
     if head.kind not in ("detect", "segment", *YOLOV7_HEADS):
         raise AnchorkitError(
-            f"the last layer is {head.module!r:.60}, which may assign otherwise. We read Detect and Segment, "
-            "and YOLOv7's IDetect and IAuxDetect."
+            f"the last layer is {head.module!r:.60}, which may assign otherwise. anchorkit reads Detect, "
+            "Segment, and YOLOv7's IDetect and IAuxDetect."
         )
     if [str(argument).lower() for argument in head.arguments[:2]] != ["nc", "anchors"]:
         raise AnchorkitError(
@@ -112,12 +116,13 @@ def _shapes(anchors: list[list[float]], strides: list[int]) -> list[list[tuple[f
 
 
 def would_reverse(shapes: Any, strides: Any) -> bool:
-    """YOLOv5 reverses the rows when their mean areas run against the strides."""
+    """Return whether YOLOv5 would reverse the rows, as it does if their areas run against the strides."""
     first, last = (sum(map(math.prod, level)) for level in (shapes[0], shapes[-1]))
     return bool((last - first) * (strides[-1] - strides[0]) < 0)
 
 
 def _stand_ins(config: Section, count: int, strides: list[int]) -> list[list[float]]:
+    """Return square anchors for a YAML that gives only their count."""
     config.note(
         "anchors",
         "The file leaves the shapes to AutoAnchor, so squares of 2 to 4 strides stand in for them. "

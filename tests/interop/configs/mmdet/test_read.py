@@ -116,6 +116,31 @@ def test_heads_whose_own_settings_choose_the_rule(write):
     assert yolox.assigner == ak.SimOTAAssigner(2.5, 7, 1.5)
 
 
+def test_an_unknown_head_with_a_plain_generator_and_assigner_gives_its_geometry(sample, write):
+    plain = ak.load_recipe(sample("mmdet.py"))
+    edits = (
+        "RetinaHead",
+        "MyHead",
+        "target_stds",
+        "type='MyCoder', stds",
+        "allowed_border",
+        "own=1, allowed_border",
+    )
+    with pytest.warns(UserWarning, match="'MyHead'. anchorkit does not know that head"):
+        recipe = ak.load_recipe(sample("mmdet.py", *edits))
+    for part in ("generator", "assigner", "border", "resize", "num_classes"):
+        assert getattr(recipe, part) == getattr(plain, part)
+
+    rule = "rpn=dict(assigner=dict(type='MaxIoUAssigner', pos_iou_thr=0.8, neg_iou_thr=0.2), "
+    with pytest.warns(UserWarning, match="'MyRPNHead'"):
+        recipe = ak.load_recipe(write("a.py", TWO_STAGE.replace("'RPN", "'MyRPN").replace("rpn=dict(", rule)))
+    assert (recipe.generator.strides, recipe.assigner.positive_iou, recipe.num_classes) == ((4, 8), 0.8, 3)
+
+
+def test_an_unknown_head_with_another_assigner_is_refused(sample, refusal):
+    assert "'MyHead'" in refusal(sample("mmdet.py", "RetinaHead", "MyHead", "MaxIoUAssigner", "MyAssigner"))
+
+
 def test_a_trackers_detector_is_read(sample):
     plain = ak.load_recipe(sample("mmdet.py"))
     wrapped = sample("mmdet.py")
@@ -198,6 +223,7 @@ a = dict(f=f'{x}.json')
     ("old", "new", "named"),
     [
         ("'RetinaHead'", "'FSAFHead'", "bbox_head.type is 'FSAFHead'"),
+        ("'RetinaHead'", "'FreeAnchorRetinaHead'", "bbox_head.type is 'FreeAnchorRetinaHead'"),
         ("'RetinaHead'", "'FCOSHead', strides=[8, 16]", "regress_ranges is not set"),
         ("'RetinaHead'", "'YOLOXHead'", "assigner.type is 'MaxIoUAssigner'"),
         ("[8, 16]", "[7.97, 16]", "whole pixels"),

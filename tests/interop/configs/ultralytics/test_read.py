@@ -3,11 +3,14 @@ import json
 from pathlib import Path
 
 import pytest
+import yaml
 from support.config_cases import as_ultralytics_builds
 
 import anchorkit as ak
+from anchorkit.interop.configs.load import load_network
+from anchorkit.interop.configs.ultralytics import read
 
-BUILT = json.loads((Path(__file__).with_name("recorded") / "ultralytics.json").read_text())
+BUILT = json.loads((Path(__file__).parents[1] / "recorded" / "ultralytics.json").read_text())
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
@@ -66,3 +69,49 @@ def test_what_the_recipe_leaves_out_is_named(sample, old, new, warning):
 )
 def test_refusals(sample, refusal, old, new, named):
     assert named in refusal(sample("ultralytics.yaml", old, new))
+
+
+@pytest.mark.parametrize("module", ["MyAttention, [32]", "SpaceToDepth, []"])
+def test_a_later_concat_settles_an_unknown_modules_stride(sample, module):
+    before_the_concat = sample("ultralytics.yaml", 'nn.Upsample, [None, 2, "nearest"]', module)
+    assert ak.load_recipe(before_the_concat).generator.strides == (4, 8, 16)
+
+
+def test_an_installed_release_before_8_4_widens_no_boxes(sample, monkeypatch):
+    monkeypatch.setattr("importlib.metadata.version", lambda _: "8.3.100")
+    monkeypatch.setattr(read, "_widens_small_boxes", read._widens_small_boxes.__wrapped__)
+    assert ak.load_recipe(sample("ultralytics.yaml")).assigner.min_side == 0
+
+
+@pytest.mark.parametrize(
+    ("name", "preset", "called"),
+    [
+        ("yolo11", "yolov8", "yolo11"),
+        (" YOLO12s", "yolov8", "yolo12s"),
+        ("yolo26n.yaml", "yolo26", "yolo26n"),
+    ],
+)
+def test_a_familys_name_needs_no_file(name, preset, called):
+    recipe = ak.load_recipe(name)
+    assert (recipe, recipe.name) == (ak.preset(preset), called)
+
+
+@pytest.mark.parametrize("family", ["v8/yolov8", "11/yolo11", "12/yolo12", "26/yolo26"])
+def test_a_familys_name_gives_the_network_that_ultralytics_ships(family):
+    spec = importlib.util.find_spec("ultralytics") or pytest.skip("Ultralytics is not installed")
+    shipped = yaml.safe_load((Path(spec.origin).parent / "cfg" / "models" / f"{family}.yaml").read_text())
+    ours = load_network(Path(family).name).values
+    assert {key: ours[key] for key in shipped} == shipped
+
+
+def test_other_names_are_found_as_ultralytics_finds_them(sample, tmp_path):
+    sample("ultralytics.yaml").rename(tmp_path / "yolo11-mine.yaml")
+    assert ak.load_recipe(tmp_path / "yolo11s-mine.yaml").num_classes == 7
+    importlib.util.find_spec("ultralytics") or pytest.skip("Ultralytics is not installed")
+    assert ak.load_recipe("yolov8s-p2.yaml").generator.strides == (4, 8, 16, 32)
+    assert load_network("yolov8s-p2.yaml").scale == "s"
+    with pytest.warns(UserWarning, match="Ultralytics' remake"):
+        assert ak.load_recipe("yolov5s.yaml").has_points
+    for unclear in ("yolov5s", "missing/yolo11n.yaml", "yolo11n.pt"):
+        with pytest.raises(ak.AnchorkitError, match="neither a preset nor a file"):
+            ak.load_recipe(unclear)

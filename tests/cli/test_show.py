@@ -1,5 +1,4 @@
 import pytest
-import yaml
 from support.commands import run
 
 import anchorkit as ak
@@ -32,20 +31,3 @@ def test_a_bad_image_size(size):
 
 def test_a_mistyped_preset_gets_a_suggestion():
     assert "'retinanet'" in run("show", "retinanett").error
-
-
-def test_export_prints_only_the_config():
-    result = run("export", "faster-rcnn", "--to", "detectron2")
-    assert yaml.safe_load(result.out)["MODEL"]["ANCHOR_GENERATOR"]["SIZES"] == [
-        [32],
-        [64],
-        [128],
-        [256],
-        [512],
-    ]
-
-
-def test_export_warns_on_stderr_and_refuses_in_one_line():
-    result = run("export", "retinanet", "--to", "torchvision")
-    assert result.code == 0 and result.err.startswith("warning: ") and "warning" not in result.out
-    assert "darknet" in run("export", "retinanet", "--to", "darknet").error

@@ -2,6 +2,7 @@ import pytest
 
 import anchorkit as ak
 
+pytestmark = pytest.mark.filterwarnings("ignore:.*either darknet")
 ANCHORS = ak.ShapeAnchors([[(10, 14), (23, 27)], [(81, 82), (135, 169), (344, 319.5)]], [8, 32])
 V4 = "iou_thresh=0.213\niou_loss=ciou\niou_normalizer=0.07\nnms_kind=greedynms\nmax_delta=5\nnum=5"
 
