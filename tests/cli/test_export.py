@@ -1,6 +1,4 @@
 import shlex
-import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -72,19 +70,17 @@ def test_the_printed_command_trains_the_new_model_from_the_old_weights(trained, 
     torch.testing.assert_close(after.model[3].cv1.conv.weight, before.model[3].cv1.conv.weight)
 
 
-@pytest.mark.slow
-def test_a_grown_checkpoint_predicts_as_before_where_anchorkit_is_absent(trained):
+def test_a_grown_checkpoint_predicts_as_before_and_needs_nothing_of_ours(trained):
+    from ultralytics import YOLO
+
     assert run("export", trained, *FINER, "--out", "p2.pt").code == 0
-    script = """
-import sys, torch
-sys.modules["anchorkit"] = None
-from ultralytics import YOLO
-image = torch.rand(1, 3, 64, 64)
-old, new = (YOLO(name)(image, conf=0.001)[0] for name in ("train/weights/best.pt", "p2.pt"))
-assert len(old) and new.names == {0: "cat", 1: "dog"}
-torch.testing.assert_close(new.boxes.conf, old.boxes.conf)
-"""
-    subprocess.run([sys.executable, "-c", script], check=True)
+    needed = torch.serialization.get_unsafe_globals_in_checkpoint("p2.pt")
+    assert {name.partition(".")[0] for name in needed} == {"torch", "ultralytics"}
+    old, new = (
+        YOLO(name)("my data/images/0.png", conf=0.001)[0] for name in ("train/weights/best.pt", "p2.pt")
+    )
+    assert len(old) and new.names == {0: "cat", 1: "dog"}
+    torch.testing.assert_close(new.boxes.conf, old.boxes.conf)
 
 
 def test_a_recipe_file_is_applied_to_the_model_that_is_named(trained):

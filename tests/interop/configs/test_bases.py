@@ -50,7 +50,7 @@ def test_the_bases_share_one_size_limit(child, refusal):
 
 @pytest.mark.parametrize(
     ("base", "reason"),
-    [("absent", "no file"), ("detectron2://a", "not a local"), ("mmdet::a", "not a local")],
+    [("absent", "not a file"), ("detectron2://a", "not a local"), ("mmdet::a", "not a local")],
 )
 def test_a_base_that_is_not_here(child, refusal, base, reason):
     assert reason in refusal(child("leaf", base))

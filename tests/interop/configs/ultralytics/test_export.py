@@ -55,13 +55,13 @@ def test_a_module_of_ones_own_survives_and_the_export_reads_back(sample, write):
 @pytest.mark.filterwarnings("ignore::UserWarning")
 def test_ultralytics_builds_other_families_with_two_more_levels():
     importlib.util.find_spec("ultralytics") or pytest.skip("Ultralytics is not installed")
-    from ultralytics.nn.tasks import DetectionModel
+    from ultralytics.nn.tasks import parse_model
 
     for name in ("yolov3-tiny", "yolov5", "yolov6", "yolov8-ghost", "yolov8-p2", "yolov9t", "yolov10n"):
         network = load_network(f"{name}.yaml")
         strides = [network.strides[0] // 2, *network.strides, 2 * network.strides[-1]]
         config = yaml.safe_load(rewire(network, strides).network.to_text())
         with torch.device("meta"):
-            head = DetectionModel(config, verbose=False).model[-1]
+            head = parse_model(config, 3, verbose=False)[0][-1]
         widths = [branch[0].conv.in_channels for branch in head.cv2]
         assert len(widths) == len(strides) and (widths[0], widths[-1]) == (widths[1], widths[-2]), name
