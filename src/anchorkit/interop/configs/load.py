@@ -98,7 +98,7 @@ def load_network(source: StrPath) -> ModelYaml | None:
         model, _ = read_checkpoint(path)
         with checkpoint.reading(path):
             return checkpoint.network_of(model)
-    document = load_yaml(path, Detectron2Loader) if path.suffix.lower() in (".yaml", ".yml") else None
+    document = load_yaml(path, Detectron2Loader) if path.suffix.lower() in (".yaml", ".yml") else {}
     if not _keys_of(document) >= {"backbone", "head"}:
         return None
     config = in_lower_case(Section(document))

@@ -119,4 +119,4 @@ def import_tasks(needed_by: StrPath) -> ModuleType:
         raise AnchorkitError(
             f"{needed_by}: is an Ultralytics model, and {problem}. Run: pip install ultralytics"
         ) from None
-    return tasks  # type: ignore[no-any-return]
+    return tasks

@@ -142,7 +142,7 @@ def _rebuild_head(head: Any, fresh: Any, old_strides: tuple[int, ...], strides: 
         rebuilt = nn.ModuleList()
         for stride, untrained in zip(strides, fresh.get_submodule(name), strict=True):
             nearest = min(old_strides, key=lambda old: abs(math.log(old / stride)))
-            branch = copy.deepcopy(branches[old_strides.index(nearest)])
+            branch: Any = copy.deepcopy(branches[old_strides.index(nearest)])
             if _fits_inside(branch, untrained):
                 branch = branch if _same_shapes(branch, untrained) else _widened(branch, untrained)
             elif not is_class_branch:  # Fine-tuning from COCO leaves that wider, and the trainer keeps it.

@@ -42,6 +42,8 @@ def test_a_recipe_named_after_no_family_is_not_given_one():
         ak.export_config(ak.preset("yolov8", name="mine"), "ultralytics")
     with pytest.raises(ak.AnchorkitError, match="is not an Ultralytics"):
         ak.export_config("yolov8", "ultralytics", model="yolov5")
+    with pytest.raises(ak.AnchorkitError, match="second head"):
+        ak.export_config("yolov8", "ultralytics", model="yolo26n")
 
 
 def test_a_module_of_ones_own_survives_and_the_export_reads_back(sample, write):

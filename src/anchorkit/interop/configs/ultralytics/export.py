@@ -8,7 +8,7 @@ from anchorkit.geometry.points import AnchorPoints
 from anchorkit.interop.configs import writing
 from anchorkit.interop.configs.ultralytics.levels import rewire
 from anchorkit.interop.configs.ultralytics.network import ModelYaml
-from anchorkit.interop.configs.ultralytics.read import with_points
+from anchorkit.interop.configs.ultralytics.read import check_head, with_points
 from anchorkit.interop.configs.ultralytics.safety import check_config
 from anchorkit.interop.configs.writing import Export
 from anchorkit.part import declared
@@ -24,7 +24,14 @@ def export_ultralytics(recipe: Recipe, network: ModelYaml | None) -> Export:
             "the recipe does not say which network it is for. Name the checkpoint or the model YAML, as in "
             f"{option('model', 'best.pt')} or {option('model', 'yolo11n.yaml')}."
         )
+    if not network.layers:
+        raise AnchorkitError("the model's YAML has no layers.")
+    check_head(network.layers[-1].module)
     check_config(network.values)
+    if network.has_two_heads != (recipe.one_to_one is not None):
+        raise AnchorkitError(
+            "only one of the recipe and the model has YOLO26's second head. Use the model's own recipe."
+        )
     rewired = rewire(network, strides).network
     size = training_size(recipe)
     settings = {"imgsz": size, **head_settings(recipe)}  # Ultralytics ignores imgsz, and we read it back.

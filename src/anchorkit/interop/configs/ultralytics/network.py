@@ -9,6 +9,7 @@ import yaml
 from anchorkit.errors import AnchorkitError
 from anchorkit.interop.configs.layers import YamlLayer, head_strides, read_layers
 from anchorkit.interop.configs.section import Section
+from anchorkit.part import Positive
 
 # Ultralytics sets the first two from the file's name, and the last is a note about one checkpoint's weights.
 _NOT_WRITTEN = ("scale", "yaml_file", "anchorkit")
@@ -37,6 +38,11 @@ class ModelYaml:
         return self.measured_strides or tuple(head_strides(Section(self.values), self.layers))
 
     @property
+    def has_two_heads(self) -> bool:
+        """Return whether it has a one-to-one head beside the usual one, as YOLOv10 and YOLO26 do."""
+        return self.layers[-1].kind == "v10detect" or bool(Section(self.values).get("end2end", bool, False))
+
+    @property
     def scale(self) -> str | None:
         """Return the chosen entry of `scales`, such as "n", or None if the file's name is left to choose."""
         scale = self.values.get("scale")
@@ -46,9 +52,9 @@ class ModelYaml:
     def width_multiple(self) -> float:
         """Return the factor by which Ultralytics scales the widths in the rows."""
         config = Section(self.values)
-        scales = config.get("scales", dict[str, list[float]], {})
+        scales = config.get("scales", dict[str, tuple[Positive, Positive, Positive]], {})
         if not scales:
-            return float(config.get("width_multiple", float, 1.0))
+            return float(config.get("width_multiple", Positive, 1.0))
         return float(scales[self.scale or next(iter(scales))][1])
 
     def to_text(self) -> str:
