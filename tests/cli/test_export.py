@@ -93,6 +93,13 @@ def test_a_recipe_file_is_applied_to_the_model_that_is_named(trained):
         assert ak.load_recipe(out) == recipe
 
 
+def test_the_printed_command_keeps_the_classes_that_were_ignored(trained):
+    model = build()
+    model.yaml["anchorkit"] = {"resume": {"ignore": ["dog"], "steered_stride": None}}
+    printed = run("export", save(model, Path("a.pt")), *FINER, "--out", "p2.pt").out.splitlines()[-1]
+    assert "ignore=['dog']" in shlex.split(printed)
+
+
 def test_a_missing_dataset_gets_a_placeholder(trained):
     Path("my data/data.yaml").unlink()
     assert "in place of YOUR_DATA.yaml" in run("export", trained, *FINER, "--out", "p2.pt").out

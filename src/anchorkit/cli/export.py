@@ -2,7 +2,6 @@
 
 import dataclasses
 import os
-import shlex
 import warnings
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
@@ -110,7 +109,7 @@ def export(
 
 
 def _write_checkpoint(recipe: "Recipe", source: str, out: Path) -> None:
-    from anchorkit.interop.ultralytics.arguments import reusable_arguments
+    from anchorkit.interop.ultralytics.arguments import ignored_classes, reusable_arguments
     from anchorkit.interop.ultralytics.checkpoint import find_checkpoint, load_checkpoint, save_checkpoint
     from anchorkit.interop.ultralytics.levels import with_recipe
 
@@ -125,7 +124,8 @@ def _write_checkpoint(recipe: "Recipe", source: str, out: Path) -> None:
     changed = with_recipe(original, recipe)
     save_checkpoint(changed, out)
     print(printable(f"Wrote {out}: {_describe_change(original, changed)}"))
-    _print_next_step(out, _dataset_of(changed.train_args, file), reusable_arguments(changed))
+    arguments = reusable_arguments(changed) | {"ignore": ignored_classes(original.model.yaml)}
+    _print_next_step(out, _dataset_of(changed.train_args, file), arguments)
 
 
 def _write_model_yaml(recipe: "Recipe", source: str | None, out: Path) -> None:
@@ -133,6 +133,7 @@ def _write_model_yaml(recipe: "Recipe", source: str | None, out: Path) -> None:
     from anchorkit.interop.configs.pickled import read_checkpoint
     from anchorkit.interop.configs.ultralytics.export import training_size
     from anchorkit.interop.configs.ultralytics.network import scale_in_name
+    from anchorkit.interop.ultralytics.arguments import ignored_classes
     from anchorkit.interop.ultralytics.checkpoint import find_checkpoint
 
     text = export_config(recipe, "ultralytics", model=source)
@@ -150,8 +151,9 @@ def _write_model_yaml(recipe: "Recipe", source: str | None, out: Path) -> None:
     arguments: dict[str, Any] = {"imgsz": training_size(recipe)}
     data = None
     if source is not None and (file := find_checkpoint(source)):
-        data = _dataset_of(read_checkpoint(file)[1], file)
-        arguments["pretrained"] = file
+        record, train_args = read_checkpoint(file)
+        data = _dataset_of(train_args, file)
+        arguments |= {"pretrained": file, "ignore": ignored_classes(record["yaml"])}
         print("A YAML holds no weights, and Ultralytics matches pretrained ones by layer number.")
         print(printable(f"To keep all that the model has learnt, use --out {out.with_suffix('.pt')}."))
     _print_next_step(out, data, arguments)
@@ -179,10 +181,12 @@ def _dataset_of(train_args: dict[str, Any], checkpoint: Path) -> Path | None:
 
 
 def _print_next_step(model: Path, data: Path | None, arguments: dict[str, Any]) -> None:
+    from anchorkit.report.steps import command
+
     words = [f"model={model}", f"data={data or _NO_DATA}"]
-    words += [f"{key}={value}" for key, value in arguments.items()]
+    words += [f"{key}={value}" for key, value in arguments.items() if value != []]
     print("Next, train it:" if data else f"Next, train it, with your dataset in place of {_NO_DATA}:")
-    print(printable(f"  anchorkit yolo train {shlex.join(words)}"))
+    print(printable(f"  {command('yolo', 'train', *words)}"))
 
 
 def _listed(strides: tuple[int, ...]) -> str:

@@ -30,6 +30,13 @@ def test_a_loaded_model_gives_what_ultralytics_own_loading_gives(tiny, tmp_path,
     assert (ours.model.names, ours.strides, ours.train_args) == (tiny.names, (8, 16, 32), {"imgsz": 64})
 
 
+@pytest.mark.parametrize(("file", "name"), [(r"C:\cfg\yolo11s.yaml", "YOLO11s"), ("\x1b[31m.yaml", "YOLO")])
+def test_a_network_is_named_after_its_yaml(tiny, tmp_path, file, name):
+    model = copy.deepcopy(tiny)
+    model.yaml["yaml_file"] = file
+    assert load_checkpoint(save(model, tmp_path / "best.pt")).name == name
+
+
 def test_a_run_folder_gives_its_best_checkpoint_and_otherwise_its_last(tiny, tmp_path):
     assert find_checkpoint(tmp_path) is None
     last = save(tiny, tmp_path / "weights" / "last.pt", imgsz=96)

@@ -1,7 +1,9 @@
 """Chooses which of a checkpoint's training arguments carry over to further training."""
 
+from collections.abc import Mapping
 from typing import Any
 
+from anchorkit.interop.configs.ultralytics.network import NOTE_KEY
 from anchorkit.interop.ultralytics.checkpoint import Checkpoint
 
 # These describe the earlier run or its machine. `pretrained=False` would even discard the weights.
@@ -25,6 +27,14 @@ def reusable_arguments(checkpoint: Checkpoint) -> dict[str, Any]:
         and value != DEFAULT_CFG_DICT[key]
         and _is_plain(key, value)
     }
+
+
+def ignored_classes(yaml: Mapping[str, Any]) -> list[str]:
+    """Return the classes that a patched run treated as ignore regions, from its checkpoint's YAML."""
+    match yaml.get(NOTE_KEY):
+        case {"resume": {"ignore": list(names)}}:
+            return list(map(str, names))
+    return []
 
 
 def _is_plain(key: str, value: Any) -> bool:

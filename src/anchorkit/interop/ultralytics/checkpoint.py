@@ -5,7 +5,7 @@ import io
 import re
 import zipfile
 from dataclasses import dataclass, field
-from pathlib import Path, PureWindowsPath
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
@@ -21,6 +21,7 @@ from anchorkit.interop.configs.pickled import (
     pickled_names,
     read_content,
 )
+from anchorkit.interop.configs.ultralytics.network import network_name
 from anchorkit.interop.configs.ultralytics.safety import check_config
 from anchorkit.interop.ultralytics.unpickle import Reviver
 from anchorkit.outputs import CHECKPOINT_SIGNATURE, write_output
@@ -50,8 +51,8 @@ class Checkpoint:
     @property
     def name(self) -> str:
         """Return the network's name, such as YOLO11n, which is that of the YAML it was built from."""
-        stem = PureWindowsPath(str(self.model.yaml.get("yaml_file", ""))).stem
-        return re.sub(r"^yolo", "YOLO", stem) if re.fullmatch(r"[\w.+-]{1,60}", stem) else "YOLO"
+        name = network_name(self.model.yaml)
+        return "YOLO" if name == "ultralytics" else re.sub(r"^yolo", "YOLO", name)
 
     @property
     def strides(self) -> tuple[int, ...]:

@@ -23,13 +23,10 @@ from anchorkit.interop.configs.ultralytics.export import (
     training_size,
 )
 from anchorkit.interop.configs.ultralytics.levels import Rewiring, rewire
-from anchorkit.interop.configs.ultralytics.network import ModelYaml
+from anchorkit.interop.configs.ultralytics.network import NOTE_KEY, ModelYaml
 from anchorkit.interop.configs.ultralytics.safety import is_layer
 from anchorkit.interop.ultralytics.checkpoint import Checkpoint, import_tasks
 from anchorkit.recipes.recipe import Recipe
-
-NOTE_KEY = "anchorkit"
-"""The key of a model's YAML under which `{"new_stride": 4}` tells a patched run to steer boxes there."""
 
 # A new level's confidence, which is below validation's threshold of 0.001, so it detects nothing untrained.
 _FIRST_CONFIDENCE = 2e-4
@@ -76,6 +73,7 @@ def with_strides(checkpoint: Checkpoint, strides: Collection[int]) -> Checkpoint
         if not all(_agree(before[key], after[key]) for key in before.keys() & after.keys()):
             raise AnchorkitError("its old levels would give other outputs, so its levels cannot be changed")
 
+    # The note tells a patched run to steer small boxes to the new level.
     note = model.yaml.pop(NOTE_KEY, None)
     if min(strides) < min(old_strides):
         model.yaml[NOTE_KEY] = {"new_stride": min(strides)}

@@ -1,7 +1,9 @@
 """Holds an Ultralytics model YAML, which says what network a model is, and writes it back as text."""
 
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import PureWindowsPath
 from typing import Any
 
 import yaml
@@ -11,8 +13,10 @@ from anchorkit.interop.configs.layers import YamlLayer, head_strides, read_layer
 from anchorkit.interop.configs.section import Section
 from anchorkit.part import Positive
 
-# Ultralytics sets the first two from the file's name, and the last is a note about one checkpoint's weights.
-_NOT_WRITTEN = ("scale", "yaml_file", "anchorkit")
+NOTE_KEY = "anchorkit"
+"""The key of a checkpoint's YAML that holds our notes on it, such as which level is new."""
+
+_NOT_WRITTEN = ("scale", "yaml_file", NOTE_KEY)  # Ultralytics sets the first two from the file's name.
 
 
 @dataclass(frozen=True)
@@ -74,6 +78,12 @@ class ModelYaml:
         except yaml.YAMLError:
             raise AnchorkitError("the model's YAML holds an object that is not plain data.") from None
         return "\n".join(lines) + "\n"
+
+
+def network_name(values: Mapping[str, Any]) -> str:
+    """Return the name of the YAML that a model was built from, such as "yolo11n", or else "ultralytics"."""
+    stem = PureWindowsPath(str(values.get("yaml_file", ""))).stem
+    return stem if re.fullmatch(r"[\w.+-]{1,60}", stem) else "ultralytics"
 
 
 def scale_in_name(stem: str) -> str:
