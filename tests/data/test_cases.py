@@ -1,4 +1,4 @@
-"""The labels in tests/fixtures/labels, which are modelled on users' files. Each has its right result."""
+"""The labels and results in tests/fixtures, which are modelled on users' files. Each has its right result."""
 
 import json
 from collections import Counter
@@ -8,12 +8,14 @@ import numpy as np
 import pytest
 from support.commands import run
 
+import anchorkit as ak
 from anchorkit.data import read_dataset
 from anchorkit.errors import AnchorkitError
 
 FOLDER = Path(__file__).parents[1] / "fixtures" / "labels"
 EXPECTED = {path.parent.name: json.loads(path.read_text()) for path in sorted(FOLDER.glob("*/expected.json"))}
 CASES = [name for name, expected in EXPECTED.items() if "boxes" in expected]
+RESULTS = sorted(FOLDER.with_name("results").iterdir())
 
 
 def check(dataset, expected):
@@ -46,6 +48,14 @@ def test_on_the_command_line(name, monkeypatch, tmp_path):
     ]
     assert run("convert", EXPECTED[name]["data"], "--to", "coco", "--out", tmp_path, *flags).code == 0
     check(read_dataset(tmp_path), EXPECTED[name])
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("case", RESULTS, ids=lambda path: path.name)
+def test_results_score_as_in_pycocotools(case):
+    expected = json.loads((case / "expected.json").read_text())
+    figures = ak.evaluate(case / expected["results"], case / expected["labels"]).to_dict()
+    assert {key: figures[key] for key in expected["figures"]} == pytest.approx(expected["figures"], abs=1e-3)
 
 
 def test_a_corner_or_a_centre_needs_the_option():

@@ -163,6 +163,8 @@ def _read_main_format(
     format is read, unless its files are strays: one for each image, and for at most half as many images.
     """
     may_be_strays = general == "voc" or files == [source.path]
+    if may_be_strays:  # The choice must not depend on which split is asked for.
+        source = replace(source, split=None)
     chosen = general
     try:
         dataset = _read(general, files, source, default_size)

@@ -270,3 +270,10 @@ def test_two_versions_of_dotas_labels_are_ambiguous(tree):
     with pytest.raises(AnchorkitError, match=r"both describe a\.png"):
         read_dataset(root)
     assert len(read_dataset(root / "labelTxt-v1.5").boxes) == 2
+
+
+def test_the_choice_between_a_conversion_and_its_original_does_not_depend_on_the_split(tree):
+    file, text = FORMAT_SAMPLES["visdrone"]
+    files = {"images/a.png": SIZE, "labels/a.txt": "0 .5 .5 1 1", file: text}
+    root = tree({f"{split}/{name}": files[name] for split in ("train", "val", "test") for name in files})
+    assert read_dataset(root, split="val").boxes.tolist() == [[0, 0, 200, 100]]

@@ -1,1 +1,1 @@
-"""One module a format, each with `SUFFIXES`, `find` and `read`, and what several of them share."""
+"""A module for each label format, with `SUFFIXES`, `find` and `read`, and the helpers that they share."""
