@@ -136,3 +136,22 @@ def test_a_run_is_scored_only_on_images_that_it_was_not_trained_on(unsplit, run)
         assert "on 3 held-out images" in str(evaluation)
     with pytest.warns(UserWarning, match="trained on 17 of the 20"):
         assert "17 of which" in str(ak.evaluate(folder, labels, split="all", advice=False))
+
+
+def test_a_function_is_scored_like_results_and_nothing_asks_for_its_anchors(shapes):
+    dataset = ak.read_dataset(shapes)
+    answers = iter(np.split(np.arange(8), 4))
+
+    def function(images):
+        rows = [next(answers)[:1] for _ in images]
+        return [{"boxes": dataset.boxes[row], "scores": [0.9], "labels": dataset.labels[row]} for row in rows]
+
+    evaluation = ak.evaluate(ak.load_model(function, names=dataset.class_names), dataset)
+    assert (evaluation.found, evaluation.undetected["nothing"], evaluation.anchors) == (4, 4, "")
+    assert not any(
+        word in evaluation._repr_html_() + str(evaluation) for word in ("recipe", "anchorkit train")
+    )
+
+
+def test_a_huge_cap_changes_nothing(run, shapes):
+    assert run.evaluate(shapes, max_detections=10**12)["AP"] == 1

@@ -19,7 +19,6 @@ from anchorkit.analysis.evaluation.matching import detection_cap
 from anchorkit.analysis.evaluation.request import EvaluationRequest
 from anchorkit.analysis.evaluation.results_source import ResultsSource
 from anchorkit.analysis.evaluation.scores import Scores
-from anchorkit.analysis.evaluation.split_detections import SplitDetections
 from anchorkit.data import Dataset, read_dataset
 from anchorkit.data.layout import canonical_split
 from anchorkit.data.results import is_results, read_results
@@ -112,15 +111,12 @@ def evaluate(
     # Match and explain.
     truth = GroundTruth.of(detected[0].dataset)
     _require_boxes(truth.dataset, chosen)
-    scores = Scores(
-        detected[0], truth, _audit(truth.dataset, detected[0], trained_with, progress), score_threshold
-    )
+    own_audit = _audit(truth.dataset, sources[0], trained_with, progress)
+    scores = Scores(detected[0], truth, own_audit, score_threshold)
     change = None
     if against is not None:
-        other = Scores(
-            detected[1], truth, _audit(truth.dataset, detected[1], None, progress), score_threshold
-        )
-        change = Change(scores, other, sources[0].path or "the first", sources[1].path or "the second")
+        other = Scores(detected[1], truth, _audit(truth.dataset, sources[1], None, progress), score_threshold)
+        change = Change(scores, other, sources[0].path or "the source", sources[1].path or "the baseline")
 
     request = EvaluationRequest(
         source=sources[0].path,
@@ -156,15 +152,13 @@ def _open(
     return EvaluatedModel(load_model(source), image_size, nms_threshold, advice, progress)
 
 
-def _audit(
-    dataset: Dataset, detected: SplitDetections, given: Recipe | None, progress: Progress | None
-) -> Audit | None:
+def _audit(dataset: Dataset, opened: Opened, given: Recipe | None, progress: Progress | None) -> Audit | None:
     """Return what training offered each box, under the given recipe or else the model's own."""
     if given:
-        return audit(dataset, given, advice=False, progress=progress)
-    if detected.recipe:
+        return audit(dataset, given, advice=False, trainer=opened.trainer, progress=progress)
+    if opened.recipe:
         with suppress(AnchorkitError):  # Its assigner may be the user's own, which a run folder only names.
-            return audit(dataset, detected.recipe, advice=False, progress=progress)
+            return audit(dataset, opened.recipe, advice=False, trainer=opened.trainer, progress=progress)
     return None
 
 

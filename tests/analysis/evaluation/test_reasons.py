@@ -92,3 +92,11 @@ def test_a_full_image_is_capped_only_if_its_weakest_detection_is_confident(
     evaluation = ak.evaluate(results, labels, score_threshold=threshold)
     assert evaluation.table()["outcome"].tolist() == ["found", reason]
     assert ("capped" in [finding.kind for finding in evaluation.findings]) == (reason == "capped")
+
+
+@pytest.mark.parametrize(("lowest", "wrong"), [(0.001, 0), (0.25, 1)], ids=["validation", "in use"])
+def test_runner_up_classes_that_a_validator_saved_are_not_errors(lowest, wrong, tmp_path):
+    labels = write_labels(tmp_path / "labels.json", {1: [BOX]})
+    results = [detection(1, *one) for one in [(*BOX, 0.9), (DOG, *BOX[1:], 0.8), *far_away(1, lowest)]]
+    evaluation = ak.evaluate(results, labels, score_threshold=0.5)
+    assert (evaluation.found, evaluation.false_detections["wrong-class"]) == (1, wrong)

@@ -1,5 +1,6 @@
 """Every kind of finding has a command that runs as printed, and every measured gain comes true."""
 
+import dataclasses
 import json
 import shlex
 from pathlib import Path
@@ -8,6 +9,8 @@ import pytest
 from support.commands import run as command
 from support.results import detection, perfect, scattered, write_labels
 from support.shapes import write_shapes
+
+import anchorkit as ak
 
 RUN = Path(__file__).parents[2] / "fixtures" / "run-v1"
 CAT, DOG = 1, 2
@@ -137,3 +140,12 @@ def test_a_run_is_trained_further_into_a_new_folder_and_never_on_test_images():
     assert follow(finding, "--epochs", 1) == {"longer-2"}
     Path("shapes").rename("test")
     assert "anchorkit train" not in str(evaluated(RUN, "test")["findings"])
+
+
+def test_an_ultralytics_user_is_led_to_a_trial_in_their_own_terms(run):
+    Path("better.pt").touch()
+    model = dataclasses.replace(run, trainer="ultralytics", source=Path("best.pt"))
+    text = str(ak.evaluate(model, write_shapes(Path("shapes"), count=6, seed=5), max_detections=1))
+    assert text.count("anchorkit fit shapes/shapes.json --recipe best.pt --trial --out better-2.pt") == 1
+    assert "max_det=100" in text and "Ultralytics prints a different mAP" in text
+    assert "anchorkit train" not in text

@@ -60,7 +60,8 @@ class Change:
             figures = f"{difference}, on too few images to tell"
         if self.within_noise:
             return f"The change from {self.other_name} to {self.own_name} is within noise: {figures}."
-        return f"{self.own_name} is {'better' if self.ap > 0 else 'worse'} than {self.other_name}: {figures}."
+        direction = "better" if self.ap > 0 else "worse"
+        return f"Beyond noise, {self.own_name} is {direction} than {self.other_name}: {figures}."
 
     @cached_property
     def turnover(self) -> dict[str, dict[str, Turnover]]:

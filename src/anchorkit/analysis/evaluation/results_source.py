@@ -1,5 +1,7 @@
 """A results file as a source of detections. `EvaluatedModel` offers the same members for a model."""
 
+from dataclasses import replace
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -10,6 +12,10 @@ from anchorkit.analysis.evaluation.split_detections import SplitDetections, indi
 from anchorkit.data import Dataset
 from anchorkit.data.results import Results
 from anchorkit.data.splits import split_mask
+from anchorkit.detections import Detections
+
+# Results that go below this were saved by a validator, in which a YOLO anchor offers every class above 0.001.
+_VALIDATION_CONFIDENCE = 0.002
 
 
 class ResultsSource:
@@ -38,4 +44,19 @@ class ResultsSource:
         """Return the detections in the (N,) `images` of the split that `find_split` found."""
         detections = self._placed.detections.renumbered(images=indices_within(images))
         classes = np.arange(len(part.class_names))
-        return SplitDetections.of_fixed(part.subset(images), detections, self._labels, classes, cap)
+        fixed = SplitDetections.of_fixed(part.subset(images), detections, self._labels, classes, cap)
+        if detections.scores.min(initial=1) < _VALIDATION_CONFIDENCE:
+            best = _without_runner_ups(detections)
+            if len(best) < len(detections):
+                return replace(fixed, deployed=best.renumbered(labels=self._labels))
+        return fixed
+
+
+def _without_runner_ups(detections: Detections) -> Detections:
+    """Drop each detection that has exactly the box of a more confident one, and another class."""
+    order = np.lexsort([-detections.scores, *detections.boxes.T, detections.images])
+    ranked = detections[order]
+    starts_a_box = np.ones(len(ranked), bool)
+    starts_a_box[1:] = (ranked.boxes[1:] != ranked.boxes[:-1]).any(axis=1) | (np.diff(ranked.images) != 0)
+    best_labels = ranked.labels[starts_a_box][np.cumsum(starts_a_box) - 1]
+    return detections[np.sort(order[ranked.labels == best_labels])]

@@ -1,14 +1,13 @@
 """The command that acts on each finding, in the user's own trainer. Every command runs as printed."""
 
-import shlex
 from collections.abc import Iterator, Mapping
-from itertools import count
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 from anchorkit.analysis.evaluation.findings import Finding, Problem, Remedy
 from anchorkit.analysis.evaluation.request import EvaluationRequest
 from anchorkit.analysis.evaluation.split_detections import Setting
+from anchorkit.report.steps import Step, command, flags, unused_name
 
 if TYPE_CHECKING:
     from anchorkit.analysis.evaluation.evaluation import Evaluation
@@ -20,13 +19,6 @@ _ULTRALYTICS_NAMES = {
     "score_threshold": "conf",
 }
 _FINE_TUNED_BY_TRAIN = "anchorkit", "yolov5", "darknet"
-
-
-class Step(NamedTuple):
-    """A command, and a sentence that says what it does."""
-
-    purpose: str
-    command: str
 
 
 def findings_with_commands(problems: list[Problem], evaluation: "Evaluation") -> list[Finding]:
@@ -43,10 +35,18 @@ def findings_with_commands(problems: list[Problem], evaluation: "Evaluation") ->
             steps = [step for remedy in problem.remedies for step in _steps(remedy, evaluation)]
             step = next((step for step in steps if step not in used), _inspect(request))
             measured = None
+        text = problem.text if step in used else f"{problem.text} {step.purpose}".strip()
         used.add(step)
-        text = f"{problem.text} {step.purpose}".strip()
         findings[problem.kind] = Finding(problem.kind, problem.at_stake, text, step.command, measured)
     return [findings[problem.kind] for problem in problems]
+
+
+def findings_to_show(evaluation: "Evaluation") -> Iterator[Finding]:
+    """Yield the findings, without any command that an earlier one has shown."""
+    shown = set()
+    for finding in evaluation.findings:
+        yield finding._replace(command="") if finding.command in shown else finding
+        shown.add(finding.command)
 
 
 def closing_step(evaluation: "Evaluation") -> Step | None:
@@ -54,10 +54,10 @@ def closing_step(evaluation: "Evaluation") -> Step | None:
     request = evaluation.request
     if request.trainer != "ultralytics" or not request.has_training_images:
         return None
-    command = _trial(request).command
-    if any(finding.command == command for finding in evaluation.findings):
+    trial = _trial(request).command
+    if any(finding.command == trial for finding in evaluation.findings):
         return None
-    return Step("To look for a better checkpoint by training, run a trial:", command)
+    return Step("To look for a better checkpoint by training, run a trial:", trial)
 
 
 def _change_setting(setting: Setting, evaluation: "Evaluation") -> Step:
@@ -84,8 +84,8 @@ def _steps(remedy: Remedy, evaluation: "Evaluation") -> Iterator[Step]:
     elif remedy == "change-geometry" and can_train:
         yield Step("This looks for a better geometry within twice the compute:", _fit(request, "--budget", 2))
     elif remedy == "train-more" and can_train and request.trainer in _FINE_TUNED_BY_TRAIN:
-        words = "--weights", _source(request), *_flags(request.model_options), "--out", _unused("longer")
-        yield Step("This fine-tunes the model:", _command("train", *_data(request), *words))
+        words = "--weights", _source(request), *flags(request.model_options), "--out", unused_name("longer")
+        yield Step("This fine-tunes the model:", command("train", *_data(request), *words))
 
 
 def _ultralytics_steps(remedy: Remedy, evaluation: "Evaluation") -> Iterator[Step]:
@@ -94,50 +94,52 @@ def _ultralytics_steps(remedy: Remedy, evaluation: "Evaluation") -> Iterator[Ste
     if remedy == "change-geometry":
         recipe = evaluation.scores.source.recipe
         if recipe and min(recipe.generator.strides) == 8:
-            words = "--set", "finer_level=true", "--to", "ultralytics", "--out", _unused("p2", ".pt")
-            yield Step("This adds a P2 level to the checkpoint:", _command("export", checkpoint, *words))
+            words = "--set", "finer_level=true", "--to", "ultralytics", "--out", unused_name("p2", ".pt")
+            yield Step("This adds a P2 level to the checkpoint:", command("export", checkpoint, *words))
     elif request.has_training_images and _is_ultralytics_data(request):
-        command = _command("yolo", "train", f"model={checkpoint}", f"data={request.data}")
-        yield Step("This fine-tunes the model in Ultralytics:", command)
+        train = command("yolo", "train", f"model={checkpoint}", f"data={request.data}")
+        yield Step("This fine-tunes the model in Ultralytics:", train)
 
 
 def _trial(request: EvaluationRequest) -> Step:
-    words = "--recipe", _source(request), "--trial", "--out", _unused("better", ".pt")
+    words = "--recipe", _source(request), "--trial", "--out", unused_name("better", ".pt")
     purpose = "This fine-tunes the model as it is and with other geometries, and keeps the best:"
-    return Step(purpose, _command("fit", *_data(request), *words))
+    return Step(purpose, command("fit", *_data(request), *words))
 
 
 def _fit(request: EvaluationRequest, *words: object) -> str:
     if request.recipe:
         recipe = _recipe(request)
         if request.is_results:
-            recipe += _flags({"image_size": request.settings.get("image_size")})
+            recipe += flags({"image_size": request.settings.get("image_size")})
     else:
         own = request.model_options.get("config") or request.source
         recipe = ["--recipe", "RECIPE" if request.is_results or not own else own]
-    return _command("fit", *_data(request), *recipe, *words, "--out", _unused("fitted", ".yaml"))
+    return command("fit", *_data(request), *recipe, *words, "--out", unused_name("fitted", ".yaml"))
 
 
 def _inspect(request: EvaluationRequest) -> Step:
     """Return a command that shows the errors one by one, unless this evaluation has written such files."""
     if "report" not in request.outputs:
         return Step(
-            "The report shows examples:", _evaluate_again(request, {"report": _unused("eval", ".html")})
+            "The report shows examples:", _evaluate_again(request, {"report": unused_name("eval", ".html")})
         )
     if "boxes" not in request.outputs:
-        return Step("This lists every box:", _evaluate_again(request, {"boxes": _unused("boxes", ".csv")}))
+        return Step(
+            "This lists every box:", _evaluate_again(request, {"boxes": unused_name("boxes", ".csv")})
+        )
     return Step("The report shows examples.", "")
 
 
 def _evaluate_again(request: EvaluationRequest, changes: Mapping[str, Any]) -> str:
-    options = _flags({**request.model_options, "against": request.against, **request.settings, **changes})
+    options = flags({**request.model_options, "against": request.against, **request.settings, **changes})
     recipe = _recipe(request) if request.recipe else []
-    return _command("eval", _source(request), *_data(request), *recipe, *options)
+    return command("eval", _source(request), *_data(request), *recipe, *options)
 
 
 def _is_ultralytics_data(request: EvaluationRequest) -> bool:
     is_yaml = Path(request.data or "").suffix in (".yaml", ".yml")
-    return is_yaml and not _flags(request.data_options)
+    return is_yaml and not flags(request.data_options)
 
 
 def _source(request: EvaluationRequest) -> str:
@@ -145,29 +147,9 @@ def _source(request: EvaluationRequest) -> str:
 
 
 def _data(request: EvaluationRequest) -> list[str]:
-    return [request.data or "DATA", *_flags(request.data_options)]
+    return [request.data or "DATA", *flags(request.data_options)]
 
 
 def _recipe(request: EvaluationRequest) -> list[str]:
     changes = (word for change in request.recipe_changes for word in ("--set", change))
     return ["--recipe", str(request.recipe), *changes]
-
-
-def _flags(options: Mapping[str, Any]) -> list[str]:
-    """Return the options that have a value, as the command line takes them."""
-    words = []
-    for name, value in options.items():
-        if value is not None:
-            text = "x".join(map(str, value)) if isinstance(value, tuple | list) else str(value)
-            words += [f"--{name.replace('_', '-')}", text]
-    return words
-
-
-def _unused(stem: str, suffix: str = "") -> str:
-    """Return a name that nothing in the working folder has, so that the command is not refused."""
-    names = (f"{stem}-{number}{suffix}" if number > 1 else f"{stem}{suffix}" for number in count(1))
-    return next(name for name in names if not Path(name).exists())
-
-
-def _command(*words: object) -> str:
-    return shlex.join(["anchorkit", *map(str, words)])

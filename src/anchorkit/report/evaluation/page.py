@@ -9,7 +9,7 @@ from anchorkit.analysis.evaluation.change import INTERVAL_NOTE
 from anchorkit.analysis.evaluation.evaluation import Evaluation
 from anchorkit.analysis.evaluation.scores import Scores
 from anchorkit.report.evaluation import summary, tables
-from anchorkit.report.evaluation.commands import closing_step
+from anchorkit.report.evaluation.commands import closing_step, findings_to_show
 from anchorkit.report.evaluation.examples import galleries
 from anchorkit.report.page import render
 from anchorkit.text import ap_points
@@ -54,7 +54,7 @@ def evaluation_page(evaluation: Evaluation) -> str:
         remarks=list(summary.remarks(evaluation)),
         terms=list(tables.terms(data)),
         findings_title=summary.findings_title(evaluation),
-        findings=[(summary.gain(finding), finding) for finding in evaluation.findings],
+        findings=[(summary.gain(finding), finding) for finding in findings_to_show(evaluation)],
         gains_note=summary.GAINS_NOTE,
         anchors=evaluation.scores.audit and evaluation.anchors,
         closing_step=closing_step(evaluation),

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from anchorkit.analysis.evaluation.evaluation import Evaluation
 from anchorkit.analysis.evaluation.findings import Finding
-from anchorkit.report.evaluation.commands import closing_step
+from anchorkit.report.evaluation.commands import closing_step, findings_to_show
 from anchorkit.text import ap_points, counted, option, percent, printable
 
 GAINS_NOTE = (
@@ -40,6 +40,8 @@ def remarks(evaluation: Evaluation) -> Iterator[str]:
     )
     scope = "image" if scores.source.recipe else "image and class"
     yield f"AP counts up to {counted(scores.source.cap, 'detection')} per {scope}."
+    if scores.source.deployed is not None:
+        yield "The errors count only the best class of each predicted box, as in use. AP counts all of them."
     if evaluation.images.description:
         yield evaluation.images.description
     confidences = scores.source.detections.scores
@@ -75,7 +77,7 @@ def summary_text(evaluation: Evaluation) -> str:
     if evaluation.change:
         lines.append(evaluation.change.verdict)
     lines += ["", findings_title(evaluation)]
-    for finding in evaluation.findings:
+    for finding in findings_to_show(evaluation):
         lines.append(f"- {gain(finding)}: {finding.text}")
         if finding.command:
             lines.append(f"    {finding.command}")

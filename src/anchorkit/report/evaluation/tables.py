@@ -9,7 +9,7 @@ from anchorkit.analysis.evaluation.change import Change
 from anchorkit.analysis.evaluation.evaluation import Evaluation
 from anchorkit.analysis.evaluation.reasons import KINDS, REASONS
 from anchorkit.analysis.evaluation.split_detections import SettingsSweep
-from anchorkit.report.audit.findings import verdict_meanings
+from anchorkit.report.audit.findings import VERDICT_WORDS, verdict_meanings
 from anchorkit.report.tables import Bar, Row, Table
 from anchorkit.text import ap_points, counted, option, percent, printable
 
@@ -17,7 +17,6 @@ PlainData = dict[str, Any]
 """`Evaluation.to_dict()`, or a part of it."""
 
 _AP_KEYS = "AP", "AP50", "AP75"
-_VERDICT_WORDS = {"covered": "covered", "fallback": "fallback", "missed": "unassigned"}
 _FEWEST_BOXES = 10
 
 
@@ -74,9 +73,12 @@ def other_side(change: Change) -> str:
 def turnover(change: Change) -> Iterator[Table]:
     """Yield the boxes gained and lost, by class, by size and by the audit's verdict."""
     own, other = printable(change.own_name), printable(change.other_name)
+    verdicts = f"What training offered each box. An arrow leads from {other} to {own}."
+    if not (change.own.audit and change.other.audit):
+        verdicts = f"What the recipe of {own if change.own.audit else other} offered each box in training."
     notes = {
         "class": f"A box is gained if only {own} detects it, and lost if only {other} does.",
-        "verdict": f"What training offered each box. An arrow leads from {other} to {own}.",
+        "verdict": verdicts,
     }
     for by, groups in change.turnover.items():
         longest = max(1, *(row.gained + row.lost for row in groups.values()))
@@ -174,7 +176,7 @@ def _counts(title: str, headers: tuple[str, str], counts: dict[str, int], meanin
 
 def _in_words(verdicts: str) -> str:
     """Return a verdict, or a change such as "missed → covered", as people read it."""
-    return " → ".join(_VERDICT_WORDS[verdict] for verdict in verdicts.split(" → "))
+    return " → ".join(VERDICT_WORDS[verdict] for verdict in verdicts.split(" → "))
 
 
 def _recall(tally: PlainData | None) -> str:

@@ -4,9 +4,9 @@ from rich.text import Text
 
 from anchorkit.analysis.evaluation.change import INTERVAL_NOTE
 from anchorkit.analysis.evaluation.evaluation import Evaluation
-from anchorkit.report.blocks import Blocks, bullets, note, pairs, paragraph, titled
+from anchorkit.report.blocks import Blocks, bullets, command_line, note, pairs, paragraph, titled
 from anchorkit.report.evaluation import summary, tables
-from anchorkit.report.evaluation.commands import closing_step
+from anchorkit.report.evaluation.commands import closing_step, findings_to_show
 from anchorkit.text import printable
 
 _GAIN_WIDTH = len("measured +10.0")
@@ -21,17 +21,17 @@ def evaluation_blocks(evaluation: Evaluation, *, verbose: bool) -> Blocks:
         yield bullets([tables.other_side(change), INTERVAL_NOTE])
 
     yield from paragraph(summary.findings_title(evaluation), "bold")
-    for finding in evaluation.findings:
+    for finding in findings_to_show(evaluation):
         yield pairs([(summary.gain(finding).ljust(_GAIN_WIDTH), printable(finding.text))])
         if finding.command:
-            yield _command(finding.command, _GAIN_WIDTH + 4)
+            yield command_line(finding.command, _GAIN_WIDTH + 4)
     if evaluation.findings:
         yield note(summary.GAINS_NOTE)
     if evaluation.scores.audit:
         yield from paragraph(evaluation.anchors, "")
     if step := closing_step(evaluation):
         yield from paragraph(step.purpose, "")
-        yield _command(step.command, 2)
+        yield command_line(step.command)
 
     if verbose:
         yield from _details(evaluation)
@@ -48,8 +48,3 @@ def _details(evaluation: Evaluation) -> Blocks:
             yield from titled(table)
     yield from paragraph("Terms", "bold")
     yield bullets(tables.terms(data))
-
-
-def _command(command: str, indent: int) -> Text:
-    """Return a command on one line, so that it can be copied."""
-    return Text(" " * indent + printable(command), "cyan", no_wrap=True)
