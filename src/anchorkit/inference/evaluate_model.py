@@ -16,6 +16,7 @@ from anchorkit.analysis.evaluation.split_detections import (
 )
 from anchorkit.data import Dataset
 from anchorkit.data.class_names import dataset_labels, listed
+from anchorkit.detect.selectors import UNLIMITED
 from anchorkit.errors import AnchorkitError
 from anchorkit.geometry.grid import Size
 from anchorkit.inference.detect import DetectOptions
@@ -91,7 +92,9 @@ class EvaluatedModel:
             fixed = SplitDetections.of_fixed(dataset, detections, labels, classes, cap)
             return replace(fixed, readable=_readable(passes))
 
-        for_ap = DetectOptions(None, cap, self.image_size, self.nms_threshold, for_evaluation=True)
+        for_ap = DetectOptions(
+            None, min(cap, UNLIMITED), self.image_size, self.nms_threshold, for_evaluation=True
+        )
         in_use = _as_in_use(for_ap, self.recipe)
         sweep = None
         better: dict[Setting, DetectOptions] = {}

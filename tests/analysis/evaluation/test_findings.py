@@ -54,7 +54,7 @@ def test_a_report_that_asks_for_a_finer_level_does_not_clear_the_anchor_points(t
     [finding] = evaluation.findings
     assert (finding.kind, finding.measured) == ("tiny", None)
     assert "not the trouble" not in str(evaluation)
-    assert finding.text in str(evaluation) and finding.command in str(evaluation)
+    assert "P2 level" in str(evaluation) and "evaluation.save_report(" in str(evaluation)
 
 
 def test_the_gain_of_a_higher_cap_is_measured_and_not_its_upper_bound(tmp_path):
@@ -71,9 +71,10 @@ def test_advice_on_the_threshold_is_about_f1_and_ends_after_one_step(tmp_path):
     images = scattered()
     labels = write_labels(tmp_path / "labels.json", images)
     results = [one | {"score": 0.3 + number / 400} for number, one in enumerate(perfect(images))]
-    [finding] = ak.evaluate(results, labels, score_threshold=0.6).findings
+    evaluation = ak.evaluate(results, labels, score_threshold=0.6)
+    [finding] = evaluation.findings
     assert (finding.kind, finding.at_stake, finding.measured) == ("threshold", 0, 0)
-    assert finding.command.endswith("--score-threshold 0.3")
+    assert "ak.evaluate(results, data, score_threshold=0.3)" in str(evaluation)
     assert ak.evaluate(results, labels, score_threshold=0.3).findings == []
 
 

@@ -62,14 +62,19 @@ class Evaluation:
         """What to change, with the most mAP50 at stake first."""
         from anchorkit.report.evaluation.commands import findings_with_commands
 
-        return findings_with_commands(self._diagnosis.problems, self)
+        return findings_with_commands(self)
+
+    @cached_property
+    def diagnosis(self) -> Diagnosis:
+        """The findings as data, without their commands."""
+        return diagnose(self.scores)
 
     @property
     def anchors(self) -> str:
         """A sentence on whether the anchors cause errors. It is "" for a model that has no recipe."""
         if self.request.is_results and self.scores.audit is None:
             return "The anchors were not checked, because the model's recipe was not given."
-        return self._diagnosis.anchors
+        return self.diagnosis.anchors
 
     def table(self) -> dict[str, Any]:
         """Return columns as `pandas.DataFrame` takes them, with a row for each ground-truth box."""
@@ -147,10 +152,6 @@ class Evaluation:
         from anchorkit.report.evaluation.page import evaluation_page
 
         return evaluation_page(self)
-
-    @cached_property
-    def _diagnosis(self) -> Diagnosis:
-        return diagnose(self.scores)
 
     def _undetected(self, rows: Any) -> dict[str, int]:
         counts = np.bincount(self.scores.explanation.outcomes[rows], minlength=1 + len(REASONS))

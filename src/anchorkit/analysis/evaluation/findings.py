@@ -33,7 +33,8 @@ class Finding(NamedTuple):
         kind: a reason, a kind of false positive, "anchors", "tiny", "input-size" or "threshold".
         at_stake: an upper bound on the mAP50, from 0 to 1, that acting on it can add.
         text: what is wrong, and what helps.
-        command: a shell command that acts on it, or "" if this evaluation has done all that one could.
+        command: a shell command that acts on it, or "" if this evaluation has done all that one could. MODEL,
+            RESULTS and DATA stand for what was given as a Python object.
         measured: the change in mAP50 that the command gives, or None where it cannot be measured.
     """
 

@@ -32,3 +32,8 @@ class EvaluationRequest:
     data_options: Mapping[str, Any] = field(default_factory=dict)
     model_options: Mapping[str, Any] = field(default_factory=dict)
     outputs: frozenset[str] = frozenset()
+
+    @property
+    def has_paths(self) -> bool:
+        """Whether the source and the data are files, so that a shell command can name them."""
+        return self.source is not None and self.data is not None

@@ -21,9 +21,10 @@ _ULTRALYTICS_NAMES = {
 _FINE_TUNED_BY_TRAIN = "anchorkit", "yolov5", "darknet"
 
 
-def findings_with_commands(problems: list[Problem], evaluation: "Evaluation") -> list[Finding]:
+def findings_with_commands(evaluation: "Evaluation") -> list[Finding]:
     """Give each problem its best command. A command that trains or fits goes to one problem only."""
     request = evaluation.request
+    problems = evaluation.diagnosis.problems
     findings = {}
     used: set[Step] = set()
     # Only one command addresses the geometry, so those problems choose first.
@@ -42,9 +43,11 @@ def findings_with_commands(problems: list[Problem], evaluation: "Evaluation") ->
 
 
 def findings_to_show(evaluation: "Evaluation") -> Iterator[Finding]:
-    """Yield the findings, without any command that an earlier one has shown."""
+    """Yield the findings with each command shown once, and as a Python call if a shell could not run it."""
     shown = set()
-    for finding in evaluation.findings:
+    for finding, problem in zip(evaluation.findings, evaluation.diagnosis.problems, strict=True):
+        if not evaluation.request.has_paths:
+            finding = finding._replace(text=problem.text, command=_python_call(problem, evaluation.request))
         yield finding._replace(command="") if finding.command in shown else finding
         shown.add(finding.command)
 
@@ -52,12 +55,22 @@ def findings_to_show(evaluation: "Evaluation") -> Iterator[Finding]:
 def closing_step(evaluation: "Evaluation") -> Step | None:
     """Return the trial that an Ultralytics user can run next, unless a finding has it already."""
     request = evaluation.request
-    if request.trainer != "ultralytics" or not request.has_training_images:
+    if request.trainer != "ultralytics" or not (request.has_training_images and request.has_paths):
         return None
     trial = _trial(request).command
     if any(finding.command == trial for finding in evaluation.findings):
         return None
     return Step("To look for a better checkpoint by training, run a trial:", trial)
+
+
+def _python_call(problem: Problem, request: EvaluationRequest) -> str:
+    if problem.setting is None:
+        return (
+            "" if "report" in request.outputs else f'evaluation.save_report("{unused_name("eval", ".html")}")'
+        )
+    settings = {**request.settings, problem.setting.name: problem.setting.value}
+    keywords = ", ".join(f"{name}={value!r}" for name, value in settings.items() if value is not None)
+    return f"ak.evaluate({'results' if request.is_results else 'model'}, data, {keywords})"
 
 
 def _change_setting(setting: Setting, evaluation: "Evaluation") -> Step:
