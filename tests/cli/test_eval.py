@@ -8,6 +8,8 @@ from support.commands import run
 from support.results import perfect, scattered, write_labels
 from support.shapes import write_shapes
 
+import anchorkit as ak
+
 RUN = Path(__file__).parents[1] / "fixtures" / "run-v1"
 NAMES = "=<script>alert(1)</script>", "[bold]dog\x1b[2J"
 
@@ -93,3 +95,20 @@ def test_the_best_limits_are_what_a_second_pass_with_them_gives(tmp_path):
 )
 def test_options_that_cannot_apply_are_refused(options, message, files):
     assert message in run("eval", *files, *options).error
+
+
+def test_suspects_name_a_missing_label_and_not_a_difficult_box(tmp_path):
+    images = scattered()
+    results = [one | {"score": 0.99 if number == 6 else 0.9} for number, one in enumerate(perfect(images))]
+    (tmp_path / "results.json").write_text(json.dumps(results))
+    _, x, y, *_ = images[2].pop(0)
+    words = "eval", tmp_path / "results.json", write_labels(tmp_path / "labels.json", images)
+    assert run(*words, "--suspects", tmp_path / "a.csv", "--report", tmp_path / "a.html").code == 0
+    first = next(csv.DictReader((tmp_path / "a.csv").read_text("utf-8-sig").splitlines()))
+    assert [first[key] for key in ("image", "kind")] == ["photo_2.jpg", "missing"]
+    assert (float(first["box_x1"]), float(first["box_y1"])) == (x, y)
+    assert "Suspected label errors: missing" in (tmp_path / "a.html").read_text()
+
+    dataset = ak.read_dataset(write_labels(tmp_path / "labels.json", scattered()))
+    dataset.difficult[6] = True
+    assert len(ak.evaluate(results, dataset).suspects) == 0

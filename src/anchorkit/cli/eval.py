@@ -26,6 +26,7 @@ from anchorkit.cli.options import (
 )
 from anchorkit.errors import AnchorkitError
 from anchorkit.outputs import write_output
+from anchorkit.text import counted
 
 if TYPE_CHECKING:
     from anchorkit.analysis.evaluation.evaluation import Evaluation
@@ -54,6 +55,7 @@ def evaluate(
     as_json: Annotated[bool, Parameter(name="--json", show_default=False)] = False,
     report: Path | None = None,
     boxes: Path | None = None,
+    suspects: Path | None = None,
     max_detections: int | None = None,
     image_size: ImageSize = None,
     nms_threshold: NmsThreshold = None,
@@ -73,6 +75,7 @@ def evaluate(
         as_json: Print the results as JSON.
         report: Write an HTML report to this file.
         boxes: Write every ground-truth box, with its outcome, to this CSV file.
+        suspects: Write the likely label errors, the most likely first, to this CSV file.
         max_detections: The most detections of an image that count. By default enough for the most crowded
             image, and at least 100.
         advice: Try other NMS thresholds, caps and input sizes on a model.
@@ -83,7 +86,7 @@ def evaluate(
             "--set changes the --recipe that is audited, so give one. A model's settings have options of "
             "their own, such as --nms-threshold."
         )
-    outputs = {"report": report, "boxes": boxes}
+    outputs = {"report": report, "boxes": boxes, "suspects": suspects}
     check_outputs(outputs.values(), filter(None, [run, data, against, recipe]))
     from anchorkit.data.results import is_results
     from anchorkit.inference.evaluate import evaluate as run_evaluation
@@ -119,7 +122,7 @@ def evaluate(
         outputs=frozenset(kind for kind, path in outputs.items() if path),
     )
     evaluation = replace(evaluation, request=request)
-    _write_files(evaluation, report, boxes)
+    _write_files(evaluation, **outputs)
     if as_json:
         print(json.dumps(evaluation.to_dict(), indent=2))
     else:
@@ -137,12 +140,19 @@ def _read_every_split(data: Path, reading: DataOptions) -> "Dataset":
     return reading.read(data)
 
 
-def _write_files(evaluation: "Evaluation", report: Path | None, boxes: Path | None) -> None:
+def _write_files(
+    evaluation: "Evaluation", report: Path | None, boxes: Path | None, suspects: Path | None
+) -> None:
     if boxes:
         from anchorkit.report.evaluation.boxes import outcomes_csv
 
         write_output(boxes, outcomes_csv(evaluation))
         say(f"Wrote {boxes}")
+    if suspects:
+        from anchorkit.report.suspects import suspects_csv
+
+        write_output(suspects, suspects_csv(evaluation.scores, evaluation.suspects))
+        say(f"Wrote {suspects}: {counted(len(evaluation.suspects), 'suspected label error')}.")
     if report:
         evaluation.save_report(report)
         say(f"Wrote {report}")

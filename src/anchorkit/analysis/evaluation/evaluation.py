@@ -1,8 +1,8 @@
 """`Evaluation`: the AP of a model or a results file, a reason for each error, and what to change."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,6 +11,7 @@ from anchorkit import notebook
 from anchorkit.analysis.audit.outcomes import VERDICTS
 from anchorkit.analysis.evaluation.change import Change
 from anchorkit.analysis.evaluation.findings import Diagnosis, Finding, diagnose
+from anchorkit.analysis.evaluation.matching import IGNORED
 from anchorkit.analysis.evaluation.reasons import KINDS, REASONS
 from anchorkit.analysis.evaluation.request import EvaluationRequest
 from anchorkit.analysis.evaluation.scores import Scores
@@ -18,6 +19,9 @@ from anchorkit.data.splits import EvaluationImages
 from anchorkit.files import StrPath
 from anchorkit.outputs import write_output
 from anchorkit.text import ap_points
+
+if TYPE_CHECKING:
+    from anchorkit.analysis.label_errors.suspects import Suspects
 
 JSON_VERSION = 1
 _NEGLIGIBLE_AP = 0.001
@@ -75,6 +79,17 @@ class Evaluation:
         if self.request.is_results and self.scores.audit is None:
             return "The anchors were not checked, because the model's recipe was not given."
         return self.diagnosis.anchors
+
+    @cached_property
+    def suspects(self) -> "Suspects":
+        """The likely errors in the labels, the most likely first."""
+        from anchorkit.analysis.label_errors.suspects import find_suspects  # SciPy is slow to import.
+
+        scores = self.scores
+        # A detection on a difficult box would look like a missing label.
+        rows = np.flatnonzero(scores.matched.states_at_50 != IGNORED)
+        suspects = find_suspects(scores.dataset, scores.detections[rows])
+        return replace(suspects, detections=np.append(rows, -1)[suspects.detections])
 
     def table(self) -> dict[str, Any]:
         """Return columns as `pandas.DataFrame` takes them, with a row for each ground-truth box."""

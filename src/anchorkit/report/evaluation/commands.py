@@ -33,8 +33,13 @@ def findings_with_commands(evaluation: "Evaluation") -> list[Finding]:
             step = _change_setting(problem.setting, evaluation)
             measured = problem.at_stake
         else:
-            steps = [step for remedy in problem.remedies for step in _steps(remedy, evaluation)]
-            step = next((step for step in steps if step not in used), _inspect(request))
+            steps = (
+                step
+                for remedy in problem.remedies
+                for step in _steps(remedy, evaluation)
+                if step not in used or remedy == "check-labels"
+            )
+            step = next(steps, _inspect(request))
             measured = None
         text = problem.text if step in used else f"{problem.text} {step.purpose}".strip()
         used.add(step)
@@ -88,7 +93,10 @@ def _steps(remedy: Remedy, evaluation: "Evaluation") -> Iterator[Step]:
     """Yield the commands that apply a remedy for this user, the best first."""
     request = evaluation.request
     can_train = request.has_training_images
-    if request.trainer == "ultralytics" and remedy in ("change-geometry", "train-more"):
+    if remedy == "check-labels" and "suspects" not in request.outputs:
+        suspects = _evaluate_again(request, {"suspects": unused_name("suspects", ".csv")})
+        yield Step("This ranks the likely label errors:", suspects)
+    elif request.trainer == "ultralytics" and remedy in ("change-geometry", "train-more"):
         if can_train:
             yield _trial(request)
         yield from _ultralytics_steps(remedy, evaluation)

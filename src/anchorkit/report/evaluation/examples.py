@@ -11,7 +11,7 @@ from anchorkit.analysis.evaluation.reasons import KINDS, REASONS
 from anchorkit.analysis.evaluation.scores import Scores
 from anchorkit.report.pictures import data_url, photo_of
 
-_EXAMPLES, _BACKGROUND_EXAMPLES = 6, 12
+_EXAMPLES = 6
 _CROP_PIXELS = 224
 _CONTEXT = 2.2  # A crop's side, as a multiple of its box's longer side.
 _SMALLEST_SIDE = 48
@@ -83,16 +83,9 @@ def galleries(scores: Scores) -> Iterator[Gallery]:
 
     for kind, meaning in KINDS.items():
         rows = np.flatnonzero(scores.false_positives(kind))
-        rows = rows[np.argsort(-detections.scores[rows], kind="stable")]
-        note = f"The most confident ones. For each, {meaning}."
-        count = _EXAMPLES
-        if kind == "background":
-            # A detection that touches a labelled box is unlikely to be a missing label, so those go last.
-            rows = rows[np.argsort(explanation.targets[rows] >= 0, kind="stable")]
-            note += " Any that shows an object is a missing label."
-            count = _BACKGROUND_EXAMPLES
-        crops = [cropper.crop(explanation.targets[row], row, detections.boxes[row]) for row in rows[:count]]
-        yield Gallery(f"False positives: {kind}", note, crops)
+        rows = rows[np.argsort(-detections.scores[rows], kind="stable")][:_EXAMPLES]
+        crops = [cropper.crop(explanation.targets[row], row, detections.boxes[row]) for row in rows]
+        yield Gallery(f"False positives: {kind}", f"The most confident ones. For each, {meaning}.", crops)
 
 
 def _cut(photo: Image.Image | None, stated_width: int, corner: np.ndarray, side: float) -> str | None:

@@ -12,6 +12,7 @@ from anchorkit.report.evaluation import summary, tables
 from anchorkit.report.evaluation.commands import closing_step, findings_to_show
 from anchorkit.report.evaluation.examples import galleries
 from anchorkit.report.page import render
+from anchorkit.report.suspects import suspect_galleries
 from anchorkit.text import ap_points
 
 _COLOURS = {"found": "#2a9d9f", "undetected": "#c9283e", "label": "#19d3c5", "detection": "#ff8a1e"}
@@ -42,6 +43,7 @@ def evaluation_page(evaluation: Evaluation) -> str:
         evaluation = replace(evaluation, request=replace(request, outputs=request.outputs | {"report"}))
     data = evaluation.to_dict()
     change = evaluation.change
+    examples = [*galleries(evaluation.scores), *suspect_galleries(evaluation.scores, evaluation.suspects)]
     return render(
         "evaluation.html",
         data=data,
@@ -64,7 +66,7 @@ def evaluation_page(evaluation: Evaluation) -> str:
         breakdowns=tables.breakdowns(evaluation, data),
         curves=_curves(evaluation),
         matrix=_confusion_matrix(evaluation.scores),
-        galleries=[gallery for gallery in galleries(evaluation.scores) if gallery.crops],
+        galleries=[gallery for gallery in examples if gallery.crops],
     )
 
 
