@@ -51,13 +51,14 @@ def test_it_trains_patched_resumes_and_puts_ultralytics_back(tmp_path, settings,
     assert (torch.load, Model.train) == before
 
     assert "anchorkit eval" not in capsys.readouterr().err
-    assert main(["yolo", "train", "model=run/weights/best.pt", "epochs=1", *settings, "name=next"]) == 0
+    assert main(["yolo", "train", "model=run/weights/best.pt", "epochs=1", *settings, "name=second"]) == 0
     assert (
-        f"anchorkit eval {tmp_path}/next/weights/best.pt '{tmp_path}/my data/data.yaml'"
+        f"anchorkit eval {tmp_path}/second/weights/best.pt '{tmp_path}/my data/data.yaml'"
         in capsys.readouterr().err
     )
 
 
+@pytest.mark.slow
 def test_validation_ignores_regions(tmp_path, settings, monkeypatch):
     counts = []
     monkeypatch.setattr(

@@ -59,12 +59,15 @@ def train_until(epoch, model, **settings):
 
 
 def test_a_resumed_run_goes_on_steering_and_ignoring_and_its_result_does_not(
-    tmp_path, settings, steered_steps
+    tmp_path, settings, steered_steps, monkeypatch
 ):
     run = tmp_path / "run"
+    logged = []
+    monkeypatch.setattr("anchorkit.interop.patching.ultralytics.trainer._log", logged.append)
     model = patched(write_checkpoint(tmp_path / "p2.pt", grown=True), ignore=["ignored-region"])
     train_until(1, model, epochs=3, **settings)
     assert len(steered_steps) == 1
+    assert "steers boxes under 16 px to the new stride-4 level through epoch 2 of 3" in logged[-1]
     assert type(model.trainer.model) is type(model.trainer.ema.ema) is not DetectionModel
     with zipfile.ZipFile(run / "weights" / "last.pt") as archive:
         stored = archive.read(next(name for name in archive.namelist() if name.endswith("data.pkl")))

@@ -18,8 +18,6 @@ from anchorkit.interop.patching.ultralytics.reading import (
 from anchorkit.kernels.types import Targets
 from anchorkit.losses.criterion import Step
 
-HEADS = "one2many", "one2one"
-
 
 class FusedLoss:
     """Stands in for one head's criterion, whose settings it reads at every call."""
