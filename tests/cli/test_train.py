@@ -80,11 +80,12 @@ def test_every_setting_is_an_option_whose_help_gives_its_default(call, monkeypat
             assert f"[default: {'on' if value is True else value}]" in line
 
 
+@pytest.mark.slow
 def test_eval_is_what_pycocotools_makes_of_predicts_results(call, tmp_path):
     data = write_shapes(tmp_path / "unseen", 6, seed=5)
     assert call("predict", RUN, data.parent, "--out", tmp_path / "out")[0] == 0
     code, out, err = call("eval", RUN, data, "--json")
-    assert (code, "Evaluated on all splits: 6 images." in err) == (0, True)
+    assert (code, json.loads(out)["images"]) == (0, 6), err
 
     truth = COCO(data)
     peer = COCOeval(truth, truth.loadRes(str(tmp_path / "out" / "results.json")), "bbox")

@@ -2,6 +2,7 @@
 
 import csv
 import dataclasses
+import json
 import runpy
 import shutil
 from pathlib import Path
@@ -21,7 +22,7 @@ FIXTURES = ROOT / "tests" / "fixtures"
 UNFINISHED = FIXTURES / "run-unfinished"
 HELD_OUT = {"6.png", "7.png"}  # as every release has drawn them under seed 3
 
-pytestmark = pytest.mark.filterwarnings("ignore:These anchors suit the data badly")
+pytestmark = pytest.mark.filterwarnings("ignore:These anchors suit the data badly|The model was trained on")
 
 
 @pytest.mark.parametrize("version", [1, 2, 3])
@@ -104,6 +105,19 @@ def test_a_stored_runs_held_out_images_stay_so_when_its_data_changes(version, fo
         ak.train(more, out=out, resume=True, device="cpu")
     ak.train(more, out=out, resume=True, accept_changes=True, device="cpu")
     assert held_out(RunFolder(out), more) == held_out(RunFolder(out), fourteen) == HELD_OUT
+
+
+def test_an_older_run_also_counts_the_training_images_of_the_run_that_it_started_from(fourteen, tmp_path):
+    folder = RunFolder(shutil.copytree(UNFINISHED / "v3", tmp_path / "run"))
+    manifest = json.loads(folder.manifest_file.read_text())
+
+    def held_out_with(**settings):
+        folder.manifest_file.write_text(json.dumps(manifest | {"settings": manifest["settings"] | settings}))
+        return held_out(folder, fourteen)
+
+    alone = held_out_with(seed=0)
+    assert held_out_with(seed=0, weights=str(UNFINISHED / "v2")) == alone & HELD_OUT != alone
+    assert held_out_with(seed=0, weights=str(folder.path)) == held_out_with(seed=0, weights="gone") == alone
 
 
 def test_a_stored_run_with_a_darknet_network_opens(shapes):
