@@ -158,6 +158,7 @@ def test_the_report_says_that_it_is_not_the_model(model):
 @pytest.mark.parametrize(("name", "preset"), [("yolo11n.yaml", "yolov8"), ("yolo26n.yaml", "yolo26")])
 def test_recipe_from_model(name, preset):
     recipe = ak.recipe_from_model(YOLO(name))
+    assert recipe.name == name.removesuffix(".yaml")
     if recipe.assigner.widen_below is not None:
         pytest.skip("This early release of 8.4 widens fewer boxes than the preset does")
     assert recipe == ak.preset(preset)

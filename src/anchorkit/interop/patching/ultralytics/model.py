@@ -15,6 +15,7 @@ from ultralytics.utils import loss as stock_losses
 from ultralytics.utils.tal import RotatedTaskAlignedAssigner
 
 from anchorkit.errors import AnchorkitError
+from anchorkit.interop.configs.ultralytics.network import network_name
 from anchorkit.interop.patching import verify
 from anchorkit.interop.patching.stock import written_in
 from anchorkit.interop.patching.swap import (
@@ -108,15 +109,13 @@ class ModelPatch(Portable, Patch, DetectionModel):
         first, *others = map(read_recipe, heads)
         size = getattr(owner, "overrides", {}).get("imgsz") or _arguments_of(module).imgsz
         size = size if isinstance(size, int) else (size[0], size[-1])
+        first = first.replace(name=network_name(module.yaml), image_size=size)
         if not others:
-            return first.replace(image_size=size)
+            return first
         # YOLO26 shifts the loss from one head to the other as it trains, and YOLOv10 does not.
         schedule = {} if hasattr(criterion, "update") else {"first_share": 0.5, "last_share": 0.5}
         one_to_one = OneToOne(others[0].assigner, **schedule)
-        yolo26 = preset("yolo26")
-        return first.replace(
-            name=yolo26.name, image_size=size, one_to_one=one_to_one, selector=yolo26.selector, nms=None
-        )
+        return first.replace(one_to_one=one_to_one, selector=preset("yolo26").selector, nms=None)
 
     @staticmethod
     def class_names(module: Any) -> tuple[str, ...]:
