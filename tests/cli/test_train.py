@@ -94,9 +94,8 @@ def test_eval_is_what_pycocotools_makes_of_predicts_results(call, tmp_path):
     peer.summarize()
     assert 0.05 < peer.stats[0] < 1
     assert [json.loads(out)[key] for key in ("AP", "AP50", "AP75")] == pytest.approx(peer.stats[:3], abs=1e-6)
-    assert ["all", *(f"{100 * value:.1f}" for value in peer.stats[:3])] in map(
-        str.split, call("eval", RUN, data)[1].splitlines()
-    )
+    headline = f"mAP50-95 is {100 * peer.stats[0]:.1f} and mAP50 is {100 * peer.stats[1]:.1f}"
+    assert headline in call("eval", RUN, data)[1]
 
 
 def test_predict_draws_each_image_and_harms_none(call, tmp_path):
