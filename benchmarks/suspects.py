@@ -1,7 +1,7 @@
 """Plant label errors, and count how many are among the first suspects of anchorkit and of ObjectLab.
 
     pip install cleanlab
-    python benchmarks/suspects.py MODEL DATA [--split val] [--seeds 10]
+    python benchmarks/suspects.py MODEL DATA [--split val] [--seeds 5]
 
 Both tools get the same model's detections. Each seed corrupts 5% of the labels, a quarter in each way.
 """
@@ -108,7 +108,7 @@ def main():
     parser.add_argument("model")
     parser.add_argument("data")
     parser.add_argument("--split", default="val")
-    parser.add_argument("--seeds", type=int, default=10)
+    parser.add_argument("--seeds", type=int, default=5)
     options = parser.parse_args()
 
     dataset = ak.read_dataset(options.data, split=options.split)
@@ -116,9 +116,10 @@ def main():
         list(dataset.image_paths), score_threshold=0.01, max_detections=100
     )
     detections = Detections.concatenate(Detections.from_image(*pair) for pair in enumerate(found))
-    # ObjectLab's default thresholds, 0.95 and 0.5, are above most of a small model's confidences.
-    lowered = partial(objectlab, high=0.5, low=0.1)
-    tools = {"anchorkit": ours, "ObjectLab": objectlab, "ObjectLab at 0.5 and 0.1": lowered}
+    # ObjectLab's default thresholds, 0.95 and 0.5, do not suit a small model's confidences, so try others.
+    tools = {"anchorkit": ours, "ObjectLab": objectlab}
+    for high in (0.95, 0.8, 0.5):
+        tools[f"ObjectLab at {high} and 0.1"] = partial(objectlab, high=high, low=0.1)
     counts = {name: [] for name in tools}
     for seed in range(options.seeds):
         corrupted, errors = plant(dataset, np.random.default_rng(seed))
