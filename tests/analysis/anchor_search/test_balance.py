@@ -29,6 +29,7 @@ def test_imbalance_counts_only_a_surplus():
     np.testing.assert_allclose(imbalance(positives), [0, 0, math.log(25 / 20), math.log(25 / 20)], atol=1e-6)
 
 
+@pytest.mark.slow
 def test_rare_small_boxes_keep_their_share_of_the_positives_through_a_fit():
     rng = np.random.default_rng(0)
     rare = np.arange(12) == 0

@@ -35,8 +35,8 @@ def as_input(recipe, dataset):
     return recipe.anchors(placement.padded[0].tolist()), boxes, placement.resized[0].tolist()
 
 
-def plain_worth(matches, threshold, weights):
-    """The kernel's twin, from the (N, S) best match of each box with each shape."""
+def plain_score(matches, threshold, weights):
+    """Return the kernel's scores in plain PyTorch, from the (N, S) best match of each box with each shape."""
     covers = ((matches / threshold - 0.9) / 0.2).clamp(0, 1)
     best = matches.amax(dim=1)
     terms = covers.amax(dim=1), best, best.clamp(max=0.5), covers.sum(dim=1).clamp(max=3) / 3
@@ -60,34 +60,34 @@ def test_the_closed_form_finds_the_best_iou_of_the_real_grid(name, settings):
         ({"assigner": ak.ATSSAssigner()}, 0.5, (1, 0.5, 1, 0)),
     ],
 )
-def test_worth_on_the_grid_equals_the_dense_formula(settings, threshold, weights):
+def test_the_score_on_the_grid_equals_the_dense_formula(settings, threshold, weights):
     recipe, dataset = ak.preset("retinanet", image_size=160, **settings), mixed_boxes()
     anchors, boxes, _ = as_input(recipe, dataset)
     by_level = [
         ak.box_iou(boxes, level.boxes).view(len(boxes), -1, 9).amax(dim=1) for level in anchors.levels
     ]
-    expected = plain_worth(torch.cat(by_level, dim=1), threshold, weights)
+    expected = plain_score(torch.cat(by_level, dim=1), threshold, weights)
     np.testing.assert_allclose(closed_form(recipe, dataset)[1], expected, atol=1e-3)
 
 
 @pytest.mark.parametrize("name", ["yolov4", "yolov5"])
-def test_worth_by_shape_equals_the_dense_formula(name):
+def test_the_score_by_shape_equals_the_dense_formula(name):
     recipe, dataset = ak.preset(name), mixed_boxes()
     boxes = as_input(recipe, dataset)[1]
     sides, shapes = (boxes[:, 2:] - boxes[:, :2])[:, None], torch.tensor(recipe.generator.shapes).view(-1, 2)
     if name == "yolov5":
-        expected = plain_worth(
+        expected = plain_score(
             torch.minimum(sides / shapes, shapes / sides).amin(dim=2), 0.25, (0.25, 0.5, 0, 0)
         )
     else:
         shared = torch.minimum(sides, shapes).prod(dim=2)
-        expected = plain_worth(
+        expected = plain_score(
             shared / (sides.prod(dim=2) + shapes.prod(dim=1) - shared), 0.5, (1, 0.5, 0, 0)
         )
     np.testing.assert_allclose(closed_form(recipe, dataset)[1], expected, atol=1e-4)
 
 
-def test_a_yolov3_box_is_worth_nothing_on_a_level_where_its_twin_overwrites_it():
+def test_a_yolov3_box_scores_zero_on_a_level_where_a_similar_box_overwrites_it():
     # The first two share a cell of stride 16 and of 32, but not of 8. The third is in another image.
     first, second = [68, 68, 72, 72], [76, 68, 80, 72]
     dataset = ak.Dataset.from_arrays([[first, second], [first]], (608, 608))

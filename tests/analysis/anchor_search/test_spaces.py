@@ -15,11 +15,11 @@ RECIPES = {name: ak.preset(name) for name in BOX_PRESETS} | {
 
 
 def random_recipes(recipe, anchors_per_cell=None, count=12):
-    """Yield recipes from near home to absurdly far, each with the sides that the search scores for it."""
+    """Yield recipes from near the current one to very far, each with the sides that the search scores."""
     for space in spaces(recipe, anchors_per_cell):
-        noise = np.random.default_rng(0).normal(size=(count, len(space.home)))
-        points = space.settled(space.home + noise * np.linspace(0, 3, count)[:, None])
-        for row, sides in zip(points, space.sides(points), strict=True):
+        noise = np.random.default_rng(0).normal(size=(count, len(space.initial)))
+        vectors = space.constrain(space.initial + noise * np.linspace(0, 3, count)[:, None])
+        for row, sides in zip(vectors, space.sides(vectors), strict=True):
             if (sides > 0).all():
                 yield recipe.replace(generator=space.generator(row)), sides
 
@@ -35,9 +35,9 @@ def test_the_search_scores_the_shapes_that_the_generator_makes(name):
 
 
 @pytest.mark.parametrize("name", RECIPES)
-def test_home_is_the_current_anchors(name):
-    at_home, _ = next(random_recipes(RECIPES[name]))
-    by_area = (np.sort(shapes_of(recipe)[0].prod(axis=1)) for recipe in (at_home, RECIPES[name]))
+def test_the_search_starts_at_the_current_anchors(name):
+    at_start, _ = next(random_recipes(RECIPES[name]))
+    by_area = (np.sort(shapes_of(recipe)[0].prod(axis=1)) for recipe in (at_start, RECIPES[name]))
     np.testing.assert_allclose(*by_area, rtol=0.03)
 
 
@@ -62,10 +62,10 @@ def test_the_framework_can_express_every_candidate_exactly(name, to, anchors_per
 
 
 @pytest.mark.parametrize("name", RECIPES)
-def test_a_settled_point_stays_put(name):
+def test_constraining_a_vector_twice_changes_nothing(name):
     (space,) = spaces(RECIPES[name], None)
-    points = space.settled(space.home + np.random.default_rng(0).normal(size=(200, len(space.home))))
-    np.testing.assert_allclose(np.sort(space.settled(points)), np.sort(points), atol=1e-9)
+    vectors = space.constrain(space.initial + np.random.default_rng(0).normal(size=(200, len(space.initial))))
+    np.testing.assert_allclose(np.sort(space.constrain(vectors)), np.sort(vectors), atol=1e-9)
 
 
 def test_sizes_ascend_and_suit_their_strides():

@@ -1,4 +1,5 @@
 import numpy as np
+import pytest
 
 import anchorkit as ak
 from anchorkit.analysis.anchor_search.objective import size_weights
@@ -16,11 +17,13 @@ def test_a_box_is_tiny_by_its_area():
     np.testing.assert_allclose(size_weights(widths_and_heights, 8), [0.05, 1, 0.05, 1])
 
 
+@pytest.mark.usefixtures("quick_fits")
 def test_no_size_is_spent_on_boxes_smaller_than_a_cell_while_larger_ones_need_it():
     result = ak.fit(squares([5, 5, 5, 12, 19, 30]), "retinanet")
     assert min(result.recipe.generator.sizes[0]) > 8
 
 
+@pytest.mark.usefixtures("quick_fits")
 def test_a_dataset_of_nothing_but_tiny_boxes_is_still_fitted():
     result = ak.fit(squares([5, 6, 7]), "retinanet")
     assert min(result.recipe.generator.sizes[0]) < 8

@@ -1,7 +1,7 @@
 """How unevenly anchors share their positives among the boxes.
 
-A box weighs in the loss as much as it has positives. Anchors that crowd round the commonest shape cover it
-no better, and drown out the rarer ones.
+A box's weight in the loss grows with its number of positives. Anchors that cluster around the commonest shape
+cover it no better and drown out the rarer shapes, so AP falls even as coverage rises.
 """
 
 import numpy as np
@@ -9,22 +9,22 @@ import numpy as np
 from anchorkit.analysis.anchor_search.closed_form import Floats
 from anchorkit.kernels.cpu.compiler import kernel
 
-# Fewer count as this many. Where every box is short of positives, taking some away to even them out costs AP.
-_PLENTY = 10
+# Lower counts are raised to this. If every box has few positives, evening them out lowers AP.
+_LOWEST_COUNT = 10
 
 _ZERO, _HALF, _ONE, _FOUR = map(np.float32, (0, 0.5, 1, 4))
 _SIXTH, _TWELFTH = np.float32(1 / 6), np.float32(1 / 12)
 
 
 def imbalance(positives: Floats) -> Floats:
-    """Return (P,) from (P, N) counts: the log of their mean over their geometric mean, 0 if all equal."""
-    plenty = np.maximum(positives, _PLENTY)
-    return np.log(plenty.mean(axis=1)) - np.log(plenty).mean(axis=1)
+    """Return the (P,) log of the mean of (P, N) counts over their geometric mean. Equal counts give 0."""
+    counts = np.maximum(positives, _LOWEST_COUNT)
+    return np.log(counts.mean(axis=1)) - np.log(counts).mean(axis=1)
 
 
 @kernel
 def expected_positives(candidates: Floats, strides: Floats, sides: Floats, threshold: np.float32) -> Floats:
-    """Return (P, N): how many anchors reach the IoU `threshold` with a box, on average over where it lies.
+    """Return the (P, N) number of anchors that reach the IoU `threshold`, averaged over a box's position.
 
     That is the area of the offsets at which a shape reaches the threshold, over the area of a cell.
 
@@ -35,7 +35,7 @@ def expected_positives(candidates: Floats, strides: Floats, sides: Floats, thres
     """
     widths, heights = sides[0], sides[1]
     positives = np.zeros((len(candidates), len(widths)), np.float32)
-    needed_share = threshold / (_ONE + threshold)  # of the two areas' sum, that the overlap must reach
+    needed_share = threshold / (_ONE + threshold)  # The overlap must be this share of the areas' sum.
     for candidate in range(len(candidates)):
         counts = positives[candidate]
         for shape, stride in enumerate(strides):

@@ -15,10 +15,10 @@ Floats = NDArray[np.float32]
 
 _ZERO, _HALF, _ONE = np.float32(0), np.float32(0.5), np.float32(1)
 _ENOUGH_POSITIVES = np.float32(3)
-_NOWHERE = np.float32(1e12)  # pixels to an anchor that does not exist
+_NOWHERE = np.float32(1e12)  # the distance, in pixels, to an anchor that does not exist
 
 
-class Cells(NamedTuple):
+class CellPositions(NamedTuple):
     """Where N boxes lie among the cells of L levels. Each field is (L, 2, N) float32: x, then y.
 
     Positions are in pixels from the centre of the level's first cell.
@@ -27,13 +27,13 @@ class Cells(NamedTuple):
     centres: Floats
     steps: Floats
     last: Floats  # the index of the last cell
-    low: Floats  # under a border rule, an anchor must start here or later,
-    high: Floats  # and end before here
-    gaps: Floats  # from the box's centre to the nearest cell's
+    low: Floats  # Under a border rule, an anchor must start here or later.
+    high: Floats  # Under a border rule, an anchor must end before here.
+    gaps: Floats  # the distance from the box's centre to the nearest cell's
 
 
 class Scoring(NamedTuple):
-    """How a match is measured and what it is worth."""
+    """How a match is measured, and the weights of the objective's terms."""
 
     side_ratio: bool  # measure by the worse side's ratio, from 0 to 1, rather than by IoU
     bordered: bool
@@ -41,8 +41,8 @@ class Scoring(NamedTuple):
     softness: np.float32  # coverage rises from 0 to 1 over this range around the threshold
     coverage_weight: np.float32
     quality_weight: np.float32
-    nearness_weight: np.float32  # of the best match up to one half
-    positives_weight: np.float32  # of the shapes that cover the box, up to three
+    nearness_weight: np.float32  # for min(best match, 0.5)
+    positives_weight: np.float32  # for the number of shapes that cover the box, up to three
 
 
 @kernel
@@ -50,13 +50,13 @@ def match_boxes(
     candidates: Floats,
     levels: NDArray[np.int64],
     sides: Floats,
-    cells: Cells,
+    cells: CellPositions,
     survival: Floats,
     scoring: Scoring,
     qualities: Floats,
     scores: Floats,
 ) -> None:
-    """Fill `qualities` and `scores`, both (P, N), with each box's best match and its worth.
+    """Fill `qualities` and `scores`, both (P, N), with each box's best match and its score.
 
     Args:
         candidates: (P, S, 2) widths and heights of the S shapes of P candidates, in pixels.
@@ -66,9 +66,10 @@ def match_boxes(
     """
     count = sides.shape[1]
     scratch = np.empty((5, count), np.float32)
-    # By index: rows that are unpacked lose their contiguous type, and the loops then run ten times slower.
+    # Rows are taken by index. Unpacked rows lose their contiguous type, which slows the loops tenfold.
     matches, covering, kept, inner_gaps = scratch[0], scratch[1], scratch[2], scratch[3:]
-    start, slope = scoring.threshold - _HALF * scoring.softness, _ONE / scoring.softness
+    start = scoring.threshold - _HALF * scoring.softness
+    slope = _ONE / scoring.softness
     for candidate in range(len(candidates)):
         best, score = qualities[candidate], scores[candidate]
         best[:], covering[:], kept[:] = 0, 0, 1
@@ -121,8 +122,8 @@ def _side_ratios(width: np.float32, height: np.float32, sides: Floats, out: Floa
 
 
 @kernel
-def _gaps_inside(side: np.float32, cells: Cells, level: int, axis: int, out: Floats) -> None:
-    """Fill `out` with the way to the nearest cell where an anchor of this `side` is inside the border."""
+def _gaps_inside(side: np.float32, cells: CellPositions, level: int, axis: int, out: Floats) -> None:
+    """Fill `out` with the distance to the nearest cell where an anchor of this `side` is in the image."""
     centres, steps, last = cells.centres[level, axis], cells.steps[level, axis], cells.last[level, axis]
     low, high = cells.low[level, axis], cells.high[level, axis]
     for box in range(len(out)):

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from anchorkit.data import Dataset
 from anchorkit.recipes.recipe import Recipe
 
-# Labels are not exact, so even without scale jitter no anchor should depend on a side to the last per cent.
+# Labels are not exact, so sides vary by this much even without scale jitter.
 _SIDE_NOISE = 0.02
 _SMALLEST_SIDE = 1e-3  # pixels; keeps every float32 area above zero
 
@@ -27,14 +27,17 @@ class Sample:
         return len(self.rows)
 
     def take(self, indices: NDArray[np.int64] | slice) -> "Sample":
+        """Return the boxes at these indices."""
         return Sample(**{name: values[..., indices] for name, values in vars(self).items()})
 
 
 def every_box(dataset: Dataset, recipe: Recipe) -> Sample:
     """Return all the dataset's boxes, in order, after the recipe's resize."""
-    placement, images = recipe.resize.place(dataset.image_sizes), dataset.box_images
+    placement = recipe.resize.place(dataset.image_sizes)
+    images = dataset.box_images
     corners = placement.to_input(dataset.boxes, images).T.astype(np.float64)
-    low, high = corners[:2], corners[2:] + recipe.plus_one
+    low = corners[:2]
+    high = corners[2:] + recipe.plus_one
     return Sample(
         rows=np.arange(len(images)),
         centres=(low + high) / 2,
@@ -45,9 +48,9 @@ def every_box(dataset: Dataset, recipe: Recipe) -> Sample:
 
 
 def draw(boxes: Sample, count: int, stride: int, scale_jitter: float, rng: np.random.Generator) -> Sample:
-    """Return `count` of the boxes, disturbed as training disturbs them. A small dataset is drawn many times.
+    """Return `count` of the boxes, jittered as in training. The boxes of a small dataset are repeated.
 
-    Each moves by up to half the finest `stride`, so that no anchor profits from where a box happens to lie.
+    Each moves by up to half the finest `stride`, so that anchors do not overfit to its position.
     """
     drawn = boxes.take(np.resize(rng.permutation(len(boxes)), count))
     scales = 1 + rng.uniform(-scale_jitter, scale_jitter, count)

@@ -1,7 +1,6 @@
-"""The search for anchors. It imports nothing of the audit, whose advice runs it."""
+"""The search for anchors. The audit runs it for its advice, so it must not import the audit."""
 
 import numbers
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,9 +12,12 @@ from anchorkit.analysis.anchor_search.objective import Objective, survival_by_le
 from anchorkit.analysis.anchor_search.sample import draw, every_box
 from anchorkit.analysis.anchor_search.spaces import Space, spaces
 from anchorkit.analysis.audit.live_model import RecipeSource, recipe_of
+from anchorkit.assign.assigner import AssignerTraits
 from anchorkit.data import Dataset, read_dataset
 from anchorkit.errors import AnchorkitError
 from anchorkit.files import StrPath
+from anchorkit.part import declared
+from anchorkit.progress import Progress
 from anchorkit.recipes.recipe import Recipe
 
 QUICK = 0.3
@@ -23,12 +25,13 @@ QUICK = 0.3
 
 MAX_ANCHORS_PER_CELL = 36
 
-_PAIRS = 540_000  # boxes × shapes that one candidate costs at full effort
-_GENERATIONS, _POPULATION = 100, 24
-_STEP_SIZES = (0.3, 0.1)  # of the runs of CMA-ES: one to explore, one to settle
-# Moving a number by a factor of e must gain this much, so anchors that no box needs stay where they are.
-_PULL_HOME = 4e-4
-_FAULT_COST = 10  # more than any anchors are worth
+_PAIRS = 540_000  # the box-anchor pairs scored for one candidate at full effort
+_GENERATIONS = 100
+_POPULATION = 24
+_STEP_SIZES = (0.3, 0.1)  # CMA-ES runs twice: once to explore, and once to converge.
+# Changing a parameter by a factor of e must gain this much, so anchors that no box needs stay as they are.
+_MOVE_PENALTY = 4e-4
+_VIOLATION_PENALTY = 10  # larger than any value of the objective
 _STEPS = np.outer([0.015, 0.04, 0.1, 0.2, 0.4, 0.8, 1.6], [-1, 1]).reshape(-1, 1)
 _BOXES_TO_TRY = 16
 
@@ -41,9 +44,9 @@ def fit_anchors(
     scale_jitter: float = 0.0,
     seed: int = 0,
     effort: float = 1.0,
-    progress: Callable[[str, int, int], None] | None = None,
+    progress: Progress | None = None,
 ) -> Recipe:
-    """Return the recipe with anchors fitted to all of `data`: the search of `fit`, and no judging.
+    """Return the recipe with anchors fitted to all of `data`. Unlike `fit`, this does not check the result.
 
     Args:
         effort: scales the sample of boxes and the number of candidates. See `fit` for the other arguments.
@@ -53,19 +56,20 @@ def fit_anchors(
     if not 0 < effort <= 100:
         raise AnchorkitError(f"effort must be above 0 and at most 100, not {effort!r}.")
     options = spaces(recipe, anchors_per_cell)
-    if hasattr(recipe.assigner, "for_new_shapes"):
-        recipe = recipe.replace(assigner=recipe.assigner.for_new_shapes())
+    if for_new_shapes := declared(AssignerTraits, recipe.assigner).for_new_shapes:
+        recipe = recipe.replace(assigner=for_new_shapes())
 
     rng = np.random.default_rng(seed)
     boxes = every_box(dataset, recipe)
     count = max(500, round(effort * _PAIRS / len(options[0].levels)))
     sample = draw(boxes, count, recipe.generator.strides[0], scale_jitter, rng)
     objective = Objective(recipe, sample, survival_by_level(recipe, boxes, dataset.box_images))
-    searches = [_Search(space, objective, sample.sides.T, rng, space.home) for space in options]
+    searches = [_Search(space, objective, sample.sides.T, rng, space.initial) for space in options]
 
-    report, stages = progress or (lambda stage, done, total: None), len(searches) + len(_STEP_SIZES)
+    report = progress or (lambda stage, done, total: None)
+    stages = len(searches) + len(_STEP_SIZES)
     for done, search in enumerate(searches, start=1):
-        search.travel()
+        search.scan()
         search.descend(sweeps=2)
         report("Fitting", done, stages)
     search = max(searches, key=lambda option: option.score)
@@ -74,11 +78,12 @@ def fit_anchors(
         search.descend(sweeps=6)
         report("Fitting", done, stages)
     return recipe.replace(
-        generator=search.space.generator(search.point), fitted_size=recipe.resize.input_size
+        generator=search.space.generator(search.best_vector), fitted_size=recipe.resize.input_size
     )
 
 
 def load_inputs(data: Dataset | StrPath, recipe: RecipeSource) -> tuple[Dataset, Recipe]:
+    """Open the dataset and the recipe of a fit, and refuse a dataset with no boxes."""
     recipe = recipe_of(recipe)
     dataset = data if isinstance(data, Dataset) else read_dataset(data)
     if not len(dataset.boxes):
@@ -89,6 +94,7 @@ def load_inputs(data: Dataset | StrPath, recipe: RecipeSource) -> tuple[Dataset,
 
 
 def check_settings(anchors_per_cell: int | None, scale_jitter: float, seed: int) -> None:
+    """Refuse settings of the search that are out of range."""
     if anchors_per_cell is not None and not (
         isinstance(anchors_per_cell, numbers.Integral) and 1 <= anchors_per_cell <= MAX_ANCHORS_PER_CELL
     ):
@@ -107,59 +113,61 @@ def check_settings(anchors_per_cell: int | None, scale_jitter: float, seed: int)
 
 @dataclass
 class _Search:
-    """The best point so far in one space, and the ways to improve on it."""
+    """The best parameters found so far in one search space, and the methods that improve on them."""
 
     space: Space
     objective: Objective
     box_sides: Array  # (N, 2)
     rng: np.random.Generator
-    point: Array
+    best_vector: Array
     score: float = -np.inf
 
-    def offer(self, points: Array) -> Array:
-        """Score (P, D) points, and keep the best if it is the best so far."""
-        points = self.space.settled(points)
-        sides = self.space.sides(points)
+    def evaluate(self, vectors: Array) -> Array:
+        """Return the (P,) scores of (P, D) parameter vectors, and remember the best vector so far."""
+        vectors = self.space.constrain(vectors)
+        sides = self.space.sides(vectors)
         scores = self.objective(sides, self.space.levels)
-        scores -= _PULL_HOME * np.abs(points - self.space.home).sum(axis=1)
-        scores -= _FAULT_COST * self.space.faults(sides)
+        scores -= _MOVE_PENALTY * np.abs(vectors - self.space.initial).sum(axis=1)
+        scores -= _VIOLATION_PENALTY * self.space.violations(sides)
         best = scores.argmax()
         if scores[best] > self.score:
-            self.point, self.score = points[best], scores[best]
+            self.best_vector = vectors[best]
+            self.score = scores[best]
         return scores
 
-    def travel(self) -> None:
-        """Try the current anchors at every scale and lean: the boxes may be far from them all."""
+    def scan(self) -> None:
+        """Try the current anchors at every scale and aspect ratio, since the boxes may be far from them."""
         space = self.space
-        self.offer(space.home[None])
+        self.evaluate(space.initial[None])
         for growth in np.arange(-3.5, 2.1, 0.5):
-            self.offer(space.home + growth * space.grow + np.arange(-4, 4.1)[:, None] * space.stretch)
+            self.evaluate(space.initial + growth * space.grow + np.arange(-4, 4.1)[:, None] * space.stretch)
 
     def descend(self, sweeps: int) -> None:
-        """Move one group or one number at a time. This crosses the plateaus that rounding makes."""
+        """Run coordinate descent on groups and single parameters. It crosses the plateaus of rounding."""
         for _ in range(sweeps):
             start = self.score
-            # From the coarsest level down, since a size can return home only once those above it have.
+            # From the coarsest level down, since a size can be reset only after the larger ones.
             for group in filter(len, reversed(self.space.groups)):
                 boxes = self.rng.choice(self.box_sides, _BOXES_TO_TRY)
                 self._move(group, self.space.jumps(group, boxes))
-                for at in group[::-1, None] if len(group) > 1 else ():
-                    self._move(at, self.space.home[None, at])
-            if self.score - start < _PULL_HOME / 10:
+                if len(group) > 1:
+                    for single in group[::-1, None]:
+                        self._move(single, self.space.initial[None, single])
+            if self.score - start < _MOVE_PENALTY / 10:
                 return
 
     def evolve(self, step_size: float, generations: int) -> None:
-        """Run CMA-ES, which moves all the numbers together."""
+        """Run CMA-ES, which moves all the parameters together."""
         seed = int(self.rng.integers(2**31))
-        strategy = CMA(self.point.copy(), step_size, seed=seed, population_size=_POPULATION)
+        strategy = CMA(self.best_vector.copy(), step_size, seed=seed, population_size=_POPULATION)
         for _ in range(generations):
-            points = np.array([strategy.ask() for _ in range(_POPULATION)])
-            strategy.tell(list(zip(points, -self.offer(points), strict=True)))
+            vectors = np.array([strategy.ask() for _ in range(_POPULATION)])
+            strategy.tell(list(zip(vectors, -self.evaluate(vectors), strict=True)))
             if strategy.should_stop():
                 return
 
-    def _move(self, at: NDArray[np.int64], jumps: Array) -> None:
-        places = np.vstack([jumps, self.point[at] + _STEPS])
-        points = np.tile(self.point, (len(places), 1))
-        points[:, at] = places
-        self.offer(points)
+    def _move(self, indices: NDArray[np.int64], jumps: Array) -> None:
+        values = np.vstack([jumps, self.best_vector[indices] + _STEPS])
+        vectors = np.tile(self.best_vector, (len(values), 1))
+        vectors[:, indices] = values
+        self.evaluate(vectors)

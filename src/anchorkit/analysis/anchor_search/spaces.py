@@ -1,7 +1,7 @@
 """The anchors that a search may choose from: for each generator, those that its framework can express.
 
-A *point* is the logarithms of a generator's D numbers. It is settled into order and bounds, and its
-numbers are rounded before they are scored, so the search returns exactly what it scored.
+A vector holds the logarithms of a generator's D parameters. Before a vector is scored it is sorted, clipped
+to its bounds and rounded, so the search returns exactly the anchors that it scored.
 """
 
 from abc import ABC, abstractmethod
@@ -21,46 +21,48 @@ _OCTAVE = np.log(2)
 
 
 class Space(ABC):
-    """One generator's numbers.
+    """The search space of one generator's parameters.
 
     Attributes:
-        home: (D,) the current anchors, or the nearest thing with the wanted count.
-        grow, stretch: (D,) the directions that make all anchors larger, and all of them longer.
-        groups: the coordinates that it makes sense to move together.
+        initial: (D,) the current anchors, or the closest ones that have the requested count.
+        grow, stretch: (D,) the directions that make all anchors larger, and all anchors more elongated.
+        groups: the indices of the parameters that the search also moves together.
         levels: (S,) the level of each shape.
     """
 
     def __init__(
-        self, home: Array, grow: ArrayLike, stretch: ArrayLike, groups: list[NDArray[np.int64]]
+        self, initial: Array, grow: ArrayLike, stretch: ArrayLike, groups: list[NDArray[np.int64]]
     ) -> None:
-        self.home, self.groups = self.settled(home[None])[0], groups
-        self.grow, self.stretch = np.asarray(grow, np.float64), np.asarray(stretch, np.float64)
-        counts = self.generator(self.home).anchors_per_cell
+        self.initial = self.constrain(initial[None])[0]
+        self.groups = groups
+        self.grow = np.asarray(grow, np.float64)
+        self.stretch = np.asarray(stretch, np.float64)
+        counts = self.generator(self.initial).anchors_per_cell
         self.levels = np.repeat(np.arange(len(counts)), counts)
 
     @abstractmethod
-    def settled(self, points: Array) -> Array:
-        """Return the (P, D) points in order and within bounds."""
+    def constrain(self, vectors: Array) -> Array:
+        """Return the (P, D) vectors, sorted and clipped to their bounds."""
 
     @abstractmethod
-    def sides(self, points: Array) -> Array:
-        """Return the (P, S, 2) widths and heights of settled points, in pixels."""
+    def sides(self, vectors: Array) -> Array:
+        """Return the (P, S, 2) widths and heights of constrained vectors, in pixels."""
 
     @abstractmethod
-    def generator(self, point: Array) -> AnchorGenerator:
-        """Return the generator of one settled point."""
+    def generator(self, vector: Array) -> AnchorGenerator:
+        """Return the generator of one constrained vector."""
 
     def jumps(self, group: NDArray[np.int64], box_sides: Array) -> Array:
-        """Return (J, len(group)) far places worth trying for a group, given a few boxes' (n, 2) sides."""
-        return self.home[None, group]
+        """Return (J, len(group)) distant values to try for a group, given a few boxes' (n, 2) sides."""
+        return self.initial[None, group]
 
-    def faults(self, sides: Array) -> NDArray[np.int64]:
-        """Count (P,) what settling cannot mend. Here, thin anchors that torchvision rounds to nothing."""
+    def violations(self, sides: Array) -> NDArray[np.int64]:
+        """Return (P,) counts of invalid anchors: by default, thin ones that torchvision rounds to zero."""
         return (sides <= 0).sum(axis=(1, 2))
 
 
 class SizeRatioSpace(Space):
-    """Sizes for each level. Levels that share their ratios go on sharing them, as they share a head."""
+    """Sizes for each level, and ratios. Levels that share their ratios keep sharing them."""
 
     def __init__(self, recipe: Recipe, sizes: list[Array], ratios: list[Array]) -> None:
         assert isinstance(recipe.generator, SizeRatioAnchors)
@@ -72,53 +74,53 @@ class SizeRatioSpace(Space):
         sizes, in_pixels = self._size_coordinates(sizes)
         groups = _groups([*sizes, *ratios])
         self._sizes, self._ratios = groups[: len(sizes)], groups[len(sizes) :]
-        home = np.concatenate([*sizes, *ratios])
-        index = np.arange(len(home))
-        super().__init__(home, index < in_pixels, index >= self._ratios[0][0], groups)
+        initial = np.concatenate([*sizes, *ratios])
+        index = np.arange(len(initial))
+        super().__init__(initial, index < in_pixels, index >= self._ratios[0][0], groups)
 
-    def settled(self, points: Array) -> Array:
-        ratios = [ascending(points[:, at], RATIO_GAP, -WIDEST_RATIO, WIDEST_RATIO) for at in self._ratios]
-        return np.hstack([*self._settled_sizes(points), *ratios])
+    def constrain(self, vectors: Array) -> Array:
+        ratios = [ascending(vectors[:, at], RATIO_GAP, -WIDEST_RATIO, WIDEST_RATIO) for at in self._ratios]
+        return np.hstack([*self._constrained_sizes(vectors), *ratios])
 
-    def sides(self, points: Array) -> Array:
-        sizes, ratios = self._sizes_and_ratios(points)
+    def sides(self, vectors: Array) -> Array:
+        sizes, ratios = self._sizes_and_ratios(vectors)
         levels = zip(sizes, ratios * (len(sizes) // len(ratios)), self._template.strides, strict=True)
         return np.hstack(
             [
                 self._size_first._sides(sizes[:, :, None], ratios[:, None], stride).reshape(
-                    len(points), -1, 2
+                    len(vectors), -1, 2
                 )
                 for sizes, ratios, stride in levels
             ]
         )
 
-    def generator(self, point: Array) -> AnchorGenerator:
+    def generator(self, vector: Array) -> AnchorGenerator:
         sizes, ratios = (
-            [level[0].tolist() for level in part] for part in self._sizes_and_ratios(point[None])
+            [level[0].tolist() for level in part] for part in self._sizes_and_ratios(vector[None])
         )
         return replace(
             self._template, sizes=tuple(sizes), ratios=tuple(ratios[0] if len(ratios) == 1 else ratios)
         )
 
-    def _sizes_and_ratios(self, points: Array) -> tuple[list[Array], list[Array]]:
-        return self._size_values(points), [bounds.two_digits(points[:, at]) for at in self._ratios]
+    def _sizes_and_ratios(self, vectors: Array) -> tuple[list[Array], list[Array]]:
+        return self._size_values(vectors), [bounds.two_digits(vectors[:, at]) for at in self._ratios]
 
     def _size_coordinates(self, sizes: list[Array]) -> tuple[list[Array], int]:
-        """Return the coordinates that stand for the sizes, and how many of the first are in pixels."""
+        """Return the parameters that represent the sizes, and how many leading ones are in pixels."""
         return sizes, sum(map(len, sizes))
 
-    def _settled_sizes(self, points: Array) -> list[Array]:
+    def _constrained_sizes(self, vectors: Array) -> list[Array]:
         levels: list[Array] = []
         for at, low, high in zip(self._sizes, self._low, self._high, strict=True):
-            sizes = np.sort(points[:, at])
+            sizes = np.sort(vectors[:, at])
             if levels:
                 finer = levels[-1] if levels[-1].shape == sizes.shape else levels[-1][:, :1]
                 sizes = np.maximum(sizes, finer + SIZE_GAP)
             levels.append(ascending(sizes, SIZE_GAP, low, high))
         return levels
 
-    def _size_values(self, points: Array) -> list[Array]:
-        return [bounds.pixels(points[:, at]) for at in self._sizes]
+    def _size_values(self, vectors: Array) -> list[Array]:
+        return [bounds.pixels(vectors[:, at]) for at in self._sizes]
 
 
 class SharedScalesSpace(SizeRatioSpace):
@@ -127,15 +129,15 @@ class SharedScalesSpace(SizeRatioSpace):
     def _size_coordinates(self, sizes: list[Array]) -> tuple[list[Array], int]:
         return [np.array([level[0] for level in sizes]), sizes[0][1:] - sizes[0][0]], len(sizes)
 
-    def _settled_sizes(self, points: Array) -> list[Array]:
-        bases, scales = (points[:, at] for at in self._sizes)
+    def _constrained_sizes(self, vectors: Array) -> list[Array]:
+        bases, scales = (vectors[:, at] for at in self._sizes)
         scales = ascending(scales, SIZE_GAP, SIZE_GAP, (self._high - self._low).min())
         largest = scales.max(axis=1, keepdims=True, initial=0)
         return [ascending(bases, SIZE_GAP, self._low, self._high - largest), scales]
 
-    def _size_values(self, points: Array) -> list[Array]:
-        bases, scales = (points[:, at] for at in self._sizes)
-        scales = np.hstack([np.ones((len(points), 1)), np.exp(scales).round(2)])
+    def _size_values(self, vectors: Array) -> list[Array]:
+        bases, scales = (vectors[:, at] for at in self._sizes)
+        scales = np.hstack([np.ones((len(vectors), 1)), np.exp(scales).round(2)])
         return list((bounds.pixels(bases).T[:, :, None] * scales).round(3))
 
 
@@ -147,41 +149,46 @@ class PriorSpace(Space):
         self._template = generator = recipe.generator
         self._input = np.array(recipe.resize.input_size[::-1], np.float64)
         self._scale = self._input / (generator.reference_size or self._input)
-        sizes, zoom = np.log(generator.sizes), np.log(self._scale).mean()
+        sizes = np.log(generator.sizes)
+        zoom = np.log(self._scale).mean()
         low, high = bounds.size_range(recipe, list(sizes[:-1, None] + zoom), bounds.GRID_STRIDES)
         self._low = np.append(low, low[-1]) - zoom
         self._high = np.append(high, max(high[-1], sizes[-1] + zoom) + SIZE_GAP) - zoom
         self._sizes, *self._ratios = groups = _groups([sizes, *ratios])
-        home = np.concatenate([sizes, *ratios])
-        is_size = np.arange(len(home)) < len(sizes)
-        super().__init__(home, is_size, ~is_size, groups)
+        initial = np.concatenate([sizes, *ratios])
+        is_size = np.arange(len(initial)) < len(sizes)
+        super().__init__(initial, is_size, ~is_size, groups)
 
-    def settled(self, points: Array) -> Array:
-        ratios = [ascending(points[:, at], RATIO_GAP, RATIO_GAP, WIDEST_RATIO) for at in self._ratios]
-        return np.hstack([ascending(points[:, self._sizes], SIZE_GAP, self._low, self._high), *ratios])
+    def constrain(self, vectors: Array) -> Array:
+        ratios = [ascending(vectors[:, at], RATIO_GAP, RATIO_GAP, WIDEST_RATIO) for at in self._ratios]
+        return np.hstack([ascending(vectors[:, self._sizes], SIZE_GAP, self._low, self._high), *ratios])
 
-    def sides(self, points: Array) -> Array:
-        sizes, shapes = bounds.pixels(points[:, self._sizes]), []
+    def sides(self, vectors: Array) -> Array:
+        sizes = bounds.pixels(vectors[:, self._sizes])
+        shapes = []
         for level, at in enumerate(self._ratios):
-            small, roots = sizes[:, level, None], np.sqrt(bounds.two_digits(points[:, at]))
+            roots = np.sqrt(bounds.two_digits(vectors[:, at]))
+            small = sizes[:, level, None]
             large = np.sqrt(small * sizes[:, level + 1, None])
             long, short = small * roots, small / roots
-            widths, heights = np.hstack([small, large, long, short]), np.hstack([small, large, short, long])
+            widths = np.hstack([small, large, long, short])
+            heights = np.hstack([small, large, short, long])
             shapes.append(np.stack([widths, heights], axis=-1))
         sides = np.hstack(shapes) * self._scale
         return np.minimum(sides, self._input) if self._template.cap_sides else sides
 
-    def generator(self, point: Array) -> AnchorGenerator:
-        ratios = tuple(bounds.two_digits(point[at]).tolist() for at in self._ratios)
-        return replace(self._template, sizes=bounds.pixels(point[self._sizes]).tolist(), ratios=ratios)
+    def generator(self, vector: Array) -> AnchorGenerator:
+        ratios = tuple(bounds.two_digits(vector[at]).tolist() for at in self._ratios)
+        return replace(self._template, sizes=bounds.pixels(vector[self._sizes]).tolist(), ratios=ratios)
 
 
 class ShapeSpace(Space):
-    """YOLO's free shapes, dealt to the levels in order of area."""
+    """YOLO's free widths and heights, which go to the levels in order of area."""
 
     def __init__(self, recipe: Recipe, shapes: Array, counts: Sequence[int]) -> None:
         assert isinstance(recipe.generator, ShapeAnchors)
-        self._template, self._whole = recipe.generator, recipe.framework == "darknet"
+        self._template = recipe.generator
+        self._whole_pixels = recipe.framework == "darknet"
         self._splits = np.cumsum(counts)[:-1]
         sizes = np.split(np.sort(shapes.mean(axis=1)), self._splits)
         low, high = bounds.size_range(recipe, sizes, bounds.YOLO_STRIDES)
@@ -189,31 +196,31 @@ class ShapeSpace(Space):
         taller = np.tile([-0.5, 0.5], len(shapes))
         super().__init__(shapes.ravel(), np.ones(shapes.size), taller, _groups(list(shapes)))
 
-    def settled(self, points: Array) -> Array:
-        shapes = points.reshape(len(points), -1, 2)
+    def constrain(self, vectors: Array) -> Array:
+        shapes = vectors.reshape(len(vectors), -1, 2)
         shapes = _sorted_by(shapes, shapes.sum(axis=2))
         sizes = shapes.mean(axis=2)
-        lean = (shapes[..., 1] - sizes).clip(-WIDEST_RATIO / 2, WIDEST_RATIO / 2)
+        half_log_ratio = (shapes[..., 1] - sizes).clip(-WIDEST_RATIO / 2, WIDEST_RATIO / 2)
         sizes = sizes.clip(self._low, self._high)
-        return np.stack([sizes - lean, sizes + lean], axis=-1).reshape(len(points), -1)
+        return np.stack([sizes - half_log_ratio, sizes + half_log_ratio], axis=-1).reshape(len(vectors), -1)
 
-    def sides(self, points: Array) -> Array:
-        shapes = points.reshape(len(points), -1, 2)
-        sides = np.exp(shapes).round().clip(min=1) if self._whole else bounds.pixels(shapes)
+    def sides(self, vectors: Array) -> Array:
+        shapes = vectors.reshape(len(vectors), -1, 2)
+        sides = np.exp(shapes).round().clip(min=1) if self._whole_pixels else bounds.pixels(shapes)
         return _sorted_by(sides, sides.prod(axis=2))
 
-    def generator(self, point: Array) -> AnchorGenerator:
-        levels = np.split(self.sides(point[None])[0], self._splits)
+    def generator(self, vector: Array) -> AnchorGenerator:
+        levels = np.split(self.sides(vector[None])[0], self._splits)
         return replace(self._template, shapes=tuple(level.tolist() for level in levels))
 
     def jumps(self, group: NDArray[np.int64], box_sides: Array) -> Array:
-        # Shapes are sorted, so a spare one may go back to another of the current ones, or on to a box.
-        homes = self.home.reshape(-1, 2)
-        some_homes = homes[:: -(-len(homes) // len(box_sides))]
-        return np.vstack([self.home[group], some_homes, np.log(box_sides)])
+        # Shapes are sorted, so an unused one may move to any of the current shapes, or to a box's.
+        current = self.initial.reshape(-1, 2)
+        some_current = current[:: -(-len(current) // len(box_sides))]
+        return np.vstack([self.initial[group], some_current, np.log(box_sides)])
 
-    def faults(self, sides: Array) -> NDArray[np.int64]:
-        """Count (P,) the pairs of twins."""
+    def violations(self, sides: Array) -> NDArray[np.int64]:
+        """Return (P,) counts of the pairs of anchors that are almost equal."""
         widths, heights = (
             np.abs(side[:, None] - side[:, :, None]) for side in np.log(sides).transpose(2, 0, 1)
         )
@@ -222,14 +229,17 @@ class ShapeSpace(Space):
 
 def spaces(recipe: Recipe, anchors_per_cell: int | None) -> list[Space]:
     """Return the spaces to search: one, or one for each way to divide a new count into sizes and ratios."""
-    generator, count = recipe.generator, anchors_per_cell
+    generator = recipe.generator
+    count = anchors_per_cell
     if count is not None and set(generator.anchors_per_cell) == {count}:
         count = None
     if isinstance(generator, SizeRatioAnchors):
-        sizes, ratios = _logs(generator.sizes_by_level), _logs(generator.ratios_by_level)
+        sizes = _logs(generator.sizes_by_level)
+        ratios = _logs(generator.ratios_by_level)
         kind = SizeRatioSpace
         if recipe.framework == "mmdet":
-            kind, ratios = SharedScalesSpace, ratios[:1]
+            kind = SharedScalesSpace
+            ratios = ratios[:1]
         if count is None:
             return [kind(recipe, sizes, ratios)]
         splits = [(n, count // n) for n in range(1, count + 1) if count % n == 0]
@@ -260,7 +270,7 @@ def spaces(recipe: Recipe, anchors_per_cell: int | None) -> list[Space]:
         ranks = np.linspace(0, len(shapes) - 1, sum(counts))
         shapes = np.stack([np.interp(ranks, np.arange(len(shapes)), side) for side in shapes.T], axis=1)
         return [ShapeSpace(recipe, shapes, counts)]
-    if getattr(generator, "is_points", False):
+    if recipe.has_points:
         raise AnchorkitError(
             f"The recipe {recipe.name!r} has anchor points, which have no sizes to fit. Leave the count of "
             "anchors out: fit then moves the levels and the input size."
@@ -281,7 +291,7 @@ def _groups(parts: Sequence[Array]) -> list[NDArray[np.int64]]:
 
 
 def _spread(logs: Array, count: int, usual_span: float) -> Array:
-    """Return `count` evenly spaced numbers that share out the range that `logs` serve."""
+    """Return `count` evenly spaced values over the range that `logs` covers."""
     span = np.ptp(logs) * len(logs) / (len(logs) - 1) if len(logs) > 1 else usual_span
     return logs.mean() + span * ((np.arange(count) + 0.5) / count - 0.5)
 
