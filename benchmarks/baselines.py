@@ -13,9 +13,11 @@ def input_sides(dataset, recipe):
 
 def lloyd(points, centres):
     """Run k-means on (n, d) points to the end. A centre that no point is nearest to stays where it is."""
-    centres, nearest = centres.copy(), None
+    centres = centres.copy()
+    nearest = None
     for _ in range(1000):
-        previous, nearest = nearest, _distances(points, centres).argmin(axis=1)
+        previous = nearest
+        nearest = _distances(points, centres).argmin(axis=1)
         if np.array_equal(previous, nearest):
             break
         for cluster in np.unique(nearest):
@@ -49,7 +51,8 @@ def kmeans_recipe(dataset, recipe, *, every_level=False, seed=0):
         every_level: find one cell's worth of sizes and put them on every level, as guides to torchvision and
             detectron2 often do. For SizeRatioAnchors only.
     """
-    generator, rng = recipe.generator, np.random.default_rng(seed)
+    generator = recipe.generator
+    rng = np.random.default_rng(seed)
     logs = np.log(rng.permutation(input_sides(dataset, recipe))[:20_000])
     sizes, ratios = logs.mean(axis=1, keepdims=True), np.diff(logs)
 

@@ -6,7 +6,7 @@ The first table is RetinaNet's share of boxes with an anchor at IoU ≥ 0.5 on t
 same share with centres aligned, which is what a clustering tool reports. The time is that of a whole process:
 imports, reading, the search and both audits.
 
-The second is YOLOv5 autoanchor's own fitness. It needs SciPy and the file from `pip install --no-deps
+The second is YOLOv5 autoanchor's own fitness. It needs the file from `pip install --no-deps
 yolov5==7.0.14`; importing that package goes online, so only the one function is run.
 """
 
@@ -27,7 +27,7 @@ from baselines import input_sides, kmeans_recipe
 
 import anchorkit as ak
 from anchorkit.analysis.anchor_search.search import fit_anchors
-from anchorkit.analysis.fitting.holdout import divide
+from anchorkit.data.splits import split_for_fitting
 
 WHOLE_FIT = """
 import sys
@@ -39,14 +39,15 @@ AUTOANCHOR_RUNS = 3
 
 def timed_fit(path, seed):
     with tempfile.TemporaryDirectory() as folder:
-        out, start = Path(folder) / "fitted.yaml", time.perf_counter()
+        out = Path(folder) / "fitted.yaml"
+        start = time.perf_counter()
         subprocess.run([sys.executable, "-c", WHOLE_FIT, path, out, str(seed)], check=True)
         return time.perf_counter() - start, ak.load_recipe(out)
 
 
 def coverage_row(path, halves, seed):
     def shares(recipe):
-        audit = ak.audit(halves.judging, recipe, advice=False)
+        audit = ak.audit(halves.validation, recipe, advice=False)
         return f"{np.mean(audit.shape_iou >= 0.5):.1%}", f"{np.mean(audit.best_iou >= 0.5):.1%}"
 
     default = ak.preset("retinanet")
@@ -92,8 +93,9 @@ def fitness(shapes, sides):
 
 
 def fitness_row(kmean_anchors, halves, seed):
-    default, theirs = ak.preset("yolov5"), []
-    sides = input_sides(halves.judging, default)
+    default = ak.preset("yolov5")
+    theirs = []
+    sides = input_sides(halves.validation, default)
     for run in range(seed, seed + AUTOANCHOR_RUNS):
         random.seed(run)
         np.random.seed(run)
@@ -123,9 +125,9 @@ def main():
     args = parser.parse_args()
     kmean_anchors = load_autoanchor(args.autoanchor) if args.autoanchor else None
 
-    sets = {path: divide(ak.read_dataset(path), 0.5, args.seed) for path in args.datasets}
+    sets = {path: split_for_fitting(ak.read_dataset(path), 0.5, args.seed) for path in args.datasets}
     fit_anchors(sets[args.datasets[0]].fitting, effort=0.01)  # compiling happens once for an installation
-    ak.audit(sets[args.datasets[0]].judging, advice=False)
+    ak.audit(sets[args.datasets[0]].validation, advice=False)
     print_table(
         ["Set", "default", "k-means: claims → gets", "the same on every level", "fit", "time"],
         ((path.name, *coverage_row(path, halves, args.seed)) for path, halves in sets.items()),

@@ -18,8 +18,8 @@ import numpy as np
 import trials
 
 import anchorkit as ak
-from anchorkit.models.flops import multiply_adds
 from anchorkit.tuning.budget import geometry_name
+from anchorkit.tuning.compute import DetectorNetwork
 
 # An image holds up to 228 colonies, so COCO's cap of 100 detections is raised.
 COMMON = {"width": 64, "max_detections": 300}
@@ -28,7 +28,7 @@ DATASETS = {  # folder, short side, settings
     "Text lines": ("textlines", 224, {"epochs": 8}),
     "Aquarium": ("aquarium", 192, {"epochs": 8}),
     "BCCD": ("bccd/BCCD", 320, {"epochs": 10, "flip": "both", "batch_size": 4}),
-    # One small object in an image, or none: where a trainer is least steady.
+    # One small object in an image, or none: training is least stable here.
     "Platelets": ("bccd/BCCD", 160, {"epochs": 12, "max_detections": 100}),
 }
 ARMS = "Default, AdamW", "Default", "Fit", "Trial"
@@ -36,10 +36,10 @@ ARMS = "Default, AdamW", "Default", "Fit", "Trial"
 
 def as_one_class(dataset, names, name):
     """Return the dataset with only the boxes of these classes, merged."""
-    kept = np.isin(np.array(dataset.class_names)[dataset.labels], names)
-    columns = {column: getattr(dataset, column)[kept] for column in ("boxes", "box_origins")}
-    columns |= {"labels": dataset.labels[kept] * 0, "offsets": np.append(0, np.cumsum(kept))[dataset.offsets]}
-    return dataclasses.replace(dataset, **columns, class_names=(name,), category_ids=(0,))
+    kept = dataset.with_boxes(np.isin(np.array(dataset.class_names)[dataset.labels], names))
+    return dataclasses.replace(
+        kept, labels=np.zeros_like(kept.labels), class_names=(name,), category_ids=(0,)
+    )
 
 
 class Study:
@@ -47,7 +47,8 @@ class Study:
 
     def __init__(self, name, options):
         folder, size, settings = DATASETS[name]
-        self.name, self.results = name, options.results / name.lower().replace(" ", "")
+        self.name = name
+        self.results = options.results / name.lower().replace(" ", "")
         self.settings = COMMON | settings | {"precision": options.precision}
         self.dataset = ak.read_dataset(options.data / folder)
         self.arms = [arm for arm in options.arms if name != "Platelets" or arm.startswith("Default")]
@@ -64,8 +65,15 @@ class Study:
     def log(self, line):
         print(f"{self.name}: {line}", file=sys.stderr, flush=True)
 
+    def run(self, seeds):
+        for arm in reversed(self.arms):  # The trial comes first, since the others reuse its runs.
+            if not arm.startswith("Default"):
+                self.choose(arm)
+            for seed in range(seeds):
+                self.train(arm, seed)
+
     def choose(self, arm):
-        """Write the arm's recipe, unless it is there or another process is at it."""
+        """Write the arm's recipe, unless it is there or another process is choosing it."""
         file = self.results / f"{arm.lower()}.yaml"
         with trials.claimed(file) as is_mine:
             if is_mine and not file.exists():
@@ -104,13 +112,20 @@ class Study:
         finished = [(recipe, run) for recipe, run in planned if (run / "weights.safetensors").exists()]
         if not finished:
             return None
-        recipe, results = finished[0][0], [self._scores(run, split) for _, run in finished]
+        recipe = finished[0][0]
+        results = [self._scores(run, split) for _, run in finished]
         audit = ak.audit(self.dataset.split(split), recipe, advice=False)
-        stretched = ", stretched" * isinstance(recipe.resize, ak.Stretch)
-        atss = ", ATSS" * isinstance(recipe.assigner, ak.ATSSAssigner)
+        geometry = geometry_name(recipe)
+        if isinstance(recipe.resize, ak.Stretch):
+            geometry += ", stretched"
+        if isinstance(recipe.assigner, ak.ATSSAssigner):
+            geometry += ", ATSS"
+        cost, unit = (
+            DetectorNetwork().multiply_adds(one, self.dataset.image_sizes) for one in (recipe, self.default)
+        )
         return [
-            *(self.name, arm, geometry_name(recipe) + stretched + atss),
-            f"{multiply_adds(recipe) / multiply_adds(self.default):.2f}",
+            *(self.name, arm, geometry),
+            f"{cost / unit:.2f}",
             f"{audit.covered / audit.boxes:.0%}",
             *(trials.spread(results, key) for key in ("AP", "AP50")),
             ", ".join(trials.spread([one], "AP") for one in results),
@@ -140,12 +155,9 @@ def main():
     warnings.filterwarnings("ignore", "These anchors suit the data badly")  # The table says how badly.
 
     studies = [Study(name, options) for name in options.datasets]
-    for study in [] if options.table else studies:
-        for arm in reversed(study.arms):  # The others reuse the trial's runs.
-            if not arm.startswith("Default"):
-                study.choose(arm)
-            for seed in range(options.seeds):
-                study.train(arm, seed)
+    if not options.table:
+        for study in studies:
+            study.run(options.seeds)
     split = "test" if options.test else "val"
     rows = [study.row(arm, options.seeds, split) for study in studies for arm in study.arms]
     header = ["Data", "Arm", "Geometry", "Compute", "Covered", "AP", "AP50", "AP by seed"]

@@ -1,4 +1,4 @@
-"""What the training benchmarks share: claims on runs, so that several processes can work, and tables."""
+"""What the training benchmarks share: locks on runs, so that several processes can work, and tables."""
 
 import fcntl
 import statistics
@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 @contextmanager
 def claimed(path):
-    """Yield whether this process alone works on `path`. The system lifts the claim if the process dies."""
+    """Yield whether this process alone works on `path`. The system frees the lock if the process dies."""
     with path.with_name(f".{path.name}.lock").open("w") as claim:
         try:
             fcntl.flock(claim, fcntl.LOCK_EX | fcntl.LOCK_NB)

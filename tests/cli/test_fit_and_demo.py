@@ -1,3 +1,5 @@
+import json
+
 import pytest
 from support.audits import write_coco
 from support.commands import run
@@ -20,17 +22,21 @@ def test_fit_writes_a_recipe_that_audit_and_export_take(poles, tmp_path):
     assert result.code == 0 and "Before and after" in result.out and "--to yolov5" in result.err
     recipe = ak.load_recipe(out)
     assert (recipe.generator.anchors_per_cell, recipe.resize.input_size) == ((2, 2, 2), (800, 800))
-    assert "Every box is covered" in run("audit", poles, "--recipe", out, "--no-advice").out
+    audited = json.loads(run("audit", poles, "--recipe", out, "--no-advice", "--json").out)
+    assert audited["covered"] == audited["boxes"]
     assert "anchors:" in run("export", out, "--to", "yolov5").out
     assert "Config for yolov5" in report.read_text()
 
 
+@pytest.mark.usefixtures("quick_fits")
 def test_fit_keeps_anchors_that_suit_the_data(tmp_path):
     images = [[[i, 50, i + 30, 111], [i + 200, 300, i + 316, 390]] for i in range(24)]
     data, out = write_coco(tmp_path / "a.json", images, size=(608, 608)), tmp_path / "out.yaml"
     result = run("fit", data, "--recipe", "yolov3", "--out", out, "--report", tmp_path / "r.html")
     assert "Keep the current anchors" in result.out
     assert ak.load_recipe(out).generator == ak.preset("yolov3").generator
+    assert "Cell anchors" not in result.out
+    assert "Cell anchors" in run("fit", data, "--recipe", "yolov3", "--out", out, "--verbose").out
 
 
 @pytest.mark.parametrize("target", ["poles.json", "child.yaml", "base.yaml"])
@@ -48,6 +54,8 @@ def test_a_fit_that_fails_leaves_no_file(poles, tmp_path):
     assert list(tmp_path.iterdir()) == [poles]
 
 
+@pytest.mark.slow
+@pytest.mark.usefixtures("quick_fits")
 def test_demo(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     result, folder = run("demo"), tmp_path / "anchorkit-demo"

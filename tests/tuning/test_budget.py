@@ -11,6 +11,10 @@ from anchorkit.tuning.sizing import stretched_within
 TINY_BOXES = scattered(lognormal_sides(600, size=9), per_image=20)
 
 
+def on_square_images(recipe):
+    return multiply_adds(recipe, tuple(recipe.resize.place([(640, 640)]).padded[0].tolist()))
+
+
 @pytest.mark.parametrize("name", ["retinanet", "fcos", "yolov5", "yolo26"])
 def test_compute_is_what_torch_counts_in_the_detector(name):
     recipe = ak.preset(name, num_classes=3, image_size=(64, 96))
@@ -24,24 +28,29 @@ def test_compute_is_what_torch_counts_in_the_detector(name):
     ("name", "budget"), [("retinanet", 1), ("fcos", None), ("yolox", 2), ("yolov8", 0.5)]
 )
 @pytest.mark.usefixtures("quick_fits")
+@pytest.mark.slow
 def test_candidates_keep_to_the_budget(name, budget):
     given = ak.preset(name, num_classes=1, image_size=256)
     fit = ak.fit(TINY_BOXES, given, budget=budget)
     assert fit.recipe in [one.recipe for one in fit.candidates]
     for one in fit.candidates:
-        assert one.compute == multiply_adds(one.recipe) / multiply_adds(given) <= 1.1 * (budget or 1)
-    assert any("--trial" in note for note in fit.notes)
+        assert one.compute == pytest.approx(on_square_images(one.recipe) / on_square_images(given))
+        assert one.compute <= 1.1 * (budget or 1)
+    assert any("trial=True" in note for note in fit.notes)
 
 
+@pytest.mark.slow
 def test_tiny_boxes_get_a_finer_level_and_large_ones_keep_theirs():
     given = ak.preset("yolov8", image_size=384)
     fit = ak.fit(TINY_BOXES, given)
     assert fit.recipe.generator.strides[0] == 4 and fit.after.covered > fit.before.covered
+    assert not any("IoU" in warning for warning in fit.warnings)
     large = scattered(lognormal_sides(300, size=120, spread=0.2), per_image=3)
     assert ak.fit(large, given).kept_current
 
 
 @pytest.mark.parametrize("name", ["yolov8", "yolo26"])
+@pytest.mark.slow
 def test_ultralytics_builds_the_exported_geometry(name, tmp_path):
     from ultralytics import YOLO
 
@@ -90,5 +99,5 @@ def test_bad_options_are_refused(options, message):
 @pytest.mark.parametrize(("ratio", "size"), [(1 / 16, (512, 128)), (16, (128, 512)), (1 / 2, None)])
 def test_thin_boxes_get_pixels_across_them_within_what_the_images_used(ratio, size):
     given, boxes = ak.preset("retinanet", image_size=256), scattered(lognormal_sides(100, 40, 0.1, ratio))
-    stretched = stretched_within(given, boxes, 1.02 * multiply_adds(given))
+    stretched = stretched_within(given, boxes, on_square_images, 1.02 * on_square_images(given))
     assert (stretched and stretched.resize) == (size and ak.Stretch(size))  # Square images took 256 × 256.

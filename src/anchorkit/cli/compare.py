@@ -1,28 +1,19 @@
-"""anchorkit compare"""
+"""The `compare` command."""
 
 import json
-import re
+import sys
+from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Annotated
 
 from cyclopts import Parameter
 
 from anchorkit.cli.console import progress_bar, say
-from anchorkit.cli.options import (
-    AS_FOUND,
-    RECIPE_HELP,
-    Changes,
-    Data,
-    DataOptions,
-    Devices,
-    ImageSize,
-    open_recipe,
-)
+from anchorkit.cli.fit import TrainerChanges, eval_command
+from anchorkit.cli.options import AS_FOUND, RECIPE_HELP, Data, DataOptions, Devices, ImageSize, parse_size
 from anchorkit.cli.train import DEFAULTS, SettingOptions
 from anchorkit.errors import AnchorkitError
-from anchorkit.extras import require_extra
-
-_OWN_CHANGE = re.compile(r"\s+(?=[\w.-]+=)")
+from anchorkit.text import printable
 
 
 def compare(
@@ -32,13 +23,13 @@ def compare(
     recipe: Annotated[
         list[str],
         Parameter(
-            help=f"{RECIPE_HELP} Give two or more. Changes to one follow it: 'retinanet assigner=atss'."
+            help=f"{RECIPE_HELP} Give two or more. Changes to one follow it: 'best.pt finer_level=true'."
         ),
     ],
     out: Path,
     seeds: int = 3,
     image_size: ImageSize = None,
-    changes: Changes = None,
+    changes: TrainerChanges = None,
     as_json: Annotated[bool, Parameter(name="--json", show_default=False)] = False,
     weights: Path | None = None,
     devices: Devices = None,
@@ -47,33 +38,42 @@ def compare(
 ) -> None:
     """Train each recipe with each seed, and say whether their validation AP differs by more than noise.
 
+    An Ultralytics model is fine-tuned in Ultralytics' trainer, by default with the arguments that it was
+    trained with. Any other recipe trains anchorkit's own detector.
+
     Args:
         out: The folder for the runs. The same command continues them, and may add recipes or seeds.
-        seeds: Runs for each recipe.
+        seeds: The number of runs of each recipe.
         as_json: Print the results as JSON.
-        weights: Every run starts from this model, as in train.
+        weights: In anchorkit's trainer, start every run from this model, as in train.
     """
-    require_extra()
     if len(set(recipe)) < len(recipe):
         raise AnchorkitError("A --recipe is given twice. Give each once, and raise --seeds for more runs.")
-    recipes = {}
-    for name in recipe:
-        source, *own = [name] if Path(name).exists() else _OWN_CHANGE.split(name.strip())
-        recipes[name] = open_recipe(source, image_size, [*(changes or ()), *own])
-    dataset, given = reading.read(data), settings.given() | ({"weights": weights} if weights else {})
+    size = parse_size(image_size)
+    dataset = reading.read(data)
     from anchorkit.report.blocks import print_blocks
     from anchorkit.report.fit.trials import comparison_blocks
     from anchorkit.tuning.compare import compare as run_compare
+    from anchorkit.tuning.sources import Source
 
+    sources = {name: Source.of(name, changes or (), size) for name in recipe}
+    given = settings.given()
+    if weights:
+        given["weights"] = weights
     try:
-        with progress_bar() as progress:
+        # Ultralytics prints to stdout when it is first used, which would spoil the JSON.
+        with progress_bar() as progress, redirect_stdout(sys.stderr):
             result = run_compare(
-                dataset, recipes, out=out, seeds=seeds, devices=devices, log=say, progress=progress, **given
+                dataset, sources, out=out, seeds=seeds, devices=devices, log=say, progress=progress, **given
             )
     except KeyboardInterrupt:
         say("The same command continues the runs.")
         raise
     if as_json:
         print(json.dumps(result.to_dict(), indent=2))
-    else:
-        print_blocks(comparison_blocks(result))
+        return
+    print_blocks(comparison_blocks(result))
+    best = result.best
+    if best.trainer == "ultralytics":
+        start = list(sources.values())[result.arms.index(best)].name
+        print(f"\nNext: {printable(eval_command(best.best_run, start, data, dataset, reading))}")

@@ -1,1 +1,1 @@
-"""Choosing a recipe: geometry makes a short list, and short trainings decide."""
+"""Choosing a recipe: the labels give a short list of geometries, and short training runs decide."""

@@ -1,20 +1,22 @@
-"""`fit`: the anchors alone, the whole geometry within a budget, or that and a trial."""
+"""`fit`: fit the anchors, or the whole geometry within a budget, and perhaps let a trial choose."""
 
 import numbers
+import shutil
 import tempfile
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
 from typing import Any
 
-from anchorkit import notebook
 from anchorkit.analysis.anchor_search.search import check_settings, load_inputs
 from anchorkit.analysis.audit.live_model import RecipeSource
 from anchorkit.analysis.fitting.fit import Fit, fit_on
-from anchorkit.analysis.fitting.holdout import divide
 from anchorkit.data import Dataset
+from anchorkit.data.splits import split_for_fitting
 from anchorkit.errors import AnchorkitError
 from anchorkit.files import StrPath
-from anchorkit.progress import Progress
+from anchorkit.progress import Progress, notebook_progress
+from anchorkit.settings import Settings
+from anchorkit.text import option
+from anchorkit.tuning.sources import Source
 
 MAX_BUDGET = 64
 
@@ -36,50 +38,102 @@ def fit(
     log: Callable[[str], None] | None = None,
     **settings: Any,
 ) -> Fit:
-    """Find anchors that cover more boxes on the recipe's real grid and, under a budget, levels and a size.
+    """Find anchors that cover more boxes on the recipe's real grid and, within a budget, levels and a size.
+
+    The test split is never used.
 
     Args:
         data: a dataset, or the file or folder to read one from.
-        recipe: a recipe, a preset's name, the path of a recipe file or a framework's config, or a live model.
-        budget: the levels and the input size may move too, within this many times the recipe's compute. It
-            is 1 by default for a recipe of points, and for a trial.
-        trial: train the short list, and return the winner. A folder keeps the runs, so that it can resume.
-        anchors_per_cell: a new count for every level. It is delivered even if it does no better.
-        scale_jitter: training scales images by 1 − this to 1 + this. In a trial, 0 means the trainer's.
-        held_out: the share of the images that judge the result, chosen at random. By default they are the
-            validation split, or else a quarter.
-        seed: the same seed gives the same answer.
-        progress: called now and then with a stage's name, the work done and the work in all.
-        minutes, seeds: the trial's time limit, and the most seeds that its finalists train with.
-        devices, log, settings: for the trial, as in `compare`.
+        recipe: a recipe, a preset's name, a recipe file, a framework's config, or a trained or live model.
+        budget: lets the levels and the input size change too, within this multiple of the recipe's compute.
+            It is 1 by default for anchor points and for a trial. In a trial of an Ultralytics model, the
+            default is the cost of adding a finer level.
+        trial: train the candidates, and return the winner. Give a folder to keep the runs, so that the trial
+            can be continued. An Ultralytics model is fine-tuned in Ultralytics' trainer, and the result's
+            `checkpoint` is then the winner's.
+        anchors_per_cell: a new count for every level, up to 36; for SSD, an even count from 4. Every way to
+            divide it into sizes and ratios is tried. It is delivered even if it does no better.
+        scale_jitter: training scales images by 1 − this to 1 + this. In a trial, 0 means the trainer's own.
+        held_out: the share of the images, chosen at random, that the result is measured on. By default they
+            are the validation split, or else a quarter; at most 5,000.
+        seed: the same seed gives the same anchors on the same machine.
+        progress: is called with a stage's name, the work done and the work in all.
+        minutes: the time limit on a trial's training.
+        seeds: the most seeds that a trial's finalists train with.
+        devices: for a trial, as in `compare`.
+        log: for a trial, as in `compare`.
+        **settings: for a trial, as in `compare`. `epochs` is 10 by default.
     """
     check_settings(anchors_per_cell, scale_jitter, seed)
-    if held_out is not None and not (isinstance(held_out, numbers.Real) and 0 < held_out < 1):
-        raise AnchorkitError(f"held_out is a share of the images, above 0 and below 1, not {held_out!r}.")
-    if budget is not None and not (isinstance(budget, numbers.Real) and 0 < budget <= MAX_BUDGET):
+    _check_arguments(budget, held_out, settings, bool(trial))
+    source = Source.of(recipe)
+    progress = progress or notebook_progress()
+    options: dict[str, Any] = {
+        "anchors_per_cell": anchors_per_cell,
+        "scale_jitter": scale_jitter,
+        "seed": seed,
+        "progress": progress,
+    }
+    if not trial:
+        return _fit_to_labels(data, source, budget, held_out, options)
+
+    # These load the trainers, which other fits do without.
+    from anchorkit.tuning.arms import arms_of
+    from anchorkit.tuning.budget import Geometries, fit_within
+    from anchorkit.tuning.trial import EPOCHS, Trial
+
+    [(current, trainer)] = arms_of([source], {"epochs": EPOCHS, **settings})
+    dataset, current = load_inputs(data, current)
+    current = current.replace(num_classes=len(dataset.class_names))
+    options["scale_jitter"] = scale_jitter or Settings().jitter_for_fitting
+    folder = tempfile.mkdtemp(prefix="anchorkit-trial-") if trial is True else trial
+    result = None
+    try:
+        planned = Trial(dataset, trainer, folder, minutes, seeds, devices, log, progress)
+        geometries = Geometries(current, trainer.network, planned.fitting_split(held_out, seed), trainer.name)
+        budget = budget or (geometries.budget_for_finer_level() if trainer.delivers_weights else 1.0)
+        result = planned.judge(fit_within(geometries, budget, for_trial=True, **options), budget)
+        return result
+    finally:
+        if trial is True and not (result and result.checkpoint):
+            shutil.rmtree(folder, ignore_errors=True)
+
+
+def _fit_to_labels(
+    data: Dataset | StrPath,
+    source: Source,
+    budget: float | None,
+    held_out: float | None,
+    options: dict[str, Any],
+) -> Fit:
+    dataset, current = load_inputs(data, source.recipe)
+    images = split_for_fitting(dataset, held_out, options["seed"])
+    if budget is None and not current.has_points:
+        return fit_on(images, current, **options)
+
+    # These load networks, which a fit of anchors does without.
+    from anchorkit.tuning.budget import Geometries, fit_within
+    from anchorkit.tuning.networks import network_of
+
+    current = current.replace(num_classes=len(dataset.class_names))  # The head's compute depends on this.
+    return fit_within(
+        Geometries(current, network_of(source, current.num_classes), images), budget or 1.0, **options
+    )
+
+
+def _check_arguments(budget: Any, held_out: Any, settings: dict[str, Any], is_trial: bool) -> None:
+    if held_out is not None and not (isinstance(held_out, numbers.Real) and 0 < float(held_out) < 1):
+        raise AnchorkitError(
+            f"{option('held_out')} is a share of the images, above 0 and below 1, not {held_out!r}."
+        )
+    if budget is not None and not (isinstance(budget, numbers.Real) and 0 < float(budget) <= MAX_BUDGET):
         raise AnchorkitError(
             f"The budget is a multiple of the recipe's compute, above 0 and at most {MAX_BUDGET}, not "
             f"{budget!r}. Give 1 for the same compute."
         )
-    for name in () if trial else settings:
-        raise AnchorkitError(f"{name} is no argument of fit, unless it is a setting for a trial's training.")
-    dataset, current = load_inputs(data, recipe)
-    images, progress = divide(dataset, held_out, seed), progress or notebook.progress_bar()
-    options: dict[str, Any] = {"anchors_per_cell": anchors_per_cell, "seed": seed, "progress": progress}
-    if budget is None and not trial and not getattr(current.generator, "is_points", False):
-        return fit_on(images, current, scale_jitter=scale_jitter, **options)
-
-    # These load networks, which a plain fit does without.
-    from anchorkit.tuning.budget import fit_within
-
-    current = current.replace(num_classes=len(dataset.class_names))  # The head's compute depends on it.
-    if not trial:
-        return fit_within(images, current, budget or 1.0, scale_jitter=scale_jitter, **options)
-    from anchorkit.tuning.trial import Trial
-
-    with tempfile.TemporaryDirectory() if trial is True else nullcontext(trial) as folder:
-        planned = Trial(dataset, folder, minutes, seeds, devices, settings, log, progress)
-        options["scale_jitter"] = scale_jitter or planned.scale_jitter
-        # YOLO's trainers cannot stretch, and only training can say whether it pays.
-        listed = fit_within(images, current, budget or 1.0, may_stretch=current.rule.test == "iou", **options)
-        return planned.judge(listed, budget or 1.0)
+    if settings and not is_trial:
+        raise AnchorkitError(
+            f"fit has no {option(next(iter(settings)))}, other than as a setting for a trial's training."
+        )
+    if settings.get("fit_anchors"):
+        raise AnchorkitError(f"A trial fits its anchors already. Leave {option('fit_anchors')} out.")

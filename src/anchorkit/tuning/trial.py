@@ -1,147 +1,208 @@
-"""The trial: a fit's short list goes through training, and the weak are dropped early."""
+"""The trial: a fit's short list goes through training, and validation AP chooses."""
 
 import math
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any
 
-from anchorkit import notebook
 from anchorkit.analysis.audit.audit import audit
 from anchorkit.analysis.fitting.comparison import Arm, Comparison
 from anchorkit.analysis.fitting.fit import Fit
 from anchorkit.assign.atss import ATSSAssigner
 from anchorkit.data import Dataset
+from anchorkit.data.splits import FittingSplit, split_for_fitting
 from anchorkit.errors import AnchorkitError
 from anchorkit.files import StrPath
+from anchorkit.interop.ultralytics.checkpoint import find_checkpoint
 from anchorkit.progress import Progress
 from anchorkit.recipes.recipe import Recipe
-from anchorkit.text import counted
-from anchorkit.tuning.budget import LEEWAY, UNKNOWN, with_choice
-from anchorkit.tuning.compare import SEEDS_ONLY, check_seeds, saved
-from anchorkit.tuning.runs import Job, Log, Runs
+from anchorkit.text import ap_points, counted, option
+from anchorkit.tuning.budget import LEEWAY, with_choice
+from anchorkit.tuning.runs import Job, Log, Runs, check_seeds
+from anchorkit.tuning.trainer import Trainer
 
 GIVEN = "as given"
+"""The name of the arm that trains the given recipe unchanged."""
+
 EPOCHS = 10
-_MOST_IMAGES = 2000, 500  # of training and of validation
-# After each of these shares of the epochs, only so many arms go on, and only those with this share of the
-# best AP. Some recipes start slowly, so the first cut is the milder.
+_MOST_IMAGES = 2000, 500  # for training and for validation
+
+# After each of these shares of the epochs, only this many arms go on, and only those with this share of the
+# best AP. Some recipes start slowly, so the first cut is the milder one.
 _CUTS = (0.25, 3, 0.5), (0.5, 2, 0.75)
-# The given recipe goes on beside them with this share, or within this much AP, so a trial seldom does harm.
-_GIVEN_STAYS, _CLOSE = 0.85, 0.02
+# The given recipe also goes on if it has this share of the best AP, or is within this much of it.
+_GIVEN_SHARE = 0.85
+_GIVEN_DISTANCE = 0.02
+# A fine-tuned model also replaces the unchanged one if its worst seed beats the other's best by this much.
+_CLEAR_GAP = 0.01
 
 
 class Trial:
-    """Checks what it is given at once, before the fit takes its time."""
+    """Trains a fit's candidates. It checks its arguments when it is made, before the slow work begins.
+
+    If the trainer delivers its weights, every arm trains on all the images and to the last epoch. Otherwise
+    the runs only rank the recipes, so they take a sample of the images and the weak ones are dropped early.
+    """
 
     def __init__(
         self,
         dataset: Dataset,
+        trainer: Trainer,
         folder: StrPath,
         minutes: float,
         seeds: int,
         devices: Sequence[str] | str | None,
-        settings: dict[str, Any],
         log: Log | None,
         progress: Progress | None,
     ) -> None:
         check_seeds(seeds)
         if not (isinstance(minutes, int | float) and minutes > 0):
-            raise AnchorkitError(f"--minutes is the trial's time limit, above 0, not {minutes!r}.")
-        if settings.get("fit_anchors"):
-            raise AnchorkitError("A trial's anchors are fitted already. Leave fit_anchors out.")
-        self._deadline: float = time.time() + 60 * float(minutes)
-        self._seeds: int = seeds
-        log = log or (print if notebook.in_notebook() else None)
-        self._runs: Runs = Runs(
-            dataset, folder, devices, {"epochs": EPOCHS, **settings}, log, progress, _MOST_IMAGES
-        )
-        self.scale_jitter: float = self._runs.settings.jitter_for_fitting
+            raise AnchorkitError(f"{option('minutes')} is the trial's time limit, above 0, not {minutes!r}.")
+        self._seconds = 60 * float(minutes)
+        self._seeds = seeds
+        self._trainer = trainer
+        most_images = None if trainer.delivers_weights else _MOST_IMAGES
+        self.runs = Runs(dataset, folder, [trainer], devices, log, progress, most_images)
+
+    def fitting_split(self, share: float | None, seed: int) -> FittingSplit:
+        """Return the images to fit the candidates to. No image that the runs are scored on is among them."""
+        images = self.runs.whole_dataset
+        split = split_for_fitting(images, share, seed)
+        if "val" in split.fitting.splits:
+            return split_for_fitting(images.split("train"), share, seed)
+        return split
 
     def judge(self, fit: Fit, budget: float) -> Fit:
         """Return the fit with the trial's winner in the place of its recommendation."""
-        runs = self._runs
+        runs = self.runs
         for name, recipe in _arms(fit, budget):
-            runs.add(name, recipe)
-        if len(runs.recipes) == 1:
-            return replace(
-                fit, notes=(*fit.notes[:-1], "There is only one candidate, so nothing was trained.")
+            runs.add(name, recipe, self._trainer)
+        if len(runs.names) == 1 and not self._trainer.delivers_weights:
+            return replace(fit, notes=(*fit.notes, "There is only one candidate, so nothing was trained."))
+
+        with runs.opened(self._seeds):
+            arms, is_finished = self._race(time.time() + self._seconds)
+            stopped = (
+                f"The time limit stopped the trial. Run it again to continue, or raise {option('minutes')}."
             )
-        arms, finished = self._race()
-        again = "The time limit stopped the trial. The same command continues it; --minutes gives it longer."
-        if not arms:
-            warning = f"{again} No result is in yet, so this recommendation rests on the labels alone."
-            return replace(fit, warnings=(warning, *fit.warnings))
-        unit = 1.0 if GIVEN in arms else fit.candidates[0].compute
-        listed = tuple(replace(arm, compute=arm.compute * unit) for arm in arms.values())
-        comparison = saved(Comparison(listed, (runs.description, SEEDS_ONLY)), runs)
+            if not is_finished and all(arm.diverged for arm in arms):
+                warning = f"{stopped} With no result yet, this recommendation rests on the labels alone."
+                return replace(fit, warnings=(warning, *fit.warnings))
+            if GIVEN not in runs.names:  # Compute is relative to the given recipe, and not to the first arm.
+                unit = runs.multiply_adds(fit.before.recipe, self._trainer)
+                arms = [
+                    replace(arm, compute=runs.multiply_adds(arm.recipe, self._trainer) / unit) for arm in arms
+                ]
+            comparison = runs.conclude(arms)
+        outcome = self._outcome(fit, comparison)
+        return outcome if is_finished else replace(outcome, warnings=(stopped, *outcome.warnings))
 
-        chosen = comparison.best
-        given = next((arm for arm in comparison.finalists if arm.name == GIVEN), None)
-        if given and len(given.ap) > 1 and not chosen.lead_over(given).exceeds(0):
-            chosen = given
-        after = audit(fit.before.dataset, chosen.recipe, advice=False)
-        # The notes after the first are of the recommended candidate.
-        notes = [note for note in fit.notes if note != UNKNOWN][: None if chosen.recipe == fit.recipe else 1]
-        fit = with_choice(fit, chosen.recipe, after)
-        outcome = "Keep the recipe as it is" if fit.kept_current else f"The trial chose {chosen.name}"
-        result = f"validation AP {100 * chosen.mean:.1f} after {counted(chosen.epochs, 'epoch')}"
-        return replace(
-            fit,
-            summary=f"{outcome}: {result}.",
-            notes=(*notes, comparison.verdict, *comparison.notes),
-            warnings=fit.warnings if finished else (again, *fit.warnings),
-            trial=comparison,
-        )
-
-    def _race(self) -> tuple[dict[str, Arm], bool]:
-        """Return each arm's latest results that its rivals have too, and whether the race has ended."""
-        runs, epochs = self._runs, self._runs.settings.epochs
+    def _race(self, deadline: float) -> tuple[list[Arm], bool]:
+        """Return each arm's latest results that its rivals also have, and whether the race has ended."""
+        runs = self.runs
+        epochs = self._trainer.epochs
         arms: dict[str, Arm] = {}
-        names = list(runs.recipes)
+        names = runs.names
 
         def advance(seeds: int, epoch: int) -> bool:
-            done = runs.train([Job(name, seeds - 1, epoch) for name in names], self._deadline)
-            arms.update({name: runs.arm(name, seeds, epoch) for name in names if done})
-            return done
+            runs.expect([Job(name, seed, epochs) for name in names for seed in range(self._seeds)])
+            if not runs.train([Job(name, seeds - 1, epoch) for name in names], deadline):
+                return False
+            arms.update({name: runs.arm(name, seeds, epoch) for name in names})
+            return True
 
-        for share, places, least in _CUTS:
+        cuts = () if self._trainer.delivers_weights else _CUTS
+        for share, places, least in cuts:
             if not advance(1, math.ceil(share * epochs)):
-                return arms, False
+                return list(arms.values()), False
             names = _survivors([arms[name] for name in names], places, least)
-            if len(names) == 1:
-                return arms, advance(1, epochs)
         for seeds in range(1, self._seeds + 1):
             if not advance(seeds, epochs):
-                return arms, False
-            if Comparison(tuple(arms.values()), ()).winner:
+                return list(arms.values()), False
+            names = [name for name in names if not arms[name].diverged]
+            if len(names) < 2 or Comparison(tuple(arms.values()), ()).winner:
                 break
-        return arms, True
+        return list(arms.values()), True
+
+    def _outcome(self, fit: Fit, comparison: Comparison) -> Fit:
+        given = next((arm for arm in comparison.finalists if arm.name == GIVEN), None)
+        chosen, reasons = _choose(comparison.best, given, self._trainer.delivers_weights)
+        # The fit's notes after the first are about the candidate that the labels recommended.
+        notes = fit.notes if chosen.recipe == fit.recipe else fit.notes[:1]
+        if chosen.recipe.has_points:  # Nothing was fitted to the labels.
+            notes = notes[1:]
+        after = audit(fit.before.dataset, chosen.recipe, advice=False, trainer=self._trainer.name)
+        fit = with_choice(fit, chosen.recipe, after)
+
+        result = f"validation mAP50-95 {ap_points(chosen.mean)} after {counted(chosen.epochs, 'epoch')}"
+        if fit.kept_current:
+            summary = f"Keep the recipe as it is: {result}."
+        else:
+            summary = f"The trial chose {chosen.name}, at {chosen.compute:.2f} times the compute: {result}"
+            summary += f", against {ap_points(given.mean)} as given." if given else "."
+        fit = replace(
+            fit,
+            summary=summary,
+            notes=(comparison.verdict, *reasons, *comparison.notes, *notes),
+            trial=comparison,
+        )
+        return self._with_checkpoint(fit, chosen) if self._trainer.delivers_weights else fit
+
+    def _with_checkpoint(self, fit: Fit, chosen: Arm) -> Fit:
+        """Add the checkpoint of the winner's best seed, and say how it compares with the starting model."""
+        best_ap = max(chosen.ap)
+        summary = fit.summary
+        [start] = self.runs.starting_scores.values()
+        if start is not None and best_ap > start.ap:
+            summary += f" Before fine-tuning, the model scored {ap_points(start.ap)}."
+        elif start is not None:
+            summary = (
+                f"Keep the model that you have: it scores {ap_points(start.ap)} mAP50-95 on validation, and "
+                f"the trial's winner, {chosen.name}, only {ap_points(best_ap)}. More epochs or a lower "
+                "learning rate may help."
+            )
+        return replace(fit, summary=summary, checkpoint=find_checkpoint(chosen.best_run))
+
+
+def _choose(best: Arm, given: Arm | None, accepts_clear_gap: bool) -> tuple[Arm, list[str]]:
+    """Return the best arm, or the given recipe if the lead over it may be luck; and a note that says why."""
+    if given is None or given is best or len(given.ap) < 2 or best.lead_over(given).exceeds(0):
+        return best, []
+    gap = min(best.ap) - max(given.ap)
+    if accepts_clear_gap and gap >= _CLEAR_GAP:
+        return best, [
+            f"So few seeds prove little, but every run of {best.name} beat every run of the unchanged model "
+            f"by {ap_points(gap)} or more, so it was chosen."
+        ]
+    return given, [f"The given recipe is kept, since the lead of {best.name} over it is within seed noise."]
 
 
 def _survivors(arms: list[Arm], places: int, least: float) -> list[str]:
-    ranked = sorted(arms, key=lambda arm: -arm.mean)
-    best = ranked[0].mean
+    """Return the names of the arms that go on after a cut."""
+    stable = [arm for arm in arms if not arm.diverged]
+    ranked = sorted(stable, key=lambda arm: -arm.mean)
+    best = ranked[0].mean if ranked else 0.0
     return [
         arm.name
-        for arm in arms
+        for arm in stable
         if (arm in ranked[:places] and arm.mean >= least * best)
-        or (arm.name == GIVEN and arm.mean >= min(_GIVEN_STAYS * best, best - _CLOSE))
+        or (arm.name == GIVEN and arm.mean >= min(_GIVEN_SHARE * best, best - _GIVEN_DISTANCE))
     ]
 
 
 def _arms(fit: Fit, budget: float) -> Iterator[tuple[str, Recipe]]:
+    """Yield the name and the recipe of each arm."""
     given = fit.before.recipe
     if budget * LEEWAY >= 1:
         yield GIVEN, given
     first = fit.candidates[0]
     for candidate in fit.candidates:
-        coarser = candidate.recipe.generator.strides[0] > first.recipe.generator.strides[0]
-        if coarser and candidate.served <= first.served:
-            continue  # It is listed for its saving, and a trial looks only at AP.
+        is_coarser = candidate.recipe.generator.strides[0] > first.recipe.generator.strides[0]
+        if is_coarser and candidate.served <= first.served:
+            continue  # It is listed because it is cheaper, and a trial looks only at AP.
         if candidate.recipe != given:
             yield candidate.name, candidate.recipe
         if given.rule.test == "iou":
-            with suppress(AnchorkitError):  # It does not go with the recipe's other parts.
+            with suppress(AnchorkitError):  # ATSS may not suit the recipe's other parts.
                 yield f"{candidate.name}, ATSS", candidate.recipe.replace(assigner=ATSSAssigner())

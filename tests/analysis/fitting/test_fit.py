@@ -49,6 +49,7 @@ def test_other_rules_get_closer_anchors(brief, small_wide_boxes, settings):
     assert not result.kept_current and result.after.mean_best_iou > result.before.mean_best_iou + 0.15
 
 
+@pytest.mark.slow
 def test_four_shapes_are_found_and_more_anchors_add_nothing():
     four = [(8, 12), (14, 30), (24, 16), (36, 34)]
     result = ak.fit(scattered(np.random.default_rng(0).permutation(four * 125)), "yolov5")
@@ -58,6 +59,7 @@ def test_four_shapes_are_found_and_more_anchors_add_nothing():
     assert "only 4 of the 9 anchors" in result.notes[-1] and "more anchors add nothing" in result.notes[-1]
 
 
+@pytest.mark.slow
 def test_poles_get_tall_ratios_that_torchvision_builds():
     poles = scattered([(8, 240)] * 200, image_size=800)
     result = ak.fit(poles, "retinanet-torchvision")
@@ -187,3 +189,16 @@ def test_a_fit_that_makes_boxes_share_anchors_says_so():
     fit = ak.fit(ak.Dataset.from_arrays(list(np.dstack([corners, corners + sides])), (608, 608)), "yolov4")
     [warning] = [text for text in fit.warnings if "share an anchor" in text]
     assert fit.after.sharing > fit.before.sharing and f"{fit.before.sharing} → {fit.after.sharing}" in warning
+
+
+@pytest.mark.parametrize(("counts", "held_out"), [({"train": 40}, None), ({"train": 30, "val": 10}, 0.25)])
+def test_the_test_split_has_no_say_in_the_recipe(brief, counts, held_out):
+    given = ak.preset("yolov5", image_size=256)
+    splits = [name for name, count in counts.items() for _ in range(count)] + ["test"] * 20
+
+    def fitted(test_size):
+        sides = np.vstack([lognormal_sides(160, 30, 0.1, ratio=0.03), lognormal_sides(80, test_size, 0.1)])
+        dataset = scattered(sides, 256, per_image=4, image_splits=splits)
+        return ak.fit(dataset, given, held_out=held_out).recipe.generator
+
+    assert fitted(28) == fitted(90) != given.generator

@@ -1,1 +1,1 @@
-"""A fit's result: its candidates, and whether they beat the current recipe by more than noise."""
+"""The results of fits and comparisons, and the tests of whether a change beats the current recipe."""

@@ -1,4 +1,4 @@
-"""Whether fitted anchors beat the current ones by more than noise, and which boxes pay for it."""
+"""Whether fitted anchors beat the current ones by more than noise, and which boxes get worse."""
 
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -14,46 +14,54 @@ from anchorkit.data import Dataset
 from anchorkit.geometry.boxes import SIZE_BANDS, SIZE_EDGES
 from anchorkit.recipes.recipe import Recipe
 
-# New anchors mean a new training run, so a gain must be worth that as well as real.
-_LEAST_COVERAGE_GAIN, _LEAST_QUALITY_GAIN = 0.005, 0.01
-_NOTABLE_SHARE, _NOTABLE_BOXES = 0.03, 3  # of a group's coverage
-_NOTABLE_QUALITY, _NOTABLE_GROUP = 0.05, 10  # a fall in the mean, and the boxes that it takes to show one
-_NOTABLE_SHARING = 0.01  # of the boxes
-_GROUPS_NAMED = 5
-_SPARE_WORTH = 0.002  # shapes are spare if together they add less than this to the worth of a box
-_DRAWS = 20_000
+# New anchors mean a new training run, so a gain must be large enough to be worth one.
+_LEAST_COVERAGE_GAIN = 0.005
+_LEAST_QUALITY_GAIN = 0.01
+
+# A class or a size band gets a warning if it loses this share of its coverage and this many boxes,
+_NOTABLE_SHARE = 0.03
+_NOTABLE_BOXES = 3
+# or if its mean quality falls by this much and it has this many boxes.
+_NOTABLE_QUALITY = 0.05
+_NOTABLE_GROUP = 10
+
+_NOTABLE_SHARING = 0.01  # as a share of the boxes
+_MOST_GROUPS_NAMED = 5
+_NEGLIGIBLE_SCORE = 0.002  # Anchors are unneeded if together they add less than this to the objective.
+_SAMPLED_BOXES = 20_000
 
 
-class Matches(NamedTuple):
-    """How N boxes fare under one recipe."""
+class Coverage(NamedTuple):
+    """How well one recipe's anchors match N boxes."""
 
-    rows: NDArray[np.int64]  # (N,) in the dataset
+    rows: NDArray[np.int64]  # (N,) each box's row in the dataset
     covered: NDArray[np.float64]  # (N,) 0 or 1
-    quality: NDArray[np.float64]  # (N,) from 0 to 1
+    quality: NDArray[np.float64]  # (N,) the best match, from 0 to 1
 
 
 def quality_name(recipe: Recipe) -> str:
+    """Return the name of the measure by which the recipe's assigner matches boxes."""
     names = {"side-ratio": "side ratio", "shape-iou": "shape IoU"}
     return f"mean best {names.get(recipe.rule.test, 'IoU')}"
 
 
-def audited_matches(audit: Audit) -> Matches:
-    """Return what the exact audit found, with quality in the measure that the recipe's rule goes by."""
+def audited_coverage(audit: Audit) -> Coverage:
+    """Return the coverage that an audit found, with quality in the assigner's own measure."""
     test = audit.recipe.rule.test
     quality = (audit.shape_iou if test == "shape-iou" else audit.best_iou).astype(np.float64)
     if test == "side-ratio":
-        quality = _closed_form(audit.recipe, every_box(audit.dataset, audit.recipe)).quality
-    return Matches(np.arange(audit.boxes), 1.0 * (audit.verdicts == "covered"), quality)
+        quality = _closed_form_coverage(audit.recipe, every_box(audit.dataset, audit.recipe)).quality
+    return Coverage(np.arange(audit.boxes), (audit.verdicts == "covered").astype(np.float64), quality)
 
 
-def jittered_matches(dataset: Dataset, recipe: Recipe, scale_jitter: float, seed: int) -> Matches:
-    """Return the matches over the scales of training, of which an audit sees only one."""
-    count = max(len(dataset.boxes), _DRAWS)
-    return _closed_form(recipe, _drawn(dataset, recipe, count, scale_jitter, seed))
+def jittered_coverage(dataset: Dataset, recipe: Recipe, scale_jitter: float, seed: int) -> Coverage:
+    """Return the coverage over the range of scales used in training. An audit sees only one scale."""
+    count = max(len(dataset.boxes), _SAMPLED_BOXES)
+    return _closed_form_coverage(recipe, _sample(dataset, recipe, count, scale_jitter, seed))
 
 
-def is_better(before: Matches, after: Matches, units: NDArray[np.int64]) -> bool:
-    """Tell whether coverage rose, or else quality did while coverage held. `units` is indexed by row."""
+def is_better(before: Coverage, after: Coverage, units: NDArray[np.int64]) -> bool:
+    """Return whether coverage rose, or quality rose while coverage held. `units` is indexed by row."""
     coverage = paired_gain(before.covered, after.covered, units[before.rows])
     quality = paired_gain(before.quality, after.quality, units[before.rows])
     coverage_fell = Gain(-coverage.change, coverage.noise).exceeds(_LEAST_COVERAGE_GAIN)
@@ -62,36 +70,36 @@ def is_better(before: Matches, after: Matches, units: NDArray[np.int64]) -> bool
     )
 
 
-def losers(audit: Audit, before: Matches, after: Matches) -> Iterator[str]:
-    """Yield a warning for each class and size band that gets notably worse, the worst first."""
-    classes = [f"Class {name!r}" for name in audit.dataset.class_names]
-    bands = [f"Size band {band} px" for band in SIZE_BANDS]
-    for kind, names, groups in (
-        ("classes", classes, audit.dataset.labels),
-        ("size bands", bands, np.digitize(audit.sizes, SIZE_EDGES)),
-    ):
-        found = _losses(names, groups, before, after, quality_name(audit.recipe))
-        yield from found[:_GROUPS_NAMED]
-        if len(found) > _GROUPS_NAMED:
-            yield f"In all, {len(found)} {kind} get worse. The audits before and after list every one."
-
-
-def more_sharing(before: Audit, after: Audit) -> Iterator[str]:
-    """Yield a warning if notably more boxes share an anchor."""
+def regressions(before: Audit, after: Audit) -> Iterator[str]:
+    """Yield a warning for each class and size band that gets notably worse, and for more shared anchors."""
+    if before.rule.test == after.rule.test:  # Otherwise "covered" means two different things.
+        old, new = audited_coverage(before), audited_coverage(after)
+        # An anchor point has no shape, so its IoU with a box says nothing.
+        measure = None if after.recipe.has_points else quality_name(before.recipe)
+        classes = [f"Class {name!r}" for name in before.dataset.class_names]
+        bands = [f"Size band {band} px" for band in SIZE_BANDS]
+        for kind, names, groups in (
+            ("classes", classes, before.dataset.labels),
+            ("size bands", bands, np.digitize(before.sizes, SIZE_EDGES)),
+        ):
+            found = _groups_that_get_worse(names, groups, old, new, measure)
+            yield from found[:_MOST_GROUPS_NAMED]
+            if len(found) > _MOST_GROUPS_NAMED:
+                yield f"In all, {len(found)} {kind} get worse. The audits before and after list every one."
     if after.sharing - before.sharing >= max(_NOTABLE_BOXES, _NOTABLE_SHARING * before.boxes):
         yield (
             f"More boxes share an anchor with another box: {before.sharing:,} → {after.sharing:,} of "
-            f"{before.boxes:,}. Such an anchor is pulled two ways, and can report only one of them. A finer "
-            "level or a larger input parts them: try `anchorkit fit --budget 1`."
+            f"{before.boxes:,}. A shared anchor is trained towards both boxes and can detect only one. A "
+            "finer level or a larger input separates them, and a fit with a budget tries both."
         )
 
 
-def spare_anchors(dataset: Dataset, recipe: Recipe, scale_jitter: float, seed: int) -> Iterator[str]:
-    """Yield a note if the boxes would do as well without some of the shapes, or of the levels."""
-    objective = Objective(recipe, _drawn(dataset, recipe, _DRAWS, scale_jitter, seed))
+def unneeded_anchors(dataset: Dataset, recipe: Recipe, scale_jitter: float, seed: int) -> Iterator[str]:
+    """Yield a note if the boxes would be matched as well without some of the anchors or levels."""
+    objective = Objective(recipe, _sample(dataset, recipe, _SAMPLED_BOXES, scale_jitter, seed))
     shapes, levels = shapes_of(recipe)
     if matches_by_shape(recipe):
-        needed = _needed(objective, shapes, levels, np.arange(len(shapes)))
+        needed = _needed_groups(objective, shapes, levels, np.arange(len(shapes)))
         if len(needed) < len(shapes):
             listed = ", ".join(f"{width:.4g} × {height:.4g}" for width, height in shapes[needed])
             yield (
@@ -99,58 +107,63 @@ def spare_anchors(dataset: Dataset, recipe: Recipe, scale_jitter: float, seed: i
                 "more anchors add nothing."
             )
     else:
-        needed = _needed(objective, shapes, levels, levels)
+        needed = _needed_groups(objective, shapes, levels, levels)
         spare = [str(stride) for level, stride in enumerate(recipe.generator.strides) if level not in needed]
         if spare:
             subject = "level of stride {} adds" if len(spare) == 1 else "levels of stride {} add"
-            yield f"The {subject.format(', '.join(spare))} next to nothing on these boxes."
+            yield f"The {subject.format(', '.join(spare))} almost nothing for these boxes."
 
 
-def _losses(
-    names: Sequence[str], groups: NDArray[np.int64], before: Matches, after: Matches, measure: str
+def _groups_that_get_worse(
+    names: Sequence[str], groups: NDArray[np.int64], before: Coverage, after: Coverage, measure: str | None
 ) -> list[str]:
+    """Describe each group that gets worse, the worst first. Quality counts only if it has a `measure`."""
     counts = np.bincount(groups)
     old_share, new_share, old_quality, new_quality = (
         np.bincount(groups, values) / counts.clip(min=1)
         for values in (before.covered, after.covered, before.quality, after.quality)
     )
     fall = old_share - new_share
-    less_covered = (fall >= _NOTABLE_SHARE) & ((fall * counts).round() >= _NOTABLE_BOXES)
-    less_close = (old_quality - new_quality >= _NOTABLE_QUALITY) & (counts >= _NOTABLE_GROUP) & (fall >= 0)
-    return [
-        f"{names[i]} gets worse ({counts[i]:,} boxes): covered {old_share[i]:.0%} → {new_share[i]:.0%}, "
-        f"{measure} {old_quality[i]:.2f} → {new_quality[i]:.2f}."
-        for i in np.lexsort([new_quality - old_quality, -fall])
-        if less_covered[i] or less_close[i]
-    ]
+    is_worse = (fall >= _NOTABLE_SHARE) & ((fall * counts).round() >= _NOTABLE_BOXES)
+    if measure:
+        is_worse |= (old_quality - new_quality >= _NOTABLE_QUALITY) & (counts >= _NOTABLE_GROUP) & (fall >= 0)
+    sentences = []
+    for group in np.lexsort([new_quality - old_quality, -fall]):
+        if is_worse[group]:
+            change = f"covered {old_share[group]:.0%} → {new_share[group]:.0%}"
+            if measure:
+                change += f", {measure} {old_quality[group]:.2f} → {new_quality[group]:.2f}"
+            sentences.append(f"{names[group]} gets worse ({counts[group]:,} boxes): {change}.")
+    return sentences
 
 
-def _needed(
-    objective: Objective, shapes: NDArray[np.float32], levels: NDArray[np.int64], parts: NDArray[np.int64]
+def _needed_groups(
+    objective: Objective, shapes: NDArray[np.float32], levels: NDArray[np.int64], groups: NDArray[np.int64]
 ) -> list[int]:
-    """Drop the least useful of the shapes' `parts` while that costs next to nothing, and return the rest."""
+    """Drop the least useful group of shapes while that costs almost nothing, and return the groups left."""
 
-    def worth(kept: list[int]) -> float:
-        chosen = np.isin(parts, kept)
+    def score(kept: list[int]) -> float:
+        chosen = np.isin(groups, kept)
         return float(objective(shapes[None, chosen], levels[chosen])[0])
 
-    kept = np.unique(parts).tolist()
-    enough = worth(kept) - _SPARE_WORTH
+    kept = np.unique(groups).tolist()
+    enough = score(kept) - _NEGLIGIBLE_SCORE
     while len(kept) > 1:
-        fewer = max((kept[:i] + kept[i + 1 :] for i in reversed(range(len(kept)))), key=worth)
-        if worth(fewer) < enough:
+        fewer = max((kept[:i] + kept[i + 1 :] for i in reversed(range(len(kept)))), key=score)
+        if score(fewer) < enough:
             break
         kept = fewer
     return kept
 
 
-def _drawn(dataset: Dataset, recipe: Recipe, count: int, scale_jitter: float, seed: int) -> Sample:
-    boxes, stride = every_box(dataset, recipe), recipe.generator.strides[0]
-    return draw(boxes, count, stride, scale_jitter, np.random.default_rng(seed))
+def _sample(dataset: Dataset, recipe: Recipe, count: int, scale_jitter: float, seed: int) -> Sample:
+    finest_stride = recipe.generator.strides[0]
+    return draw(every_box(dataset, recipe), count, finest_stride, scale_jitter, np.random.default_rng(seed))
 
 
-def _closed_form(recipe: Recipe, sample: Sample) -> Matches:
+def _closed_form_coverage(recipe: Recipe, sample: Sample) -> Coverage:
     objective = Objective(recipe, sample)
     shapes, levels = shapes_of(recipe)
     quality = objective.matches(shapes[None], levels)[0][0]
-    return Matches(sample.rows, 1.0 * (quality >= objective.scoring.threshold), quality.astype(np.float64))
+    covered = quality >= objective.scoring.threshold
+    return Coverage(sample.rows, covered.astype(np.float64), quality.astype(np.float64))

@@ -1,15 +1,17 @@
-"""Fitting: better anchors for a dataset, judged by the exact audit on images that the search never saw."""
+"""Fitting anchors to a dataset, and auditing the result on images that the search never saw."""
 
 from dataclasses import dataclass
+from pathlib import Path
 
 from anchorkit import notebook
 from anchorkit.analysis.anchor_search.search import fit_anchors
 from anchorkit.analysis.audit.audit import Audit, audit
-from anchorkit.analysis.fitting import acceptance as judging
+from anchorkit.analysis.fitting import acceptance
 from anchorkit.analysis.fitting.candidates import Candidate
 from anchorkit.analysis.fitting.comparison import Comparison
-from anchorkit.analysis.fitting.holdout import Division
-from anchorkit.files import StrPath, write_atomically
+from anchorkit.data.splits import FittingSplit
+from anchorkit.files import StrPath
+from anchorkit.outputs import write_output
 from anchorkit.progress import Progress
 from anchorkit.recipes.recipe import Recipe
 
@@ -20,14 +22,16 @@ class Fit:
 
     Attributes:
         recipe: the given recipe with the fitted geometry, or unchanged if `kept_current`.
-        before, after: audits of the given recipe and of `recipe`, on the same images.
-        kept_current: the search's gain was within noise, or too small to matter.
-        held_out: the search saw none of the audited images. False where the dataset is too small for that.
+        before: the audit of the given recipe.
+        after: the audit of `recipe`, on the same images.
+        kept_current: whether the given recipe was kept, because any gain was within noise or too small.
+        held_out: whether the search saw none of the audited images. It is false for a very small dataset.
         summary: the outcome, in a sentence or two.
-        notes: which images were used, and what else is worth knowing.
+        notes: which images were used, and other things worth knowing.
         warnings: the classes and size bands that get worse.
-        candidates: under a budget, the geometries that are worth having.
-        trial: after a trial, how each fared in training.
+        candidates: under a budget, the geometries that are worth considering.
+        trial: after a trial, how each candidate did in training.
+        checkpoint: after a trial of an Ultralytics model, the winner's fine-tuned .pt file.
     """
 
     recipe: Recipe
@@ -40,10 +44,11 @@ class Fit:
     warnings: tuple[str, ...]
     candidates: tuple[Candidate, ...] = ()
     trial: Comparison | None = None
+    checkpoint: Path | None = None
 
     def save_report(self, path: StrPath) -> None:
         """Write the HTML page that `--report` writes."""
-        write_atomically(path, self._page(), inputs=self.before.dataset.sources)
+        write_output(path, self._page(), inputs=self.before.dataset.sources)
 
     def _repr_html_(self) -> str:
         return notebook.framed(self._page())
@@ -58,7 +63,7 @@ class Fit:
 
 
 def fit_on(
-    images: Division,
+    images: FittingSplit,
     current: Recipe,
     *,
     anchors_per_cell: int | None = None,
@@ -66,7 +71,7 @@ def fit_on(
     seed: int = 0,
     progress: Progress | None = None,
 ) -> Fit:
-    """Fit the anchors alone to some images, and judge them on the others. `ak.fit` explains the arguments."""
+    """Fit only the anchors, and measure them on the validation images. `ak.fit` explains the arguments."""
     fitted = fit_anchors(
         images.fitting,
         current,
@@ -76,21 +81,24 @@ def fit_on(
         progress=progress,
     )
 
-    before, after = (audit(images.judging, one, advice=False, progress=progress) for one in (current, fitted))
-    audited = old, new = judging.audited_matches(before), judging.audited_matches(after)
+    before = audit(images.validation, current, advice=False, progress=progress)
+    after = audit(images.validation, fitted, advice=False, progress=progress)
+    old = acceptance.audited_coverage(before)
+    new = acceptance.audited_coverage(after)
+    changes = _changes(current, old, new)
     notes = [images.description]
     if scale_jitter:
         old, new = (
-            judging.jittered_matches(images.judging, one, scale_jitter, seed) for one in (current, fitted)
+            acceptance.jittered_coverage(images.validation, one, scale_jitter, seed)
+            for one in (current, fitted)
         )
         scales = f"{1 - scale_jitter:g} to {1 + scale_jitter:g}"
         notes.append(f"The audits are at one scale. Over scales of {scales}: {_changes(current, old, new)}.")
-    better = judging.is_better(old, new, images.units)
+    better = acceptance.is_better(old, new, images.units)
 
-    changes = _changes(current, *audited)
     kept = not better and fitted.generator.anchors_per_cell == current.generator.anchors_per_cell
     if kept:
-        summary = f"Keep the current anchors: what fitting gains is within noise or negligible ({changes})."
+        summary = f"Keep the current anchors: fitting gains too little, or only noise ({changes})."
     elif better:
         summary = f"The fitted anchors are better: {changes}."
     else:
@@ -103,13 +111,13 @@ def fit_on(
         kept_current=kept,
         held_out=images.held_out,
         summary=summary,
-        notes=(*notes, *judging.spare_anchors(images.whole, chosen, scale_jitter, seed)),
-        warnings=() if kept else (*judging.losers(before, *audited), *judging.more_sharing(before, after)),
+        notes=(*notes, *acceptance.unneeded_anchors(images.whole, chosen, scale_jitter, seed)),
+        warnings=() if kept else tuple(acceptance.regressions(before, after)),
     )
 
 
-def _changes(recipe: Recipe, before: judging.Matches, after: judging.Matches) -> str:
+def _changes(recipe: Recipe, before: acceptance.Coverage, after: acceptance.Coverage) -> str:
     return (
         f"covered {before.covered.mean():.1%} → {after.covered.mean():.1%}, "
-        f"{judging.quality_name(recipe)} {before.quality.mean():.3f} → {after.quality.mean():.3f}"
+        f"{acceptance.quality_name(recipe)} {before.quality.mean():.3f} → {after.quality.mean():.3f}"
     )

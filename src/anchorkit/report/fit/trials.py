@@ -1,21 +1,24 @@
-"""A fit's candidates, and recipes that were trained alike, as tables."""
+"""The tables of a fit's candidates, and of the arms of a trial or a comparison."""
 
+import statistics
 from collections.abc import Iterator
 
-from anchorkit.analysis.fitting.comparison import Comparison
+from anchorkit.analysis.fitting.comparison import Arm, Comparison
 from anchorkit.analysis.fitting.fit import Fit
 from anchorkit.report.blocks import Blocks, bullets, paragraph, titled
 from anchorkit.report.tables import Row, Table
-from anchorkit.text import percent, printable
+from anchorkit.text import ap_points, percent, printable
 
 
 def comparison_blocks(comparison: Comparison) -> Blocks:
+    """Yield the verdict, the notes and the table of arms."""
     yield from paragraph(printable(comparison.verdict), "bold")
     yield bullets(comparison.notes)
     yield from titled(_arms(comparison))
 
 
 def fit_tables(fit: Fit) -> Iterator[Table]:
+    """Yield the tables of a fit's trial and of its candidates, if it has them."""
     if fit.trial:
         yield _arms(fit.trial)
     if fit.candidates:
@@ -28,40 +31,42 @@ def _candidates(fit: Fit) -> Table:
         entries.insert(0, ("as given", fit.before.recipe, 1.0, fit.before))
     rows = [
         Row(
-            name + " (chosen)" * (recipe == fit.recipe),
+            f"{name} (chosen)" if recipe == fit.recipe else name,
             [f"×{compute:.2f}", percent(audit.overall.share("covered")), percent(audit.served.mean())],
             [{"amount": float(audit.served.mean())}],
         )
         for name, recipe, compute, audit in entries
     ]
     note = (
-        "A stride is the distance between a level's cells, in pixels. Compute is in multiply-adds, against "
-        "the given recipe's. A box is served if it is covered and has its anchors to itself."
+        "Compute is in multiply-adds, relative to the given recipe. A box is served if it is covered and "
+        "shares none of its anchors."
     )
     return Table("Candidates", ("geometry", "compute", "covered", "served"), rows, note)
 
 
 def _arms(comparison: Comparison) -> Table:
-    arms = sorted(comparison.arms, key=lambda arm: (-arm.epochs, -arm.mean))
-    highest = max(arm.mean for arm in arms) or 1
-    rows = [
-        Row(
-            printable(arm.name),
-            [
-                f"×{arm.compute:.2f}",
-                str(arm.epochs),
-                str(len(arm.ap)),
-                f"{100 * arm.mean:.1f}",
-                "-" if arm.spread is None else f"±{100 * arm.spread:.1f}",
-                f"{100 * sum(arm.ap50) / len(arm.ap50):.1f}",
-            ],
-            [{"amount": arm.mean / highest}],
-        )
-        for arm in arms
+    stable = [arm for arm in comparison.arms if not arm.diverged]
+    stable.sort(key=lambda arm: (-arm.epochs, -arm.mean))
+    highest = max(arm.mean for arm in stable) or 1
+    rows = [_row(arm, highest) for arm in stable]
+    for arm in comparison.arms:
+        if arm.diverged:
+            cells = [f"×{arm.compute:.2f}", "-", "-", "diverged", "-", "-"]
+            rows.append(Row(printable(arm.name), cells, [{"amount": 0.0}]))
+    note = "AP is the mean over seeds on the validation images, and its spread is their standard deviation."
+    if len(comparison.finalists) < len(stable):
+        note += " Arms with fewer epochs were dropped then, so their AP is an early one."
+    headers = "arm", "compute", "epochs", "seeds", "mAP50-95", "spread", "mAP50"
+    return Table("In training", headers, rows, note)
+
+
+def _row(arm: Arm, highest: float) -> Row:
+    cells = [
+        f"×{arm.compute:.2f}",
+        str(arm.epochs),
+        str(len(arm.ap)),
+        ap_points(arm.mean),
+        "-" if arm.spread is None else f"±{ap_points(arm.spread)}",
+        ap_points(statistics.mean(arm.ap50)),
     ]
-    note = (
-        "AP is COCO's average precision, from 0 to 100, and its spread is the standard deviation over seeds."
-    )
-    if len(comparison.finalists) < len(arms):
-        note += " Those with fewer epochs were dropped then, so their AP is an early one."
-    return Table("In training", ("recipe", "compute", "epochs", "seeds", "AP", "spread", "AP50"), rows, note)
+    return Row(printable(arm.name), cells, [{"amount": arm.mean / highest}])
