@@ -1,5 +1,6 @@
 """anchorkit convert"""
 
+import re
 import shlex
 import warnings
 from collections import Counter
@@ -64,7 +65,7 @@ def convert(
         written.append(counted(regions, "ignore region"))
     print(printable(f"Wrote {', '.join(written)} to {out}"))
     if ignore_class is not None:
-        print("Train with this command. Without ignore=, a trainer would learn to detect the regions.")
+        print("Train with this command. Other trainers would learn to detect the regions as objects.")
         print(f"  {printable(_training_command(out, ignore_class))}")
     elif regions and to == "yolo":
         print(
@@ -80,5 +81,8 @@ def convert(
 
 
 def _training_command(folder: Path, ignore_class: str) -> str:
-    arguments = ["model=yolo11n.pt", f"data={folder / 'data.yaml'}", f"ignore={ignore_class}"]
+    arguments = ["model=yolo11n.pt", f"data={folder / 'data.yaml'}"]
+    # Another name might be parsed as a list or a number. The trainer also finds it in data.yaml.
+    if re.fullmatch(r"[^\W\d][\w -]*", ignore_class):
+        arguments.append(f"ignore={ignore_class}")
     return shlex.join(["anchorkit", "yolo", "train", *arguments])
