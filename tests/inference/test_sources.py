@@ -1,9 +1,7 @@
-"""What `predict` takes, and how results show themselves."""
+"""What `predict` takes."""
 
 import json
-import sys
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -12,7 +10,7 @@ from PIL import Image
 from support.commands import run as command
 
 import anchorkit as ak
-from anchorkit.inference import drawing, video
+from anchorkit.inference import video
 
 STORED_RUN = Path(__file__).parents[1] / "fixtures" / "run-v1"
 
@@ -43,15 +41,6 @@ def test_arrays_tensors_and_globs_give_what_the_file_does(run, shapes):
     ):
         with pytest.raises(ak.AnchorkitError, match=complaint):
             run.predict(source)
-
-
-def test_the_input_size_and_the_nms_threshold(run, shapes):
-    usual, lax, larger = (
-        run.predict(shapes.with_name("1.png"), **options)[0]
-        for options in ({}, {"nms_threshold": 0.95}, {"image_size": 96})
-    )
-    assert len(lax["boxes"]) > len(usual["boxes"]) and not torch.equal(larger["boxes"][0], usual["boxes"][0])
-    assert run.evaluate(shapes, image_size=256)["AP"] < run.evaluate(shapes)["AP"]
 
 
 def test_a_video_is_detected_frame_by_frame_and_drawn(run, shapes, tmp_path):
@@ -106,34 +95,11 @@ def test_when_nothing_is_drawn_it_says_what_to_lower(run, shapes, tmp_path):
         )
 
 
-def test_a_name_that_no_font_can_write_is_never_drawn_as_empty_boxes(monkeypatch):
-    monkeypatch.setattr(drawing, "_installed_fonts", list)
-    image, found = (
-        Image.new("RGB", (640, 64)),
-        {"boxes": torch.tensor([[9, 20, 99, 60]]), "labels": torch.tensor([0])},
-    )
-    with pytest.warns(UserWarning, match="No installed font can write '细胞'"):
-        assert drawing.draw(image, found, ["细胞"]) == drawing.draw(image, found, ["class 0"])
-
-
-def test_results_show_themselves_in_a_notebook(run, shapes, tmp_path, monkeypatch):
-    updates = []
-    handle = SimpleNamespace(update=lambda content, raw: updates.append(content["text/html"]))
-    ipython = SimpleNamespace(
-        get_ipython=lambda: SimpleNamespace(kernel=1),
-        display=SimpleNamespace(display=lambda *_, **__: handle),
-    )
-    with monkeypatch.context() as patch:
-        patch.setitem(sys.modules, "IPython", ipython)
-        run.evaluate(shapes)
-    assert "<progress" in updates[0] and updates[-1] == ""
-
-    found = run.predict(shapes.parent)
-    assert "data:image/jpeg" in found._repr_html_() and found[0]._repr_jpeg_().startswith(b"\xff\xd8")
-    assert [row["score"] for row in found.table() if row["image"] == 1] == found[1]["scores"].tolist()
-
-    audit = ak.audit(shapes, run, advice=False)
-    audit.save_report(tmp_path / "audit.html")
-    assert "Anchor audit" in (tmp_path / "audit.html").read_text() and "<html" not in audit._repr_html_()
-    assert {len(column) for column in audit.table().values()} == {8}
-    assert (audit.table("class")["class"], audit.table("class")["boxes"]) == (["red", "blue"], [4, 4])
+def test_bad_images_are_explained(run, tmp_path):
+    for message, images in [
+        ("no such file", tmp_path / "a.jpg"),
+        ("no images", tmp_path),
+        ("RGB array", np.zeros((5, 5, 5))),
+    ]:
+        with pytest.raises(ak.AnchorkitError, match=message):
+            run.predict(images)

@@ -1,4 +1,4 @@
-"""Finding images on disk, and opening them upright."""
+"""Finding images on disk, and opening them as upright 8-bit RGB."""
 
 import os
 import re
@@ -166,12 +166,12 @@ def image_key(name: str) -> str:
 
 
 def path_key(parts: Sequence[str]) -> tuple[str, ...]:
-    """Return the folders of a path and its `image_key`, in the same form."""
+    """Return a path's folders and its `image_key`, in a form that is equal on every file system."""
     return (*map(_folded, parts[:-1]), *map(image_key, parts[-1:]))
 
 
 def label_stem(path: Path) -> str:
-    """Return the name that a file of one image's labels shares with the image."""
+    """Return the name that a per-image label file shares with its image."""
     return re.sub(r"(?i)\.(xml|json|txt)(\.gz)?$", "", path.name)
 
 
@@ -184,7 +184,7 @@ _Index = dict[tuple[str, ...], list[Path]]
 
 @dataclass(frozen=True)
 class ImageFolder:
-    """A folder of images, which is listed only when one is not where its name says.
+    """A folder of images, which is listed only when an image is not at the path that its labels give.
 
     The frames of thousands of videos may share a name, so each step of the search is a look-up in an index.
     """
@@ -194,7 +194,7 @@ class ImageFolder:
     _shortlists: dict[object, _Index] = field(default_factory=dict, compare=False, repr=False)
 
     def best(self, wanted: PurePosixPath, base: Path, split: str) -> Path | None:
-        """Return the image whose path ends most like `wanted`; of several, one of `split`, nearest `base`."""
+        """Return the image whose path ends most like `wanted`. Ties go to `split`, then nearest `base`."""
         key, own_split = path_key(wanted.parts[-50:]), split_of(base, self.root)
         tails = [key[start:] for start in range(len(key)) if key[start:] in self._by_tail]
         for tail in tails[: max(len(tails) - 1, 1)]:  # Once a folder's name fits, the name alone will not do.
@@ -211,7 +211,7 @@ class ImageFolder:
 
     @cached_property
     def _by_tail(self) -> _Index:
-        """The images by each ending of their path: name, folder/name, and so on."""
+        """An index of the images by each ending of their path: name, folder/name, and so on."""
         index = defaultdict(list)
         for path in walk(self.root, self.depth):
             if path.suffix.lower() in IMAGE_SUFFIXES:
@@ -221,12 +221,14 @@ class ImageFolder:
         return dict(index)
 
     def _may_belong(self, path: Path, own_split: str) -> bool:
-        """train/1.xml never describes test/1.jpg."""
+        """Tell whether labels of this split may describe the image. train/1.xml never means test/1.jpg."""
         return not own_split or split_of(path.parent, self.root) in ("", own_split)
 
     def _shortlist(self, tail: tuple[str, ...], name: str, own_split: str, split: str) -> _Index:
-        """Return the best of the images with this ending, by each start of their path, and by that and ""
-        and their folder's name."""
+        """Return an index of the likeliest images whose path has this ending.
+
+        Each is listed under every start of its path, and also under (*start, "", its folder's name).
+        """
         if (key := (tail, name, own_split, split)) not in self._shortlists:
             paths = [path for path in self._by_tail[tail] if self._may_belong(path, own_split)]
             paths = [path for path in paths if _folded(path.name) == name] or paths
@@ -246,9 +248,9 @@ class ImageFinder:
     """Finds the images that annotations name, though the names were written on another machine."""
 
     base: Path
-    """What the names are meant to be relative to."""
+    """The folder that the names are meant to be relative to."""
     folder: ImageFolder | None = None
-    """Where else to look."""
+    """The folder to search if an image is not there."""
     split: str = ""
 
     def find(self, name: str) -> Path | None:
@@ -256,6 +258,7 @@ class ImageFinder:
         return self.as_written(name) or self.search(name)
 
     def as_written(self, name: str) -> Path | None:
+        """Return the file at `name`, relative to `base` or to a usual image folder near it."""
         wanted = name.replace("\\", "/")
         for folder in (self.base, self.base / "images", self.base.parent / "JPEGImages"):
             if os.path.isfile(folder / wanted):  # noqa: PTH113 (Path.is_file raises for an overlong name)
@@ -263,11 +266,15 @@ class ImageFinder:
         return None
 
     def search(self, name: str) -> Path | None:
+        """Return the file in `folder` whose path ends most like `name`."""
         wanted = PurePosixPath(name.replace("\\", "/"))
         return self.folder.best(wanted, self.base, self.split) if self.folder else None
 
     def name_for(self, label_file: Path, declared: str) -> str:
-        """Prefer the image named like its label file: people rename the pair, and leave the name inside."""
+        """Return the name of a label file's image, preferring one that is named like the file.
+
+        People rename an image and its label file, but leave the `declared` name inside unchanged.
+        """
         if image_key(file_name(declared)) == image_key(label_stem(label_file)):
             return declared
         namesake = self.find(label_file.stem)
@@ -276,7 +283,7 @@ class ImageFinder:
 
 @dataclass(frozen=True)
 class ImagePaths(Sequence[Path | None]):
-    """Each image's file, or None. The disk is asked only for the images that are indexed."""
+    """A lazy list of each image's file, or None. A file is looked for only when its item is read."""
 
     names: tuple[str, ...]
     places: tuple[Path | ImageFinder | None, ...]

@@ -1,6 +1,7 @@
 """An exported graph gives the detections of the model that it came from."""
 
 import json
+import logging
 import runpy
 from pathlib import Path
 
@@ -21,6 +22,12 @@ from anchorkit.settings import Settings
 
 SCRIPT = runpy.run_path(str(Path(__file__).parents[3] / "examples" / "run_onnx.py"))
 pytestmark = pytest.mark.slow
+
+
+@pytest.fixture(autouse=True)
+def no_trace_log(monkeypatch):
+    """pytest gives this logger a handler, which makes PyTorch describe every step of a trace."""
+    monkeypatch.setattr(logging.getLogger("torch.__trace"), "propagate", True)
 
 
 def noise(height, width):
