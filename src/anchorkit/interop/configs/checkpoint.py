@@ -48,10 +48,8 @@ def to_recipe(model: Record, settings: dict[str, Any], path: Path) -> Recipe:
     if size is None:
         warnings.warn(f"{path}: holds no input size, so the recipe takes 640.", stacklevel=3)
     side = max(size) if isinstance(size, list | tuple) else size or 640
-    # Both trainers round the size up to a multiple of the largest stride.
-    return recipe.replace(
-        name=path.stem, num_classes=head["nc"], image_size=-(-side // max(strides)) * max(strides)
-    )
+    multiple = max(32, *strides)  # Both trainers round the size up to a multiple of this.
+    return recipe.replace(name=path.stem, num_classes=head["nc"], image_size=-(-side // multiple) * multiple)
 
 
 def network_of(model: Record) -> ModelYaml | None:

@@ -21,6 +21,7 @@ from anchorkit.interop.configs.pickled import (
     pickled_names,
     read_content,
 )
+from anchorkit.interop.configs.ultralytics import installed
 from anchorkit.interop.configs.ultralytics.network import network_name
 from anchorkit.interop.configs.ultralytics.safety import check_config
 from anchorkit.interop.ultralytics.unpickle import Reviver
@@ -111,7 +112,7 @@ def save_checkpoint(checkpoint: Checkpoint, path: StrPath) -> None:
 def import_tasks(needed_by: StrPath) -> ModuleType:
     """Return `ultralytics.nn.tasks`, or say in one line what to install."""
     try:
-        from ultralytics.nn import tasks
+        return installed.import_tasks()
     except ImportError as error:
         if (error.name or "").partition(".")[0] == "ultralytics":
             problem = "Ultralytics is not installed"
@@ -120,4 +121,3 @@ def import_tasks(needed_by: StrPath) -> ModuleType:
         raise AnchorkitError(
             f"{needed_by}: is an Ultralytics model, and {problem}. Run: pip install ultralytics"
         ) from None
-    return tasks

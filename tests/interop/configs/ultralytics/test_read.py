@@ -79,7 +79,7 @@ def test_a_later_concat_settles_an_unknown_modules_stride(sample, module):
 
 def test_an_installed_release_before_8_4_widens_no_boxes(sample, monkeypatch):
     monkeypatch.setattr("importlib.metadata.version", lambda _: "8.3.100")
-    monkeypatch.setattr(read, "_widens_small_boxes", read._widens_small_boxes.__wrapped__)
+    monkeypatch.setattr(read, "widens_small_boxes", read.widens_small_boxes.__wrapped__)
     assert ak.load_recipe(sample("ultralytics.yaml")).assigner.min_side == 0
 
 

@@ -1,14 +1,13 @@
 """Reads Ultralytics' model YAML as a recipe: YOLOv8 to YOLO26, and its remakes of YOLOv3, v5 and v6."""
 
-import functools
 from dataclasses import replace
-from importlib import metadata
 
 from anchorkit.errors import AnchorkitError
 from anchorkit.geometry.points import AnchorPoints
 from anchorkit.geometry.resize import Side
 from anchorkit.interop.configs.layers import YamlLayer, check_levels, head_strides
 from anchorkit.interop.configs.section import Section
+from anchorkit.interop.configs.ultralytics.installed import widens_small_boxes
 from anchorkit.part import Count
 from anchorkit.recipes.presets import preset
 from anchorkit.recipes.recipe import Recipe
@@ -62,20 +61,10 @@ def check_head(module: str) -> None:
 def with_points(strides: list[int], bins: int, two_heads: bool) -> Recipe:
     """Return Ultralytics' recipe, given the strides in the head's order."""
     second_stride = strides[1] if len(strides) > 1 else strides[0]
-    min_side = second_stride if _widens_small_boxes() else 0
+    min_side = second_stride if widens_small_boxes() else 0
     generator = AnchorPoints(tuple(sorted(strides)))
     recipe = preset("yolo26" if two_heads else "yolov8", generator=generator, min_side=min_side, bins=bins)
     if recipe.one_to_one is None:
         return recipe
     second = replace(recipe.one_to_one.assigner, min_side=min_side)  # type: ignore[type-var]
     return recipe.replace(one_to_one=replace(recipe.one_to_one, assigner=second))
-
-
-@functools.cache
-def _widens_small_boxes() -> bool:
-    """Return whether the assigner that would train the model widens small boxes, as it has since 8.4."""
-    try:
-        release = metadata.version("ultralytics")
-    except metadata.PackageNotFoundError:
-        return True
-    return not release.startswith(("8.0.", "8.1.", "8.2.", "8.3."))

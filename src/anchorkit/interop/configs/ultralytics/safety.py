@@ -12,6 +12,7 @@ from torch import nn
 
 from anchorkit.errors import AnchorkitError
 from anchorkit.interop.configs.layers import is_known_module
+from anchorkit.interop.configs.ultralytics.installed import import_tasks
 
 _CLASS_NAME = re.compile(r"[A-Za-z]\w*")
 _USUAL_HEADS = "Detect", "v10Detect", "Segment", "Pose"
@@ -72,10 +73,9 @@ def _names_a_layer(name: object, namespace: Mapping[str, object] | None) -> bool
 
 def _installed_names() -> Mapping[str, object]:
     try:
-        from ultralytics.nn import tasks
+        return vars(import_tasks())
     except ImportError:
         return {}
-    return vars(tasks)
 
 
 def _is_plain_activation(text: Any) -> bool:

@@ -6,10 +6,10 @@ The four main families are described here, so their names work where Ultralytics
 import os
 import re
 import warnings
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from anchorkit.interop.configs.ultralytics.installed import shipped_yamls
 from anchorkit.interop.configs.ultralytics.network import ModelYaml
 
 _SCALE = re.compile(r"(?<=\d)[nsmlx]")
@@ -95,9 +95,7 @@ def find_yaml(name: str) -> Path | ModelYaml | None:
     if network := family_yaml(name):
         return network
 
-    spec = find_spec("ultralytics")
-    files = Path(spec.origin).parent.glob("cfg/models/*/*.yaml") if spec and spec.origin else ()
-    shipped = {file.stem: file for file in files}
+    shipped = shipped_yamls()
     stem = (path.stem if has_suffix else path.name).lower()
     found = shipped.get(stem) or shipped.get(_SCALE.sub("", stem, count=1))
     if found and stem.startswith(("yolov3", "yolov5")):  # The originals have these names too.
