@@ -37,29 +37,9 @@ RESULTS = {
     "data.dataset": "Skipped",
     "settings": "Settings",
 }
-# How a recipe drives its parts. These may change.
-INTERNAL = {
-    "extra_repr",
-    "cap",
-    "per_pair",
-    "passing",
-    "per_image",
-    "keep",
-    "apply",
-    "bounds",
-    "tables",
-    "reach",
-    "wanted",
-    "predicted",
-    *("check", "check_coder", "check_levels", "with_finer_level", "running_start", "terms"),
-    *("budget", "needs_softmax", "plain", "only", "within", "from_pairs"),
-    *("every_pair", "trained_pairs", "widths", "for_evaluation", "nominal_size", "description"),
-    *("compacted", "last_on_anchor", "highest_on_anchor", "spread"),
-    *("quota", "score_table", "linked_pairs", "most_positives", "is_points", "centre_reach"),
-    *("yolo_maps", "distance_loss", "add_counts", "write_epoch", "for_new_shapes"),
-    *("with_levels", "by_bands_of", "jitter_for_fitting", "lead_over"),
-}
-WORKINGS = {f"result.Evaluation.{name}" for name in ("judged", "change", "subject")}
+# A member is public only if the manual shows it, in code type or in an example.
+MANUAL = "\n".join(page.read_text(encoding="utf-8") for page in (ROOT / "docs").glob("*.md"))
+DOCUMENTED = set(re.findall(r"\w+", " ".join(re.findall(r"(?s)```.*?```|`[^`]*`", MANUAL))))
 
 
 def parameters(name, function):
@@ -73,7 +53,7 @@ def parameters(name, function):
             yield f"{name}({place}: {parameter.name}{default})"
 
 
-def members(name, value):
+def members(name, value, known):
     yield name
     if not inspect.isclass(value):
         yield from parameters(name, value)
@@ -88,8 +68,8 @@ def members(name, value):
     ours = [
         member for base in value.__mro__ if base.__module__.startswith("anchorkit") for member in vars(base)
     ]
-    for member in sorted({*fields, *ours} - INTERNAL):
-        if not member.startswith("_") and f"{name}.{member}" not in WORKINGS:
+    for member in sorted({*fields, *ours} & known):
+        if not member.startswith("_"):
             yield f"{name}.{member}"
             if inspect.isroutine(method := getattr(value, member, None)) and callable(method):
                 yield from parameters(f"{name}.{member}", method)
@@ -103,16 +83,16 @@ def keys(name, value):
             yield from keys(f"{name}.{key}", inner)
 
 
-def surface():
+def surface(known):
     for name in ak.__all__:
-        yield from members(f"ak.{name}", getattr(ak, name))
+        yield from members(f"ak.{name}", getattr(ak, name), known)
     for name in ("ComputeLoss", "non_max_suppression"):
-        yield from members(f"yolov5.{name}", getattr(yolov5, name))
+        yield from members(f"yolov5.{name}", getattr(yolov5, name), known)
     for module, names in RESULTS.items():
         for name in names.split():
             kind = "keywords" if name == "Settings" else "result"
             yield from members(
-                f"{kind}.{name}", getattr(importlib.import_module(f"anchorkit.{module}"), name)
+                f"{kind}.{name}", getattr(importlib.import_module(f"anchorkit.{module}"), name), known
             )
     yield from (f"preset {name}" for name in ak.presets())
     app = _app()
@@ -129,10 +109,21 @@ def surface():
     yield from keys("check-json", checkup.to_dict())
 
 
+def _member(line):
+    """Return the member that a line is about, or "" if it is about none."""
+    found = re.match(r"(?:ak|result|keywords|yolov5)\.\w+\.(\w+)", line)
+    return found[1] if found else ""
+
+
 def test_the_surface_is_as_recorded():
-    now, recorded = set(surface()), set(RECORD.read_text(encoding="utf-8").splitlines())
+    recorded = set(RECORD.read_text(encoding="utf-8").splitlines())
+    # A released member stays public, even if a later manual no longer shows it.
+    released = set(re.findall(r"\.(\w+)$", "\n".join(recorded), re.MULTILINE))
+    now = set(surface(DOCUMENTED | released))
     assert sorted(recorded - now) == [], "These were public, and must keep working."
-    assert sorted(now - recorded) == [], "These are new. Make them private, or record them."
+    assert sorted({line for line in now - recorded if _member(line) in {"", *DOCUMENTED}}) == [], (
+        "These are new. Make them private, or record them."
+    )
 
 
 def test_the_reference_page_lists_every_name():
@@ -141,4 +132,5 @@ def test_the_reference_page_lists_every_name():
 
 
 if __name__ == "__main__":
-    RECORD.write_text("".join(f"{line}\n" for line in dict.fromkeys(surface())), encoding="utf-8")
+    lines = sorted({*surface(DOCUMENTED), *RECORD.read_text(encoding="utf-8").splitlines()})
+    RECORD.write_text("".join(f"{line}\n" for line in lines), encoding="utf-8")

@@ -65,7 +65,7 @@ def counted(count: int, noun: str) -> str:
     """Return "1 box", "2 boxes" and the like."""
     if count == 1:
         return f"1 {noun}"
-    ending = "es" if noun.endswith(("x", "s", "ch")) else "s"
+    ending = "es" if noun.endswith(("x", "s", "tch")) else "s"
     return f"{count:,} {noun}{ending}"
 
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from cyclopts import Parameter
 
-from anchorkit.cli.console import progress_bar, say
+from anchorkit.cli.console import say
 from anchorkit.cli.options import (
     AS_FOUND,
     RECIPE_HELP,
@@ -19,6 +19,7 @@ from anchorkit.cli.options import (
     open_recipe,
 )
 from anchorkit.outputs import write_output
+from anchorkit.progress import terminal_progress
 from anchorkit.report.steps import flags
 
 if TYPE_CHECKING:
@@ -54,7 +55,7 @@ def audit(
     """
     sources = recipe or ["retinanet"]
     check_outputs([report, boxes], [data, *sources])
-    with progress_bar() as progress:
+    with terminal_progress() as progress:
         progress("Reading", 0, 0)
         dataset = reading.read(data)
         check_outputs([report, boxes], [], dataset)

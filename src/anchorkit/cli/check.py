@@ -5,8 +5,8 @@ from typing import Annotated
 
 from cyclopts import Parameter
 
-from anchorkit.cli.console import progress_bar
 from anchorkit.errors import AnchorkitError
+from anchorkit.progress import terminal_progress
 
 
 def check(
@@ -29,7 +29,7 @@ def check(
     from anchorkit.report.checkup import checkup_blocks
 
     chosen = choose_device(device)
-    with progress_bar() as progress:
+    with terminal_progress() as progress:
         checkup = selfcheck.check(chosen, compute_dtype("auto", chosen), progress)
     if as_json:
         print(json.dumps(checkup.to_dict(), indent=2))

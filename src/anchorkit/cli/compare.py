@@ -8,11 +8,12 @@ from typing import Annotated
 
 from cyclopts import Parameter
 
-from anchorkit.cli.console import progress_bar, say
+from anchorkit.cli.console import say
 from anchorkit.cli.fit import TrainerChanges, eval_command
 from anchorkit.cli.options import AS_FOUND, RECIPE_HELP, Data, DataOptions, Devices, ImageSize, parse_size
 from anchorkit.cli.train import DEFAULTS, SettingOptions
 from anchorkit.errors import AnchorkitError
+from anchorkit.progress import terminal_progress
 from anchorkit.text import printable
 
 
@@ -62,7 +63,7 @@ def compare(
         given["weights"] = weights
     try:
         # Ultralytics prints to stdout when it is first used, which would spoil the JSON.
-        with progress_bar() as progress, redirect_stdout(sys.stderr):
+        with terminal_progress() as progress, redirect_stdout(sys.stderr):
             result = run_compare(
                 dataset, sources, out=out, seeds=seeds, devices=devices, log=say, progress=progress, **given
             )

@@ -7,10 +7,10 @@ from collections import Counter
 from pathlib import Path
 from typing import Literal
 
-from anchorkit.cli.console import progress_bar
 from anchorkit.cli.options import AS_FOUND, Data, DataOptions
 from anchorkit.errors import AnchorkitError
 from anchorkit.outputs import check_new_folder, new_folder
+from anchorkit.progress import terminal_progress
 from anchorkit.text import counted, printable
 
 _SKIPPED_FILE = "skipped.log"
@@ -40,7 +40,7 @@ def convert(
     if ignore_class is not None and to != "yolo":
         raise AnchorkitError("COCO has ignore regions of its own, so leave --ignore-class out.")
     check_new_folder(out)
-    with progress_bar() as progress:
+    with terminal_progress() as progress:
         progress("Reading", 0, 0)
         dataset = reading.read(data)
         trainers_get_regions = to == "coco" or ignore_class is not None

@@ -2,10 +2,10 @@
 
 from pathlib import Path
 
-from anchorkit.cli.console import progress_bar
 from anchorkit.cli.fit import deliver
 from anchorkit.cli.options import check_outputs
 from anchorkit.outputs import OutputFolder
+from anchorkit.progress import terminal_progress
 from anchorkit.text import printable
 
 _NAME = "synthetic-harbour"
@@ -20,7 +20,7 @@ def demo(*, out: Path = Path("anchorkit-demo")) -> None:
     recipe = out / "fitted.yaml"
     report = out / "report.html"
     check_outputs([recipe, report], [])
-    with progress_bar() as progress:
+    with terminal_progress() as progress:
         progress("Drawing a synthetic dataset", 0, 0)
         from anchorkit.analysis.audit.audit import audit
         from anchorkit.cli.demo_dataset import write_harbour

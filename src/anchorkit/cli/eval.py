@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from cyclopts import Parameter
 
-from anchorkit.cli.console import progress_bar, say
+from anchorkit.cli.console import say
 from anchorkit.cli.options import (
     AS_FOUND,
     BESIDE_IT,
@@ -26,6 +26,7 @@ from anchorkit.cli.options import (
 )
 from anchorkit.errors import AnchorkitError
 from anchorkit.outputs import write_output
+from anchorkit.progress import terminal_progress
 from anchorkit.text import counted
 
 if TYPE_CHECKING:
@@ -95,7 +96,7 @@ def evaluate(
     other = against if against is None or is_results(against) else BESIDE_IT.open(against, device)
     dataset = _read_every_split(data, reading)
     check_outputs(outputs.values(), [], dataset)
-    with progress_bar() as progress:
+    with terminal_progress() as progress:
         evaluation = run_evaluation(
             source,
             dataset,

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from cyclopts import Group, Parameter
 
-from anchorkit.cli.console import progress_bar, say
+from anchorkit.cli.console import say
 from anchorkit.cli.options import (
     AS_FOUND,
     Data,
@@ -20,6 +20,7 @@ from anchorkit.cli.options import (
 from anchorkit.cli.train_settings import GivenOptions, with_settings
 from anchorkit.errors import AnchorkitError
 from anchorkit.outputs import write_output
+from anchorkit.progress import terminal_progress
 from anchorkit.report.steps import command, flags, unused_name
 from anchorkit.text import option, printable
 
@@ -105,7 +106,7 @@ def fit(
         flag = option(name, flag="--device" if name == "devices" else None)
         raise AnchorkitError(f"{flag} is for a trial. Add --trial, or leave it out.")
     runs = given.pop("runs", out.with_name(f"{out.stem}-trial"))
-    with progress_bar() as progress:
+    with terminal_progress() as progress:
         progress("Reading", 0, 0)
         dataset = reading.read(data)
         from anchorkit.tuning.fit import fit as run_fit

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from cyclopts import Parameter, validators
 
-from anchorkit.cli.console import progress_bar, say
+from anchorkit.cli.console import say
 from anchorkit.cli.options import (
     AS_FOUND,
     BESIDE_IT,
@@ -20,6 +20,7 @@ from anchorkit.cli.options import (
     parse_size,
 )
 from anchorkit.errors import AnchorkitError
+from anchorkit.progress import terminal_progress
 from anchorkit.text import counted, printable
 
 if TYPE_CHECKING:
@@ -60,7 +61,7 @@ def predict(
 
     options = DetectOptions(score_threshold, max_detections, size, nms_threshold)
     inputs = _inputs(images, DataOptions(split=split, images=image_folder))
-    with progress_bar() as progress:
+    with terminal_progress() as progress:
         written = write_results(loaded, options, inputs, out, draw_above, progress)
 
     kinds = {"picture": written.pictures, "video": written.videos}

@@ -6,7 +6,7 @@ from typing import Annotated
 
 from cyclopts import Group, Parameter
 
-from anchorkit.cli.console import progress_bar, say
+from anchorkit.cli.console import say
 from anchorkit.cli.options import (
     AS_FOUND,
     BESIDE_IT,
@@ -22,6 +22,7 @@ from anchorkit.cli.options import (
 )
 from anchorkit.cli.train_settings import GivenOptions, with_settings
 from anchorkit.extras import require_extra
+from anchorkit.progress import terminal_progress
 from anchorkit.report.steps import command, flags
 from anchorkit.settings import SETTING_NAMES
 from anchorkit.text import printable
@@ -77,7 +78,7 @@ def train(
     chosen = open_recipe(recipe, changes=changes) if recipe else None
     dataset = reading.read(data)
     try:
-        with progress_bar() as progress:
+        with terminal_progress() as progress:
             run_training(
                 dataset,
                 chosen,

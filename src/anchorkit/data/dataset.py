@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar
@@ -41,10 +41,6 @@ class Dataset:
     """(G, 4): xyxy in the image's pixels, finite and of positive size."""
     labels: NDArray[np.int64]
     """(G,): indices into `class_names`."""
-    areas: NDArray[np.float64]
-    """(G,): the area in square pixels by which AP sizes each box: COCO's `area`, or else the box's own."""
-    difficult: NDArray[np.bool_]
-    """(G,): the boxes that VOC or DOTA marks as difficult. They are trained on, but AP ignores them."""
     offsets: NDArray[np.int64]
     """(N + 1,): where each image's rows start, and then G."""
     box_origins: NDArray[np.int64]
@@ -73,6 +69,17 @@ class Dataset:
     """Each image's label file. It is empty unless the labels are YOLO's."""
     has_category_ids: bool = False
     """Whether `category_ids` come from the annotations."""
+    areas: NDArray[np.float64] = field(default_factory=lambda: np.zeros(0), kw_only=True)
+    """(G,): the area in square pixels by which AP sizes each box: COCO's `area`, or else the box's own."""
+    difficult: NDArray[np.bool_] = field(default_factory=lambda: np.zeros(0, bool), kw_only=True)
+    """(G,): the boxes that VOC or DOTA marks as difficult. They are trained on, but AP ignores them."""
+
+    def __post_init__(self) -> None:
+        if len(self.areas) != len(self.boxes):
+            sides = self.boxes[:, 2:].astype(np.float64) - self.boxes[:, :2]
+            object.__setattr__(self, "areas", sides.prod(axis=1))
+        if len(self.difficult) != len(self.boxes):
+            object.__setattr__(self, "difficult", np.zeros(len(self.boxes), bool))
 
     @staticmethod
     def from_arrays(

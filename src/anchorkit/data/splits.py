@@ -142,10 +142,6 @@ class FittingSplit(NamedTuple):
     description: str
 
     @property
-    def judging(self) -> Dataset:
-        return self.validation
-
-    @property
     def units(self) -> NDArray[np.int64]:
         """(G,): for each validation box, its independent unit in a significance test.
 
@@ -273,8 +269,3 @@ def _with_copies(images: Mask, contents: Sequence[str] | None) -> Mask:
         return images
     known = {contents[index] for index in np.flatnonzero(images).tolist()} - {""}
     return images | np.array([content in known for content in contents], bool)
-
-
-def divided_images(dataset: Dataset, seed: int) -> tuple[NDArray[np.int64], NDArray[np.int64], str]:
-    split = split_for_training(dataset, seed)
-    return split.training, split.validation, split.description

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from anchorkit import settings as settings_module
 from anchorkit.analysis.audit.audit import audit
 from anchorkit.analysis.fitting.fit import fit_on
 from anchorkit.data import Dataset
@@ -28,7 +27,7 @@ from anchorkit.runs import fingerprint
 from anchorkit.runs.folder import RunFolder, Stage
 from anchorkit.runs.images import ImageRecord, RunImages, image_records
 from anchorkit.runs.manifest import FORMAT_VERSION, Manifest
-from anchorkit.settings import Settings
+from anchorkit.settings import Settings, checked_settings
 from anchorkit.text import option, percent
 from anchorkit.training import finetune, resume
 from anchorkit.training.distributed import ProcessGroup
@@ -40,10 +39,6 @@ POOR_ANCHORS = "These anchors suit the data badly"
 _AUDITED_IMAGES = 300
 _MANY_UNASSIGNED = 0.05
 _FEW_COVERED = 0.5
-
-
-def checked_settings(given: dict[str, Any], _: None = None) -> Settings:
-    return settings_module.checked_settings(given)
 
 
 @dataclass(frozen=True, kw_only=True)

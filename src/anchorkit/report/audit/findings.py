@@ -7,7 +7,6 @@ import numpy as np
 from anchorkit.analysis.audit.advice import Advice
 from anchorkit.analysis.audit.audit import Audit, first_skipped, largest_missed
 from anchorkit.analysis.audit.causes import CAUSES
-from anchorkit.analysis.fitting.fit import Fit
 from anchorkit.data.dropped import TRAINERS
 from anchorkit.data.screen import Reason
 from anchorkit.geometry.coders import CoderTraits
@@ -82,15 +81,6 @@ def _coverage(audit: Audit) -> str:
         )
         sentences.append(f"{subject} {problem}.")
     return " ".join(sentences)
-
-
-def fit_lead(fit: Fit) -> str:
-    """Return a fit's outcome in one sentence."""
-    before, after = (audit.overall.share("covered") for audit in (fit.before, fit.after))
-    if fit.candidates or after - before < _NEGLIGIBLE:
-        return fit.summary
-    boxes = "the boxes in held-out images" if fit.held_out else "the boxes that they were fitted to"
-    return f"Fitted anchors cover {percent(after)} of {boxes}, up from {percent(before)}."
 
 
 def remarks(audit: Audit) -> Iterator[str]:
