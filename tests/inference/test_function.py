@@ -53,6 +53,11 @@ def test_its_detections_are_sorted_and_filtered_and_are_otherwise_its_own():
         assert model.predict(PHOTO, **options)[0]["names"] == ["bus"]
 
 
+def test_a_stray_inverted_box_is_dropped_and_a_box_of_one_pixel_is_kept():
+    output = {"boxes": [[0, 0, 1, 1]] * 4 + [[1, 0, 0, 1]], "scores": [0.5] * 5, "labels": [0] * 5}
+    assert constant(output).predict(PHOTO)[0]["boxes"].tolist() == [[0, 0, 1, 1]] * 4
+
+
 def test_boxes_in_a_window_of_a_halved_image_come_back_in_the_stated_pixels():
     [[found]] = constant(GOOD).detect([SourceImage(PHOTO, (60, 80), (20, 10, 60, 50))], [DetectOptions()])
     assert found["boxes"][1].tolist() == [22, 14, 42, 34]

@@ -16,7 +16,7 @@ def edited_manifest(**changes):
 @pytest.mark.parametrize(
     ("name", "damage", "message"),
     [
-        ("run.json", edited_manifest(anchorkit_run=4, settings=None), "is format 4.*Upgrade"),
+        ("run.json", edited_manifest(anchorkit_run=99, settings=None), "is format 99.*Upgrade"),
         ("run.json", edited_manifest(class_names=["red"]), "a name and an id for each"),
         ("run.json", lambda text: text[:40], "run.json: is damaged"),
         ("run.json", lambda text: text.replace(b'"width": 16', b'"width": 8'), "does not fit"),
@@ -27,7 +27,7 @@ def edited_manifest(**changes):
         ),
         ("run.json", None, "holds no run.json"),
         ("weights.safetensors", lambda content: content[:-9], "weights.safetensors: is damaged"),
-        ("weights.safetensors", None, "no weights yet"),
+        ("weights.safetensors", None, "has no weights"),
     ],
 )
 def test_a_damaged_run_is_explained(name, damage, message, tmp_path):

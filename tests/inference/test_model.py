@@ -48,9 +48,11 @@ def test_the_input_size_and_the_nms_threshold(run, shapes):
 
 def test_a_window_gives_the_detections_of_its_crop_in_the_whole_images_pixels(run, shapes):
     photo = Image.open(shapes.with_name("1.png"))
-    large = Image.new("RGB", (200, 100))
+    large = Image.new("RGB", (400, 300))
     large.paste(photo, (100, 30))
-    [[found]] = run.detect([SourceImage(large, window=(100, 30, 164, 78))], [DetectOptions()])
+    [[found]] = run.detect(
+        [SourceImage(large, window=(100, 30, 100 + photo.width, 30 + photo.height))], [DetectOptions()]
+    )
     [alone] = run.predict(photo)
     assert_same_detections(found, alone | {"boxes": alone["boxes"] + torch.tensor([100, 30] * 2)})
 

@@ -21,6 +21,7 @@ xyxy in that image's pixels, "scores" (k,) and "labels" (k,), as tensors, arrays
 
 _KEYS = ("boxes", "scores", "labels")
 _LARGEST_FRACTION = 1.5  # A normalised box can overhang its image a little.
+_STRAY_SHARE = 0.25  # A few inverted boxes are a head's strays, and are dropped. More are xywh.
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -76,16 +77,18 @@ def _checked(output: Any, num_classes: int) -> dict[str, Tensor]:
         raise _wrong(f"boxes, scores and labels of the shapes (k, 4), (k,) and (k,), but they are {shapes}")
     if not (boxes.isfinite().all() and scores.isfinite().all()):
         raise _wrong("finite boxes and scores, but some are NaN or infinite")
-    if (inverted := (boxes[:, 2:] < boxes[:, :2]).any(dim=1)).any():
+    inverted = (boxes[:, 2:] < boxes[:, :2]).any(dim=1)
+    if inverted.sum() > _STRAY_SHARE * len(boxes):
         box = [round(edge, 2) for edge in boxes[inverted][0].tolist()]
         raise _wrong(f"boxes as (x1, y1, x2, y2) in pixels, but one is {box}. Convert them from xywh")
-    if len(boxes) and boxes.abs().max() < _LARGEST_FRACTION:
+    if (boxes != boxes.round()).any() and boxes.abs().max() < _LARGEST_FRACTION:
         raise _wrong("boxes in pixels, but these are fractions. Multiply them by the image's size")
     if (unknown := (labels < 0) | (labels >= num_classes) | (labels != labels.round())).any():
         raise _wrong(
             f"labels from 0 to {num_classes - 1}, which index `names`, but one is {labels[unknown][0]:g}"
         )
     order = scores.argsort(descending=True, stable=True)
+    order = order[~inverted[order]]
     return {"boxes": boxes[order], "scores": scores[order], "labels": labels[order].long()}
 
 

@@ -147,8 +147,10 @@ def test_a_trained_run_gives_the_same_detections_and_ap_at_any_size(run, shapes,
 def test_each_kind_of_selection_and_nms_exports(name, changes, tmp_path):
     model = shallow_model(small_recipe(name, **changes))
     two_stages = model.recipe.box_head is not None
-    size = None if name == "retinanet-torchvision" else (64, 96)  # A free size is slow to trace.
-    model.export_onnx(tmp_path / "model.onnx", size, free_batch=True)
+    # A free axis is slow to trace, so only the families with batching code of their own get one.
+    size = None if name == "retinanet-torchvision" else (64, 96)
+    free_batch = name in ("retinanet-torchvision", "faster-rcnn", "yolov4")
+    model.export_onnx(tmp_path / "model.onnx", size, free_batch=free_batch)
     last = (
         torch.randn(3, 64, 96) if two_stages else torch.zeros(3, 64, 96)
     )  # A blank image's proposals all tie.
@@ -175,7 +177,7 @@ def test_the_command_exports_darknets_weights(tmp_path):
 def test_a_live_torchvision_model_exports(name, tmp_path):
     model = ak.load_model(hosts.build(name))
     size = model.recipe.resize.input_size
-    model.export_onnx(tmp_path / "model.onnx", size, free_batch=True)
+    model.export_onnx(tmp_path / "model.onnx", size, free_batch=name == "ssd")
     images = list(torch.rand(2, 3, *size, generator=torch.Generator().manual_seed(0)))
     assert min(assert_the_graph_detects_alike(tmp_path / "model.onnx", model.detector, images)) > 0
     assert max(top_k_sizes(tmp_path / "model.onnx")) <= 3840
