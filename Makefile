@@ -40,4 +40,6 @@ $(BIN)/python:
 .venv/.installed-dev: pyproject.toml tests/peers/requirements.txt | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable ".[train,dev]" $(PINS)
 	$(BIN)/python -m pip install --quiet --no-deps --requirement tests/peers/requirements.txt
+	@# YOLOX's package declares a mkdocstrings plugin that it does not ship, which would stop `make docs`.
+	rm -f .venv/lib/python*/site-packages/pixeltable_yolox-*.dist-info/entry_points.txt
 	touch $@ .venv/.installed

@@ -15,6 +15,7 @@ plugins:
           paths: [src]
           options:
             show_root_heading: true
+            heading_level: 3
             show_root_full_path: false
             show_source: false
             merge_init_into_class: true

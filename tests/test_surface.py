@@ -121,9 +121,8 @@ def test_the_surface_is_as_recorded():
     released = set(re.findall(r"\.(\w+)$", "\n".join(recorded), re.MULTILINE))
     now = set(surface(DOCUMENTED | released))
     assert sorted(recorded - now) == [], "These were public, and must keep working."
-    assert sorted({line for line in now - recorded if _member(line) in {"", *DOCUMENTED}}) == [], (
-        "These are new. Make them private, or record them."
-    )
+    shown = [line for line in now - recorded if _member(line) in {"", *DOCUMENTED}]
+    assert sorted(shown) == [], "These are new. Make them private, or record them."
 
 
 def test_the_reference_page_lists_every_name():

@@ -150,7 +150,8 @@ class Predictions:
         """Return the (P, C) logits and the deltas of P anchors, and any (B, A) objectness; all float32.
 
         Args:
-            images, anchors: (P,) int64. Anchor -1 reads zeros.
+            images: (P,) int64 index of each anchor's image.
+            anchors: (P,) int64 anchor indices. Anchor -1 reads zeros.
         """
         images, anchors = images.contiguous(), anchors.contiguous()
         if self._whole is not None:

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from anchorkit.analysis.evaluation.ground_truth import GroundTruth
-from anchorkit.analysis.evaluation.matching import detection_cap, match
+from anchorkit.analysis.evaluation.matching import match
 from anchorkit.analysis.evaluation.precision import coco_metrics
 from anchorkit.analysis.evaluation.split_detections import indices_within
 from anchorkit.data import Dataset
@@ -18,14 +18,6 @@ from anchorkit.errors import AnchorkitError
 from anchorkit.inference.detect import DetectOptions, detect_in_images
 from anchorkit.models.detector import Detector
 from anchorkit.preprocess import SourceImage, dataset_image
-
-__all__ = [
-    "detect_for_validation",
-    "detect_in_dataset",
-    "detection_cap",
-    "readable_images",
-    "validation_metrics",
-]
 
 Detect = Callable[[Iterable[SourceImage]], Iterator[list[dict[str, Tensor]]]]
 """Yields each image's detections under each of several variants, as `Model.detect` does."""
