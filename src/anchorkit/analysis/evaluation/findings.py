@@ -102,7 +102,7 @@ def _by_stake(problems: list[Problem]) -> list[Problem]:
 def _with_upper_bound(scores: Scores, errors: _Errors) -> Problem:
     gain = 0.0
     if any(mask is not None and mask.any() for mask in (errors.boxes, errors.detections)):
-        gain = float(scores.curves(errors.boxes, errors.detections).mean() - scores.curves().mean())
+        gain = float(scores.curves(errors.boxes, errors.detections).mean() - scores.ap50_in_use)
     return Problem(errors.kind, gain, errors.text, errors.remedies)
 
 

@@ -153,6 +153,11 @@ class Scores:
         """The boxes of each band of `sizes`."""
         return groups_of(np.digitize(self.sizes, SIZE_EDGES), SIZE_BANDS)
 
+    @cached_property
+    def ap50_in_use(self) -> float:
+        """The mAP50 of the output in use, from which corrected errors are measured."""
+        return float(self.metrics["AP50"] if self.source.deployed is None else self.curves().mean())
+
     def curves(self, recovered: Mask | None = None, removed: Mask | None = None) -> NDArray[np.float64]:
         """Return (C, 101) precisions at IoU 0.5 for the classes of `by_class`, perhaps with errors corrected.
 
