@@ -40,6 +40,15 @@ class ClassRanking(NamedTuple):
         rows = rows[np.isin(labels[rows], classes)]
         return ClassRanking(classes, rows, np.append(np.searchsorted(labels[rows], classes), len(rows)))
 
+    def led_by(self, labels: Array, first_row: int) -> "ClassRanking":
+        """Return the ranking with new detections, numbered from `first_row`, first in their classes."""
+        order = np.argsort(labels)
+        places = np.searchsorted(self.classes, labels[order])
+        rows = np.insert(self.rows, self.offsets[places], first_row + order)
+        return ClassRanking(
+            self.classes, rows, self.offsets + np.searchsorted(places, range(len(self.offsets)))
+        )
+
     def curves(self, states: Array, box_labels: Array) -> tuple[Array, Array]:
         """Return (C, T, 101) precisions at `RECALLS` and (C, T) recalls; NaN for a class with no box.
 

@@ -54,9 +54,13 @@ class ResultsSource:
 
 def _without_runner_ups(detections: Detections) -> Detections:
     """Drop each detection that has exactly the box of a more confident one, and another class."""
-    order = np.lexsort([-detections.scores, *detections.boxes.T, detections.images])
+    # Sorting by six keys is slow, so first find the few detections whose boxes may repeat.
+    sums = (detections.boxes * np.sqrt([2, 3, 5, 7])).sum(axis=1) + detections.images
+    _, inverse, counts = np.unique(sums, return_inverse=True, return_counts=True)
+    rows = np.flatnonzero(counts[inverse] > 1)
+    order = rows[np.lexsort([-detections.scores[rows], *detections.boxes[rows].T, detections.images[rows]])]
     ranked = detections[order]
     starts_a_box = np.ones(len(ranked), bool)
     starts_a_box[1:] = (ranked.boxes[1:] != ranked.boxes[:-1]).any(axis=1) | (np.diff(ranked.images) != 0)
     best_labels = ranked.labels[starts_a_box][np.cumsum(starts_a_box) - 1]
-    return detections[np.sort(order[ranked.labels == best_labels])]
+    return detections[np.delete(np.arange(len(detections)), order[ranked.labels != best_labels])]

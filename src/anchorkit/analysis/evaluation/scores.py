@@ -165,19 +165,21 @@ class Scores:
             recovered: (G,) undetected boxes to count as detected, ahead of every real detection.
             removed: (D,) detections to leave out.
         """
-        dataset = self.dataset
         rows = np.flatnonzero([] if recovered is None else recovered)
         ignored = np.isin(self.matched.boxes, rows)
         if removed is not None:
             ignored |= removed
-        perfect = Detections.from_arrays(
-            dataset.box_images[rows], dataset.boxes[rows], np.full(len(rows), np.inf), dataset.labels[rows]
-        )
-        ranking = ClassRanking.of(dataset, Detections.concatenate([self.detections, perfect]))
         states = np.where(ignored, IGNORED, self.matched.states_at_50)
         states = np.append(states, np.full(len(rows), TRUE_POSITIVE)).astype(np.int8)
-        precision, _ = ranking.curves(states[:, None], dataset.labels)
+        labels = self.dataset.labels
+        precision, _ = self._ranking.led_by(labels[rows], len(self.detections)).curves(
+            states[:, None], labels
+        )
         return precision[:, 0]
+
+    @cached_property
+    def _ranking(self) -> ClassRanking:
+        return ClassRanking.of(self.dataset, self.detections)
 
     def _operating_point(self, rows: Any, boxes: int, threshold: float | None) -> OperatingPoint:
         return operating_point(
