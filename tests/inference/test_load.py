@@ -16,7 +16,7 @@ def edited_manifest(**changes):
 @pytest.mark.parametrize(
     ("name", "damage", "message"),
     [
-        ("run.json", edited_manifest(anchorkit_run=99, settings=None), "is format 99.*Upgrade"),
+        ("run.json", edited_manifest(anchorkit_run=99, settings=None), "format 99.*Upgrade"),
         ("run.json", edited_manifest(class_names=["red"]), "a name and an id for each"),
         ("run.json", lambda text: text[:40], "run.json: is damaged"),
         ("run.json", lambda text: text.replace(b'"width": 16', b'"width": 8'), "does not fit"),

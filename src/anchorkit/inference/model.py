@@ -121,7 +121,7 @@ class Model(ABC):
         from anchorkit.inference.evaluate import evaluate  # That module imports this one.
 
         evaluation = evaluate(
-            self,  # type: ignore[arg-type]
+            self,
             data,
             split=split,
             max_detections=max_detections,

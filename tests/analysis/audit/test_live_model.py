@@ -13,7 +13,7 @@ import anchorkit as ak
 @pytest.fixture
 def network():
     model = ultralytics_models.build()
-    model.args = {"imgsz": 128}
+    model.args = {"imgsz": 160}
     model.names = {0: "red", 1: "blue"}
     return model
 
@@ -28,8 +28,8 @@ def test_the_audit_and_predict_see_the_same_pixels(network, loaded, shapes):
     model.predict(dataset.image_paths[0])
     predicted = seen[-1]
     ak.audit(dataset, model if loaded else network, advice=False)
-    assert (predicted.shape[2:], seen[-1].shape[2:]) == ((96, 128), (128, 128))
-    assert torch.equal(seen[-1][:, :, 16:112], predicted)
+    assert (predicted.shape[2:], seen[-1].shape[2:]) == ((128, 160), (160, 160))
+    assert torch.equal(seen[-1][:, :, 16:144], predicted)
 
 
 @pytest.mark.slow

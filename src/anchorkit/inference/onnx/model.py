@@ -104,7 +104,7 @@ def load_onnx(path: Path, device: torch.device) -> OnnxModel:
     """Open an exported model, on the GPU if `device` is one and ONNX Runtime can use it."""
     if find_spec("onnxruntime") is None:
         raise AnchorkitError(f"{path}: needs ONNX Runtime. Install it with: pip install onnxruntime")
-    import onnxruntime
+    import onnxruntime  # type: ignore[import-untyped]
 
     settings = onnxruntime.SessionOptions()
     settings.intra_op_num_threads = torch.get_num_threads()
