@@ -27,8 +27,8 @@ def findings_with_commands(evaluation: "Evaluation") -> list[Finding]:
     problems = evaluation.diagnosis.problems
     findings = {}
     used: set[Step] = set()
-    # Only one command addresses the geometry, so those problems choose first.
-    for problem in sorted(problems, key=lambda problem: "change-geometry" not in problem.remedies):
+    # The anchors may need any change of geometry, so they choose first. Tiny boxes can take a P2 level.
+    for problem in sorted(problems, key=lambda problem: (problem.kind != "anchors", problem.kind != "tiny")):
         if problem.setting:
             step = _change_setting(problem.setting, evaluation)
             measured = problem.at_stake
