@@ -10,8 +10,7 @@ import anchorkit as ak
 from anchorkit.assign.targets import pack_targets
 from anchorkit.geometry.layout import anchor_grid
 from anchorkit.geometry.points import AnchorPoints
-from anchorkit.kernels import operators
-from anchorkit.kernels.reference import dynamic, losses, windows
+from anchorkit.kernels import operators, reference
 
 SIZE, CLASSES, COUNTS = (96, 136), 5, (40, 0, 3)
 GENERATORS = {
@@ -59,9 +58,9 @@ def predicted_boxes(anchors, seed):
 def test_windows(fast_device, generator, border):
     anchors, targets = scene(generator, fast_device, border=border)
     for rule in (INSIDE, WIDENED, NEAR, (True, 8, 16, 1.5, True)):
-        expected = windows.centre_windows(anchors.tables, targets, *rule)
+        expected = reference.centre_windows(anchors.tables, targets, *rule)
         assert torch.equal(operators.centre_windows(anchors.tables, targets, *rule), expected)
-        marked = windows.mark_windows(anchors.tables, targets, expected)
+        marked = reference.mark_windows(anchors.tables, targets, expected)
         assert marked.any()
         assert torch.equal(operators.mark_windows(anchors.tables, targets, expected), marked)
 
@@ -70,10 +69,10 @@ def test_windows(fast_device, generator, border):
 @pytest.mark.parametrize("flags", [(False, True), (True, False)])
 def test_match_smallest(fast_device, generator, flags):
     anchors, targets = scene(generator, fast_device, seed=1)
-    found = windows.centre_windows(anchors.tables, targets, *INSIDE)
+    found = reference.centre_windows(anchors.tables, targets, *INSIDE)
     ranges = [[0, 16], [16, 32], [32, math.inf]] if generator != "boxes" else [[0, 32], [16, math.inf]]
     ranges = torch.tensor(ranges, device=fast_device)
-    expected = windows.match_smallest(anchors.tables, targets, found, ranges, *flags)
+    expected = reference.match_smallest(anchors.tables, targets, found, ranges, *flags)
     assert len(expected.unique()) > 5
     assert torch.equal(operators.match_smallest(anchors.tables, targets, found, ranges, *flags), expected)
 
@@ -90,7 +89,7 @@ def test_decode_distances(fast_device, generator, bins, layout, dtype):
     anchors, _ = scene(generator, fast_device)
     maps = [view.detach() for view in head(anchors, 4 * bins, layout, 0, dtype)[1]]
     wanted = (torch.rand(len(COUNTS), len(anchors), generator=seeded(0)) < 0.4).to(fast_device)
-    expected = dynamic.decode_distances(maps, wanted, anchors.tables)
+    expected = reference.decode_distances(maps, wanted, anchors.tables)
     found = operators.decode_distances(maps, wanted, anchors.tables)
     torch.testing.assert_close(found, expected, rtol=1e-5, atol=2e-4)
 
@@ -107,9 +106,9 @@ def test_decode_distances(fast_device, generator, bins, layout, dtype):
 def test_match_aligned(fast_device, generator, layout, settings):
     anchors, targets = scene(generator, fast_device, seed=2)
     logits = [view.detach() for view in head(anchors, CLASSES, layout, 1)[1]]
-    found = windows.centre_windows(anchors.tables, targets, *WIDENED)
+    found = reference.centre_windows(anchors.tables, targets, *WIDENED)
     arguments = logits, predicted_boxes(anchors, 2), anchors.tables, targets, found, *settings
-    expected, (matched, quality) = dynamic.match_aligned(*arguments), operators.match_aligned(*arguments)
+    expected, (matched, quality) = reference.match_aligned(*arguments), operators.match_aligned(*arguments)
     assert len(expected[0].unique()) > 10
     assert torch.equal(matched, expected[0])
     torch.testing.assert_close(quality, expected[1], rtol=1e-4, atol=1e-6)
@@ -124,9 +123,9 @@ def test_match_simota(fast_device, generator, layout, radius, has_objectness):
     anchors, targets = scene(generator, fast_device, seed=3)
     logits = [view.detach() for view in head(anchors, CLASSES, layout, 1, mean=-2)[1]]
     objectness = head(anchors, 1, "rows", 2)[0][0].detach()[..., 0] if has_objectness else None
-    found = windows.centre_windows(anchors.tables, targets, False, 0, 0, radius, False)
+    found = reference.centre_windows(anchors.tables, targets, False, 0, 0, radius, False)
     arguments = logits, objectness, predicted_boxes(anchors, 3), anchors.tables, targets, found, 10, 3.0
-    expected, (matched, quality) = dynamic.match_simota(*arguments), operators.match_simota(*arguments)
+    expected, (matched, quality) = reference.match_simota(*arguments), operators.match_simota(*arguments)
     assert len(expected[0].unique()) > 10
     assert torch.equal(matched, expected[0])
     torch.testing.assert_close(quality, expected[1], rtol=1e-5, atol=1e-6)
@@ -151,15 +150,15 @@ def matches(anchors, targets):
     """Return `matched`, with some anchors ignored, and a weight for every anchor."""
     grid = anchors.tables
     ranges = torch.tensor([[0, math.inf]] * len(anchors.levels), device=anchors.device)
-    found = windows.centre_windows(grid, targets, *WIDENED)
-    matched = windows.match_smallest(grid, targets, found, ranges, True, False)
+    found = reference.centre_windows(grid, targets, *WIDENED)
+    matched = reference.match_smallest(grid, targets, found, ranges, True, False)
     lots = torch.rand(2, *matched.shape, generator=seeded(4)).to(anchors.device)
     return matched.masked_fill(lots[0] < 0.1, -2), lots[1]
 
 
 def check_loss(name, leaves, arguments):
     results = []
-    for function in (getattr(operators, name), getattr(losses, name)):
+    for function in (getattr(operators, name), getattr(reference, name)):
         terms = function(*arguments)
         terms = torch.stack(terms if isinstance(terms, tuple) else [terms])
         upstream = torch.linspace(0.5, 2, terms.numel(), device=terms.device).view_as(terms)

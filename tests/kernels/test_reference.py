@@ -6,9 +6,8 @@ from support.scenes import awkward_boxes, awkward_targets, head_outputs, seeded
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import anchorkit as ak
-from anchorkit.kernels import dispatch
+from anchorkit.kernels import dispatch, reference
 from anchorkit.kernels.cases import SMALL, Scene
-from anchorkit.kernels.reference import selection
 from anchorkit.kernels.verify import tensors_in
 
 # Operations whose result the host needs, or whose result's shape depends on values.
@@ -102,7 +101,7 @@ def test_nms_is_the_greedy_loop(count, exponent, limit):
     boxes[:3] = torch.tensor([[0, 0, 5, 2], [0, 0, 2, 2], [7, 7, 7, 7]])
     groups = 5 * torch.randint(3, (count,), generator=seeded(0)) * (torch.arange(count) > 2)
     offsets = torch.tensor([0, 0, count, 2 * count])
-    keep = selection.nms(boxes.repeat(2, 1), groups.repeat(2), offsets, 0.4, exponent, limit)
+    keep = reference.nms(boxes.repeat(2, 1), groups.repeat(2), offsets, 0.4, exponent, limit)
     expected = greedy_nms(boxes, groups, 0.4, exponent, limit)
     assert [image.nonzero()[:, 0].tolist() for image in keep.view(2, -1)] == [expected, expected]
 
@@ -111,7 +110,7 @@ def test_select_top_is_a_stable_sort():
     values = torch.randint(-3, 4, (3, 500), generator=seeded(0)).float()
     values[0, :3], values[2, 5:] = torch.tensor([torch.nan, torch.inf, -torch.inf]), -9
     for count in (1, 100, 499, 500):
-        images, indices, _ = selection.select_top([values[..., None, None]], -3.0, count)
+        images, indices, _ = reference.select_top([values[..., None, None]], -3.0, count)
         for image, row in enumerate(values.tolist()):
             ranked = sorted((place for place, value in enumerate(row) if value > -3), key=lambda p: -row[p])
             assert indices[images == image].tolist() == sorted(ranked[:count])

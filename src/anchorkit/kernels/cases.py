@@ -18,7 +18,8 @@ from anchorkit.geometry.generators import AnchorGenerator, SizeRatioAnchors
 from anchorkit.geometry.grid import AnchorGrid, GridTables, Size
 from anchorkit.geometry.layout import default_grid_sizes
 from anchorkit.geometry.points import AnchorPoints
-from anchorkit.kernels.reference import dense, matching, windows, yolo
+from anchorkit.kernels import reference
+from anchorkit.kernels.reference import dense
 from anchorkit.kernels.types import BACKGROUND, CROWD, IGNORED, OBJECT, Maps, Targets
 from anchorkit.kernels.yolo import CellCoding, LinkedPairs, YoloRule
 
@@ -108,17 +109,17 @@ class Scene:
     @cached_property
     def matched(self) -> Tensor:
         """On `grid`."""
-        return matching.match_iou(self.grid, self.targets, 0.2, 0.3, "none", 0.0)
+        return reference.match_iou(self.grid, self.targets, 0.2, 0.3, "none", 0.0)
 
     @cached_property
     def windows(self) -> Tensor:
         """On `points`, as are the rest."""
-        return windows.centre_windows(self.points, self.targets, True, 0.0, 0.0, math.inf, False)
+        return reference.centre_windows(self.points, self.targets, True, 0.0, 0.0, math.inf, False)
 
     @cached_property
     def matched_points(self) -> Tensor:
         ranges = self.floats([[0, math.inf]] * len(_STRIDES))
-        return windows.match_smallest(self.points, self.targets, self.windows, ranges, True, False)
+        return reference.match_smallest(self.points, self.targets, self.windows, ranges, True, False)
 
     @cached_property
     def predicted(self) -> Tensor:
@@ -167,7 +168,7 @@ def _gathering(s: Scene) -> tuple[Any, ...]:
 
 
 def _pairing(s: Scene) -> tuple[Any, ...]:
-    cells = matching.pair_cells(s.grid, s.targets, *s.scale.image_size, "ratio", 4.0, True)
+    cells = reference.pair_cells(s.grid, s.targets, *s.scale.image_size, "ratio", 4.0, True)
     boxes = torch.arange(cells.numel(), device="cpu") // cells[0].numel()
     return s.targets.images[boxes], cells.flatten(), boxes, s.targets, s.grid.num_anchors
 
@@ -179,7 +180,7 @@ def _ignoring(s: Scene) -> tuple[Any, ...]:
 
 def _yolo_terms(s: Scene) -> tuple[Any, ...]:
     pairing = _pairing(s)
-    matched, *links = yolo.link_pairs(*pairing)
+    matched, *links = reference.link_pairs(*pairing)
     matched.masked_fill_((matched < 0) & (s.matched == IGNORED), IGNORED)
     maps, pairs = s.head(s.grid, 5 + s.scale.classes), LinkedPairs(*pairing[:3], *links)
     coding, rule = CellCoding([2.0] * len(_STRIDES), True), YoloRule(True, False, "last", 0.1)

@@ -7,8 +7,8 @@ from torch import Tensor
 
 from anchorkit.geometry.boxes import SIZE_BANDS
 from anchorkit.geometry.grid import GridTables
+from anchorkit.kernels import reference
 from anchorkit.kernels.dispatch import operator
-from anchorkit.kernels.reference import dynamic, losses, matching, selection, tally, windows, yolo
 from anchorkit.kernels.types import Maps, Targets
 
 
@@ -123,37 +123,37 @@ def _kept(boxes: Tensor, *_: Any) -> Tensor:
     return _empty(boxes, torch.bool, boxes.shape[0])
 
 
-screen_boxes = operator(matching.screen_boxes, _screened)
-match_iou = operator(matching.match_iou, _matched)
-claim_anchors = operator(matching.claim_anchors, _rematched)
-ignore_crowds = operator(matching.ignore_crowds, _rematched)
-best_anchors = operator(matching.best_anchors, _best_anchors)
-best_boxes = operator(matching.best_boxes, _best_boxes)
-nearest_anchors = operator(matching.nearest_anchors, _nearest)
-pair_cells = operator(matching.pair_cells, _cells)
-link_pairs = operator(yolo.link_pairs, _links)
-ignore_predicted = operator(yolo.ignore_predicted, _ignoring)
+screen_boxes = operator(reference.screen_boxes, _screened)
+match_iou = operator(reference.match_iou, _matched)
+claim_anchors = operator(reference.claim_anchors, _rematched)
+ignore_crowds = operator(reference.ignore_crowds, _rematched)
+best_anchors = operator(reference.best_anchors, _best_anchors)
+best_boxes = operator(reference.best_boxes, _best_boxes)
+nearest_anchors = operator(reference.nearest_anchors, _nearest)
+pair_cells = operator(reference.pair_cells, _cells)
+link_pairs = operator(reference.link_pairs, _links)
+ignore_predicted = operator(reference.ignore_predicted, _ignoring)
 
-centre_windows = operator(windows.centre_windows, _windows)
-mark_windows = operator(windows.mark_windows, _marked)
-match_smallest = operator(windows.match_smallest, _matched)
-decode_distances = operator(dynamic.decode_distances, _decoded)
-match_aligned = operator(dynamic.match_aligned, _matched_with_quality)
-match_simota = operator(dynamic.match_simota, _matched_with_quality)
-tally_positives = operator(tally.tally_positives, _tallied)
+centre_windows = operator(reference.centre_windows, _windows)
+mark_windows = operator(reference.mark_windows, _marked)
+match_smallest = operator(reference.match_smallest, _matched)
+decode_distances = operator(reference.decode_distances, _decoded)
+match_aligned = operator(reference.match_aligned, _matched_with_quality)
+match_simota = operator(reference.match_simota, _matched_with_quality)
+tally_positives = operator(reference.tally_positives, _tallied)
 
-focal_loss = operator(losses.focal_loss, _per_image, gradients=1)
-softmax_loss = operator(losses.softmax_loss, _per_image, gradients=1)
-box_loss = operator(losses.box_loss, _per_image, gradients=1)
-loss_scales = operator(losses.loss_scales, _scales)
-focal_box_loss = operator(losses.focal_box_loss, _two_scalars, gradients=2)
-yolo_loss = operator(yolo.yolo_loss, _level_sums, gradients=1)
-quality_loss = operator(losses.quality_loss, _per_image, gradients=1)
-distance_loss = operator(losses.distance_loss, _two_per_image, gradients=2)
-background_loss = operator(losses.background_loss, _per_anchor)
-gather_rows = operator(losses.gather_rows, _rows, gradients=2)
+focal_loss = operator(reference.focal_loss, _per_image, gradients=1)
+softmax_loss = operator(reference.softmax_loss, _per_image, gradients=1)
+box_loss = operator(reference.box_loss, _per_image, gradients=1)
+loss_scales = operator(reference.loss_scales, _scales)
+focal_box_loss = operator(reference.focal_box_loss, _two_scalars, gradients=2)
+yolo_loss = operator(reference.yolo_loss, _level_sums, gradients=1)
+quality_loss = operator(reference.quality_loss, _per_image, gradients=1)
+distance_loss = operator(reference.distance_loss, _two_per_image, gradients=2)
+background_loss = operator(reference.background_loss, _per_anchor)
+gather_rows = operator(reference.gather_rows, _rows, gradients=2)
 
-subsample = operator(selection.subsample, _rematched)
-select_top = operator(selection.select_top, _selected)
-select_per_class = operator(selection.select_per_class, _selected)
-nms = operator(selection.nms, _kept)
+subsample = operator(reference.subsample, _rematched)
+select_top = operator(reference.select_top, _selected)
+select_per_class = operator(reference.select_per_class, _selected)
+nms = operator(reference.nms, _kept)

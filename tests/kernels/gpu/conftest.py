@@ -3,7 +3,7 @@ import importlib.util
 import pytest
 import torch
 
-from anchorkit.kernels.reference import losses
+from anchorkit.kernels import reference
 
 collect_ignore_glob = [] if importlib.util.find_spec("triton") else ["test_*.py"]
 
@@ -37,7 +37,7 @@ def assert_matches_autograd(run):
 
     def check(name, upstream, maps, *rest):
         leaves = [view.detach().requires_grad_() for view in maps]
-        expected = getattr(losses, name)(leaves, *rest)
+        expected = getattr(reference, name)(leaves, *rest)
         torch.testing.assert_close(run(name, maps, *rest), expected, rtol=1e-5, atol=1e-5)
         gradients = run(f"{name}_backward", *upstream, maps, *rest)
         for view, found, wanted in zip(

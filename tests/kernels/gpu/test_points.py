@@ -10,7 +10,7 @@ from anchorkit.assign.targets import pack_targets
 from anchorkit.errors import AnchorkitError
 from anchorkit.geometry.layout import anchor_grid
 from anchorkit.geometry.points import AnchorPoints
-from anchorkit.kernels.reference import dynamic, windows
+from anchorkit.kernels import reference
 
 # 8 × 35 and 2 × 9 points: a row is longer than a block of cells, and the first level than a step of the walk.
 SIZE, CLASSES, CPU = (64, 280), 19, torch.device("cpu")
@@ -37,8 +37,8 @@ def pack(images):
 
 
 TARGETS = pack(BOXES)
-WINDOWS = windows.centre_windows(GRID, TARGETS, *INSIDE)
-MATCHED = windows.match_smallest(GRID, TARGETS, WINDOWS, torch.tensor([[0, 40.0]] * 2), True, False)
+WINDOWS = reference.centre_windows(GRID, TARGETS, *INSIDE)
+MATCHED = reference.match_smallest(GRID, TARGETS, WINDOWS, torch.tensor([[0, 40.0]] * 2), True, False)
 MATCHED[0, :9] = -2
 WEIGHTS = torch.rand(MATCHED.shape, generator=seeded(0))
 
@@ -56,7 +56,7 @@ def near_the_truth():
 
 
 def assert_same_matches(run, name, *arguments):
-    (matched, quality), expected = run(name, *arguments), getattr(dynamic, name)(*arguments)
+    (matched, quality), expected = run(name, *arguments), getattr(reference, name)(*arguments)
     assert torch.equal(matched, expected[0])
     torch.testing.assert_close(quality, expected[1], rtol=1e-4, atol=1e-6)
     return matched
@@ -65,15 +65,15 @@ def assert_same_matches(run, name, *arguments):
 @pytest.mark.parametrize("rule", [(True, 16.0, 16.0, math.inf, False), (False, 0.0, 0.0, 1.5, True)])
 def test_windows_across_blocks_of_boxes_and_cells(run, rule):
     targets = pack([BOXES[0], BOXES[0][::-1]])._replace(bounds=torch.tensor([[8.0, 0, 275, 64]] * 2))
-    expected = windows.centre_windows(GRID, targets, *rule)
+    expected = reference.centre_windows(GRID, targets, *rule)
     assert torch.equal(run("centre_windows", GRID, targets, *rule), expected)
 
 
 def test_walks_longer_than_a_step(run):
     arguments = GRID, TARGETS, WINDOWS
-    assert torch.equal(run("mark_windows", *arguments), windows.mark_windows(*arguments))
+    assert torch.equal(run("mark_windows", *arguments), reference.mark_windows(*arguments))
     arguments += torch.tensor([[20, 250], [0, math.inf]]), False, True
-    assert torch.equal(run("match_smallest", *arguments), windows.match_smallest(*arguments))
+    assert torch.equal(run("match_smallest", *arguments), reference.match_smallest(*arguments))
 
 
 @pytest.mark.parametrize(
@@ -89,7 +89,7 @@ def test_equal_alignments_go_to_the_lowest_anchors_however_small(run):
     # An IoU of 1e-7, to the sixth power, is subnormal.
     targets = pack([[[0, 0, 1e4, 1e4]]])
     predicted = torch.tensor([0.0, 0, 5, 2]).repeat(1, len(ANCHORS), 1)
-    found = windows.centre_windows(GRID, targets, *INSIDE)
+    found = reference.centre_windows(GRID, targets, *INSIDE)
     logits = [torch.zeros(1, len(ANCHORS), 1, CLASSES)]
     matched, _ = run("match_aligned", logits, predicted, GRID, targets, found, 3, 0.5, 6.0, False, False)
     assert (matched[0] == 0).nonzero().flatten().tolist() == [0, 1, 2]
@@ -113,7 +113,7 @@ def test_a_count_past_the_limit_is_refused(run):
 def test_decoding_reads_only_what_is_wanted(run, layout, bins):
     deltas, wanted = head(layout, 4 * bins), MATCHED >= 0
     deltas[0][~wanted[:, :280]] = torch.nan
-    expected = dynamic.decode_distances(deltas, wanted, GRID)
+    expected = reference.decode_distances(deltas, wanted, GRID)
     torch.testing.assert_close(run("decode_distances", deltas, wanted, GRID), expected, rtol=1e-5, atol=2e-4)
 
 

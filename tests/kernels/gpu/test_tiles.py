@@ -5,7 +5,7 @@ import torch
 
 from anchorkit.geometry.generators import SizeRatioAnchors
 from anchorkit.geometry.layout import anchor_grid
-from anchorkit.kernels.reference import losses, matching, selection
+from anchorkit.kernels import reference
 from anchorkit.kernels.types import Targets
 
 # 270 and 3 anchors: the first map ends a little way into a tile, and the second is one cell.
@@ -26,7 +26,7 @@ TARGETS = Targets(
     bounds=None,
     has_crowds=False,
 )
-MATCHED = matching.match_iou(GRID, TARGETS, 0.2, 0.3, "ties", 0.0)
+MATCHED = reference.match_iou(GRID, TARGETS, 0.2, 0.3, "ties", 0.0)
 UPSTREAM = torch.tensor([0.5, -2.0])
 
 LAYOUTS = {
@@ -64,7 +64,7 @@ def test_focal_loss_keeps_its_precision_on_confident_background(run):
     maps = [torch.full((2, 273, 1, 1), -20.0)]
     arguments = maps, torch.full_like(MATCHED, -1), TARGETS, -1.0, 0.0
     torch.testing.assert_close(
-        run("focal_loss", *arguments), losses.focal_loss(*arguments), rtol=1e-5, atol=0
+        run("focal_loss", *arguments), reference.focal_loss(*arguments), rtol=1e-5, atol=0
     )
 
 
@@ -73,7 +73,7 @@ def test_softmax_across_blocks_of_columns(run, assert_matches_autograd, layout):
     maps = make_maps(layout, 19)
     assert_matches_autograd("softmax_loss", [UPSTREAM], maps, MATCHED, TARGETS)
     maps[0][0, 0, 0, :16] = -torch.inf
-    torch.testing.assert_close(run("background_loss", maps), losses.background_loss(maps))
+    torch.testing.assert_close(run("background_loss", maps), reference.background_loss(maps))
 
 
 @pytest.mark.parametrize(
@@ -116,7 +116,7 @@ def test_repeated_rows_add_up_across_blocks(assert_matches_autograd, layout, col
 def test_select_top_settles_ties_across_tiles(run, layout, dtype, threshold, count):
     maps = [view.round_()[:1] for view in make_maps(layout, 9, (dtype, dtype))]
     maps[0][0, 5, 1, 2] = torch.nan
-    expected = selection.select_top(maps, threshold, count)
+    expected = reference.select_top(maps, threshold, count)
     torch.testing.assert_close(run("select_top", maps, threshold, count), expected, rtol=0, atol=0)
 
 
@@ -126,4 +126,4 @@ def test_offsets_past_2_to_the_31(run):
     maps = [storage.as_strided((2, 273, 1, 1), (2**31, 1, 1, 1))]
     maps[0].copy_(torch.randn(2, 273, 1, 1, generator=torch.Generator().manual_seed(0)))
     arguments = maps, MATCHED, TARGETS._replace(labels=torch.zeros(3, dtype=torch.int64)), 0.25, 2.0
-    torch.testing.assert_close(run("focal_loss", *arguments), losses.focal_loss(*arguments))
+    torch.testing.assert_close(run("focal_loss", *arguments), reference.focal_loss(*arguments))

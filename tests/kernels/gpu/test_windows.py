@@ -5,7 +5,7 @@ import torch
 
 from anchorkit.geometry.generators import ShapeAnchors, SizeRatioAnchors
 from anchorkit.geometry.layout import anchor_grid
-from anchorkit.kernels.reference import matching
+from anchorkit.kernels import reference
 from anchorkit.kernels.types import CROWD, INVALID, Targets
 
 PYRAMID = SizeRatioAnchors(sizes=((16, 24), (32, 48)), ratios=(0.5, 1, 2), strides=(8, 16))
@@ -27,7 +27,7 @@ def pack(images, size=(72, 104), bounds=None, crowds=None):
     boxes = torch.tensor([box for image in images for box in image], dtype=torch.float32).view(-1, 4)
     offsets = torch.tensor([0, *map(len, images)]).cumsum(0)
     sizes = torch.tensor([size] * len(images), dtype=torch.float32)
-    screened = matching.screen_boxes(
+    screened = reference.screen_boxes(
         boxes, torch.zeros(len(boxes), dtype=torch.int64), crowds, offsets, sizes, 1
     )
     limits = None if bounds is None else torch.tensor([bounds] * len(images), dtype=torch.float32)
@@ -35,7 +35,7 @@ def pack(images, size=(72, 104), bounds=None, crowds=None):
 
 
 def assert_same(run, name, *arguments):
-    torch.testing.assert_close(run(name, *arguments), getattr(matching, name)(*arguments), rtol=0, atol=0)
+    torch.testing.assert_close(run(name, *arguments), getattr(reference, name)(*arguments), rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("promotion", ["none", "ties", "claim-ties", "claim-first"])
@@ -45,8 +45,8 @@ def test_walks_longer_than_a_step(run, promotion):
 
 def test_a_promoted_anchor_goes_to_a_box_that_is_far_under_the_low_threshold(run):
     grid, targets = tables(PYRAMID), pack([[[30, 30, 32, 32], [8, 8, 56, 56]]])
-    with_promotion = matching.match_iou(grid, targets, 0.6, 0.7, "ties", 0.0)
-    without = matching.match_iou(grid, targets, 0.6, 0.7, "none", 0.0)
+    with_promotion = reference.match_iou(grid, targets, 0.6, 0.7, "ties", 0.0)
+    without = reference.match_iou(grid, targets, 0.6, 0.7, "none", 0.0)
     assert ((with_promotion == 1) & (without == -1)).any()
     assert_same(run, "match_iou", grid, targets, 0.6, 0.7, "ties", 0.0)
 
@@ -85,7 +85,7 @@ def test_a_program_carries_on_for_the_box_that_it_displaces(run, every_box):
         [[[28, 28, 36, 36], [27, 27, 37, 37], [27, 27, 37, 37], [24, 24, 40, 40]]], bounds=[0, 0, 104, 72]
     )
     grid = tables(PYRAMID)
-    matched = matching.match_iou(grid, targets, 0.4, 0.5, "none", 0.0)
+    matched = reference.match_iou(grid, targets, 0.4, 0.5, "none", 0.0)
     assert_same(run, "claim_anchors", matched, grid, targets, every_box, 0.0)
 
 

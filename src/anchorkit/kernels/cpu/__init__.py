@@ -1,24 +1,29 @@
 """The operators in Numba. `kernels.reference` says what each computes."""
 
 from anchorkit.kernels.cpu.aligned import match_aligned
-from anchorkit.kernels.cpu.box_loss import box_loss, box_loss_backward
-from anchorkit.kernels.cpu.cells import nearest_anchors, pair_cells
-from anchorkit.kernels.cpu.centres import centre_windows, mark_windows, match_smallest
-from anchorkit.kernels.cpu.claims import best_anchors, claim_anchors
+from anchorkit.kernels.cpu.cells import pair_cells
+from anchorkit.kernels.cpu.centres import centre_windows, mark_windows
+from anchorkit.kernels.cpu.claims import claim_anchors
+from anchorkit.kernels.cpu.crowds import ignore_crowds
 from anchorkit.kernels.cpu.distances import decode_distances, distance_loss, distance_loss_backward
 from anchorkit.kernels.cpu.focal import focal_loss, focal_loss_backward
-from anchorkit.kernels.cpu.gather import gather_rows, gather_rows_backward
 from anchorkit.kernels.cpu.ignoring import ignore_predicted
 from anchorkit.kernels.cpu.links import link_pairs
-from anchorkit.kernels.cpu.matching import best_boxes, ignore_crowds, match_iou
+from anchorkit.kernels.cpu.matching import best_anchors, match_iou
+from anchorkit.kernels.cpu.nearest import nearest_anchors
 from anchorkit.kernels.cpu.quality import quality_loss, quality_loss_backward
+from anchorkit.kernels.cpu.queries import best_boxes
+from anchorkit.kernels.cpu.regression import box_loss, box_loss_backward
+from anchorkit.kernels.cpu.rows import gather_rows, gather_rows_backward
+from anchorkit.kernels.cpu.sampling import subsample
 from anchorkit.kernels.cpu.scaled import focal_box_loss, focal_box_loss_backward, loss_scales
 from anchorkit.kernels.cpu.screening import screen_boxes
-from anchorkit.kernels.cpu.selection import select_per_class, select_top, subsample
 from anchorkit.kernels.cpu.simota import match_simota
+from anchorkit.kernels.cpu.smallest import match_smallest
 from anchorkit.kernels.cpu.softmax import background_loss, softmax_loss, softmax_loss_backward
 from anchorkit.kernels.cpu.suppression import nms
 from anchorkit.kernels.cpu.tally import tally_positives
+from anchorkit.kernels.cpu.top import select_per_class, select_top
 from anchorkit.kernels.cpu.yolo import yolo_loss, yolo_loss_backward
 
 __all__ = [

@@ -25,20 +25,6 @@ from anchorkit.kernels.types import OBJECT, Targets
 _RESERVED = np.iinfo(np.int64).max
 
 
-def best_anchors(grid: GridTables, targets: Targets) -> tuple[Tensor, Tensor]:
-    count = targets.boxes.shape[0]
-    best, anchors = np.zeros(count, float32), np.full(count, -1, np.int64)
-    run(
-        Job(
-            _best_anchors,
-            targets.batch_size,
-            500 * count,
-            (grid_arrays(grid), batch_arrays(targets), best, anchors),
-        )
-    )
-    return torch.from_numpy(best), torch.from_numpy(anchors)
-
-
 def claim_anchors(
     matched: Tensor, grid: GridTables, targets: Targets, every_box: bool, min_iou: float
 ) -> Tensor:
@@ -46,18 +32,6 @@ def claim_anchors(
     arguments = grid_arrays(grid), batch_arrays(targets), every_box, float32(min_iou), result
     run(Job(_claim_anchors, len(result), 0.5 * result.size + 500 * targets.boxes.shape[0], arguments))
     return torch.from_numpy(result)
-
-
-@kernel
-def _best_anchors(start: int, stop: int, grid: Grid, batch: Batch, best: Array, anchors: Array) -> None:
-    slack, no_claims = grid_slack(grid), np.empty(0, np.int64)
-    for image in range(start, stop):
-        spans = usable_cells(grid, batch, image)
-        for index in range(batch.offsets[image], batch.offsets[image + 1]):
-            if batch.roles[index] == OBJECT:
-                best[index], anchors[index] = best_anchor(
-                    grid, spans, slack, box_at(batch.boxes, index), index, no_claims
-                )
 
 
 @kernel

@@ -11,7 +11,7 @@ from anchorkit.geometry.coders import LOOSEST_CAP
 from anchorkit.geometry.grid import GridTables
 from anchorkit.kernels.cpu.compiler import Array, inline, kernel, prefetch
 from anchorkit.kernels.cpu.floats import HALF, ONE, load
-from anchorkit.kernels.cpu.matching import match_queries
+from anchorkit.kernels.cpu.queries import match_queries
 from anchorkit.kernels.cpu.threads import Job, run
 from anchorkit.kernels.cpu.views import (
     CELLS_AHEAD,

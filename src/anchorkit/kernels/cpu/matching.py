@@ -9,23 +9,22 @@ from torch import Tensor
 
 from anchorkit.geometry.grid import GridTables
 from anchorkit.kernels.cpu.compiler import Array, kernel
-from anchorkit.kernels.cpu.floats import HALF, ZERO
+from anchorkit.kernels.cpu.floats import ZERO
+from anchorkit.kernels.cpu.queries import match_queries
 from anchorkit.kernels.cpu.threads import Job, run
-from anchorkit.kernels.cpu.views import Batch, Grid, array, batch_arrays, grid_arrays
+from anchorkit.kernels.cpu.views import Batch, Grid, batch_arrays, grid_arrays
 from anchorkit.kernels.cpu.windows import (
     Box,
     anchor_at,
     anchor_corners,
     best_anchor,
-    box_area,
     box_at,
     grid_slack,
     iou_of,
-    shared_area,
     usable_cells,
     window,
 )
-from anchorkit.kernels.types import BACKGROUND, CROWD, IGNORED, OBJECT, Targets
+from anchorkit.kernels.types import BACKGROUND, IGNORED, OBJECT, Targets
 
 _NONE, _TIES, _CLAIM_TIES, _CLAIM_FIRST = range(4)
 _PROMOTIONS = {"none": _NONE, "ties": _TIES, "claim-ties": _CLAIM_TIES, "claim-first": _CLAIM_FIRST}
@@ -35,7 +34,6 @@ _BETWEEN = IGNORED - 1
 # Up to this many weakly promoted anchors, testing every box against them all beats visiting its windows
 # again.
 _FEW_WEAK = 2048
-_QUERY_BLOCK = 512
 
 
 def match_iou(
@@ -48,18 +46,18 @@ def match_iou(
     return torch.from_numpy(matched)
 
 
-def ignore_crowds(matched: Tensor, grid: GridTables, targets: Targets) -> Tensor:
-    result = array(matched).copy()
-    _ignore_crowds(grid_arrays(grid), batch_arrays(targets._replace(bounds=None)), result)
-    return torch.from_numpy(result)
-
-
-def best_boxes(queries: Tensor, targets: Targets) -> tuple[Tensor, Tensor]:
-    images, count = queries.shape[:2]
-    best, index = np.empty((images, count), float32), np.empty((images, count), np.int32)
-    cost = count * (2 * images + 0.2 * targets.boxes.shape[0])
-    run(Job(_best_boxes_of_images, images, cost, (array(queries), batch_arrays(targets), best, index)))
-    return torch.from_numpy(best), torch.from_numpy(index)
+def best_anchors(grid: GridTables, targets: Targets) -> tuple[Tensor, Tensor]:
+    count = targets.boxes.shape[0]
+    best, anchors = np.zeros(count, float32), np.full(count, -1, np.int64)
+    run(
+        Job(
+            _best_anchors,
+            targets.batch_size,
+            500 * count,
+            (grid_arrays(grid), batch_arrays(targets), best, anchors),
+        )
+    )
+    return torch.from_numpy(best), torch.from_numpy(anchors)
 
 
 @kernel
@@ -211,48 +209,12 @@ def _contest_weak(
 
 
 @kernel
-def _best_boxes_of_images(
-    start: int, stop: int, queries: Array, batch: Batch, best: Array, index: Array
-) -> None:
+def _best_anchors(start: int, stop: int, grid: Grid, batch: Batch, best: Array, anchors: Array) -> None:
+    slack, no_claims = grid_slack(grid), np.empty(0, np.int64)
     for image in range(start, stop):
-        first, last = batch.offsets[image], batch.offsets[image + 1]
-        match_queries(
-            queries[image], batch.boxes[first:last], batch.roles[first:last], best[image], index[image]
-        )
-
-
-@kernel
-def match_queries(queries: Array, boxes: Array, roles: Array, best: Array, index: Array) -> None:
-    """Fill in what `best_boxes` gives for one image."""
-    # One array for each edge, so that the inner loop vectorises over queries.
-    block = np.empty((4, _QUERY_BLOCK), float32)
-    lefts, tops, rights, bottoms = block[0], block[1], block[2], block[3]
-    best[:], index[:] = 0, -1
-    for start in range(0, len(queries), _QUERY_BLOCK):
-        block_best, block_index = best[start : start + _QUERY_BLOCK], index[start : start + _QUERY_BLOCK]
-        for q in range(len(block_best)):
-            lefts[q], tops[q], rights[q], bottoms[q] = box_at(queries, start + q)
-        for box_index in range(len(boxes)):
-            box = box_at(boxes, box_index)
-            for q in range(len(block_best) if roles[box_index] == OBJECT else 0):
-                iou = iou_of(box, (lefts[q], tops[q], rights[q], bottoms[q]))
-                better = iou > block_best[q]
-                block_index[q] = np.int32(box_index) if better else block_index[q]
-                block_best[q] = iou if better else block_best[q]
-
-
-@kernel
-def _ignore_crowds(grid: Grid, batch: Batch, matched: Array) -> None:
-    spans, slack = usable_cells(grid, batch, 0), grid_slack(grid)
-    for index in range(len(batch.boxes)):
-        crowd, image = box_at(batch.boxes, index), batch.images[index]
-        for shape in range(len(spans) if batch.roles[index] == CROWD else 0):
-            top, bottom, left, right = window(grid, spans, slack, shape, crowd, ZERO)
-            for row in range(top, bottom):
-                for column in range(left, right):
-                    anchor, corners = anchor_at(grid, shape, row, column)
-                    if (
-                        shared_area(crowd, corners) > HALF * box_area(corners)
-                        and matched[image, anchor] == BACKGROUND
-                    ):
-                        matched[image, anchor] = IGNORED
+        spans = usable_cells(grid, batch, image)
+        for index in range(batch.offsets[image], batch.offsets[image + 1]):
+            if batch.roles[index] == OBJECT:
+                best[index], anchors[index] = best_anchor(
+                    grid, spans, slack, box_at(batch.boxes, index), index, no_claims
+                )

@@ -8,8 +8,8 @@ from numpy import float32
 from torch import Tensor
 
 from anchorkit.geometry.grid import GridTables
-from anchorkit.kernels.cpu.box_loss import box_loss, box_loss_backward
 from anchorkit.kernels.cpu.focal import focal_loss, focal_loss_backward
+from anchorkit.kernels.cpu.regression import box_loss, box_loss_backward
 from anchorkit.kernels.cpu.views import array
 from anchorkit.kernels.types import Maps, Targets
 

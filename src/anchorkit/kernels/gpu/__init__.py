@@ -3,15 +3,15 @@
 from anchorkit.kernels.gpu.aligned import match_aligned
 from anchorkit.kernels.gpu.cells import pair_cells
 from anchorkit.kernels.gpu.centres import centre_windows, mark_windows
-from anchorkit.kernels.gpu.claiming import claim_anchors
+from anchorkit.kernels.gpu.claims import claim_anchors
 from anchorkit.kernels.gpu.crowds import ignore_crowds
 from anchorkit.kernels.gpu.distances import decode_distances, distance_loss, distance_loss_backward
-from anchorkit.kernels.gpu.focal import focal_loss, focal_loss_backward, quality_loss, quality_loss_backward
+from anchorkit.kernels.gpu.focal import focal_loss, focal_loss_backward
 from anchorkit.kernels.gpu.ignoring import ignore_predicted
 from anchorkit.kernels.gpu.links import link_pairs
 from anchorkit.kernels.gpu.matching import best_anchors, match_iou
 from anchorkit.kernels.gpu.nearest import nearest_anchors
-from anchorkit.kernels.gpu.per_class import select_per_class
+from anchorkit.kernels.gpu.quality import quality_loss, quality_loss_backward
 from anchorkit.kernels.gpu.queries import best_boxes
 from anchorkit.kernels.gpu.regression import box_loss, box_loss_backward
 from anchorkit.kernels.gpu.rows import gather_rows, gather_rows_backward
@@ -23,7 +23,7 @@ from anchorkit.kernels.gpu.smallest import match_smallest
 from anchorkit.kernels.gpu.softmax import background_loss, softmax_loss, softmax_loss_backward
 from anchorkit.kernels.gpu.suppression import nms
 from anchorkit.kernels.gpu.tally import tally_positives
-from anchorkit.kernels.gpu.top import select_top
+from anchorkit.kernels.gpu.top import select_per_class, select_top
 from anchorkit.kernels.gpu.yolo import yolo_loss, yolo_loss_backward
 
 __all__ = [

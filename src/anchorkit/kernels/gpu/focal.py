@@ -12,7 +12,6 @@ from anchorkit.kernels.gpu.tiles import Tiling, column_block, find_rows, find_ti
 from anchorkit.kernels.types import Maps, Targets
 
 LOG2_E = tl.constexpr(math.log2(math.e))
-PLAIN_BCE = -1.0, 0.0  # alpha and gamma
 
 
 def focal_loss(logits: Maps, matched: Tensor, targets: Targets, alpha: float, gamma: float) -> Tensor:
@@ -23,16 +22,6 @@ def focal_loss_backward(
     upstream: Tensor, logits: Maps, matched: Tensor, targets: Targets, alpha: float, gamma: float
 ) -> Maps:
     return focal_gradients(upstream, logits, None, matched, None, targets, alpha, gamma)
-
-
-def quality_loss(logits: Maps, matched: Tensor, quality: Tensor, targets: Targets) -> Tensor:
-    return focal_sums(logits, None, matched, quality, targets, *PLAIN_BCE).sum(dim=1)
-
-
-def quality_loss_backward(
-    upstream: Tensor, logits: Maps, matched: Tensor, quality: Tensor, targets: Targets
-) -> Maps:
-    return focal_gradients(upstream, logits, None, matched, quality, targets, *PLAIN_BCE)
 
 
 def focal_sums(logits: Maps, *arguments: Any) -> Tensor:

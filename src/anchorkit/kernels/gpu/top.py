@@ -15,6 +15,7 @@ from anchorkit.errors import AnchorkitError
 from anchorkit.kernels.gpu.keys import ordered
 from anchorkit.kernels.gpu.launch import Block, Blocks, Pointer, blocks, kernel
 from anchorkit.kernels.gpu.tiles import Tiling, column_block, find_rows, find_tile
+from anchorkit.kernels.reference.top import probabilities_by_class
 from anchorkit.kernels.types import Maps
 
 # A segment's tally of one pass: a count for each byte, the cut so far, and how many keys lie above the bins.
@@ -55,6 +56,10 @@ def select_top(maps: Maps, threshold: float, count: int) -> tuple[Tensor, Tensor
     tiling.launch(_collect, peaks, tallies[last], cursors, images, codes, values, shifts[last], *rule)
     codes, order = codes.sort()
     return images, codes % per_image, values[order]
+
+
+def select_per_class(logits: Maps, threshold: float, count: int) -> tuple[Tensor, Tensor, Tensor]:
+    return select_top([probabilities_by_class(logits)], threshold, count)
 
 
 @triton.jit

@@ -5,10 +5,14 @@ from itertools import pairwise
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from anchorkit.geometry.grid import GridTables
 from anchorkit.geometry.iou import box_iou
-from anchorkit.kernels.types import Maps, Targets
+from anchorkit.kernels.types import (
+    Maps,
+    Targets,
+)
 
 
 def anchor_boxes(grid: GridTables) -> Tensor:
@@ -47,3 +51,13 @@ def iou_matrices(grid: GridTables, targets: Targets) -> Iterator[tuple[int, slic
     anchors = anchor_boxes(grid)
     for image, span in each_image(targets):
         yield image, span, box_iou(targets.boxes[span], anchors) * eligible(anchors, targets, image, span)
+
+
+def indices(count: int, like: Tensor) -> Tensor:
+    return torch.arange(count, dtype=torch.int32, device=like.device)
+
+
+def target_classes(matched: Tensor, targets: Targets) -> Tensor:
+    """Return (B, A) int64: 1 + the label for positives, and 0 for the rest."""
+    with_background = functional.pad(targets.labels + 1, (0, 1))
+    return with_background[torch.where(matched >= 0, targets.offsets[:-1, None] + matched, -1)]

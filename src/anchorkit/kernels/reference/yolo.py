@@ -12,57 +12,8 @@ from anchorkit.geometry.constants import constant
 from anchorkit.geometry.grid import Anchors, GridTables
 from anchorkit.geometry.iou import LOSS_EPSILON, IoUKind, overlap
 from anchorkit.kernels.reference.dense import anchor_boxes, flatten
-from anchorkit.kernels.reference.matching import best_boxes
-from anchorkit.kernels.types import BACKGROUND, IGNORED, Maps, Targets
+from anchorkit.kernels.types import IGNORED, Maps, Targets
 from anchorkit.kernels.yolo import FOCAL_ALPHA, LEAST_MISS, CellCoding, LinkedPairs, YoloRule, head_parts
-
-
-def link_pairs(
-    images: Tensor, anchors: Tensor, boxes: Tensor, targets: Targets, num_anchors: int
-) -> tuple[Tensor, Tensor, Tensor]:
-    """Chain the pairs on each anchor. Return `matched`, and the `last` and `previous` of `LinkedPairs`.
-
-    `matched` has each anchor's last pair's box. A pair whose image, anchor or box is absent is padding.
-
-    Args:
-        images, anchors, boxes: (P,) int64. The boxes count among the packed targets.
-    """
-    shape = targets.batch_size, num_anchors
-    pairs = torch.stack([images, anchors, boxes], dim=1)
-    used = (
-        ((pairs >= 0) & (pairs < pairs.new_tensor([*shape, len(targets.boxes)]))).all(dim=1).nonzero()[:, 0]
-    )
-    places, order = (images * num_anchors + anchors)[used].sort(stable=True)
-    order = used[order]
-    ends = places != functional.pad(places, (0, 1), value=-1)[1:]
-
-    previous, last = torch.full_like(anchors, -1), anchors.new_full(shape, -1)
-    previous[order[1:]] = order.masked_fill(ends, -1)[:-1]
-    last.view(-1)[places[ends]] = order[ends]
-    matched = torch.full_like(last, BACKGROUND)
-    matched.view(-1)[places[ends]] = (boxes[order] - targets.offsets[images[order]])[ends]
-    return matched.int(), last.int(), previous.int()
-
-
-def ignore_predicted(
-    deltas: Maps,
-    logits: Maps,
-    matched: Tensor,
-    grid: GridTables,
-    targets: Targets,
-    coding: CellCoding,
-    min_iou: float,
-    min_score: float,
-) -> Tensor:
-    """Return a copy of `matched` (B, A) that ignores the background anchors that predict some box well.
-
-    Such an anchor's decoded box has an IoU above `min_iou` with a usable box. Unless `min_score` is negative,
-    it also gives some class a probability above that.
-    """
-    ignored = best_boxes(_coder(coding).decode(flatten(deltas), _every_anchor(grid)), targets)[0] > min_iou
-    if min_score >= 0:
-        ignored &= flatten(logits).amax(dim=2).sigmoid() > min_score
-    return matched.masked_fill(ignored & (matched == BACKGROUND), IGNORED)
 
 
 def yolo_loss(
@@ -84,7 +35,7 @@ def yolo_loss(
             neither squared sides nor an objectness that learns the IoU.
     """
     logits, deltas, objectness = map(flatten, head_parts(maps, whole))
-    every, coder, spots = _every_anchor(grid), _coder(coding), (pairs.images, pairs.anchors)
+    every, coder, spots = every_anchor(grid), cell_coder(coding), (pairs.images, pairs.anchors)
     used = pairs.anchors[:, None] >= 0
     logits, deltas = logits[spots].where(used, 0), deltas[spots].where(used, 0)
     boxes, anchors = in_strides(pairs, Anchors(*(column[pairs.anchors] for column in every)), targets)
@@ -181,11 +132,11 @@ def _cross_entropy(
     return loss * alpha * miss.clamp(min=LEAST_MISS) ** gamma
 
 
-def _coder(coding: CellCoding) -> CellCoder:
+def cell_coder(coding: CellCoding) -> CellCoder:
     return CellCoder(tuple(coding.reach), "squared" if coding.squared else "exponential")
 
 
-def _every_anchor(grid: GridTables) -> Anchors:
+def every_anchor(grid: GridTables) -> Anchors:
     shapes = grid.layout.new_empty(grid.num_anchors, dtype=torch.int64)
     for shape, (first, per_cell, rows, columns, *_) in enumerate(grid.layout.tolist()):
         shapes[first::per_cell][: rows * columns] = shape

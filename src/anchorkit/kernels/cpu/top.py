@@ -14,13 +14,13 @@ from torch import Tensor
 
 from anchorkit.errors import AnchorkitError
 from anchorkit.kernels.cpu.compiler import Array, inline, kernel, prefetch_span
-from anchorkit.kernels.cpu.floats import ZERO, bits_of, from_bits, load
+from anchorkit.kernels.cpu.floats import load
+from anchorkit.kernels.cpu.keys import LAST_INDEX, index_of, keep_highest, sort_key, value_of
 from anchorkit.kernels.cpu.softmax import anchor_softmax, background_loss
 from anchorkit.kernels.cpu.threads import Job, run
-from anchorkit.kernels.cpu.views import Head, array, dense, heads, is_rows
-from anchorkit.kernels.types import BACKGROUND, IGNORED, Maps
+from anchorkit.kernels.cpu.views import Head, dense, heads, is_rows
+from anchorkit.kernels.types import Maps
 
-_LAST_INDEX = 2**32 - 1
 _LOWEST_KEY = np.iinfo(np.int64).min
 _PART = 2**21  # values that one thread scans at a time
 _BLOCK = 256  # values that one vectorised test can rule out
@@ -30,9 +30,9 @@ def select_top(maps: Maps, threshold: float, count: int) -> tuple[Tensor, Tensor
     maps, images = dense(maps), maps[0].shape[0]
     levels, jobs, found = heads(maps), [], []
     for view, head in zip(maps, levels, strict=True):
-        if head.size > _LAST_INDEX:
+        if head.size > LAST_INDEX:
             raise AnchorkitError(
-                f"A level has {head.size:,} logits an image, past the limit of {_LAST_INDEX:,}."
+                f"A level has {head.size:,} logits an image, past the limit of {LAST_INDEX:,}."
             )
         parts = -(-head.size // _PART)
         keys = np.empty((images, parts, min(count, head.size, _PART)), np.int64)
@@ -70,61 +70,6 @@ def _in_order(merged: list[tuple[Array, Array]], row_length: int) -> tuple[Tenso
     return torch.from_numpy(rows), torch.from_numpy(indices), torch.from_numpy(values[order])
 
 
-def subsample(matched: Tensor, priority: Tensor, quotas: Tensor) -> Tensor:
-    result = np.empty(matched.shape, np.int32)
-    run(
-        Job(
-            _subsample,
-            len(result),
-            1.5 * result.size,
-            (array(matched), array(priority), array(quotas), result),
-        )
-    )
-    return torch.from_numpy(result)
-
-
-@inline
-def _flip(bits: Any) -> Any:
-    """Turn a float's bits into an integer of the same order, or back."""
-    return np.int64(bits ^ ((bits >> 31) & 0x7FFFFFFF))
-
-
-@inline
-def _key(value: Any, index: int) -> Any:
-    return (_flip(bits_of(value + ZERO)) << 32) | (_LAST_INDEX - index)  # adding 0 turns -0 into 0
-
-
-@inline
-def _value_of(key: int) -> Any:
-    return from_bits(_flip(key >> 32))
-
-
-@inline
-def _index_of(key: int) -> int:
-    return _LAST_INDEX - (key & _LAST_INDEX)
-
-
-@kernel
-def _keep_best(keys: Array, size: int, count: int) -> int:
-    """Move the highest `count` of `keys[:size]` to the front, the lowest of them last. Return how many."""
-    low, high = 0, size - 1
-    while low < high and 0 < count < size:
-        first, middle, last = keys[low], keys[(low + high) // 2], keys[high]
-        pivot = max(min(first, middle), min(max(first, middle), last))
-        # Without a branch on the comparison, which no processor could predict.
-        split, pivot_place = low, low
-        for place in range(low, high + 1):
-            key = keys[place]
-            keys[place], keys[split] = keys[split], key
-            pivot_place = split if key == pivot else pivot_place
-            split += key >= pivot
-        keys[pivot_place], keys[split - 1] = keys[split - 1], pivot
-        if split == count:
-            break
-        low, high = (split, high) if split < count else (low, split - 2)
-    return min(size, count)
-
-
 @kernel
 def _scan(start: int, stop: int, head: Head, rows: bool, threshold: Any, best: Array, counts: Array) -> None:
     """A unit is one part of one image's values, in memory order."""
@@ -146,12 +91,12 @@ def _scan(start: int, stop: int, head: Head, rows: bool, threshold: Any, best: A
                     if not rows:
                         channel, cell = divmod(index, head.cells)
                         index = cell * head.per_cell * head.width + channel
-                    keys[size] = _key(value, index)
+                    keys[size] = sort_key(value, index)
                     size += keys[size] > bar_key
             if size > 2 * count:
-                size = _keep_best(keys, size, count)
-                bar, bar_key = _value_of(keys[count - 1]), keys[count - 1]
-        counts[image, part] = size = _keep_best(keys, size, count)
+                size = keep_highest(keys, size, count)
+                bar, bar_key = value_of(keys[count - 1]), keys[count - 1]
+        counts[image, part] = size = keep_highest(keys, size, count)
         for place in range(size):
             best[image, part, place] = keys[place]
 
@@ -168,11 +113,11 @@ def _scan_classes(
             anchor_softmax(head, image, anchor, 0, probabilities)
             for column in range(1, head.width):
                 if probabilities[column] > bars[image, column]:  # anchors come in order, so a tie loses
-                    keys[image, column, sizes[image, column]] = _key(probabilities[column], anchor)
+                    keys[image, column, sizes[image, column]] = sort_key(probabilities[column], anchor)
                     sizes[image, column] += 1
                     if sizes[image, column] == 2 * count:
-                        sizes[image, column] = _keep_best(keys[image, column], 2 * count, count)
-                        bars[image, column] = _value_of(keys[image, column, count - 1])
+                        sizes[image, column] = keep_highest(keys[image, column], 2 * count, count)
+                        bars[image, column] = value_of(keys[image, column, count - 1])
 
 
 @inline
@@ -194,29 +139,10 @@ def _merge(best: Array, counts: Array, count: int, first_index: int, per_image: 
             for place in range(counts[image, part]):
                 keys[size] = best[image, part, place]
                 size += 1
-        for place in range(_keep_best(keys, size, count)):
+        for place in range(keep_highest(keys, size, count)):
             places[total], values[total] = (
-                image * per_image + first_index + _index_of(keys[place]),
-                _value_of(keys[place]),
+                image * per_image + first_index + index_of(keys[place]),
+                value_of(keys[place]),
             )
             total += 1
     return places[:total], values[:total]
-
-
-@kernel
-def _subsample(start: int, stop: int, matched: Array, priority: Array, quotas: Array, result: Array) -> None:
-    for image in range(start, stop):
-        boxes, values = matched[image], priority[image]
-        result[image] = IGNORED
-        for side, (lowest, highest) in enumerate(((0, _LAST_INDEX), (BACKGROUND, BACKGROUND))):
-            count = min(quotas[image, side], len(boxes))
-            keys, size, bar = np.empty(2 * max(count, 0) + 1, np.int64), 0, float32(-np.inf)
-            for anchor in range(len(boxes) if count > 0 else 0):
-                if (lowest <= boxes[anchor]) & (boxes[anchor] <= highest) & (not values[anchor] < bar):
-                    keys[size] = _key(float32(np.inf) if np.isnan(values[anchor]) else values[anchor], anchor)
-                    size += 1
-                    if size == len(keys):
-                        size = _keep_best(keys, size, count)
-                        bar = _value_of(keys[count - 1])
-            for place in range(_keep_best(keys, size, count)):
-                result[image, _index_of(keys[place])] = boxes[_index_of(keys[place])]

@@ -7,10 +7,9 @@ A *window* is a box's candidates among the anchors of one shape: a rectangle of 
 import torch
 from torch import Tensor
 
-from anchorkit.geometry.boxes import area
 from anchorkit.geometry.grid import GridTables
-from anchorkit.kernels.reference.dense import anchor_boxes, each_image
-from anchorkit.kernels.types import BACKGROUND, ROUNDING_AREA, Targets
+from anchorkit.kernels.reference.dense import each_image
+from anchorkit.kernels.types import Targets
 
 
 def centre_windows(
@@ -61,41 +60,14 @@ def mark_windows(grid: GridTables, targets: Targets, windows: Tensor) -> Tensor:
     return marked
 
 
-def match_smallest(
-    grid: GridTables, targets: Targets, windows: Tensor, ranges: Tensor, closed: bool, round_areas: bool
-) -> Tensor:
-    """FCOS. Return `matched`, (B, A) int32: each anchor takes the first smallest box that may have it.
-
-    A box may have an anchor of its windows if its farthest edge from that centre is within the level's range.
-
-    Args:
-        ranges: (levels, 2) contiguous float32: the low and the high end, in pixels.
-        closed: the ends are part of a range.
-        round_areas: compare `ROUNDING_AREA` − area, so that areas within about 8 px² tie, as in torchvision.
-    """
-    matched = windows.new_full((targets.batch_size, grid.num_anchors), BACKGROUND)
-    anchors = anchor_boxes(grid)
-    centres = 0.5 * (anchors[:, :2] + anchors[:, 2:])
-    low, high = ranges[grid.layout[_cells(grid)[0], -1].long()].T
-    for image, span in each_image(targets):
-        boxes = targets.boxes[span, None]
-        farthest = torch.maximum(centres - boxes[..., :2], boxes[..., 2:] - centres).amax(dim=2)
-        in_range = (farthest >= low) & (farthest <= high) if closed else (farthest > low) & (farthest < high)
-        allowed = in_windows(grid, windows[span]) & in_range
-        smallness = ROUNDING_AREA - area(boxes) if round_areas else -area(boxes)
-        smallest = torch.where(allowed, smallness, -torch.inf).argmax(dim=0)
-        matched[image] = torch.where(allowed.any(dim=0), smallest, BACKGROUND)
-    return matched
-
-
 def in_windows(grid: GridTables, windows: Tensor) -> Tensor:
     """Return (G, A) bool: the anchors in each of G boxes' windows."""
-    shapes, rows, columns = _cells(grid)
+    shapes, rows, columns = anchor_cells(grid)
     top, bottom, left, right = (bound[:, shapes] for bound in windows.unbind(dim=2))
     return (rows >= top) & (rows < bottom) & (columns >= left) & (columns < right)
 
 
-def _cells(grid: GridTables) -> Tensor:
+def anchor_cells(grid: GridTables) -> Tensor:
     """Return (3, A) int64: each anchor's shape, row and column."""
     table = grid.layout.new_empty((3, grid.num_anchors), dtype=torch.int64)
     for shape, (first, per_cell, rows, columns, *_) in enumerate(grid.layout.tolist()):

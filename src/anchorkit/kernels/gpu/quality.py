@@ -1,0 +1,18 @@
+"""Computes BCE against each positive's quality, with the focal loss's kernel."""
+
+from torch import Tensor
+
+from anchorkit.kernels.gpu.focal import focal_gradients, focal_sums
+from anchorkit.kernels.types import Maps, Targets
+
+PLAIN_BCE = -1.0, 0.0  # alpha and gamma
+
+
+def quality_loss(logits: Maps, matched: Tensor, quality: Tensor, targets: Targets) -> Tensor:
+    return focal_sums(logits, None, matched, quality, targets, *PLAIN_BCE).sum(dim=1)
+
+
+def quality_loss_backward(
+    upstream: Tensor, logits: Maps, matched: Tensor, quality: Tensor, targets: Targets
+) -> Maps:
+    return focal_gradients(upstream, logits, None, matched, quality, targets, *PLAIN_BCE)
