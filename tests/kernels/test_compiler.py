@@ -116,4 +116,4 @@ def test_ctrl_c_outranks_another_threads_failure(monkeypatch):
         raise RuntimeError
 
     with pytest.raises(KeyboardInterrupt):
-        threads.run(threads.Job(work, 100, 1e9, ()))
+        threads.run(threads.KernelJob(work, 100, 1e9, ()))

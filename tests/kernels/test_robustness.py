@@ -56,10 +56,10 @@ def test_every_unit_runs_once_and_a_failure_comes_back(two_threads, borrowed, mo
     if not borrowed:
         monkeypatch.setattr(threads, "_openmp", None)
     done = []
-    threads.run(threads.Job(lambda start, stop: done.extend(range(start, stop)), 100, 1e9, ()))
+    threads.run(threads.KernelJob(lambda start, stop: done.extend(range(start, stop)), 100, 1e9, ()))
     assert sorted(done) == list(range(100))
     with pytest.raises(ZeroDivisionError):
-        threads.run(threads.Job(lambda start, stop: 1 / start, 100, 1e9, ()))
+        threads.run(threads.KernelJob(lambda start, stop: 1 / start, 100, 1e9, ()))
 
 
 def assign_in_worker(seed):

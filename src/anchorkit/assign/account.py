@@ -1,4 +1,4 @@
-"""A running count of what training really assigned, after augmentation and with its own predictions."""
+"""Counts the positive anchors that each box really gets in training, after augmentation."""
 
 import csv
 import io
@@ -27,7 +27,10 @@ _CLASSES_SHOWN = 5
 
 @dataclass(frozen=True)
 class Count:
-    """How a group of boxes fared. A box counts once for each step that saw it."""
+    """The counts for a group of boxes. A box counts once for each step that saw it.
+
+    `without_positive` is the number of unassigned boxes, and `positives` the number of positive anchors.
+    """
 
     boxes: int
     without_positive: int
@@ -35,18 +38,18 @@ class Count:
 
     @property
     def positives_per_box(self) -> float:
+        """The mean number of positive anchors for a box."""
         return self.positives / max(self.boxes, 1)
 
 
 class Account:
-    """The boxes that training saw, those that got no positive anchor, and the positives; by class and by
-    size.
+    """Counts the boxes that training saw, the unassigned ones and the positive anchors, by class and size.
 
     Pass one to `Recipe.loss`. The counts stay on the device: adding to them never waits, and reading them
     does.
 
     Args:
-        class_names: by default, the labels' numbers.
+        class_names: the names to show. By default, classes are shown by number.
     """
 
     def __init__(self, class_names: Sequence[str] = ()) -> None:
@@ -69,38 +72,41 @@ class Account:
         self._table = counts if table is None else table.to(counts.device) + counts
 
     def reset(self) -> None:
+        """Set all counts to zero."""
         self._table = None
 
     @property
     def counts(self) -> Tensor:
-        """(classes, size bands, 3) int64 on the device: the fields of `Count`."""
+        """The fields of `Count` as a (classes, size bands, 3) int64 tensor on the device."""
         if self._table is None:
             return torch.zeros(len(self.class_names), len(SIZE_BANDS), 3, dtype=torch.int64)
         return self._table
 
     @property
     def overall(self) -> Count:
+        """The counts over all boxes."""
         return Count(*self._read().sum(axis=(0, 1)).tolist())
 
     @property
     def by_class(self) -> dict[str, Count]:
-        """The classes that were seen."""
+        """The counts of each class that was seen, by name."""
         rows = self._read().sum(axis=1)
         return _named(rows, [*self.class_names, *map(str, range(len(self.class_names), len(rows)))])
 
     @property
     def by_size(self) -> dict[str, Count]:
-        """By bands of √area in input pixels, such as "16-32"."""
+        """The counts for each band of √area in input pixels, such as "16-32"."""
         return _named(self._read().sum(axis=0), SIZE_BANDS)
 
     def to_dict(self) -> dict[str, Any]:
+        """Return the overall counts, with "by_class" and "by_size", as plain data."""
         tables = {"by_class": self.by_class, "by_size": self.by_size}
         return _plain(self.overall) | {
             key: {name: _plain(count) for name, count in table.items()} for key, table in tables.items()
         }
 
     def write_epoch(self, path: StrPath, epoch: int) -> None:
-        """Add this account to a CSV file as one epoch's, in place of any rows from that epoch on."""
+        """Write the counts to a CSV file as one epoch's rows, replacing any rows from that epoch on."""
         path, text = Path(path), io.StringIO()
         writer = csv.writer(text)
         writer.writerow(["epoch", "group", "name", *_plain(self.overall), "anchorkit_account"])
@@ -133,7 +139,9 @@ class Account:
                 f"{count.positives_per_box:17.1f}"
             )
         if len(worst) > _CLASSES_SHOWN:
-            lines.append(f"  These are the worst {_CLASSES_SHOWN} of {len(worst):,} classes.")
+            lines.append(
+                f"  These are the {_CLASSES_SHOWN} of {len(worst):,} classes that are unassigned most often."
+            )
         return "\n".join(lines)
 
     __repr__ = __str__

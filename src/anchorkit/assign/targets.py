@@ -1,4 +1,4 @@
-"""From one dict an image to packed, screened targets."""
+"""Packs a batch's targets, given as one dict for each image, into checked tensors on the model's device."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -27,7 +27,7 @@ _OFF_IMAGE = -2.0, -2.0, -1.0, -1.0
 
 @dataclass(frozen=True)
 class Border(Part):
-    """Ignore, in training, the anchors that cross the border of the unpadded image.
+    """A rule that ignores, in training, the anchors that cross the border of the unpadded image.
 
     Attributes:
         margin: how many pixels an anchor may stick out.
@@ -109,7 +109,7 @@ def screened(
     border: Border | None = None,
     plus_one: bool = False,
 ) -> Targets:
-    """Make `Targets` of boxes that are already joined. The tensors are those of `screen_boxes`."""
+    """Return `Targets` for boxes that are already joined. The tensors are those of `screen_boxes`."""
     boxes, labels, images, roles = operators.screen_boxes(
         boxes, labels, crowds, offsets, image_sizes, num_classes
     )
@@ -125,7 +125,7 @@ def screened(
 
 
 def off_image_unless_valid(boxes: Tensor, valid: Tensor | None = None) -> Tensor:
-    """Move those of (N, 4) xyxy boxes that have no area, or are not finite or `valid`, off the image.
+    """Move the (N, 4) xyxy boxes that have no area, are not finite or are not `valid` off the image.
 
     There they take no anchors and raise no error, and the other boxes keep their indices.
     """
@@ -144,7 +144,7 @@ def joined_labels(targets: TargetDicts, device: torch.device, num_classes: int) 
 
 
 def size_tensor(sizes: Sequence[Any] | Tensor, like: Tensor) -> Tensor:
-    """Return (B, 2) float32 heights and widths on the device of `like`. Tensors are not read on the host."""
+    """Return (B, 2) float32 heights and widths on the device of `like`. It never waits for the device."""
     return _move(_stacked(sizes), like.device)
 
 
@@ -161,7 +161,9 @@ def _stacked(sizes: Sequence[Any] | Tensor) -> Tensor:
 
 def _boxes(target: Mapping[str, Any], image: int) -> Tensor:
     if "boxes" not in target:
-        raise AnchorkitError(f'Image {image} has no "boxes". Give an image without any a (0, 4) tensor.')
+        raise AnchorkitError(
+            f'Image {image} has no "boxes". For an image with no objects, give a (0, 4) tensor.'
+        )
     boxes = torch.as_tensor(target["boxes"])
     if boxes.ndim == 1 and boxes.shape[0] == 0:
         return boxes.reshape(0, 4)
@@ -194,23 +196,23 @@ def _join(parts: list[Tensor], dtype: torch.dtype) -> Tensor:
     parts = [part for part in parts if part.shape[0]] or parts[:1]  # An empty list becomes a CPU tensor.
     if any(part.device != parts[0].device for part in parts):
         raise AnchorkitError("The images' targets are on different devices. Put them all on one.")
-    # The subclasses of torchvision's transforms, and a graph behind pseudo-labels, both end here.
+    # This also drops torchvision's tensor subclasses, and the autograd graph of pseudo-labels.
     alike = all(part.dtype == parts[0].dtype for part in parts)
     return torch.cat(parts if alike else [part.to(dtype) for part in parts]).detach().to(dtype)
 
 
 def _move_together(columns: list[Tensor | None], device: torch.device) -> list[Any]:
     """Move tensors to `device`, with one upload for all those on the CPU. The widest dtype comes first."""
-    on_host = {
+    on_cpu = {
         place: column
         for place, column in enumerate(columns)
         if column is not None and column.device.type == "cpu"
     }
     moved = {}
-    if len(on_host) > 1 and device.type != "cpu" and not is_traced(next(iter(on_host.values()))):
-        raw = np.concatenate([column.numpy().ravel().view(np.uint8) for column in on_host.values()])
-        parts = _move(torch.from_numpy(raw), device).split([column.nbytes for column in on_host.values()])
-        for (place, column), part in zip(on_host.items(), parts, strict=True):
+    if len(on_cpu) > 1 and device.type != "cpu" and not is_traced(next(iter(on_cpu.values()))):
+        raw = np.concatenate([column.numpy().ravel().view(np.uint8) for column in on_cpu.values()])
+        parts = _move(torch.from_numpy(raw), device).split([column.nbytes for column in on_cpu.values()])
+        for (place, column), part in zip(on_cpu.items(), parts, strict=True):
             moved[place] = part.view(column.dtype).view(column.shape)
     return [
         None if column is None else _move(moved.get(place, column), device)

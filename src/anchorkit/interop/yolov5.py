@@ -44,12 +44,20 @@ class ComputeLoss:
     The attributes, and the entries of `hyp`, may be changed between calls. YOLOv5's `BCEcls`, `BCEobj`, `cp`,
     `cn`, `ssi` and `build_targets` do not exist here, and a call raises an error if one has been set.
 
+    It follows `hyp`'s `box`, `obj`, `cls`, `cls_pw`, `obj_pw`, `fl_gamma`, `label_smoothing` and `anchor_t`,
+    for two to five levels. The segmentation loss is not offered. These things differ from YOLOv5:
+
+    - The loss is computed in float32. When boxes share an anchor the last sets its objectness, on a GPU too.
+    - A box wholly outside the image takes no anchor.
+    - A box with no area or a NaN matches nothing, as in YOLOv5, but gives one warning.
+    - A class outside the model's is an error. On a GPU it comes a step late, or from `finish`.
+
     Attributes:
         anchors: the `Detect` layer's (levels, anchors per cell, 2) widths and heights, in strides.
         balance: the weight of each level's objectness, finest first.
         autobalance: move those weights towards the inverse of each level's loss, with stride 16 held at 1.
         gr: how much of a positive's objectness target is its IoU. The rest is 1.
-        sort_obj_iou: where boxes share an anchor, the best IoU sets that target, rather than the last box's.
+        sort_obj_iou: when boxes share an anchor, the best IoU sets that target, rather than the last box's.
     """
 
     sort_obj_iou = False
@@ -63,7 +71,8 @@ class ComputeLoss:
             raise AnchorkitError(f"model.hyp lacks {', '.join(missing)}. Set it as YOLOv5's train.py does.")
         detect = network.model[-1]
         self.na, self.nc, self.nl = detect.na, detect.nc, detect.nl
-        self.gr, self.autobalance = 1.0, autobalance
+        self.gr = 1.0
+        self.autobalance = autobalance
         self.balance = [4.0, 1.0, 0.4] if self.nl == 3 else [4.0, 1.0, 0.25, 0.06, 0.02]
         strides = tuple(round(float(stride)) for stride in detect.stride)
         if autobalance and 16 not in strides:
@@ -176,6 +185,10 @@ def non_max_suppression(
     nm: int = 0,
 ) -> list[Tensor]:
     """Return each image's (k, 6 + nm) float32 rows, best first: xyxy pixels, score, class, mask coefficients.
+
+    Unlike YOLOv5's, this has no time limit, so it never leaves later images empty, and it does not shift
+    coordinates to separate classes. On one image with a few hundred candidates it takes about 0.1 ms longer
+    on a CPU.
 
     Args:
         prediction: (B, A, 5 + C + nm) decoded outputs: centre and sides in pixels, then probabilities. Of

@@ -1,7 +1,7 @@
-"""One case for each operator: arguments on which a kernel is compared with its reference.
+"""One test case for each operator: the arguments on which a kernel is compared with its reference.
 
-The first use of a kernel takes the `SMALL` scene, and `anchorkit check` the `REALISTIC` one. Tensors are on
-the CPU. No choice in a case hangs on a rounding, so a sound kernel gives exactly the reference's matches.
+The check at first use takes the `SMALL` scale, and `anchorkit check` the `REALISTIC` one. Tensors are on the
+CPU. No match in a case depends on rounding, so a correct kernel gives exactly the reference's matches.
 """
 
 import math
@@ -27,7 +27,7 @@ _STRIDES = (8, 16, 32)
 
 
 class Scale(NamedTuple):
-    """How large a scene is."""
+    """The size of a test scene."""
 
     image_size: Size
     box_counts: tuple[int, ...]  # for each image
@@ -51,18 +51,19 @@ class Scene:
         return torch.from_numpy(np.random.RandomState(shape or 0).random_sample(shape).astype(np.float32))
 
     def normal(self, *shape: int) -> Tensor:
-        """Likewise, from the standard normal distribution."""
+        """Return float32 values from the standard normal distribution, seeded as in `uniform`."""
         return torch.from_numpy(np.random.RandomState(shape).standard_normal(shape).astype(np.float32))
 
     def integers(self, stop: int, *shape: int) -> Tensor:
-        """Likewise, int64 from 0 to `stop` − 1."""
+        """Return int64 values from 0 to `stop` − 1, seeded as in `uniform`."""
         return torch.from_numpy(
             np.random.RandomState((stop, *shape)).randint(stop, size=shape, dtype=np.int64)
         )
 
     def boxes(self, *shape: int) -> Tensor:
         """Return (..., 4) float32 xyxy boxes in the image, with sides from 12 pixels to half of its own."""
-        lots, extent = self.uniform(*shape, 4), self.floats(self.scale.image_size[::-1])
+        lots = self.uniform(*shape, 4)
+        extent = self.floats(self.scale.image_size[::-1])
         sides = 12 + (extent / 2 - 12) * lots[..., 2:].square()
         corners = lots[..., :2] * (extent - sides)
         return torch.cat([corners, corners + sides], dim=-1)
@@ -89,17 +90,19 @@ class Scene:
 
     @cached_property
     def targets(self) -> Targets:
-        """The last box is a crowd region."""
-        counts, total = self.scale.box_counts, sum(self.scale.box_counts)
+        """The ground truth. Its last box is a crowd region."""
+        counts = self.scale.box_counts
+        total = sum(self.scale.box_counts)
         labels = self.integers(self.scale.classes, total)
         images = torch.from_numpy(np.repeat(np.arange(self.images, dtype=np.int64), counts))
         roles = torch.full_like(labels, OBJECT, dtype=torch.int8)
-        labels[-1], roles[-1] = 0, CROWD
+        labels[-1] = 0
+        roles[-1] = CROWD
         return Targets(self.boxes(total), labels, images, roles, self.offsets(counts), None, True)
 
     @cached_property
     def grid(self) -> GridTables:
-        """Three anchors per cell."""
+        """Anchor boxes, three to a cell."""
         return self._tables(SizeRatioAnchors(((16,), (32,), (64,)), (0.5, 1, 2), _STRIDES))
 
     @cached_property
@@ -108,12 +111,12 @@ class Scene:
 
     @cached_property
     def matched(self) -> Tensor:
-        """On `grid`."""
+        """The IoU matches on `grid`."""
         return reference.match_iou(self.grid, self.targets, 0.2, 0.3, "none", 0.0)
 
     @cached_property
     def windows(self) -> Tensor:
-        """On `points`, as are the rest."""
+        """The boxes' windows on `points`."""
         return reference.centre_windows(self.points, self.targets, True, 0.0, 0.0, math.inf, False)
 
     @cached_property
@@ -136,12 +139,12 @@ class Scene:
 
     @cached_property
     def logits(self) -> Maps:
-        """On `grid`."""
+        """Sigmoid logits on `grid`."""
         return self.head(self.grid, self.scale.classes, mean=-4.0)
 
     @cached_property
     def softmax_logits(self) -> Maps:
-        """On `grid`. Background is the likeliest class, as in a trained head."""
+        """Softmax logits on `grid`. Background is the likeliest class, as in a trained head."""
         return self.head(self.grid, self.scale.classes + 1, first=2 * math.log(self.scale.classes))
 
     def _tables(self, generator: AnchorGenerator) -> GridTables:
@@ -182,8 +185,10 @@ def _yolo_terms(s: Scene) -> tuple[Any, ...]:
     pairing = _pairing(s)
     matched, *links = reference.link_pairs(*pairing)
     matched.masked_fill_((matched < 0) & (s.matched == IGNORED), IGNORED)
-    maps, pairs = s.head(s.grid, 5 + s.scale.classes), LinkedPairs(*pairing[:3], *links)
-    coding, rule = CellCoding([2.0] * len(_STRIDES), True), YoloRule(True, False, "last", 0.1)
+    maps = s.head(s.grid, 5 + s.scale.classes)
+    pairs = LinkedPairs(*pairing[:3], *links)
+    coding = CellCoding([2.0] * len(_STRIDES), True)
+    rule = YoloRule(True, False, "last", 0.1)
     return maps, True, matched, pairs, s.grid, s.targets, coding, "ciou", rule
 
 

@@ -1,4 +1,4 @@
-"""Which backend runs an operator, and how an operator is registered with PyTorch."""
+"""Chooses the backend that runs an operator, and registers operators with PyTorch."""
 
 import contextlib
 import importlib.metadata
@@ -35,12 +35,12 @@ _SCHEMA_TYPES = {
     bool: "bool",
     str: "str",
 }
-# Inductor must hand over the strides that it traced. On an older PyTorch, the nearest promise is their order.
+# Inductor must pass the strides that it traced. An older PyTorch can only promise their order.
 _KEEP_STRIDES = getattr(torch.Tag, "needs_exact_strides", torch.Tag.needs_fixed_stride_order)
 
 
 def triton_version() -> str | None:
-    """Return the version of Triton, without the time that importing it takes."""
+    """Return the version of Triton, without importing it, which is slow."""
     for name in ("triton", "pytorch-triton", "triton-windows"):
         for distribution in importlib.metadata.distributions(name=name):
             return distribution.version
@@ -57,7 +57,7 @@ def triton_obstacle() -> str | None:
     return None
 
 
-def _checked(name: str, source: str = "") -> str:
+def _valid_backend(name: str, source: str = "") -> str:
     if name not in typing.get_args(Backend):
         raise AnchorkitError(f"Unknown backend {name!r}{source}. {suggest(name, typing.get_args(Backend))}")
     if name == "triton" and _TRITON_OBSTACLE:
@@ -75,13 +75,17 @@ _BY_DEVICE = {"cpu": "numba", "meta": "triton"}
 if torch.version.cuda and not _TRITON_OBSTACLE:
     _BY_DEVICE["cuda"] = "triton"
 
-_DEFAULT = _checked(
+_DEFAULT = _valid_backend(
     os.environ.get("ANCHORKIT_BACKEND", "").strip().lower() or "auto", " in ANCHORKIT_BACKEND"
 )
 # The variable holds for a whole process, which may train on a GPU and audit on the CPU.
-_DEFAULT_SPARES = {"numba": "cuda", "triton": None if os.environ.get("TRITON_INTERPRET") == "1" else "cpu"}
+_DEVICE_LEFT_ON_AUTO = {
+    "numba": "cuda",
+    "triton": None if os.environ.get("TRITON_INTERPRET") == "1" else "cpu",
+}
 
-_choice, _guard = _Choice(), Guard()
+_choice = _Choice()
+_guard = Guard()
 _hidden_execute: Callable[..., Any] | None = None
 _library = torch.library.Library("anchorkit", "DEF")
 
@@ -95,7 +99,8 @@ def backend(name: Backend) -> Iterator[None]:
     one that fails by the reference. It is the default, unless ANCHORKIT_BACKEND names another. A backward
     pass uses its forward pass's backend.
     """
-    previous, _choice.name = _choice.name, _checked(name)
+    previous = _choice.name
+    _choice.name = _valid_backend(name)
     try:
         yield
     finally:
@@ -135,7 +140,7 @@ def why_no_kernels(device: torch.device) -> str | None:
 def _chosen(device: torch.device) -> str:
     if _choice.name is not None:
         return _choice.name
-    return "auto" if _DEFAULT_SPARES.get(_DEFAULT) == device.type else _DEFAULT
+    return "auto" if _DEVICE_LEFT_ON_AUTO.get(_DEFAULT) == device.type else _DEFAULT
 
 
 def operator(reference: Function, fake: Callable[..., Any], *, gradients: int = 0) -> Function:
@@ -144,8 +149,7 @@ def operator(reference: Function, fake: Callable[..., Any], *, gradients: int = 
     The fast backends each export a function of the same name. Arguments are positional.
 
     Args:
-        reference: the plain PyTorch twin, which runs outside the dispatcher so that autograd differentiates
-            it.
+        reference: the plain PyTorch function. It runs outside the dispatcher, so autograd differentiates it.
         fake: given the same arguments, returns empty outputs of the right shapes.
         gradients: for an operator that is differentiable in its first argument, the `Maps`, its count of
             outputs. The backends then also export `NAME_backward(*output_gradients, *arguments)`, which
@@ -170,7 +174,7 @@ def operator(reference: Function, fake: Callable[..., Any], *, gradients: int = 
         device = device_of(arguments)
         chosen = _chosen(device)
         if chosen == "auto" and device.type not in _BY_DEVICE:
-            _say_no_kernels(device)
+            _warn_of_no_kernels(device)
             chosen = "reference"
         # PyTorch would silently drop a forward-mode tangent at a custom operator.
         if chosen == "reference" or (gradients and _has_tangent(arguments[0])):
@@ -178,7 +182,10 @@ def operator(reference: Function, fake: Callable[..., Any], *, gradients: int = 
                 return reference(*arguments)
         flat: list[Any] = []
         for argument, record in zip(arguments, is_record, strict=True):
-            flat.extend(argument if record else (argument,))
+            if record:
+                flat.extend(argument)
+            else:
+                flat.append(argument)
         return registered(chosen, *flat)
 
     dispatch.__name__, dispatch.__doc__ = reference.__name__, reference.__doc__
@@ -189,7 +196,7 @@ def _has_tangent(maps: list[Tensor]) -> bool:
     return any(forward_ad.unpack_dual(view).tangent is not None for view in maps)
 
 
-def _say_no_kernels(device: torch.device) -> None:
+def _warn_of_no_kernels(device: torch.device) -> None:
     if not torch.compiler.is_compiling():
         _guard.warn_once(
             device.type,
@@ -208,7 +215,7 @@ def _execute(chosen: str, twin: Twin, arguments: list[Any]) -> Any:
 
 
 def _executor() -> Callable[..., Any]:
-    """Return `_execute`, hidden from Dynamo, which after a graph break would follow it into a compiler."""
+    """Return `_execute`, hidden from Dynamo, which after a graph break would trace into Numba or Triton."""
     global _hidden_execute
     if _hidden_execute is None and "torch._dynamo" in sys.modules:  # It is slow to import, so we never do.
         _hidden_execute = torch.compiler.disable(_execute)
@@ -217,7 +224,8 @@ def _executor() -> Callable[..., Any]:
 
 def _register(twin: Twin, parameters: dict[str, Any], returns: Any, fake: Callable[..., Any]) -> Any:
     """Define one operator. Its schema has the backend first, and spells out each NamedTuple's fields."""
-    name, fields = twin.name, ["str backend"]
+    name = twin.name
+    fields = ["str backend"]
     TWINS[name] = twin
     for parameter, hint in parameters.items():
         if hasattr(hint, "_fields"):
@@ -270,7 +278,8 @@ def _register_autograd(forward: Any, backward: Any, reference: Callable[..., Any
 
     def differentiate(ctx: Any, *upstream: Tensor) -> tuple[Any, ...]:
         saved = ctx.saved_tensors
-        maps, tensors = list(saved[: ctx.map_count]), saved[ctx.map_count :]
+        maps = list(saved[: ctx.map_count])
+        tensors = saved[ctx.map_count :]
         rest = [
             other if tensor is None else tensor for tensor, other in zip(tensors, ctx.others, strict=True)
         ]

@@ -1,7 +1,7 @@
-"""A run never trains on a wrong kernel, and never dies of one.
+"""Replaces a kernel that is wrong or fails by its reference, so that training goes on with right results.
 
-A kernel's first use on a device is compared with its twin. One that differs, or that fails then or later, is
-replaced by the twin. All this happens inside the registered operator, so a compiled graph stays whole.
+At its first use on a device, a kernel is compared with its reference. All of this happens inside the
+registered operator, so it does not break a compiled graph.
 """
 
 import importlib
@@ -26,16 +26,16 @@ def load_kernel(backend: str, name: str) -> Callable[..., Any]:
 
 
 class Guard:
-    """What this process has learnt of the kernels."""
+    """Records which kernels have passed their check in this process, and runs them."""
 
     def __init__(self) -> None:
-        self._verdicts: dict[tuple[Twin, torch.device], Callable[..., Any]] = {}  # the kernel, or the twin
+        self._functions: dict[tuple[Twin, torch.device], Callable[..., Any]] = {}  # kernel or reference
         self._works: dict[str, bool] = {}  # by type of device: whether any kernel has passed
-        self._said: set[str] = set()
+        self._warned: set[str] = set()
 
     def run(self, backend: str, twin: Twin, device: torch.device, arguments: list[Any]) -> Any:
-        """Call the kernel if it is sound, and otherwise its twin."""
-        function = self._verdicts.get((twin, device)) or self._first_use(backend, twin, device, arguments)
+        """Call the kernel if it has passed its check, and otherwise its reference."""
+        function = self._functions.get((twin, device)) or self._first_use(backend, twin, device, arguments)
         try:
             return function(*arguments)
         except Exception as error:
@@ -43,7 +43,7 @@ class Guard:
                 raise
             cause = _cause(error)
         result = twin(*arguments)  # If this fails too, the arguments were at fault, and the kernel stays.
-        self._give_up(backend, twin, device, cause)
+        self._fall_back(backend, twin, device, cause)
         return result
 
     def all_failed(self, device: torch.device) -> bool:
@@ -51,8 +51,8 @@ class Guard:
         return not self._works.get(device.type, True)
 
     def warn_once(self, topic: str, message: str) -> None:
-        if topic not in self._said:
-            self._said.add(topic)
+        if topic not in self._warned:
+            self._warned.add(topic)
             warnings.warn(message, RuntimeWarning, stacklevel=2)
 
     def _first_use(
@@ -60,7 +60,7 @@ class Guard:
     ) -> Callable[..., Any]:
         if _is_capturing(device):  # Reading a value would end the capture. The next plain call is checked.
             return load_kernel(backend, twin.name)
-        # The caller's dtype, so that the kernel under test is one that has to be compiled anyway.
+        # Use the caller's dtype, so that the kernel under test is one that must be compiled anyway.
         maps = arguments[twin.gradients]
         scene = Scene(SMALL, maps[0].dtype if isinstance(maps, list) else torch.float32)
         try:
@@ -70,19 +70,20 @@ class Guard:
         except Exception as error:
             cause = _cause(error)
         if cause:
-            self._give_up(backend, twin, device, cause)
+            self._fall_back(backend, twin, device, cause)
             return twin
-        self._verdicts[twin, device], self._works[device.type] = kernel, True
+        self._functions[twin, device] = kernel
+        self._works[device.type] = True
         return kernel
 
-    def _give_up(self, backend: str, twin: Twin, device: torch.device, cause: str) -> None:
-        self._verdicts[twin, device] = twin
+    def _fall_back(self, backend: str, twin: Twin, device: torch.device, cause: str) -> None:
+        self._functions[twin, device] = twin
         self._works.setdefault(device.type, False)
-        # A missing compiler stops every kernel with the same words, and is worth one warning.
+        # A missing compiler stops every kernel with the same message, which needs only one warning.
         self.warn_once(
             cause,
             f"anchorkit's {backend} kernel {twin.name} failed on {device}: {cause}. The slower PyTorch "
-            "reference takes its place, and that of any kernel that fails likewise. For a bug report, run "
+            "reference replaces it, and any other kernel that fails in the same way. For a bug report, run "
             f"`anchorkit check --device {device}`.",
         )
 
@@ -96,7 +97,7 @@ def reraise_interrupt(error: BaseException | None) -> None:
 
 
 def _cause(error: Exception) -> str:
-    """Return one line on a kernel's exception, or raise it again if the kernel is not to blame."""
+    """Return one line on a kernel's exception, or raise it again if the kernel did not cause it."""
     reraise_interrupt(error)
     is_memory = isinstance(error, MemoryError | torch.OutOfMemoryError)
     if is_memory or isinstance(error, AnchorkitError) or any(words in str(error) for words in _OUT_OF_MEMORY):
@@ -106,7 +107,8 @@ def _cause(error: Exception) -> str:
 
 def summary(error: Exception) -> str:
     """Return an exception as one line. Compilers put the cause first or last, so the middle is cut."""
-    text, half = " ".join(f"{type(error).__name__}: {error}".split()).rstrip("."), _LONGEST_CAUSE // 2
+    text = " ".join(f"{type(error).__name__}: {error}".split()).rstrip(".")
+    half = _LONGEST_CAUSE // 2
     return text if len(text) <= _LONGEST_CAUSE else f"{text[:half]} ... {text[-half:]}"
 
 

@@ -1,4 +1,4 @@
-"""Every operator, with the shapes of its outputs. `kernels.reference` says what each computes."""
+"""Registers every operator, with a function that gives its output shapes. `reference` documents them."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""What the operators take and return. B images, A anchors, N boxes in the batch."""
+"""The types and constants that the operators share. There are B images, A anchors and N boxes in a batch."""
 
 from typing import NamedTuple
 
@@ -15,9 +15,9 @@ OBJECT, CROWD, OUTSIDE, INVALID = 0, 1, 2, 3
 # Past this, a box's float32 area and squared distances lose their meaning.
 MAX_COORDINATE = 1e9
 
-# The peers' own constants, which decide their ties.
-ROUNDING_AREA = 1e8  # torchvision's FCOS ranks boxes by this less their area, in float32
-ALIGNMENT_EPSILON = 1e-9  # under a box's best alignment, in Ultralytics' quality
+# These constants are the original frameworks', and decide their ties.
+ROUNDING_AREA = 1e8  # torchvision's FCOS ranks boxes by this minus their area, in float32
+ALIGNMENT_EPSILON = 1e-9  # added to a box's best alignment, in Ultralytics' quality
 COST_IOU_EPSILON, OUTSIDER_COST = 1e-8, 1e6  # in SimOTA's cost
 
 # One head output, as one or more (B, cells, anchors per cell, K) views of any strides, in float32, float16 or
@@ -34,7 +34,7 @@ class Targets(NamedTuple):
     roles: Tensor  # (N,) int8
     offsets: Tensor  # (B + 1,) int64: image i has boxes offsets[i] to offsets[i + 1] - 1
     bounds: Tensor | None  # (B, 4) float32 xyxy: only anchors inside take part; see `AnchorGrid.inside`
-    has_crowds: bool  # whether any box may be a crowd region, known without asking the device
+    has_crowds: bool  # whether any box may be a crowd region, known without waiting for the device
 
     @property
     def batch_size(self) -> int:
@@ -48,7 +48,9 @@ class Targets(NamedTuple):
 
 def refuse_invalid(boxes: Tensor, labels: Tensor, images: Tensor, roles: Tensor, num_classes: int) -> None:
     """Raise an error that names the first invalid box, if there is one. Waits for the device."""
-    for position in (roles == INVALID).nonzero().flatten()[:1].tolist():
+    invalid = roles == INVALID
+    if invalid.any():
+        position = int(invalid.nonzero()[0])
         image = int(images[position])
         box = position - int((images < image).sum())
         problem = box_problem(boxes[position].tolist()) or label_problem(int(labels[position]), num_classes)

@@ -1,4 +1,4 @@
-"""A kernel's plain PyTorch twin, called as the kernel is, and how their results are compared."""
+"""Calls an operator's reference as its kernel is called, and compares their results."""
 
 import contextlib
 from collections.abc import Callable, Iterator
@@ -10,7 +10,7 @@ from torch import Tensor
 
 from anchorkit.kernels.cases import CASES, Scene
 
-# Ten times what the tests allow: a GPU's approximate exp and log must not pass for a fault.
+# This is ten times what the tests allow, so that a GPU's approximate exp and log are not taken for a bug.
 _RELATIVE, _OF_LARGEST = 1e-4, 1e-5
 
 
@@ -36,14 +36,16 @@ class Twin:
     def case(self, scene: Scene) -> tuple[Any, ...]:
         """Return arguments for the kernel, on the CPU."""
         arguments = CASES[self.reference.__name__](scene)
-        outputs = tensors_in(Twin(self.reference)(*arguments)) if self.gradients else []
+        if not self.gradients:
+            return arguments
+        outputs = tensors_in(Twin(self.reference)(*arguments))
         return *(0.5 + scene.uniform(*output.shape) for output in outputs), *arguments
 
     def _differentiate(self, upstream: tuple[Tensor, ...], maps: list[Tensor], *rest: Any) -> list[Tensor]:
         with _recording(), without_autocast(maps[0].device):
             leaves = [_plain(view).requires_grad_() for view in maps]
             outputs = tensors_in(self.reference(leaves, *map_tensors(rest, _plain)))
-            # One scalar, because given output gradients autograd imports SymPy, which takes half a second.
+            # Differentiate one scalar: with output gradients, autograd spends half a second importing SymPy.
             total = sum(
                 (output * _plain(weight)).sum() for output, weight in zip(outputs, upstream, strict=True)
             )
@@ -57,8 +59,9 @@ def difference(found: Any, expected: Any) -> str | None:
     """Say how two results differ, or return None. Integers must be equal, and floats within rounding."""
     ours, theirs = tensors_in(found), tensors_in(expected)
     if [tensor.shape for tensor in ours] != [tensor.shape for tensor in theirs]:
-        shapes = ([tuple(tensor.shape) for tensor in tensors] for tensors in (ours, theirs))
-        return "its shapes are {} where the reference's are {}".format(*shapes)
+        found_shapes = [tuple(tensor.shape) for tensor in ours]
+        expected_shapes = [tuple(tensor.shape) for tensor in theirs]
+        return f"its shapes are {found_shapes} where the reference's are {expected_shapes}"
     for place, (got, wanted) in enumerate(zip(ours, theirs, strict=True)):
         got, wanted = got.detach().cpu(), wanted.detach().cpu()
         if wanted.is_floating_point() and wanted.numel():
@@ -76,7 +79,7 @@ def difference(found: Any, expected: Any) -> str | None:
 
 
 def without_autocast(device: torch.device) -> contextlib.AbstractContextManager[Any]:
-    """The references choose their own dtypes, and autocast refuses some of their functions."""
+    """Turn autocast off. The references choose their own dtypes, and autocast refuses some of their calls."""
     if torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type):
         return torch.autocast(device.type, enabled=False)
     return contextlib.nullcontext()
@@ -112,9 +115,8 @@ def _plain(tensor: Tensor) -> Tensor:
 def _recording() -> Iterator[None]:
     """Turn autograd on inside an operator, out of sight of the hooks of activation checkpointing."""
     with (
-        torch.inference_mode(
-            False
-        ),  # unlike `enable_grad`, this undoes the dispatcher's skipping of autograd
+        # Unlike `enable_grad`, this undoes the dispatcher's skipping of autograd.
+        torch.inference_mode(False),
         torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor),
     ):
         yield

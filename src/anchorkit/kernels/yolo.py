@@ -1,4 +1,4 @@
-"""What YOLO's operators take. P pairs of an anchor and a box, on L levels."""
+"""The types that YOLO's operators take. There are P pairs of an anchor and a box, on L levels."""
 
 from typing import NamedTuple
 
@@ -9,11 +9,11 @@ from anchorkit.kernels.types import Maps
 
 OBJECTNESS = 4  # an anchor's outputs are x, y, width, height, objectness, classes
 FOCAL_ALPHA = 0.25
-LEAST_MISS = 1e-30  # under the focal power, whose gradient at 0 is infinite for γ < 1
+LEAST_MISS = 1e-30  # the least base of the focal power, whose gradient at 0 is infinite for γ < 1
 
 
 class LinkedPairs(NamedTuple):
-    """Pairs, with a chain through those on each anchor, from the last to the first."""
+    """Pairs of an anchor and a box. Those that share an anchor are chained from the last to the first."""
 
     images: Tensor  # (P,) int64
     anchors: Tensor  # (P,) int64; -1 for padding
@@ -23,14 +23,14 @@ class LinkedPairs(NamedTuple):
 
 
 class CellCoding(NamedTuple):
-    """A `CellCoder`."""
+    """The settings of a `CellCoder`, in the form that the kernels take."""
 
     reach: list[float]  # each level's `scale_xy`
     squared: bool
 
 
 class YoloRule(NamedTuple):
-    """What sets the losses of YOLOv3, v4 and v5 apart."""
+    """The settings in which the losses of YOLOv3, v4 and v5 differ."""
 
     shares_anchors: bool  # every pair trains its anchor's box outputs, rather than only the last
     merges_classes: bool  # an anchor learns all its pairs' classes at once, rather than once for each pair
@@ -52,7 +52,10 @@ def cell_coding(coder: BoxCoder, num_levels: int) -> CellCoding | None:
 
 
 def head_parts(maps: Maps, whole: bool) -> tuple[Maps, Maps, Maps]:
-    """Return the logits, the deltas and the objectness, from YOLO's `whole` maps or else those three joined.
+    """Return the logits, the deltas and the objectness.
+
+    If `whole`, each map holds all three, as YOLO's head gives them. Otherwise `maps` is the three lists
+    joined.
 
     An operator takes whole maps unsliced, since each slice would fill a whole gradient of its own.
     """

@@ -81,19 +81,6 @@ def replaced_global(function: Any) -> str | None:
     return check.replaced
 
 
-def require_framework_code(thing: Any, framework: str) -> None:
-    """Raise an error if any method of `thing` comes from outside the framework."""
-    for owner in (thing, *(cls for cls in host_class(thing).__mro__ if cls not in nn.Module.__mro__)):
-        for name, value in vars(owner).items():
-            if not inspect.isfunction(value) or name == "__init__":
-                continue
-            if _package(value) not in (framework, "torch") or _package(inspect.unwrap(value)) != framework:
-                raise AnchorkitError(
-                    f"{host_class(thing).__name__}.{name} is not {framework}'s own, and anchorkit would run "
-                    f"without it."
-                )
-
-
 def can_bypass(module: nn.Module, *bases: type) -> bool:
     """Tell whether calling `module` would run the `forward` of one of `bases`, and nothing else."""
     return (

@@ -1,4 +1,8 @@
-"""The operators in Numba. `kernels.reference` says what each computes."""
+"""The operators in Numba. `kernels.reference` says what each computes.
+
+A kernel whose first arguments are `start` and `stop` does that range of a `KernelJob`'s units. A name `by_x`
+is the loss's derivative with respect to x.
+"""
 
 from anchorkit.kernels.cpu.aligned import match_aligned
 from anchorkit.kernels.cpu.cells import pair_cells

@@ -1,8 +1,8 @@
-"""Task-aligned assignment, box after box.
+"""Task-aligned assignment, one box at a time.
 
-A box's windows are taken from the coarsest level down. IoU is at most the ratio of two boxes' areas, which
-rules out most pairs in a crowd. The rest are copied into a few flat arrays, where CIoU and alignment
-vectorise. One pass then keeps the box's best anchors, and each anchor's best box in case several should pick
+A box's windows are visited from the coarsest level down. IoU is at most the ratio of two boxes' areas, which
+rules out most pairs in a crowded image. The rest are copied into flat arrays, where CIoU and alignment
+vectorise. One pass then keeps the box's best anchors, and each anchor's best box in case several boxes pick
 it.
 """
 
@@ -20,11 +20,11 @@ from anchorkit.kernels.cpu.centres import window_at
 from anchorkit.kernels.cpu.compiler import Array, inline, kernel
 from anchorkit.kernels.cpu.floats import HALF, ONE, ZERO, aspect_angle, load, sigmoid
 from anchorkit.kernels.cpu.ranking import offer
-from anchorkit.kernels.cpu.threads import Job, run
+from anchorkit.kernels.cpu.threads import KernelJob, run
 from anchorkit.kernels.cpu.views import (
-    Batch,
     ByShape,
-    Grid,
+    GridArrays,
+    TargetArrays,
     array,
     batch_arrays,
     by_shape,
@@ -54,6 +54,7 @@ def match_aligned(
     complete: bool,
     keep_best: bool,
 ) -> tuple[Tensor, Tensor]:
+    """Compute `reference.match_aligned` with Numba."""
     shape = targets.batch_size, grid.num_anchors
     matched, quality = np.full(shape, BACKGROUND, np.int32), np.zeros(shape, float32)
     rule = count, float32(score_power), float32(iou_power), complete, keep_best
@@ -65,7 +66,7 @@ def match_aligned(
         array(windows),
     )
     run(
-        Job(
+        KernelJob(
             _match, len(matched), 2 * matched.size + 2000 * len(windows), (*arguments, rule, matched, quality)
         )
     )
@@ -78,40 +79,43 @@ def _match(
     stop: int,
     logits: ByShape,
     predicted: Array,
-    grid: Grid,
-    batch: Batch,
+    grid: GridArrays,
+    batch: TargetArrays,
     windows: Array,
     rule: _Rule,
     matched: Array,
     quality: Array,
 ) -> None:
     count, total = rule[0], matched.shape[1]
-    anchors, corners, areas = (
-        np.empty(total + 1, np.uint32),
-        np.zeros((4, total), float32),
-        np.empty(total, float32),
-    )
+    anchors = np.empty(total + 1, np.uint32)
+    corners = np.zeros((4, total), float32)
+    areas = np.empty(total, float32)
     ious, alignments = np.zeros(total, float32), np.zeros(total, float32)
-    best_alignments, best_places = np.empty(count, float32), np.empty(count, np.int64)
-    # For each anchor: the box that it would go to if contested, and that pair's and its pick's measures.
-    holders, held_ious, held_alignments = (
-        np.empty(total, np.int32),
-        np.empty(total, float32),
-        np.empty(total, float32),
-    )
+    best_alignments = np.empty(count, float32)
+    best_places = np.empty(count, np.int64)
+    # For each anchor: the box that it would go to if contested, and that pair's IoU and alignment.
+    holders = np.empty(total, np.int32)
+    held_ious = np.empty(total, float32)
+    held_alignments = np.empty(total, float32)
     picked = np.empty((total, 2), float32)
     for image in range(start, stop):
-        first, boxes = batch.offsets[image], batch.offsets[image + 1] - batch.offsets[image]
-        owners, guesses = matched[image], predicted[image]
-        picks, pick_count = np.empty(min(boxes * count, total), np.int64), 0
-        for anchor in range(total if boxes else 0):
-            held_ious[anchor], areas[anchor] = 0, box_area(box_at(guesses, anchor))
+        first = batch.offsets[image]
+        boxes = batch.offsets[image + 1] - batch.offsets[image]
+        owners, predictions = matched[image], predicted[image]
+        picks = np.empty(min(boxes * count, total), np.int64)
+        pick_count = 0
+        if boxes:
+            for anchor in range(total):
+                held_ious[anchor], areas[anchor] = 0, box_area(box_at(predictions, anchor))
         for box in range(boxes):
-            found, own = 0, box_at(batch.boxes, first + box)
+            found = 0
+            own = box_at(batch.boxes, first + box)
             for rank in range(count):
-                best_alignments[rank], best_places[rank] = 0, -1
+                best_alignments[rank] = 0
+                best_places[rank] = -1
             for shape in range(len(grid.layout) - 1, -1, -1):
-                window, begin = window_at(windows, first + box, shape), found
+                window = window_at(windows, first + box, shape)
+                begin = found
                 if window[0] == window[1]:
                     continue
                 # A score is at most 1, so a lower IoU than this cannot be among the box's best.
@@ -126,7 +130,7 @@ def _match(
                     stride,
                     grid.layout,
                     shape,
-                    guesses,
+                    predictions,
                     anchors,
                     begin,
                     found,
@@ -135,9 +139,13 @@ def _match(
                 )
                 _align(own, corners, begin, found, rule, ious, alignments)
                 for place in range(begin, found):
-                    anchor, iou, alignment = anchors[place], ious[place], alignments[place]
+                    anchor = anchors[place]
+                    iou = ious[place]
+                    alignment = alignments[place]
                     if iou > held_ious[anchor]:
-                        holders[anchor], held_ious[anchor], held_alignments[anchor] = box, iou, alignment
+                        holders[anchor] = box
+                        held_ious[anchor] = iou
+                        held_alignments[anchor] = alignment
                     if alignment >= best_alignments[count - 1] and alignment > 0:
                         offer(best_alignments, best_places, alignment, (np.int64(anchor) << 32) + place)
 
@@ -147,7 +155,8 @@ def _match(
                 anchor, place = int(key >> 32), int(key & 0xFFFFFFFF)
                 if owners[anchor] == BACKGROUND:
                     picks[pick_count], owners[anchor] = anchor, box
-                    picked[anchor, _IOU], picked[anchor, _ALIGNMENT] = ious[place], alignments[place]
+                    picked[anchor, _IOU] = ious[place]
+                    picked[anchor, _ALIGNMENT] = alignments[place]
                     pick_count += 1
                 else:
                     owners[anchor] = boxes  # contested
@@ -156,7 +165,7 @@ def _match(
             if owners[anchor] == boxes:
                 owners[anchor] = holders[anchor]
                 picked[anchor, _IOU], picked[anchor, _ALIGNMENT] = held_ious[anchor], held_alignments[anchor]
-        _rate(picks, picked, boxes, rule[4], owners, quality[image])
+        _write_quality(picks, picked, boxes, rule[4], owners, quality[image])
 
 
 @inline
@@ -173,7 +182,9 @@ def _shortlist(
 ) -> Any:
     """Append the window's anchors that could be picked by this box, or go to it. Return the new length."""
     top, bottom, left, right = window
-    first, per_cell, columns = layout[shape, FIRST], layout[shape, PER_CELL], layout[shape, COLUMNS]
+    first = layout[shape, FIRST]
+    per_cell = layout[shape, PER_CELL]
+    columns = layout[shape, COLUMNS]
     end = np.uint64(found)
     for row in range(top, bottom):
         for cell in range(row * columns + left, row * columns + right):
@@ -198,7 +209,8 @@ def _copy(
     own_logits: Array,
 ) -> None:
     """Copy the predicted corners of one shape's `anchors`, and their logits of the box's class."""
-    first, per_cell = np.uint32(layout[shape, FIRST]), np.uint32(layout[shape, PER_CELL])
+    first = np.uint32(layout[shape, FIRST])
+    per_cell = np.uint32(layout[shape, PER_CELL])
     for place in range(np.uint64(start), np.uint64(stop)):
         anchor = anchors[place]
         for edge in range(4):
@@ -211,14 +223,12 @@ def _copy(
 def _align(
     box: Box, corners: Array, start: int, stop: int, rule: _Rule, ious: Array, alignments: Array
 ) -> None:
-    """Fill a stretch of `ious`, and turn that of `alignments` from logits into what their name says."""
+    """Fill `ious` from `start` to `stop`, and turn the logits there in `alignments` into alignments."""
     _, score_power, iou_power, complete, _ = rule
-    lefts, tops, rights, bottoms = (
-        corners[0, start:],
-        corners[1, start:],
-        corners[2, start:],
-        corners[3, start:],
-    )
+    lefts = corners[0, start:]
+    tops = corners[1, start:]
+    rights = corners[2, start:]
+    bottoms = corners[3, start:]
     ious, alignments = ious[start:], alignments[start:]
     # Whole vectors are quicker than a few values one by one, and what lies past the end is never read.
     found = min(-(-(stop - start) // _VECTOR) * _VECTOR, len(ious))
@@ -227,26 +237,27 @@ def _align(
         other = lefts[place], tops[place], rights[place], bottoms[place]
         shared = shared_area(box, other)
         iou = shared / (box_area(box) + box_area(other) - shared + _EPSILON)
-        iou = _completed(iou, box, angle, other) if complete else iou
+        iou = _complete_iou(iou, box, angle, other) if complete else iou
         ious[place] = iou if ZERO < iou < float32(np.inf) else ZERO
 
     usual = iou_power == 6 and (score_power == HALF or score_power == 1)
-    for place in range(found if usual else 0):
-        score, cube = sigmoid(alignments[place]), ious[place] * ious[place] * ious[place]
-        alignments[place] = (np.sqrt(score) if score_power == HALF else score) * (cube * cube)
-    for place in range(0 if usual else stop - start):
-        alignments[place] = sigmoid(alignments[place]) ** score_power * ious[place] ** iou_power
+    if usual:
+        for place in range(found):
+            score = sigmoid(alignments[place])
+            cube = ious[place] * ious[place] * ious[place]
+            alignments[place] = (np.sqrt(score) if score_power == HALF else score) * (cube * cube)
+    else:
+        for place in range(stop - start):
+            alignments[place] = sigmoid(alignments[place]) ** score_power * ious[place] ** iou_power
 
 
 @inline
-def _completed(iou: Any, box: Box, angle: Any, other: Box) -> Any:
+def _complete_iou(iou: Any, box: Box, angle: Any, other: Box) -> Any:
     """Return CIoU, by the operations of `geometry.iou.overlap`."""
     gap_x = HALF * (box[0] + box[2]) - HALF * (other[0] + other[2])
     gap_y = HALF * (box[1] + box[3]) - HALF * (other[1] + other[3])
-    hull_x, hull_y = (
-        max(box[2], other[2]) - min(box[0], other[0]),
-        max(box[3], other[3]) - min(box[1], other[1]),
-    )
+    hull_x = max(box[2], other[2]) - min(box[0], other[0])
+    hull_y = max(box[3], other[3]) - min(box[1], other[1])
     penalty = (gap_x * gap_x + gap_y * gap_y) / (hull_x * hull_x + hull_y * hull_y + _EPSILON)
     turn = angle - aspect_angle(other[2] - other[0], other[3] - other[1])
     aspect_gap = _ASPECT_SCALE * (turn * turn)
@@ -254,7 +265,9 @@ def _completed(iou: Any, box: Box, angle: Any, other: Box) -> Any:
 
 
 @kernel
-def _rate(picks: Array, picked: Array, boxes: int, keep_best: bool, owners: Array, quality: Array) -> None:
+def _write_quality(
+    picks: Array, picked: Array, boxes: int, keep_best: bool, owners: Array, quality: Array
+) -> None:
     """Give each picked anchor its quality. Under `keep_best`, all but a box's best become background."""
     best_iou, best_alignment = np.zeros(boxes, float32), np.zeros(boxes, float32)
     best_anchor = np.full(boxes, -1, np.int64)

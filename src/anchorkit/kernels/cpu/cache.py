@@ -1,4 +1,4 @@
-"""Numba's cache on disk, made harmless: whatever goes wrong with it costs a compilation, and no more."""
+"""Wraps Numba's cache on disk, so that any failure of it only costs a compilation."""
 
 import contextlib
 import pickle
@@ -10,16 +10,18 @@ from numba.core.caching import FunctionCache, IndexDataCacheFile
 
 
 class ExpendableCache(FunctionCache):
+    """A function cache that treats a damaged entry as missing, and ignores a failed write."""
+
     def __init__(self, function: Any) -> None:
         super().__init__(function)
-        self._cache_file.__class__ = _SealedFiles
+        self._cache_file.__class__ = _ChecksummedFiles
 
     def load_overload(self, signature: Any, context: Any) -> Any:
         try:
             return super().load_overload(signature, context)
         except Exception:  # Damaged bytes can unpickle to any error.
             with contextlib.suppress(OSError):
-                self.flush()  # or saving would stumble on the same index
+                self.flush()  # Otherwise saving would fail on the same index.
             return None
 
     def save_overload(self, signature: Any, compiled: Any) -> None:
@@ -27,8 +29,8 @@ class ExpendableCache(FunctionCache):
             super().save_overload(signature, compiled)
 
 
-class _SealedFiles(IndexDataCacheFile):
-    """Keeps a checksum with the machine code, since damage there would crash the process and raise nothing.
+class _ChecksummedFiles(IndexDataCacheFile):
+    """Stores a checksum with the machine code, since damaged code would crash the process.
 
     The sum covers the key and the source's stamp too. Numba writes the index first, so if the disk then
     fills, the index names a file that holds another kernel.

@@ -1,4 +1,4 @@
-"""Windows of the anchors whose centres a box holds, and FCOS's matching within them."""
+"""Finds and marks the windows of anchors whose centres lie in a box."""
 
 import math
 from typing import Any
@@ -11,17 +11,9 @@ from torch import Tensor
 from anchorkit.geometry.grid import GridTables
 from anchorkit.kernels.cpu.compiler import Array, inline, kernel
 from anchorkit.kernels.cpu.floats import HALF
-from anchorkit.kernels.cpu.threads import Job, run
-from anchorkit.kernels.cpu.views import Batch, Grid, array, batch_arrays, grid_arrays
-from anchorkit.kernels.cpu.windows import (
-    CENTRE_X,
-    COLUMNS,
-    FIRST,
-    PER_CELL,
-    STRIDE_X,
-    WIDTH,
-    X_START,
-)
+from anchorkit.kernels.cpu.threads import KernelJob, run
+from anchorkit.kernels.cpu.views import GridArrays, TargetArrays, array, batch_arrays, grid_arrays
+from anchorkit.kernels.cpu.windows import CENTRE_X, COLUMNS, FIRST, PER_CELL, STRIDE_X, WIDTH, X_START
 from anchorkit.kernels.types import OBJECT, Targets
 
 _Tests = tuple[bool, Any, Any, Any, bool]  # the settings of `centre_windows`, in float32
@@ -36,36 +28,41 @@ def centre_windows(
     radius: float,
     by_width: bool,
 ) -> Tensor:
+    """Compute `reference.centre_windows` with Numba."""
     windows = np.zeros((targets.boxes.shape[0], grid.layout.shape[0], 4), np.int32)
     tests = inside, float32(widen_below), float32(min_side), float32(radius), by_width
     arguments = grid_arrays(grid), batch_arrays(targets), tests, windows
-    run(Job(_find_windows, len(windows), 15 * windows.size, arguments))
+    run(KernelJob(_find_windows, len(windows), 15 * windows.size, arguments))
     return torch.from_numpy(windows)
 
 
 def mark_windows(grid: GridTables, targets: Targets, windows: Tensor) -> Tensor:
+    """Compute `reference.mark_windows` with Numba."""
     marked = np.zeros((targets.batch_size, grid.num_anchors), np.bool_)
     arguments = grid_arrays(grid), array(targets.offsets), array(windows), marked
-    run(Job(_mark_images, len(marked), 20 * windows.numel(), arguments))
+    run(KernelJob(_mark_images, len(marked), 20 * windows.numel(), arguments))
     return torch.from_numpy(marked)
 
 
 @kernel
-def _find_windows(start: int, stop: int, grid: Grid, batch: Batch, tests: _Tests, windows: Array) -> None:
+def _find_windows(
+    start: int, stop: int, grid: GridArrays, batch: TargetArrays, tests: _Tests, windows: Array
+) -> None:
     for box in range(start, stop):
-        for shape in range(len(grid.layout) if batch.roles[box] == OBJECT else 0):
-            left, right = _passing_cells(grid, batch, tests, box, shape, 0)
-            top, bottom = _passing_cells(grid, batch, tests, box, shape, 1)
-            if left < right and top < bottom:
-                windows[box, shape, 0], windows[box, shape, 1] = top, bottom
-                windows[box, shape, 2], windows[box, shape, 3] = left, right
+        if batch.roles[box] == OBJECT:
+            for shape in range(len(grid.layout)):
+                left, right = _passing_cells(grid, batch, tests, box, shape, 0)
+                top, bottom = _passing_cells(grid, batch, tests, box, shape, 1)
+                if left < right and top < bottom:
+                    windows[box, shape, 0], windows[box, shape, 1] = top, bottom
+                    windows[box, shape, 2], windows[box, shape, 3] = left, right
 
 
 @inline
 def _passing_cells(
-    grid: Grid, batch: Batch, tests: _Tests, box: int, shape: int, axis: int
+    grid: GridArrays, batch: TargetArrays, tests: _Tests, box: int, shape: int, axis: int
 ) -> tuple[int, int]:
-    """Return the start and stop of the columns (axis 0) or rows: a guess from the metrics, then trimmed."""
+    """Return the start and stop of the columns (axis 0) or rows: estimated from the metrics, and trimmed."""
     inside, widen_below, min_side, radius, by_width = tests
     low, high = batch.boxes[box, axis], batch.boxes[box, axis + 2]
     middle = HALF * (low + high)
@@ -77,13 +74,13 @@ def _passing_cells(
     reach = radius * grid.metrics[shape, WIDTH if by_width else STRIDE_X + axis]
     near_bound, far_bound = float32(-np.inf), float32(np.inf)
     if len(batch.bounds):
-        near_bound, far_bound = (
-            batch.bounds[batch.images[box], axis],
-            batch.bounds[batch.images[box], axis + 2],
-        )
+        near_bound = batch.bounds[batch.images[box], axis]
+        far_bound = batch.bounds[batch.images[box], axis + 2]
 
-    origin, stride = grid.metrics[shape, CENTRE_X + axis], grid.metrics[shape, STRIDE_X + axis]
-    cells, edges = grid.layout[shape, COLUMNS - axis], grid.layout[shape, X_START + axis]
+    origin = grid.metrics[shape, CENTRE_X + axis]
+    stride = grid.metrics[shape, STRIDE_X + axis]
+    cells = grid.layout[shape, COLUMNS - axis]
+    edges = grid.layout[shape, X_START + axis]
     first = math.floor(min(max((max(low, middle - reach) - origin) / stride, 0.0), cells))
     last = math.ceil(min(max((min(high, middle + reach) - origin) / stride, -1.0), cells - 1))
     for step in (1, -1):
@@ -104,17 +101,20 @@ def _passing_cells(
 
 @inline
 def window_at(windows: Array, box: int, shape: int) -> tuple[int, int, int, int]:
+    """Return the start and stop of a window's rows, and then of its columns."""
     return windows[box, shape, 0], windows[box, shape, 1], windows[box, shape, 2], windows[box, shape, 3]
 
 
 @kernel
-def _mark_images(start: int, stop: int, grid: Grid, offsets: Array, windows: Array, marked: Array) -> None:
+def _mark_images(
+    start: int, stop: int, grid: GridArrays, offsets: Array, windows: Array, marked: Array
+) -> None:
     for image in range(start, stop):
         mark(grid, windows[offsets[image] : offsets[image + 1]], marked[image])
 
 
 @kernel
-def mark(grid: Grid, windows: Array, marked: Array) -> None:
+def mark(grid: GridArrays, windows: Array, marked: Array) -> None:
     """Set the (A,) `marked` in each of one image's windows."""
     for box in range(len(windows)):
         for shape in range(len(grid.layout)):

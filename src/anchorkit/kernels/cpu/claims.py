@@ -1,4 +1,4 @@
-"""Each box's best anchor, alone or in competition with the others."""
+"""Gives each box one anchor of its own, in competition with the other boxes."""
 
 from typing import Any
 
@@ -9,8 +9,8 @@ from torch import Tensor
 
 from anchorkit.geometry.grid import GridTables
 from anchorkit.kernels.cpu.compiler import Array, kernel
-from anchorkit.kernels.cpu.threads import Job, run
-from anchorkit.kernels.cpu.views import Batch, Grid, array, batch_arrays, grid_arrays
+from anchorkit.kernels.cpu.threads import KernelJob, run
+from anchorkit.kernels.cpu.views import GridArrays, TargetArrays, array, batch_arrays, grid_arrays
 from anchorkit.kernels.cpu.windows import (
     anchor_corners,
     best_anchor,
@@ -28,22 +28,27 @@ _RESERVED = np.iinfo(np.int64).max
 def claim_anchors(
     matched: Tensor, grid: GridTables, targets: Targets, every_box: bool, min_iou: float
 ) -> Tensor:
+    """Compute `reference.claim_anchors` with Numba."""
     result = array(matched).copy()
     arguments = grid_arrays(grid), batch_arrays(targets), every_box, float32(min_iou), result
-    run(Job(_claim_anchors, len(result), 0.5 * result.size + 500 * targets.boxes.shape[0], arguments))
+    run(KernelJob(_claim_anchors, len(result), 0.5 * result.size + 500 * targets.boxes.shape[0], arguments))
     return torch.from_numpy(result)
 
 
 @kernel
 def _claim_anchors(
-    start: int, stop: int, grid: Grid, batch: Batch, every_box: bool, min_iou: Any, result: Array
+    start: int, stop: int, grid: GridArrays, batch: TargetArrays, every_box: bool, min_iou: Any, result: Array
 ) -> None:
-    """Fixing the best free pair again and again gives the one stable matching, which needs no global order:
-    each box takes the best anchor that it can win, and the box that it displaces tries again.
+    """Let each box take the best anchor that it can win, and the box that it displaces try again.
+
+    This gives the same result as repeatedly fixing the best free pair, because there is only one stable
+    matching.
     """
     slack, claims = grid_slack(grid), np.zeros(result.shape[1], np.int64)
     for image in range(start, stop):
-        first, matched, spans = batch.offsets[image], result[image], usable_cells(grid, batch, image)
+        first = batch.offsets[image]
+        matched = result[image]
+        spans = usable_cells(grid, batch, image)
         boxes = batch.boxes[first : batch.offsets[image + 1]]
         held = np.full(len(boxes), -1, np.int64)
         if not every_box:
@@ -63,7 +68,9 @@ def _claim_anchors(
 
 
 @kernel
-def _reserve_best_positives(grid: Grid, boxes: Array, matched: Array, held: Array, claims: Array) -> None:
+def _reserve_best_positives(
+    grid: GridArrays, boxes: Array, matched: Array, held: Array, claims: Array
+) -> None:
     best = np.full(len(boxes), -1, float32)
     for anchor in range(len(matched)):
         index = matched[anchor]

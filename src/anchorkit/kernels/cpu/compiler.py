@@ -1,4 +1,4 @@
-"""How the CPU kernels are compiled."""
+"""The decorators that compile the CPU kernels, and hints for prefetching."""
 
 import contextlib
 from collections.abc import Callable
@@ -32,22 +32,22 @@ def inline(function: Callable[..., Any]) -> Any:
 
 
 def loose_kernel(function: Callable[..., Any]) -> Any:
-    """A kernel that may reorder sums and fuse multiplies. NaN still spreads. Not for where ties matter."""
+    """Compile a `kernel` that may reorder sums and fuse multiplies. Do not use it where ties matter."""
     return kernel(function, fastmath={"reassoc", "contract"})
 
 
 def uncounted_kernel(function: Callable[..., Any]) -> Any:
-    """A `loose_kernel` that allocates nothing, and so need not count references at each slice."""
+    """Compile a `loose_kernel` that allocates nothing, and so needs no reference counts for its slices."""
     return kernel(function, fastmath={"reassoc", "contract"}, _nrt=False)
 
 
 def loose_inline(function: Callable[..., Any]) -> Any:
-    """`inline`, with the freedoms of `loose_kernel`."""
+    """Compile an `inline` function that may reorder sums and fuse multiplies. NaN still propagates."""
     return numba.njit(function, error_model="numpy", forceinline=True, fastmath={"reassoc", "contract"})
 
 
 def fusing_inline(function: Callable[..., Any]) -> Any:
-    """`inline`, which may fuse multiplies but keeps the order of sums."""
+    """Compile an `inline` function that may fuse multiplies, but keeps the order of sums."""
     return numba.njit(function, error_model="numpy", forceinline=True, fastmath={"contract"})
 
 

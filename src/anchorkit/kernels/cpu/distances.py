@@ -1,6 +1,6 @@
-"""`DistanceCoder`'s boxes and losses, for some of the anchors.
+"""Decodes `DistanceCoder`'s boxes and computes their losses, for the wanted anchors only.
 
-Those are taken a chunk at a time and copied side by side, so that the softmax over the bins vectorises across
+Those anchors are copied side by side, a chunk at a time, so that the softmax over the bins vectorises across
 anchors whatever the maps' strides.
 """
 
@@ -16,11 +16,11 @@ from anchorkit.geometry.points import LAST_BIN_MARGIN
 from anchorkit.kernels.cpu.compiler import Array, inline, kernel, loose_kernel, prefetch
 from anchorkit.kernels.cpu.floats import HALF, ONE, ZERO, exp, load, log, store
 from anchorkit.kernels.cpu.overlap import KINDS, iou_loss_and_slopes
-from anchorkit.kernels.cpu.threads import Job, run
+from anchorkit.kernels.cpu.threads import KernelJob, run
 from anchorkit.kernels.cpu.views import (
-    Batch,
-    Grid,
+    GridArrays,
     Head,
+    TargetArrays,
     array,
     batch_arrays,
     gradients_like,
@@ -32,15 +32,15 @@ from anchorkit.kernels.cpu.windows import anchor_corners, box_at
 from anchorkit.kernels.types import Maps, Targets
 
 _SPAN = 1024  # anchors in a unit of work
-_CHUNK = (
-    208  # anchors copied at once; a multiple of 16, but no power of two, whose rows would share cache sets
-)
-_NEGLIGIBLE = float32(-40)  # A bin this far under the best counts as that far, before it turns subnormal.
+# Anchors copied at once: a multiple of 16, but not a power of two, whose rows would share cache sets.
+_CHUNK = 208
+_NEGLIGIBLE = float32(-40)  # A bin's distance below the best is capped here, to avoid subnormals.
 _COLUMNS_AHEAD = 3
 _NOTHING = np.empty((0, 0), float32)
 
 
 def decode_distances(deltas: Maps, wanted: Tensor, grid: GridTables) -> Tensor:
+    """Compute `reference.decode_distances` with Numba."""
     boxes = np.zeros((*wanted.shape, 4), float32)
     shared = array(wanted), grid_arrays(grid), boxes
     run(*(_job(_decode, len(boxes), head, 0.3, *shared) for head in heads(deltas)))
@@ -48,11 +48,13 @@ def decode_distances(deltas: Maps, wanted: Tensor, grid: GridTables) -> Tensor:
 
 
 def distance_loss(deltas: Maps, *arguments: Any) -> tuple[Tensor, Tensor]:
+    """Compute `reference.distance_loss` with Numba."""
     misses, errors = _regress(deltas, deltas, _NOTHING, *arguments).astype(float32)
     return torch.from_numpy(misses.copy()), torch.from_numpy(errors.copy())
 
 
 def distance_loss_backward(by_misses: Tensor, by_errors: Tensor, deltas: Maps, *arguments: Any) -> Maps:
+    """Return the gradients of `distance_loss` with respect to its maps."""
     gradients = gradients_like(deltas, zeroed=True)
     _regress(deltas, gradients, np.stack([array(by_misses), array(by_errors)]), *arguments)
     return gradients
@@ -71,7 +73,8 @@ def _regress(
     width: int,
 ) -> Array:
     """Return the (2, B) losses and, given the (2, B) `upstream`, fill the gradients."""
-    images, rule = len(matched), (KINDS[kind], 1 / width, 1 / height)
+    images = len(matched)
+    rule = KINDS[kind], 1 / width, 1 / height
     shared = array(matched), _NOTHING if weights is None else array(weights), grid_arrays(grid)
     jobs, sums = [], []
     for head, gradient in zip(heads(deltas), heads(gradients), strict=True):
@@ -82,9 +85,11 @@ def _regress(
     return np.concatenate(sums, axis=2).sum(axis=2)
 
 
-def _job(function: Any, images: int, head: Head, cost_per_output: float, *arguments: Any) -> Job:
+def _job(function: Any, images: int, head: Head, cost_per_output: float, *arguments: Any) -> KernelJob:
     spans = _spans(head)
-    return Job(function, images * spans, cost_per_output * images * head.size, (spans, head, *arguments))
+    return KernelJob(
+        function, images * spans, cost_per_output * images * head.size, (spans, head, *arguments)
+    )
 
 
 def _spans(head: Head) -> int:
@@ -92,9 +97,12 @@ def _spans(head: Head) -> int:
 
 
 @kernel
-def _decode(start: int, stop: int, spans: int, head: Head, wanted: Array, grid: Grid, boxes: Array) -> None:
+def _decode(
+    start: int, stop: int, spans: int, head: Head, wanted: Array, grid: GridArrays, boxes: Array
+) -> None:
     chosen, starts = np.empty(_SPAN, np.int64), np.empty(_CHUNK, np.uint64)
-    shares, distances = np.empty((head.width, _CHUNK), float32), np.empty((4, _CHUNK), float32)
+    shares = np.empty((head.width, _CHUNK), float32)
+    distances = np.empty((4, _CHUNK), float32)
     log_totals = np.empty((4, _CHUNK), float32)
     for unit in range(start, stop):
         image, span = divmod(unit, spans)
@@ -123,18 +131,23 @@ def _positives(
     upstream: Array,
     matched: Array,
     weights: Array,
-    grid: Grid,
-    batch: Batch,
+    grid: GridArrays,
+    batch: TargetArrays,
     rule: tuple[int, float, float],
     sums: Array,
 ) -> None:
-    """Each `by_…` is the derivative of the weighted sum of both losses by that quantity."""
+    """Add up both losses over the positives and, given `upstream`, write their gradients."""
     kind, per_width, per_height = rule
-    bins, values, step = head.width // 4, head.values, head.column_stride
+    bins = head.width // 4
+    values = head.values
+    step = head.column_stride
     chosen, starts = np.empty(_SPAN, np.int64), np.empty(_CHUNK, np.uint64)
-    shares, distances = np.empty((head.width, _CHUNK), float32), np.empty((4, _CHUNK), float32)
-    log_totals, wanted = np.empty((4, _CHUNK), float32), np.empty((4, _CHUNK), float32)
-    by_distances, by_errors = np.empty((4, _CHUNK), float32), np.empty(_CHUNK, float32)
+    shares = np.empty((head.width, _CHUNK), float32)
+    distances = np.empty((4, _CHUNK), float32)
+    log_totals = np.empty((4, _CHUNK), float32)
+    wanted = np.empty((4, _CHUNK), float32)
+    by_distances = np.empty((4, _CHUNK), float32)
+    by_errors = np.empty(_CHUNK, float32)
     for unit in range(start, stop):
         image, span = divmod(unit, spans)
         count = 0
@@ -161,22 +174,22 @@ def _positives(
 
                 error = 0.0
                 for side in range(4):
-                    outwards, unit_side = (-ONE if side < 2 else ONE), (height if side % 2 else width)
+                    outwards = -ONE if side < 2 else ONE
+                    unit_side = height if side % 2 else width
                     target = outwards * box[side] / unit_side
                     by_edge = 0.5 * outwards * slopes[side % 2] + slopes[2 + side % 2]
                     by_distances[side, place] = by_miss * by_edge * unit_side
                     if bins == 1:
-                        gap, scale = distances[side, place] - target, per_height if side % 2 else per_width
+                        gap = distances[side, place] - target
+                        scale = per_height if side % 2 else per_width
                         error += abs(gap) * unit_side * scale
                         by_distances[side, place] += by_errors[place] * np.sign(gap) * unit_side * scale
                     else:
                         wanted[side, place] = target = min(
                             max(target, ZERO), float32(bins - 1 - LAST_BIN_MARGIN)
                         )
-                        at, upper = (
-                            np.int64(starts[place]) + (side * bins + int(target)) * step,
-                            target - int(target),
-                        )
+                        at = np.int64(starts[place]) + (side * bins + int(target)) * step
+                        upper = target - int(target)
                         error += log_totals[side, place] - (1 - upper) * load(values, at)
                         error -= upper * load(values, at + step)
                 sums[0, image, span] += weight * miss
@@ -193,7 +206,7 @@ def _limits(head: Head, span: int) -> tuple[int, int]:
 
 
 @inline
-def _centre_and_sides(grid: Grid, anchor: int) -> tuple[Any, Any, Any, Any]:
+def _centre_and_sides(grid: GridArrays, anchor: int) -> tuple[Any, Any, Any, Any]:
     left, top, right, bottom = anchor_corners(grid, anchor)
     return left + HALF * (right - left), top + HALF * (bottom - top), right - left, bottom - top
 
@@ -209,40 +222,46 @@ def _read_distances(
         shares: (4 · bins, ·): the softmax.
         distances, log_totals: (4, ·): its mean, and the log of the sum of the exponentials.
     """
-    count, bins = len(anchors), head.width // 4
+    count = len(anchors)
+    bins = head.width // 4
     for place in range(count):
         starts[place] = row_start(head, image, anchors[place])
     for column in range(head.width):
-        values, row = head.values[column * head.column_stride :], (shares if bins > 1 else distances)[column]
-        # Planes are too many for the processor's own prefetching to follow.
-        for place in range(0, count if head.column_stride > 1 else 0, 4):
-            prefetch(values, np.int64(starts[place]) + _COLUMNS_AHEAD * head.column_stride)
+        values = head.values[column * head.column_stride :]
+        row = (shares if bins > 1 else distances)[column]
+        # There are too many planes for the processor's own prefetching to follow.
+        if head.column_stride > 1:
+            for place in range(0, count, 4):
+                prefetch(values, np.int64(starts[place]) + _COLUMNS_AHEAD * head.column_stride)
         for place in range(count):
             row[place] = load(values, starts[place])
 
     totals = np.empty(count, float32)
-    for side in range(4 if bins > 1 else 0):
-        highest, mean = log_totals[side], distances[side]
-        for place in range(count):
-            highest[place], mean[place], totals[place] = -np.inf, 0, 0
-        for value in range(bins):
-            row = shares[side * bins + value]
+    if bins > 1:
+        for side in range(4):
+            highest, mean = log_totals[side], distances[side]
             for place in range(count):
-                highest[place] = row[place] if row[place] > highest[place] else highest[place]
-        for value in range(bins):
-            row = shares[side * bins + value]
+                highest[place] = -np.inf
+                mean[place] = 0
+                totals[place] = 0
+            for value in range(bins):
+                row = shares[side * bins + value]
+                for place in range(count):
+                    highest[place] = row[place] if row[place] > highest[place] else highest[place]
+            for value in range(bins):
+                row = shares[side * bins + value]
+                for place in range(count):
+                    gap = row[place] - highest[place]
+                    row[place] = exp(_NEGLIGIBLE if gap < _NEGLIGIBLE else gap)
+                    totals[place] += row[place]
             for place in range(count):
-                gap = row[place] - highest[place]
-                row[place] = exp(_NEGLIGIBLE if gap < _NEGLIGIBLE else gap)
-                totals[place] += row[place]
-        for place in range(count):
-            highest[place] += log(totals[place])
-            totals[place] = ONE / totals[place]
-        for value in range(bins):
-            row = shares[side * bins + value]
-            for place in range(count):
-                row[place] *= totals[place]
-                mean[place] += float32(value) * row[place]
+                highest[place] += log(totals[place])
+                totals[place] = ONE / totals[place]
+            for value in range(bins):
+                row = shares[side * bins + value]
+                for place in range(count):
+                    row[place] *= totals[place]
+                    mean[place] += float32(value) * row[place]
 
 
 @loose_kernel
@@ -257,18 +276,26 @@ def _write_gradients(
     by_distances: Array,
     by_errors: Array,
 ) -> None:
-    count, bins = len(anchors), gradient.width // 4
+    count = len(anchors)
+    bins = gradient.width // 4
     for place in range(count):
         starts[place] = row_start(gradient, image, anchors[place])
     for column in range(gradient.width):
-        side, value = column // bins, float32(column % bins)
-        row, mean, target, by_mean = shares[column], distances[side], wanted[side], by_distances[side]
-        for place in range(count if bins > 1 else 0):
-            target_share = max(ONE - abs(target[place] - value), ZERO)
-            through_mean = by_mean[place] * row[place] * (value - mean[place])
-            row[place] = through_mean + by_errors[place] * (row[place] - target_share)
-        values, row = gradient.values[column * gradient.column_stride :], row if bins > 1 else by_mean
-        for place in range(0, count if gradient.column_stride > 1 else 0, 4):
-            prefetch(values, np.int64(starts[place]) + _COLUMNS_AHEAD * gradient.column_stride)
+        side = column // bins
+        value = float32(column % bins)
+        row = shares[column]
+        mean = distances[side]
+        target = wanted[side]
+        by_mean = by_distances[side]
+        if bins > 1:
+            for place in range(count):
+                target_share = max(ONE - abs(target[place] - value), ZERO)
+                through_mean = by_mean[place] * row[place] * (value - mean[place])
+                row[place] = through_mean + by_errors[place] * (row[place] - target_share)
+        values = gradient.values[column * gradient.column_stride :]
+        row = row if bins > 1 else by_mean
+        if gradient.column_stride > 1:
+            for place in range(0, count, 4):
+                prefetch(values, np.int64(starts[place]) + _COLUMNS_AHEAD * gradient.column_stride)
         for place in range(count):
             store(values, starts[place], row[place])

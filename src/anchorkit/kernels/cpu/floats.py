@@ -1,4 +1,4 @@
-"""Arithmetic that vectorises: half types as bits, and polynomials for exp, log and atan.
+"""Float arithmetic that vectorises: half types handled as bits, and polynomials for exp, log and atan.
 
 Numba has no half types, and calls the C library for each exp, which is ten times slower than this.
 """
@@ -24,48 +24,54 @@ def fit(function: Callable[[Array], Array], degree: int, low: float, high: float
     return tuple(series.coef[::-1].astype(float32))
 
 
-# All are within 2e-7 of the function, relatively.
+# Each has a relative error under 2e-7.
 _EXP2 = fit(np.exp2, 5, -0.5, 0.5)
 _LOG1P_OVER_X = fit(lambda x: np.log1p(x) / x, 8, 0, 1)
 _ATAN_OVER_X = fit(lambda square: np.arctan(square**0.5) / square**0.5, 8, 0, 1)
-_LOG2_E, _LN_2, _RIGHT_ANGLE = float32(math.log2(math.e)), float32(math.log(2)), float32(math.pi / 2)
+_LOG2_E = float32(math.log2(math.e))
+_LN_2 = float32(math.log(2))
+_RIGHT_ANGLE = float32(math.pi / 2)
 _EXP_LIMIT = float32(87)
 _ROUNDER = float32(1.5 * 2**23)  # added to a small number, leaves the nearest integer in the low bits
 
 
 @inline
 def bits_of(value: Any) -> Any:
+    """Return a float32's bits as an int32."""
     return float32(value).view(int32)
 
 
 @inline
 def from_bits(bits: Any) -> Any:
+    """Return the float32 that has these bits."""
     return int32(bits).view(float32)
 
 
 @loose_inline
 def exp(x: Any) -> Any:
-    """eˣ for a float32 in [-87, 87]."""
+    """Return eˣ for a float32 in [-87, 87]."""
     power = x * _LOG2_E
     whole = np.rint(power)
-    c, f = _EXP2, power - whole
+    c = _EXP2
+    f = power - whole
     fraction = ((((c[0] * f + c[1]) * f + c[2]) * f + c[3]) * f + c[4]) * f + c[5]
     return fraction * from_bits((int32(whole) + 127) << 23)
 
 
 @fusing_inline
 def falling_exp(x: Any, limit: Any) -> Any:
-    """e^−min(|x|, limit) for a float32 limit up to 80, which NaN counts as. In half the steps of `exp`."""
+    """Return e^−min(|x|, limit) in half the steps of `exp`. The limit is at most 80, and NaN counts as it."""
     x = from_bits(min(uint32(bits_of(x) | 0x80000000), uint32(bits_of(-limit))))
     shifted = x * _LOG2_E + _ROUNDER
-    c, f = _EXP2, x * _LOG2_E - (shifted - _ROUNDER)
+    c = _EXP2
+    f = x * _LOG2_E - (shifted - _ROUNDER)
     fraction = ((((c[0] * f + c[1]) * f + c[2]) * f + c[3]) * f + c[4]) * f + c[5]
     return from_bits(bits_of(fraction) + (bits_of(shifted) << 23))
 
 
 @loose_inline
 def log1p(x: Any) -> Any:
-    """ln(1 + x) for a float32 in [0, 1]."""
+    """Return ln(1 + x) for a float32 in [0, 1]."""
     c = _LOG1P_OVER_X
     high = (((c[0] * x + c[1]) * x + c[2]) * x + c[3]) * x + c[4]
     return ((((high * x + c[5]) * x + c[6]) * x + c[7]) * x + c[8]) * x
@@ -73,25 +79,26 @@ def log1p(x: Any) -> Any:
 
 @loose_inline
 def log(x: Any) -> Any:
-    """ln x for a finite float32 of 1 or more."""
+    """Return ln x for a finite float32 of 1 or more."""
     bits = bits_of(x)
     return float32(int32(bits >> 23) - 127) * _LN_2 + log1p(from_bits((bits & 0x7FFFFF) | (127 << 23)) - ONE)
 
 
 @inline
 def sigmoid(x: Any) -> Any:
-    """σ(x) for a float32, or 0 for NaN."""
+    """Return σ(x) for a float32, or 0 for NaN."""
     live = x > -_EXP_LIMIT
     return (ONE if live else ZERO) / (ONE + exp((-x if x < _EXP_LIMIT else -_EXP_LIMIT) if live else ZERO))
 
 
 @inline
 def aspect_angle(width: Any, height: Any) -> Any:
-    """atan(width / height), or 0 for a point."""
+    """Return atan(width / height), or 0 for a point."""
     across, down = abs(width), abs(height)
     shorter, longer = (down, across) if across > down else (across, down)
     ratio = shorter / longer if longer > 0 else ZERO
-    c, x = _ATAN_OVER_X, ratio * ratio
+    c = _ATAN_OVER_X
+    x = ratio * ratio
     high = (((c[0] * x + c[1]) * x + c[2]) * x + c[3]) * x + c[4]
     angle = ((((high * x + c[5]) * x + c[6]) * x + c[7]) * x + c[8]) * ratio
     angle = _RIGHT_ANGLE - angle if across > down else angle

@@ -1,4 +1,4 @@
-"""Focal loss in one pass over the logits, and its gradient in another.
+"""Computes the focal loss in one pass over the logits, and its gradient in another.
 
 Both stream the logits in memory order, beside a small buffer of *signs*: +1 where the target is 0, -1 where
 it is 1, and 0 where the anchor is ignored. A logit times its sign is the logit of the error, 1 − pₜ.
@@ -23,10 +23,10 @@ from anchorkit.kernels.cpu.compiler import (
     uncounted_kernel,
 )
 from anchorkit.kernels.cpu.floats import ONE, ZERO, bits_of, exp, falling_exp, fit, load, log1p, store
-from anchorkit.kernels.cpu.threads import Job, run
+from anchorkit.kernels.cpu.threads import KernelJob, run
 from anchorkit.kernels.cpu.views import (
-    Batch,
     Head,
+    TargetArrays,
     array,
     batch_arrays,
     dense,
@@ -43,7 +43,7 @@ _SATURATED, _SATURATED_BCE = float32(20), float32(40)
 _EASY = float32(-1)  # a negative's logit is below this
 _NO_UPSTREAM = np.empty(0, float32)
 
-# An easy negative's loss and slope, over e^(γ + 1) for e = exp(logit). All are within 6e-7, relatively.
+# An easy negative's loss and slope, over e^(γ + 1) for e = exp(logit). Relative errors are under 6e-7.
 _EASY_RANGE = 7, 0, float(np.exp(_EASY))
 _FOCAL_LOSS = fit(lambda e: np.log1p(e) / e / (1 + e) ** 2, *_EASY_RANGE)
 _FOCAL_SLOPE = fit(lambda e: (2 * np.log1p(e) / e + 1) / (1 + e) ** 3, *_EASY_RANGE)
@@ -54,6 +54,7 @@ Weights = tuple[Any, Any, Any]  # float32: on target 1, on target 0, and γ
 
 
 def focal_loss(logits: Maps, matched: Tensor, targets: Targets, alpha: float, gamma: float) -> Tensor:
+    """Compute `reference.focal_loss` with Numba."""
     logits = dense(logits)
     return torch.from_numpy(
         _sweep(logits, logits, _NO_UPSTREAM, matched, targets, alpha, gamma).astype(float32)
@@ -63,6 +64,7 @@ def focal_loss(logits: Maps, matched: Tensor, targets: Targets, alpha: float, ga
 def focal_loss_backward(
     upstream: Tensor, logits: Maps, matched: Tensor, targets: Targets, alpha: float, gamma: float
 ) -> Maps:
+    """Return the gradients of `focal_loss` with respect to its maps."""
     swept = dense(logits)
     gradients = gradients_like(swept, zeroed=False)
     _sweep(swept, gradients, array(upstream), matched, targets, alpha, gamma)
@@ -83,15 +85,20 @@ def _sweep(
 ) -> Array:
     """Return each image's loss or, given `upstream`, fill the gradients."""
     weights = tuple(map(float32, (alpha, 1 - alpha, gamma) if alpha >= 0 else (1, 1, gamma)))
-    shared, images = (upstream, array(matched), batch_arrays(targets), weights), len(matched)
+    shared = upstream, array(matched), batch_arrays(targets), weights
+    images = len(matched)
     jobs, sums = [], []
     for view, head, gradient in zip(logits, heads(logits), heads(gradients), strict=True):
         if is_rows(view):
-            sweep, parts = _sweep_rows, -(-head.cells * head.per_cell // _anchors_in_block(head.width))
+            sweep = _sweep_rows
+            parts = -(-head.cells * head.per_cell // _anchors_in_block(head.width))
         else:
-            sweep, parts = _sweep_planes, head.per_cell
+            sweep = _sweep_planes
+            parts = head.per_cell
         sums.append(np.zeros((images, parts)))
-        jobs.append(Job(sweep, images * parts, 0.4 * images * head.size, (head, gradient, *shared, sums[-1])))
+        jobs.append(
+            KernelJob(sweep, images * parts, 0.4 * images * head.size, (head, gradient, *shared, sums[-1]))
+        )
     run(*jobs)
     return np.concatenate(sums, axis=1).sum(axis=1)
 
@@ -109,12 +116,13 @@ def _sweep_rows(
     gradient: Head,
     upstream: Array,
     matched: Array,
-    batch: Batch,
+    batch: TargetArrays,
     weights: Weights,
     sums: Array,
 ) -> None:
-    """A unit is a block of one image's anchors."""
-    width, block = head.width, _anchors_in_block(head.width)
+    """Process maps that lie anchor after anchor. A unit is a block of one image's anchors."""
+    width = head.width
+    block = _anchors_in_block(head.width)
     signs, smalls = np.ones(block * width, float32), np.empty(_CHUNK, float32)
     for unit in range(start, stop):
         image, part = divmod(unit, sums.shape[1])
@@ -141,11 +149,13 @@ def _mark(signs: Array, width: int, boxes: Array, labels: Array) -> bool:
             signs[row] = boxes[row] != IGNORED
     elif lowest == IGNORED:
         for row in range(len(boxes)):
-            for column in range(width if boxes[row] == IGNORED else 0):
-                signs[row * width + column] = 0
-    for row in range(len(boxes) if highest >= 0 else 0):
-        if boxes[row] >= 0:
-            signs[row * width + labels[boxes[row]]] = -1
+            if boxes[row] == IGNORED:
+                for column in range(width):
+                    signs[row * width + column] = 0
+    if highest >= 0:
+        for row in range(len(boxes)):
+            if boxes[row] >= 0:
+                signs[row * width + labels[boxes[row]]] = -1
     return bool(lowest != highest or lowest != BACKGROUND)
 
 
@@ -157,16 +167,14 @@ def _sweep_planes(
     gradient: Head,
     upstream: Array,
     matched: Array,
-    batch: Batch,
+    batch: TargetArrays,
     weights: Weights,
     sums: Array,
 ) -> None:
-    """A unit is the planes of one image's cell anchor, one for each class."""
-    signs, positives, labels = (
-        np.empty(head.cells, float32),
-        np.empty(head.cells, np.int64),
-        np.empty(head.cells, np.int64),
-    )
+    """Process maps that lie channel after channel. A unit is all the classes of one shape in one image."""
+    signs = np.empty(head.cells, float32)
+    positives = np.empty(head.cells, np.int64)
+    labels = np.empty(head.cells, np.int64)
     smalls = np.empty(_CHUNK, float32)
     for unit in range(start, stop):
         image, slot = divmod(unit, head.per_cell)
@@ -175,7 +183,8 @@ def _sweep_planes(
             box = matched[image, head.first + cell * head.per_cell + slot]
             signs[cell] = box != IGNORED
             if box >= 0:
-                positives[count], labels[count] = cell, batch.labels[batch.offsets[image] + box]
+                positives[count] = cell
+                labels[count] = batch.labels[batch.offsets[image] + box]
                 count += 1
         for column in range(head.width):
             for place in range(count):
@@ -201,11 +210,9 @@ def _span(
     positive, negative, gamma = weights
     total = ZERO
     for first in range(0, len(signs), _CHUNK):
-        logits, chunk = (
-            head.values[image * head.image_stride + offset + first :],
-            signs[first : first + _CHUNK],
-        )
-        prefetch_span(logits, 2 * _CHUNK, 0 if len(upstream) else len(chunk))  # Beside writes, it slows them.
+        logits = head.values[image * head.image_stride + offset + first :]
+        chunk = signs[first : first + _CHUNK]
+        prefetch_span(logits, 2 * _CHUNK, 0 if len(upstream) else len(chunk))  # It would slow the writes.
         easy = _exponentiate(logits, chunk, _SATURATED if gamma else _SATURATED_BCE, smalls)
         # A constant γ lets the compiler drop the power from the usual cases.
         if len(upstream) == 0:
@@ -296,7 +303,8 @@ def _terms(logit: Any, sign: Any, small: Any, gamma: Any) -> tuple[Any, Any, Any
     """Return 1 − pₜ, pₜ, −ln pₜ and (1 − pₜ)^γ."""
     error = logit * sign if sign != 0 else -_SATURATED
     small = small if abs(error) < _SATURATED else ZERO
-    large_share, tail = ONE / (ONE + small), log1p(small)
+    large_share = ONE / (ONE + small)
+    tail = log1p(small)
     wrong = small * large_share if error < 0 else large_share
     right = large_share if error < 0 else small * large_share
     entropy = tail + (ZERO if error < 0 else error)

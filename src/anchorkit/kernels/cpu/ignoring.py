@@ -1,4 +1,4 @@
-"""YOLOv3 and v4 ignore the background anchors that predict some box well."""
+"""Ignores the background anchors that already predict a box well, as YOLOv3 and v4 do."""
 
 from typing import Any
 
@@ -12,12 +12,12 @@ from anchorkit.geometry.grid import GridTables
 from anchorkit.kernels.cpu.compiler import Array, inline, kernel, prefetch
 from anchorkit.kernels.cpu.floats import HALF, ONE, load
 from anchorkit.kernels.cpu.queries import match_queries
-from anchorkit.kernels.cpu.threads import Job, run
+from anchorkit.kernels.cpu.threads import KernelJob, run
 from anchorkit.kernels.cpu.views import (
     CELLS_AHEAD,
-    Batch,
     ByShape,
-    Grid,
+    GridArrays,
+    TargetArrays,
     array,
     batch_arrays,
     by_shape,
@@ -41,12 +41,14 @@ def ignore_predicted(
     min_iou: float,
     min_score: float,
 ) -> Tensor:
-    result, outputs = array(matched).copy(), (by_shape(deltas, grid), by_shape(logits, grid))
+    """Compute `reference.ignore_predicted` with Numba."""
+    result = array(matched).copy()
+    outputs = by_shape(deltas, grid), by_shape(logits, grid)
     coder = np.array(coding.reach, float32), coding.squared
     limits = logits[0].shape[3], float32(min_iou), float32(min_score)
     arguments = *outputs, grid_arrays(grid), batch_arrays(targets), *coder, *limits, result
     cost = 25 * result.size + 0.2 * grid.num_anchors * len(targets.boxes)
-    run(Job(_ignore, len(result) * len(grid.layout), cost, arguments))
+    run(KernelJob(_ignore, len(result) * len(grid.layout), cost, arguments))
     return torch.from_numpy(result)
 
 
@@ -56,8 +58,8 @@ def _ignore(
     stop: int,
     deltas: ByShape,
     logits: ByShape,
-    grid: Grid,
-    batch: Batch,
+    grid: GridArrays,
+    batch: TargetArrays,
     reaches: Array,
     squared: bool,
     classes: int,
@@ -65,14 +67,15 @@ def _ignore(
     min_score: Any,
     matched: Array,
 ) -> None:
-    """A unit is one shape of one image."""
+    """Mark those anchors as ignored. A unit is one shape of one image."""
     for unit in range(start, stop):
         image, shape = divmod(unit, len(grid.layout))
         first, last = batch.offsets[image], batch.offsets[image + 1]
         if first == last:
             continue
         predicted = _decode(deltas, grid, image, shape, reaches[grid.layout[shape, LEVEL]], squared)
-        ious, owners = np.empty(len(predicted), float32), np.empty(len(predicted), np.int32)
+        ious = np.empty(len(predicted), float32)
+        owners = np.empty(len(predicted), np.int32)
         match_queries(predicted, batch.boxes[first:last], batch.roles[first:last], ious, owners)
 
         at, step = shape_start(logits, shape, image, 0)
@@ -80,23 +83,27 @@ def _ignore(
             anchor = grid.layout[shape, FIRST] + cell * grid.layout[shape, PER_CELL]
             if ious[cell] > min_iou and matched[image, anchor] == BACKGROUND:
                 top = float32(-np.inf)
-                for column in range(classes if min_score >= 0 else 0):
-                    logit = load(logits.values, at + cell * step + column * logits.places[shape, 3])
-                    top = np.maximum(top, logit)
+                if min_score >= 0:
+                    for column in range(classes):
+                        logit = load(logits.values, at + cell * step + column * logits.places[shape, 3])
+                        top = np.maximum(top, logit)
                 if _sigmoid(top) > min_score:
                     matched[image, anchor] = IGNORED
 
 
 @inline
-def _decode(deltas: ByShape, grid: Grid, image: int, shape: int, reach: Any, squared: bool) -> Array:
+def _decode(deltas: ByShape, grid: GridArrays, image: int, shape: int, reach: Any, squared: bool) -> Array:
     """Return (cells, 4) xyxy pixels: what one shape predicts in each of its cells."""
     rows, columns = grid.layout[shape, ROWS], grid.layout[shape, COLUMNS]
-    boxes, values, gap = np.empty((rows * columns, 4), float32), deltas.values, deltas.places[shape, 3]
+    boxes = np.empty((rows * columns, 4), float32)
+    values = deltas.values
+    gap = deltas.places[shape, 3]
     start, step = shape_start(deltas, shape, image, 0)
     stride_x, stride_y = grid.metrics[shape, STRIDE_X], grid.metrics[shape, STRIDE_Y]
     for row in range(rows):
         for column in range(columns):
-            cell, anchor = row * columns + column, anchor_at(grid, shape, row, column)[1]
+            cell = row * columns + column
+            anchor = anchor_at(grid, shape, row, column)[1]
             at = start + cell * step
             prefetch(values, at + CELLS_AHEAD * step)
             boxes[cell, 0], boxes[cell, 2], _, _ = decode_axis(
@@ -119,17 +126,20 @@ def decode_axis(
     shift: Any, scale: Any, low: Any, high: Any, stride: Any, reach: Any, squared: bool
 ) -> tuple[Any, Any, Any, Any]:
     """Return one axis's edges under a `CellCoder`, and its centre's and side's slopes by their deltas."""
-    place, anchor_side = _sigmoid(shift), high - low
+    place = _sigmoid(shift)
+    anchor_side = high - low
     centre = (low + HALF * anchor_side) + (place - HALF) * reach * stride
     if squared:
         half = _sigmoid(scale)
-        side, growth = (_TWO * half) * (_TWO * half) * anchor_side, _TWO * (ONE - half)
+        side = (_TWO * half) * (_TWO * half) * anchor_side
+        growth = _TWO * (ONE - half)
     else:
-        side, growth = np.exp(_CAP if scale > _CAP else scale) * anchor_side, float32(scale <= _CAP)
+        side = np.exp(_CAP if scale > _CAP else scale) * anchor_side
+        growth = float32(scale <= _CAP)
     return centre - HALF * side, centre + HALF * side, place * (ONE - place) * reach * stride, side * growth
 
 
 @inline
 def _sigmoid(x: Any) -> Any:
-    """By the C library's exp, so that a head of zeros predicts its anchors exactly, and NaN spreads."""
+    """Return σ(x) by the C library's exp, so that zeros decode to the anchors exactly and NaN propagates."""
     return ONE / (ONE + np.exp(-x))

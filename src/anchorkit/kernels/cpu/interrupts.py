@@ -1,4 +1,4 @@
-"""Ctrl-C during a compilation. LLVM calls back into Python through ctypes, which drops any exception."""
+"""Keeps Ctrl-C working during a compilation. LLVM calls Python through ctypes, which drops exceptions."""
 
 import contextlib
 import signal

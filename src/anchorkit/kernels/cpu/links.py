@@ -12,8 +12,10 @@ from anchorkit.kernels.types import BACKGROUND, Targets
 def link_pairs(
     images: Tensor, anchors: Tensor, boxes: Tensor, targets: Targets, num_anchors: int
 ) -> tuple[Tensor, Tensor, Tensor]:
+    """Compute `reference.link_pairs` with Numba."""
     shape = targets.batch_size, num_anchors
-    matched, last = np.full(shape, BACKGROUND, np.int32), np.full(shape, -1, np.int32)
+    matched = np.full(shape, BACKGROUND, np.int32)
+    last = np.full(shape, -1, np.int32)
     previous = _link(array(images), array(anchors), array(boxes), array(targets.offsets), matched, last)
     return torch.from_numpy(matched), torch.from_numpy(last), torch.from_numpy(previous)
 

@@ -1,4 +1,4 @@
-"""Matching by IoU thresholds. Each box visits only its windows, so the cost follows the matches."""
+"""Matches anchors to boxes by IoU thresholds. Each box visits only the anchors in its windows."""
 
 from typing import Any
 
@@ -11,8 +11,8 @@ from anchorkit.geometry.grid import GridTables
 from anchorkit.kernels.cpu.compiler import Array, kernel
 from anchorkit.kernels.cpu.floats import ZERO
 from anchorkit.kernels.cpu.queries import match_queries
-from anchorkit.kernels.cpu.threads import Job, run
-from anchorkit.kernels.cpu.views import Batch, Grid, batch_arrays, grid_arrays
+from anchorkit.kernels.cpu.threads import KernelJob, run
+from anchorkit.kernels.cpu.views import GridArrays, TargetArrays, batch_arrays, grid_arrays
 from anchorkit.kernels.cpu.windows import (
     Box,
     anchor_at,
@@ -29,28 +29,33 @@ from anchorkit.kernels.types import BACKGROUND, IGNORED, OBJECT, Targets
 _NONE, _TIES, _CLAIM_TIES, _CLAIM_FIRST = range(4)
 _PROMOTIONS = {"none": _NONE, "ties": _TIES, "claim-ties": _CLAIM_TIES, "claim-first": _CLAIM_FIRST}
 
-# While an image is in hand, an ignored anchor remembers its box as _BETWEEN - box, in case it is promoted.
+# While an image is matched, an ignored anchor remembers its box as _BETWEEN - box, in case it is promoted.
 _BETWEEN = IGNORED - 1
-# Up to this many weakly promoted anchors, testing every box against them all beats visiting its windows
-# again.
+# For up to this many weakly promoted anchors, testing each against every box is faster than using windows.
 _FEW_WEAK = 2048
 
 
 def match_iou(
     grid: GridTables, targets: Targets, low: float, high: float, promotion: str, min_iou: float
 ) -> Tensor:
+    """Compute `reference.match_iou` with Numba."""
     matched = np.empty((targets.batch_size, grid.num_anchors), np.int32)
     rule = float32(low), float32(high), _PROMOTIONS[promotion], float32(min_iou)
     cost = 0.1 * matched.size + 1000 * targets.boxes.shape[0]
-    run(Job(_match_images, len(matched), cost, (grid_arrays(grid), batch_arrays(targets), *rule, matched)))
+    run(
+        KernelJob(
+            _match_images, len(matched), cost, (grid_arrays(grid), batch_arrays(targets), *rule, matched)
+        )
+    )
     return torch.from_numpy(matched)
 
 
 def best_anchors(grid: GridTables, targets: Targets) -> tuple[Tensor, Tensor]:
+    """Compute `reference.best_anchors` with Numba."""
     count = targets.boxes.shape[0]
     best, anchors = np.zeros(count, float32), np.full(count, -1, np.int64)
     run(
-        Job(
+        KernelJob(
             _best_anchors,
             targets.batch_size,
             500 * count,
@@ -64,8 +69,8 @@ def best_anchors(grid: GridTables, targets: Targets) -> tuple[Tensor, Tensor]:
 def _match_images(
     start: int,
     stop: int,
-    grid: Grid,
-    batch: Batch,
+    grid: GridArrays,
+    batch: TargetArrays,
     low: Any,
     high: Any,
     promotion: int,
@@ -75,7 +80,8 @@ def _match_images(
     slack = grid_slack(grid)
     anchor_iou = np.empty(result.shape[1], float32)  # meaningful only where `matched` is not background
     for image in range(start, stop):
-        matched, spans = result[image], usable_cells(grid, batch, image)
+        matched = result[image]
+        spans = usable_cells(grid, batch, image)
         matched[:] = BACKGROUND
         boxes = batch.boxes[batch.offsets[image] : batch.offsets[image + 1]]
         roles = batch.roles[batch.offsets[image] : batch.offsets[image + 1]]
@@ -95,7 +101,7 @@ def _match_images(
 
 @kernel
 def _offer(
-    grid: Grid,
+    grid: GridArrays,
     spans: Array,
     slack: float,
     box: Box,
@@ -115,13 +121,14 @@ def _offer(
                 iou = iou_of(box, corners)
                 best = max(best, iou)
                 if iou >= low and (matched[anchor] == BACKGROUND or iou > anchor_iou[anchor]):
-                    matched[anchor], anchor_iou[anchor] = index if iou >= high else _BETWEEN - index, iou
+                    matched[anchor] = index if iou >= high else _BETWEEN - index
+                    anchor_iou[anchor] = iou
     return best
 
 
 @kernel
 def _promote(
-    grid: Grid,
+    grid: GridArrays,
     spans: Array,
     slack: float,
     boxes: Array,
@@ -135,11 +142,14 @@ def _promote(
     anchor_iou: Array,
 ) -> None:
     # A *weak* anchor is promoted below `low`, where the windows may have left out its own best box.
-    weak, weak_count = np.empty(_FEW_WEAK, np.int64), 0
+    weak = np.empty(_FEW_WEAK, np.int64)
+    weak_count = 0
     weakest = np.full(len(spans), np.inf, float32)
     no_claims = np.empty(0, np.int64)
     for index in range(len(boxes)):
-        box, best, first = box_at(boxes, index), box_iou[index], -1
+        box = box_at(boxes, index)
+        best = box_iou[index]
+        first = -1
         if roles[index] != OBJECT or (promotion == _TIES and best >= high):
             continue
         if best < low or promotion == _CLAIM_FIRST:
@@ -169,7 +179,8 @@ def _promote(
     if weak_count > _FEW_WEAK:
         _contest_weak(grid, spans, slack, boxes, roles, weakest, low, matched, anchor_iou)
     elif weak_count:
-        queries, owners = np.empty((weak_count, 4), float32), np.empty(weak_count, np.int32)
+        queries = np.empty((weak_count, 4), float32)
+        owners = np.empty(weak_count, np.int32)
         for place in range(weak_count):
             for side, edge in enumerate(anchor_corners(grid, weak[place])):
                 queries[place, side] = edge
@@ -180,7 +191,7 @@ def _promote(
 
 @kernel
 def _contest_weak(
-    grid: Grid,
+    grid: GridArrays,
     spans: Array,
     slack: float,
     boxes: Array,
@@ -192,24 +203,27 @@ def _contest_weak(
 ) -> None:
     """Hand each weak anchor to its best box, whose IoU is at least the shape's `weakest` promotion."""
     for shape in range(len(spans)):
-        for index in range(len(boxes) if weakest[shape] < low else 0):
-            if roles[index] != OBJECT:
-                continue
-            box = box_at(boxes, index)
-            top, bottom, left, right = window(grid, spans, slack, shape, box, weakest[shape])
-            for row in range(top, bottom):
-                for column in range(left, right):
-                    anchor, corners = anchor_at(grid, shape, row, column)
-                    if matched[anchor] >= 0 and anchor_iou[anchor] < low:
-                        iou = iou_of(box, corners)
-                        if iou > anchor_iou[anchor] or (
-                            iou == anchor_iou[anchor] and index < matched[anchor]
-                        ):
-                            matched[anchor], anchor_iou[anchor] = index, iou
+        if weakest[shape] < low:
+            for index in range(len(boxes)):
+                if roles[index] != OBJECT:
+                    continue
+                box = box_at(boxes, index)
+                top, bottom, left, right = window(grid, spans, slack, shape, box, weakest[shape])
+                for row in range(top, bottom):
+                    for column in range(left, right):
+                        anchor, corners = anchor_at(grid, shape, row, column)
+                        if matched[anchor] >= 0 and anchor_iou[anchor] < low:
+                            iou = iou_of(box, corners)
+                            if iou > anchor_iou[anchor] or (
+                                iou == anchor_iou[anchor] and index < matched[anchor]
+                            ):
+                                matched[anchor], anchor_iou[anchor] = index, iou
 
 
 @kernel
-def _best_anchors(start: int, stop: int, grid: Grid, batch: Batch, best: Array, anchors: Array) -> None:
+def _best_anchors(
+    start: int, stop: int, grid: GridArrays, batch: TargetArrays, best: Array, anchors: Array
+) -> None:
     slack, no_claims = grid_slack(grid), np.empty(0, np.int64)
     for image in range(start, stop):
         spans = usable_cells(grid, batch, image)

@@ -1,7 +1,7 @@
-"""Memory for gradients, kept from one step for the next.
+"""Keeps the memory of gradients from one step for the next.
 
 The system takes a large block back when it is freed, and mapping and clearing a new one costs more than
-writing the gradient does. A block is lent again only once every tensor over it is gone.
+writing the gradient does. A block is reused only after every tensor that uses it is gone.
 """
 
 import weakref
@@ -17,7 +17,7 @@ _spare: dict[int, Array] = {}
 
 
 def borrow(size: int) -> Array:
-    """Return `size` uint8 of any values. Whatever uses the memory must keep this very array alive."""
+    """Return `size` uninitialised bytes. Whatever uses the memory must keep the returned array alive."""
     if size < SMALLEST_KEPT:
         return np.empty(size, np.uint8)
     fitting = [block for block in _spare.copy().values() if size <= len(block) <= 2 * size]

@@ -10,8 +10,8 @@ from torch import Tensor
 from anchorkit.geometry.grid import GridTables
 from anchorkit.kernels.cpu.compiler import Array, inline, kernel
 from anchorkit.kernels.cpu.floats import HALF
-from anchorkit.kernels.cpu.threads import Job, run
-from anchorkit.kernels.cpu.views import Batch, Grid, batch_arrays, grid_arrays
+from anchorkit.kernels.cpu.threads import KernelJob, run
+from anchorkit.kernels.cpu.views import GridArrays, TargetArrays, batch_arrays, grid_arrays
 from anchorkit.kernels.cpu.windows import (
     HEIGHT,
     LEVEL,
@@ -32,24 +32,33 @@ from anchorkit.kernels.types import OBJECT, Targets
 def nearest_anchors(
     grid: GridTables, targets: Targets, count: int, side_weight: float, per_level: bool
 ) -> Tensor:
+    """Compute `reference.nearest_anchors` with Numba."""
     nearest = np.full((targets.boxes.shape[0], grid.num_levels if per_level else 1, count), -1, np.int64)
     arguments = grid_arrays(grid), batch_arrays(targets), float32(side_weight), per_level, nearest
-    run(Job(_nearest_anchors, targets.batch_size, 100 * nearest.size, arguments))
+    run(KernelJob(_nearest_anchors, targets.batch_size, 100 * nearest.size, arguments))
     return torch.from_numpy(nearest)
 
 
 @kernel
 def _nearest_anchors(
-    start: int, stop: int, grid: Grid, batch: Batch, side_weight: Any, per_level: bool, result: Array
+    start: int,
+    stop: int,
+    grid: GridArrays,
+    batch: TargetArrays,
+    side_weight: Any,
+    per_level: bool,
+    result: Array,
 ) -> None:
     slack, distances = grid_slack(grid), np.empty(result.shape[1:], float32)
     for image in range(start, stop):
         spans = usable_cells(grid, batch, image)
         for index in range(batch.offsets[image], batch.offsets[image + 1]):
             distances[:] = np.inf
-            box, nearest = box_at(batch.boxes, index), result[index]
+            box = box_at(batch.boxes, index)
+            nearest = result[index]
             # Rings of cells grow around the box, until none could beat the worst of those kept.
-            ring, growing = 0, batch.roles[index] == OBJECT
+            ring = 0
+            growing = batch.roles[index] == OBJECT
             while growing:
                 growing = False
                 for shape in range(len(spans)):
@@ -63,7 +72,7 @@ def _nearest_anchors(
 
 
 @inline
-def _least_distance(grid: Grid, slack: float, shape: int, box: Box, ring: int, side_weight: Any) -> Any:
+def _least_distance(grid: GridArrays, slack: float, shape: int, box: Box, ring: int, side_weight: Any) -> Any:
     shift = max((ring - 0.5) * min(grid.metrics[shape, STRIDE_X], grid.metrics[shape, STRIDE_Y]) - slack, 0.0)
     wider = max(abs(box[2] - box[0] - grid.metrics[shape, WIDTH]) - slack, 0.0)
     taller = max(abs(box[3] - box[1] - grid.metrics[shape, HEIGHT]) - slack, 0.0)
@@ -72,7 +81,7 @@ def _least_distance(grid: Grid, slack: float, shape: int, box: Box, ring: int, s
 
 @inline
 def _visit_ring(
-    grid: Grid,
+    grid: GridArrays,
     spans: Array,
     shape: int,
     box: Box,
@@ -94,10 +103,8 @@ def _visit_ring(
             anchor, corners = anchor_at(grid, shape, row, column)
             x = HALF * (box[0] + box[2]) - HALF * (corners[0] + corners[2])
             y = HALF * (box[1] + box[3]) - HALF * (corners[1] + corners[3])
-            wider, taller = (
-                (box[2] - box[0]) - (corners[2] - corners[0]),
-                (box[3] - box[1]) - (corners[3] - corners[1]),
-            )
+            wider = (box[2] - box[0]) - (corners[2] - corners[0])
+            taller = (box[3] - box[1]) - (corners[3] - corners[1])
             entry = (x * x + y * y) + side_weight * (wider * wider + taller * taller), int(anchor)
             place = nearest.shape[1]
             while place and entry < (distances[group, place - 1], nearest[group, place - 1]):

@@ -1,4 +1,4 @@
-"""1 − IoU, GIoU, DIoU or CIoU, with the derivatives that autograd finds through `geometry.iou.overlap`."""
+"""The IoU, GIoU, DIoU and CIoU losses, with the derivatives that autograd gives for `overlap`."""
 
 import math
 from typing import Any
@@ -18,10 +18,7 @@ Four = tuple[Any, Any, Any, Any]  # for x, y, width and height
 
 @inline
 def iou_loss_and_slopes(predicted: Box, box: Box, kind: int) -> tuple[float, Four]:
-    """Return the loss, and its derivatives by the predicted box's centre and sides.
-
-    Each `by_…` is the derivative of the loss by that quantity.
-    """
+    """Return the loss, and its derivatives with respect to the predicted box's centre and sides."""
     left, top, right, bottom = predicted
     width, shared_x, hull_x, gap_x = _measure(left, right, box[0], box[2])
     height, shared_y, hull_y, gap_y = _measure(top, bottom, box[1], box[3])
@@ -36,19 +33,15 @@ def iou_loss_and_slopes(predicted: Box, box: Box, kind: int) -> tuple[float, Fou
         hull = hull_x * hull_y + LOSS_EPSILON
         loss += (hull_x * hull_y - union) / hull
         by_union -= 1 / hull
-        by_hull_x, by_hull_y = (
-            (union + LOSS_EPSILON) / hull**2 * hull_y,
-            (union + LOSS_EPSILON) / hull**2 * hull_x,
-        )
+        by_hull_x = (union + LOSS_EPSILON) / hull**2 * hull_y
+        by_hull_y = (union + LOSS_EPSILON) / hull**2 * hull_x
     if kind >= DIOU:
         diagonal = hull_x**2 + hull_y**2 + LOSS_EPSILON
         penalty = (gap_x**2 + gap_y**2) / diagonal
         loss += penalty
-        by_gap, by_hull_x, by_hull_y = (
-            2 / diagonal,
-            -2 * penalty * hull_x / diagonal,
-            -2 * penalty * hull_y / diagonal,
-        )
+        by_gap = 2 / diagonal
+        by_hull_x = -2 * penalty * hull_x / diagonal
+        by_hull_y = -2 * penalty * hull_y / diagonal
     if kind == CIOU:
         angle = aspect_angle(width, height) - aspect_angle(box_width, box_height)
         aspect_gap = 4 / math.pi**2 * angle**2
@@ -60,14 +53,16 @@ def iou_loss_and_slopes(predicted: Box, box: Box, kind: int) -> tuple[float, Fou
     by_x, by_width = _chain(left, right, box[0], box[2], by_shared * shared_y, by_hull_x)
     by_y, by_height = _chain(top, bottom, box[1], box[3], by_shared * shared_x, by_hull_y)
     by_x, by_width = by_x + by_gap * gap_x, by_width + (by_union + by_angle) * height
-    by_y, by_height = by_y + by_gap * gap_y, by_height + (by_union - by_angle) * width
+    by_y = by_y + by_gap * gap_y
+    by_height = by_height + (by_union - by_angle) * width
     return loss, (by_x, by_y, by_width, by_height)
 
 
 @inline
 def _measure(low: Any, high: Any, box_low: Any, box_high: Any) -> Four:
     """Return one axis's side, overlap, enclosing side and gap between centres."""
-    shared, hull = min(high, box_high) - max(low, box_low), max(high, box_high) - min(low, box_low)
+    shared = min(high, box_high) - max(low, box_low)
+    hull = max(high, box_high) - min(low, box_low)
     return (
         np.float64(high - low),
         max(shared, 0.0),
@@ -81,9 +76,10 @@ def _chain(
     low: Any, high: Any, box_low: Any, box_high: Any, by_shared: float, by_hull: float
 ) -> tuple[float, float]:
     """Carry derivatives by one axis's overlap and enclosing side to its centre and side."""
-    # An edge inside the box moves the overlap, and one outside the hull. On a tie autograd gives half to
-    # each.
-    low_inside, high_inside = 0.5 + 0.5 * np.sign(low - box_low), 0.5 + 0.5 * np.sign(box_high - high)
+    # An edge inside the box moves the overlap, and one outside it moves the enclosing box. On a tie, autograd
+    # gives half to each.
+    low_inside = 0.5 + 0.5 * np.sign(low - box_low)
+    high_inside = 0.5 + 0.5 * np.sign(box_high - high)
     outwards_low = low_inside * by_shared + (1 - low_inside) * by_hull
     outwards_high = high_inside * by_shared + (1 - high_inside) * by_hull
     return outwards_high - outwards_low, 0.5 * (outwards_high + outwards_low)

@@ -1,4 +1,4 @@
-"""A short list of the best values so far."""
+"""Keeps a short sorted list of the highest values so far."""
 
 from typing import Any
 

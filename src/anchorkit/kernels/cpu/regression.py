@@ -1,4 +1,4 @@
-"""Box losses on the positives alone, with their gradients worked out by hand."""
+"""Computes the box losses on the positives alone, with hand-derived gradients."""
 
 from typing import Any
 
@@ -11,11 +11,11 @@ from anchorkit.geometry.grid import GridTables
 from anchorkit.kernels.cpu.compiler import Array, inline, kernel
 from anchorkit.kernels.cpu.floats import HALF, load, store
 from anchorkit.kernels.cpu.overlap import KINDS, Four, iou_loss_and_slopes
-from anchorkit.kernels.cpu.threads import Job, run
+from anchorkit.kernels.cpu.threads import KernelJob, run
 from anchorkit.kernels.cpu.views import (
-    Batch,
-    Grid,
+    GridArrays,
     Head,
+    TargetArrays,
     array,
     batch_arrays,
     gradients_like,
@@ -32,10 +32,12 @@ _NO_UPSTREAM = np.empty(0, float32)
 
 
 def box_loss(deltas: Maps, *arguments: Any) -> Tensor:
+    """Compute `reference.box_loss` with Numba."""
     return torch.from_numpy(_regress(deltas, deltas, _NO_UPSTREAM, *arguments).astype(float32))
 
 
 def box_loss_backward(upstream: Tensor, deltas: Maps, *arguments: Any) -> Maps:
+    """Return the gradients of `box_loss` with respect to its maps."""
     gradients = gradients_like(deltas, zeroed=True)
     _regress(deltas, gradients, array(upstream), *arguments)
     return gradients
@@ -54,13 +56,14 @@ def _regress(
     beta: float,
 ) -> Array:
     """Return each image's loss and, given `upstream`, fill the gradients."""
-    images, rule = len(matched), (tuple(map(float32, weights)), float32(cap), _KINDS[kind], beta)
+    images = len(matched)
+    rule = tuple(map(float32, weights)), float32(cap), _KINDS[kind], beta
     sums = np.zeros((len(deltas), images))
     shared = upstream, array(matched), grid_arrays(grid), batch_arrays(targets), rule
     levels = zip(heads(deltas), heads(gradients), sums, strict=True)
     run(
         *(
-            Job(_positives, images, 0.1 * images * head.size, (head, into, *shared, level))
+            KernelJob(_positives, images, 0.1 * images * head.size, (head, into, *shared, level))
             for head, into, level in levels
         )
     )
@@ -75,8 +78,8 @@ def _positives(
     gradient: Head,
     upstream: Array,
     matched: Array,
-    grid: Grid,
-    batch: Batch,
+    grid: GridArrays,
+    batch: TargetArrays,
     rule: tuple[Four, Any, int, float],
     sums: Array,
 ) -> None:
@@ -87,7 +90,8 @@ def _positives(
         for place in range(len(boxes)):
             if boxes[place] < 0:
                 continue
-            at, anchor = row_start(head, image, head.first + place), anchor_corners(grid, head.first + place)
+            at = row_start(head, image, head.first + place)
+            anchor = anchor_corners(grid, head.first + place)
             deltas = (
                 load(values, at),
                 load(values, at + step),
@@ -101,8 +105,13 @@ def _positives(
                 loss, slopes = _iou_loss(deltas, anchor, box, weights, cap, kind)
             sums[image] += loss
             at = row_start(gradient, image, head.first + place)
-            for column in range(4 if len(upstream) else 0):
-                store(gradient.values, at + column * gradient.column_stride, upstream[image] * slopes[column])
+            if len(upstream):
+                for column in range(4):
+                    store(
+                        gradient.values,
+                        at + column * gradient.column_stride,
+                        upstream[image] * slopes[column],
+                    )
 
 
 @inline
@@ -131,7 +140,7 @@ def _smooth_l1(error: Any, beta: float) -> tuple[Any, Any]:
 
 @inline
 def _iou_loss(deltas: Four, anchor: Box, box: Box, weights: Four, cap: Any, kind: int) -> tuple[float, Four]:
-    """Each `by_…` is the derivative of the loss by that quantity."""
+    """Return an IoU loss of the decoded box, and its derivatives with respect to the four deltas."""
     left, right, x_rate, width_rate = _decode(
         deltas[0], deltas[2], anchor[0], anchor[2], weights[0], weights[2], cap
     )

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from anchorkit.kernels.cpu.compiler import Array, kernel, prefetch
 from anchorkit.kernels.cpu.floats import ONE, load, store
-from anchorkit.kernels.cpu.threads import Job, run
+from anchorkit.kernels.cpu.threads import KernelJob, run
 from anchorkit.kernels.cpu.views import (
     CELLS_AHEAD,
     Head,
@@ -22,11 +22,10 @@ from anchorkit.kernels.types import Maps
 
 
 def gather_rows(maps: Maps, images: Tensor, anchors: Tensor, column: int) -> tuple[Tensor, Tensor]:
+    """Compute `reference.gather_rows` with Numba."""
     count = sum(view.shape[1] * view.shape[2] for view in maps) if column >= 0 else 0
-    rows, dense = (
-        np.zeros((len(images), maps[0].shape[3]), float32),
-        np.empty((maps[0].shape[0], count), float32),
-    )
+    rows = np.zeros((len(images), maps[0].shape[3]), float32)
+    dense = np.empty((maps[0].shape[0], count), float32)
     _move(maps, images, anchors, column, rows, dense, False)
     return torch.from_numpy(rows), torch.from_numpy(dense)
 
@@ -34,6 +33,7 @@ def gather_rows(maps: Maps, images: Tensor, anchors: Tensor, column: int) -> tup
 def gather_rows_backward(
     by_rows: Tensor, by_column: Tensor, maps: Maps, images: Tensor, anchors: Tensor, column: int
 ) -> Maps:
+    """Return the gradients of `gather_rows` with respect to its maps."""
     gradients = gradients_like(maps, zeroed=True)
     _move(gradients, images, anchors, column, array(by_rows), array(by_column), True)
     return gradients
@@ -42,13 +42,14 @@ def gather_rows_backward(
 def _move(
     maps: Maps, images: Tensor, anchors: Tensor, column: int, rows: Array, dense: Array, backward: bool
 ) -> None:
-    shared, batch_size = (array(images), array(anchors), column, rows, dense, backward), len(dense)
+    shared = array(images), array(anchors), column, rows, dense, backward
+    batch_size = len(dense)
     # Reading a column, or writing anything to fresh memory, touches every page.
     per_element = 0.3 if backward or column >= 0 else 0
     costs = [rows.size / len(maps) + per_element * view.numel() for view in maps]
     run(
         *(
-            Job(_move_images, batch_size, cost, (head, *shared))
+            KernelJob(_move_images, batch_size, cost, (head, *shared))
             for head, cost in zip(heads(maps), costs, strict=True)
         )
     )
@@ -67,16 +68,17 @@ def _move_images(
     backward: bool,
 ) -> None:
     values = head.values
-    for image in range(start, stop if column >= 0 else start):
-        for slot in range(head.per_cell):
-            at = row_start(head, image, head.first + slot) + column * head.column_stride
-            for cell in range(head.cells):
-                anchor = head.first + cell * head.per_cell + slot
-                prefetch(values, at + (cell + CELLS_AHEAD) * head.cell_stride)
-                if backward:
-                    store(values, at + cell * head.cell_stride, dense[image, anchor])
-                else:
-                    dense[image, anchor] = load(values, at + cell * head.cell_stride)
+    if column >= 0:
+        for image in range(start, stop):
+            for slot in range(head.per_cell):
+                at = row_start(head, image, head.first + slot) + column * head.column_stride
+                for cell in range(head.cells):
+                    anchor = head.first + cell * head.per_cell + slot
+                    prefetch(values, at + (cell + CELLS_AHEAD) * head.cell_stride)
+                    if backward:
+                        store(values, at + cell * head.cell_stride, dense[image, anchor])
+                    else:
+                        dense[image, anchor] = load(values, at + cell * head.cell_stride)
     for row in range(len(rows)):
         if start <= images[row] < stop and 0 <= anchors[row] - head.first < head.cells * head.per_cell:
             at = row_start(head, images[row], anchors[row])

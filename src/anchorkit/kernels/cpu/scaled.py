@@ -1,4 +1,4 @@
-"""Focal loss and the box loss with their normaliser, as the GPU takes them to save launches."""
+"""Combines the focal loss, the box loss and their normaliser, as the GPU's operators do to save launches."""
 
 from typing import Any
 
@@ -22,6 +22,7 @@ def loss_scales(
     class_weight: float,
     box_weight: float,
 ) -> tuple[Tensor, Tensor]:
+    """Compute `reference.loss_scales` with Numba."""
     positives = np.array([np.count_nonzero(image >= 0) for image in array(matched)])
     count = max(int(positives.sum()), 1)
     moved = count if running is None else float(running) + rate * (count - float(running))
@@ -33,6 +34,7 @@ def loss_scales(
 def focal_box_loss(
     maps: Maps, scales: Tensor, matched: Tensor, grid: GridTables, targets: Targets, *settings: Any
 ) -> tuple[Tensor, Tensor]:
+    """Compute `reference.focal_box_loss` with Numba."""
     levels = len(maps) // 2
     classes = focal_loss(maps[:levels], matched, targets, *settings[:2])
     boxes = box_loss(maps[levels:], matched, grid, targets, *settings[2:])
@@ -49,6 +51,7 @@ def focal_box_loss_backward(
     targets: Targets,
     *settings: Any,
 ) -> Maps:
+    """Return the gradients of `focal_box_loss` with respect to its maps."""
     levels = len(maps) // 2
     return [
         *focal_loss_backward(by_classes * scales[0], maps[:levels], matched, targets, *settings[:2]),

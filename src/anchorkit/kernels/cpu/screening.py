@@ -19,7 +19,9 @@ def screen_boxes(
     image_sizes: Tensor,
     num_classes: int,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    corners, flags = array(boxes), _NO_CROWDS if crowds is None else array(crowds)
+    """Compute `reference.screen_boxes` with Numba."""
+    corners = array(boxes)
+    flags = _NO_CROWDS if crowds is None else array(crowds)
     valid, *columns = _screen(corners, array(labels), flags, array(offsets), array(image_sizes), num_classes)
     classes, images, roles = map(torch.from_numpy, columns)
     if not valid:
@@ -31,11 +33,16 @@ def screen_boxes(
 def _screen(
     boxes: Array, labels: Array, crowds: Array, offsets: Array, image_sizes: Array, num_classes: int
 ) -> tuple[bool, Array, Array, Array]:
-    classes, images, roles = np.zeros_like(labels), np.empty_like(labels), np.empty(len(labels), np.int8)
+    classes = np.zeros_like(labels)
+    images = np.empty_like(labels)
+    roles = np.empty(len(labels), np.int8)
     all_valid = True
     for image in range(len(image_sizes)):
         for box in range(offsets[image], offsets[image + 1]):
-            left, top, right, bottom = boxes[box, 0], boxes[box, 1], boxes[box, 2], boxes[box, 3]
+            left = boxes[box, 0]
+            top = boxes[box, 1]
+            right = boxes[box, 2]
+            bottom = boxes[box, 3]
             crowd = len(crowds) > 0 and crowds[box]
             valid = (
                 -MAX_COORDINATE <= left < right <= MAX_COORDINATE
@@ -43,7 +50,8 @@ def _screen(
             )
             images[box] = image
             if not (valid and (crowd or 0 <= labels[box] < num_classes)):
-                roles[box], all_valid = INVALID, False
+                roles[box] = INVALID
+                all_valid = False
             elif right <= 0 or bottom <= 0 or left >= image_sizes[image, 1] or top >= image_sizes[image, 0]:
                 roles[box] = OUTSIDE
             elif crowd:

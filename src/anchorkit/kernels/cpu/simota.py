@@ -1,7 +1,8 @@
-"""SimOTA, box after box.
+"""SimOTA, one box at a time.
 
-Costs are worked out in a box's own windows. Its k needs its best IoUs among all the image's candidates, which
-are therefore packed into strips: most strips lie elsewhere, or hold nothing better, and are passed over.
+Costs are computed in a box's own windows. Its dynamic k needs its best IoUs among all of the image's
+candidates, so those are packed into strips. Most strips lie elsewhere or hold nothing better, and are
+skipped.
 """
 
 from typing import Any
@@ -16,11 +17,11 @@ from anchorkit.kernels.cpu.centres import mark, window_at
 from anchorkit.kernels.cpu.compiler import Array, inline, kernel, loose_inline, loose_kernel
 from anchorkit.kernels.cpu.floats import HALF, ONE, ZERO, load, log, log1p, sigmoid
 from anchorkit.kernels.cpu.ranking import offer
-from anchorkit.kernels.cpu.threads import Job, run
+from anchorkit.kernels.cpu.threads import KernelJob, run
 from anchorkit.kernels.cpu.views import (
-    Batch,
     ByShape,
-    Grid,
+    GridArrays,
+    TargetArrays,
     array,
     batch_arrays,
     by_shape,
@@ -42,7 +43,7 @@ from anchorkit.kernels.types import BACKGROUND, COST_IOU_EPSILON, OBJECT, OUTSID
 
 _STRIP = 64
 _CHUNK = 256  # anchors whose classes are summed together
-_MOST_ENTROPY = float32(100)  # PyTorch's BCE stops here
+_MOST_ENTROPY = float32(100)  # PyTorch caps its BCE here.
 _NO_OBJECTNESS = np.empty((0, 0), float32)
 
 
@@ -56,6 +57,7 @@ def match_simota(
     count: int,
     iou_weight: float,
 ) -> tuple[Tensor, Tensor]:
+    """Compute `reference.match_simota` with Numba."""
     shape = targets.batch_size, grid.num_anchors
     matched, quality = np.full(shape, BACKGROUND, np.int32), np.zeros(shape, float32)
     outputs = (
@@ -65,7 +67,7 @@ def match_simota(
     )
     scene = grid_arrays(grid), batch_arrays(targets), array(windows), logits[0].shape[3]
     arguments = *outputs, *scene, count, float32(iou_weight), matched, quality
-    run(Job(_match, len(matched), 2 * matched.size + 5000 * len(windows), arguments))
+    run(KernelJob(_match, len(matched), 2 * matched.size + 5000 * len(windows), arguments))
     return torch.from_numpy(matched), torch.from_numpy(quality)
 
 
@@ -76,8 +78,8 @@ def _match(
     logits: ByShape,
     objectness: Array,
     predicted: Array,
-    grid: Grid,
-    batch: Batch,
+    grid: GridArrays,
+    batch: TargetArrays,
     windows: Array,
     classes: int,
     count: int,
@@ -85,41 +87,42 @@ def _match(
     matched: Array,
     quality: Array,
 ) -> None:
-    total, layout = matched.shape[1], grid.layout
+    total = matched.shape[1]
+    layout = grid.layout
     values, keys = np.empty(count, float32), np.empty(count, np.int64)
     for image in range(start, stop):
-        first, last, owners, guesses = (
-            batch.offsets[image],
-            batch.offsets[image + 1],
-            matched[image],
-            predicted[image],
-        )
+        first = batch.offsets[image]
+        last = batch.offsets[image + 1]
+        owners = matched[image]
+        predictions = predicted[image]
         marked = np.zeros(total, np.bool_)
         mark(grid, windows[first:last], marked)
         candidates = np.flatnonzero(marked)
-        corners, hulls = _strips(guesses, candidates)
+        corners, hulls = _strips(predictions, candidates)
         gates = np.full(total, -ONE)  # σ(objectness), or -1 for none
-        for anchor in candidates[: len(candidates) if len(objectness) else 0]:
-            gates[anchor] = sigmoid(objectness[image, anchor])
+        if len(objectness):
+            for anchor in candidates:
+                gates[anchor] = sigmoid(objectness[image, anchor])
         all_absent = _costs_as_background(logits, grid, image, marked, gates, classes)
-        holders, lowest_costs = np.empty(total, np.int32), np.full(total, np.inf, float32)
+        holders = np.empty(total, np.int32)
+        lowest_costs = np.full(total, np.inf, float32)
 
         for index in range(first, last):
             if batch.roles[index] != OBJECT:
                 continue
-            box, wanted = (
-                box_at(batch.boxes, index),
-                _wanted(box_at(batch.boxes, index), corners, hulls, values, keys),
-            )
+            box = box_at(batch.boxes, index)
+            wanted = _dynamic_k(box, corners, hulls, values, keys)
             values[:], keys[:] = -np.inf, -1
             for outside in (False, True):
-                for shape in range(0 if outside and keys[wanted - 1] >= 0 else len(layout)):
+                if outside and keys[wanted - 1] >= 0:  # The box's own windows held enough.
+                    break
+                for shape in range(len(layout)):
                     top, bottom, left, right = window_at(windows, index, shape)
                     origin, cell_stride = shape_start(logits, shape, image, batch.labels[index])
-                    for row in range(0 if outside else top, layout[shape, ROWS] if outside else bottom):
-                        for column in range(
-                            0 if outside else left, layout[shape, COLUMNS] if outside else right
-                        ):
+                    rows = (np.int32(0), layout[shape, ROWS]) if outside else (top, bottom)
+                    columns = (np.int32(0), layout[shape, COLUMNS]) if outside else (left, right)
+                    for row in range(rows[0], rows[1]):
+                        for column in range(columns[0], columns[1]):
                             cell = row * layout[shape, COLUMNS] + column
                             anchor = layout[shape, FIRST] + cell * layout[shape, PER_CELL]
                             if outside and (
@@ -129,25 +132,25 @@ def _match(
                             score = _score(load(logits.values, origin + cell * cell_stride), gates[anchor])
                             cost = all_absent[anchor] - _as_absent(score) + min(-np.log(score), _MOST_ENTROPY)
                             cost -= iou_weight * np.log(
-                                _iou(box, box_at(guesses, anchor)) + float32(COST_IOU_EPSILON)
+                                _iou(box, box_at(predictions, anchor)) + float32(COST_IOU_EPSILON)
                             )
                             if outside:
                                 cost += float32(OUTSIDER_COST)
                             elif cost < lowest_costs[anchor]:
-                                lowest_costs[anchor], holders[anchor] = cost, index - first
+                                lowest_costs[anchor] = cost
+                                holders[anchor] = index - first
                             offer(values[:wanted], keys[:wanted], -cost, anchor)
             for anchor in keys[:wanted]:
                 if anchor >= 0:
-                    owners[anchor] = (
-                        index - first if owners[anchor] == BACKGROUND else last - first
-                    )  # contested
+                    # The count of boxes marks an anchor that several have picked.
+                    owners[anchor] = index - first if owners[anchor] == BACKGROUND else last - first
 
         for anchor in candidates:
             if owners[anchor] == last - first:
                 owners[anchor] = holders[anchor]
             if owners[anchor] >= 0:
                 quality[image, anchor] = _iou(
-                    box_at(batch.boxes, first + owners[anchor]), box_at(guesses, anchor)
+                    box_at(batch.boxes, first + owners[anchor]), box_at(predictions, anchor)
                 )
 
 
@@ -162,7 +165,8 @@ def _strips(predicted: Array, candidates: Array) -> tuple[Array, Array]:
     """Return the candidates' corners, (strips, 4, _STRIP), and each strip's enclosing box, (strips, 4)."""
     corners = np.zeros((-(-len(candidates) // _STRIP), 4, _STRIP), float32)
     hulls = np.empty((len(corners), 4), float32)
-    hulls[:, :2], hulls[:, 2:] = np.inf, -np.inf
+    hulls[:, :2] = np.inf
+    hulls[:, 2:] = -np.inf
     for index, anchor in enumerate(candidates):
         strip, place = divmod(index, _STRIP)
         for edge in range(4):
@@ -173,14 +177,15 @@ def _strips(predicted: Array, candidates: Array) -> tuple[Array, Array]:
 
 
 @kernel
-def _wanted(box: Box, corners: Array, hulls: Array, best: Array, keys: Array) -> int:
-    """Return the box's k. `best` and `keys` are room for its highest IoUs."""
+def _dynamic_k(box: Box, corners: Array, hulls: Array, best: Array, keys: Array) -> int:
+    """Return the box's k. `best` and `keys` are scratch space for its highest IoUs."""
     best[:], keys[:] = 0, 0
     ious = np.empty(corners.shape[2], float32)
     for strip in range(len(corners)):
         if not shared_area(box, box_at(hulls, strip)) >= best[-1] * box_area(box) * float32(0.999):
             continue
-        better, floor = np.int32(0), best[-1]
+        better = np.int32(0)
+        floor = best[-1]
         for place in range(len(ious)):
             other = (
                 corners[strip, 0, place],
@@ -190,9 +195,10 @@ def _wanted(box: Box, corners: Array, hulls: Array, best: Array, keys: Array) ->
             )
             ious[place] = _iou(box, other)
             better = np.int32(better + (ious[place] > floor))
-        for place in range(len(ious) if better else 0):
-            if ious[place] > best[-1]:
-                offer(best, keys, ious[place], 0)
+        if better:
+            for place in range(len(ious)):
+                if ious[place] > best[-1]:
+                    offer(best, keys, ious[place], 0)
     total = 0.0
     for iou in best:
         total += iou
@@ -201,18 +207,22 @@ def _wanted(box: Box, corners: Array, hulls: Array, best: Array, keys: Array) ->
 
 @loose_kernel
 def _costs_as_background(
-    logits: ByShape, grid: Grid, image: int, marked: Array, gates: Array, classes: int
+    logits: ByShape, grid: GridArrays, image: int, marked: Array, gates: Array, classes: int
 ) -> Array:
-    """Return (A,): each marked anchor's BCE, summed over the classes, were they all absent."""
-    costs, layout = np.empty(len(marked), float32), grid.layout
-    row, own_gates, sums = np.empty(_CHUNK, float32), np.empty(_CHUNK, float32), np.empty(_CHUNK, np.float64)
+    """Return (A,): each marked anchor's BCE, summed over the classes, as if they were all absent."""
+    costs = np.empty(len(marked), float32)
+    layout = grid.layout
+    row = np.empty(_CHUNK, float32)
+    own_gates = np.empty(_CHUNK, float32)
+    sums = np.empty(_CHUNK, np.float64)
     for shape in range(len(layout)):
         first, per_cell = layout[shape, FIRST], layout[shape, PER_CELL]
         every_cell = np.flatnonzero(marked[first::per_cell][: layout[shape, ROWS] * layout[shape, COLUMNS]])
         for start in range(0, len(every_cell), _CHUNK):
             cells = every_cell[start : start + _CHUNK]
             for place in range(len(cells)):
-                own_gates[place], sums[place] = gates[first + cells[place] * per_cell], 0
+                own_gates[place] = gates[first + cells[place] * per_cell]
+                sums[place] = 0
             for label in range(classes):
                 origin, cell_stride = shape_start(logits, shape, image, label)
                 for place in range(len(cells)):

@@ -9,23 +9,19 @@ from anchorkit.geometry.grid import GridTables
 from anchorkit.kernels.cpu.centres import window_at
 from anchorkit.kernels.cpu.compiler import Array, kernel
 from anchorkit.kernels.cpu.floats import HALF
-from anchorkit.kernels.cpu.threads import Job, run
-from anchorkit.kernels.cpu.views import Batch, Grid, array, batch_arrays, grid_arrays
-from anchorkit.kernels.cpu.windows import (
-    LEVEL,
-    anchor_at,
-    box_area,
-    box_at,
-)
+from anchorkit.kernels.cpu.threads import KernelJob, run
+from anchorkit.kernels.cpu.views import GridArrays, TargetArrays, array, batch_arrays, grid_arrays
+from anchorkit.kernels.cpu.windows import LEVEL, anchor_at, box_area, box_at
 from anchorkit.kernels.types import BACKGROUND, ROUNDING_AREA, Targets
 
 
 def match_smallest(
     grid: GridTables, targets: Targets, windows: Tensor, ranges: Tensor, closed: bool, round_areas: bool
 ) -> Tensor:
+    """Compute `reference.match_smallest` with Numba."""
     matched = np.full((targets.batch_size, grid.num_anchors), BACKGROUND, np.int32)
     arguments = grid_arrays(grid), batch_arrays(targets), array(windows), array(ranges), closed, round_areas
-    run(Job(_match_images, len(matched), 20 * windows.numel(), (*arguments, matched)))
+    run(KernelJob(_match_images, len(matched), 20 * windows.numel(), (*arguments, matched)))
     return torch.from_numpy(matched)
 
 
@@ -33,8 +29,8 @@ def match_smallest(
 def _match_images(
     start: int,
     stop: int,
-    grid: Grid,
-    batch: Batch,
+    grid: GridArrays,
+    batch: TargetArrays,
     windows: Array,
     ranges: Array,
     closed: bool,
@@ -48,12 +44,14 @@ def _match_images(
             box = box_at(batch.boxes, first + index)
             smallness[index] = float32(ROUNDING_AREA) - box_area(box) if round_areas else -box_area(box)
             for shape in range(len(grid.layout)):
-                low, high = ranges[grid.layout[shape, LEVEL], 0], ranges[grid.layout[shape, LEVEL], 1]
+                low = ranges[grid.layout[shape, LEVEL], 0]
+                high = ranges[grid.layout[shape, LEVEL], 1]
                 top, bottom, left, right = window_at(windows, first + index, shape)
                 for row in range(top, bottom):
                     for column in range(left, right):
                         anchor, corners = anchor_at(grid, shape, row, column)
-                        x, y = HALF * (corners[0] + corners[2]), HALF * (corners[1] + corners[3])
+                        x = HALF * (corners[0] + corners[2])
+                        y = HALF * (corners[1] + corners[3])
                         farthest = max(max(x - box[0], box[2] - x), max(y - box[1], box[3] - y))
                         in_range = low <= farthest <= high if closed else low < farthest < high
                         if in_range and (

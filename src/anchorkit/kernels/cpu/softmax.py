@@ -1,4 +1,4 @@
-"""Softmax cross-entropy: on every anchor for mining, and with its gradient on those that were kept."""
+"""Computes the softmax cross-entropy: on every anchor for mining, and with its gradient on the kept ones."""
 
 import math
 from typing import Any
@@ -10,10 +10,10 @@ from torch import Tensor
 
 from anchorkit.kernels.cpu.compiler import Array, loose_inline, loose_kernel, prefetch_span
 from anchorkit.kernels.cpu.floats import ONE, ZERO, exp, load
-from anchorkit.kernels.cpu.threads import Job, run
+from anchorkit.kernels.cpu.threads import KernelJob, run
 from anchorkit.kernels.cpu.views import (
-    Batch,
     Head,
+    TargetArrays,
     add_to_row,
     array,
     batch_arrays,
@@ -32,12 +32,13 @@ _NO_UPSTREAM = np.empty(0, float32)
 
 
 def background_loss(logits: Maps) -> Tensor:
+    """Compute `reference.background_loss` with Numba."""
     logits, images = dense(logits), logits[0].shape[0]
     losses = np.empty((images, sum(view.shape[1] * view.shape[2] for view in logits)), float32)
     levels = zip(logits, heads(logits), strict=True)
     run(
         *(
-            Job(_background, images, 0.3 * view.numel(), (head, is_rows(view), losses))
+            KernelJob(_background, images, 0.3 * view.numel(), (head, is_rows(view), losses))
             for view, head in levels
         )
     )
@@ -45,10 +46,12 @@ def background_loss(logits: Maps) -> Tensor:
 
 
 def softmax_loss(logits: Maps, matched: Tensor, targets: Targets) -> Tensor:
+    """Compute `reference.softmax_loss` with Numba."""
     return torch.from_numpy(_kept(logits, logits, _NO_UPSTREAM, matched, targets).astype(float32))
 
 
 def softmax_loss_backward(upstream: Tensor, logits: Maps, matched: Tensor, targets: Targets) -> Maps:
+    """Return the gradients of `softmax_loss` with respect to its maps."""
     gradients = gradients_like(logits, zeroed=True)
     _kept(logits, gradients, array(upstream), matched, targets)
     return gradients
@@ -56,11 +59,12 @@ def softmax_loss_backward(upstream: Tensor, logits: Maps, matched: Tensor, targe
 
 def _kept(logits: Maps, gradients: Maps, upstream: Array, matched: Tensor, targets: Targets) -> Array:
     images = len(matched)
-    sums, shared = np.zeros((len(logits), images)), (upstream, array(matched), batch_arrays(targets))
+    sums = np.zeros((len(logits), images))
+    shared = upstream, array(matched), batch_arrays(targets)
     levels = zip(heads(logits), heads(gradients), sums, strict=True)
     run(
         *(
-            Job(_cross_entropy, images, 0.1 * images * head.size, (head, into, *shared, level))
+            KernelJob(_cross_entropy, images, 0.1 * images * head.size, (head, into, *shared, level))
             for head, into, level in levels
         )
     )
@@ -74,38 +78,41 @@ def _background(start: int, stop: int, head: Head, rows: bool, losses: Array) ->
     Mining ranks these, so they must be precise, and ln Σ exp(logit) − background's would cancel. The sum is
     in float64, so that equal rows tie in any layout.
     """
-    count, width = head.cells * head.per_cell, head.width
+    count = head.cells * head.per_cell
+    width = head.width
     powers, sums = np.empty(_BLOCK_ANCHORS * width, float32), np.empty(head.cells)
     for image in range(start, stop):
-        logits, result = (
-            head.values[image * head.image_stride :],
-            losses[image, head.first : head.first + count],
-        )
-        for first in range(0, count if rows else 0, _BLOCK_ANCHORS):
-            block, anchors = logits[first * width :], min(_BLOCK_ANCHORS, count - first)
-            prefetch_span(block, 2 * len(powers), len(powers))
-            for anchor in range(anchors):
-                row, margins = block[anchor * width :], powers[anchor * width :]
-                background = load(row, 0)
-                for column in range(width):
-                    margins[column] = load(row, column) - background
-            for index in range(anchors * width):
-                powers[index] = _bounded_exp(powers[index])
-            for anchor in range(anchors):
-                total, others = 0.0, powers[anchor * width + 1 :]
-                for column in range(width - 1):
-                    total += others[column]
-                result[first + anchor] = _from_sum(total, load(block, anchor * width))
-        for slot in range(0 if rows else head.per_cell):
-            backgrounds = logits[slot * width * head.cells :]
-            sums[:] = 0
-            for column in range(1, width):
-                plane = backgrounds[column * head.cells :]
-                prefetch_span(plane, head.cells, head.cells)
+        logits = head.values[image * head.image_stride :]
+        result = losses[image, head.first : head.first + count]
+        if rows:
+            for first in range(0, count, _BLOCK_ANCHORS):
+                block = logits[first * width :]
+                anchors = min(_BLOCK_ANCHORS, count - first)
+                prefetch_span(block, 2 * len(powers), len(powers))
+                for anchor in range(anchors):
+                    row, margins = block[anchor * width :], powers[anchor * width :]
+                    background = load(row, 0)
+                    for column in range(width):
+                        margins[column] = load(row, column) - background
+                for index in range(anchors * width):
+                    powers[index] = _bounded_exp(powers[index])
+                for anchor in range(anchors):
+                    total = 0.0
+                    others = powers[anchor * width + 1 :]
+                    for column in range(width - 1):
+                        total += others[column]
+                    result[first + anchor] = _from_sum(total, load(block, anchor * width))
+        else:
+            for slot in range(head.per_cell):
+                backgrounds = logits[slot * width * head.cells :]
+                sums[:] = 0
+                for column in range(1, width):
+                    plane = backgrounds[column * head.cells :]
+                    prefetch_span(plane, head.cells, head.cells)
+                    for cell in range(head.cells):
+                        sums[cell] += _bounded_exp(load(plane, cell) - load(backgrounds, cell))
                 for cell in range(head.cells):
-                    sums[cell] += _bounded_exp(load(plane, cell) - load(backgrounds, cell))
-            for cell in range(head.cells):
-                result[cell * head.per_cell + slot] = _from_sum(sums[cell], load(backgrounds, cell))
+                    result[cell * head.per_cell + slot] = _from_sum(sums[cell], load(backgrounds, cell))
         for anchor in range(count):
             if np.isnan(result[anchor]):
                 result[anchor] = anchor_softmax(head, image, head.first + anchor, 0, powers[:width])
@@ -124,14 +131,16 @@ def _from_sum(total: Any, background: Any) -> Any:
 @loose_kernel
 def anchor_softmax(head: Head, image: int, anchor: int, target: int, probabilities: Array) -> Any:
     """Fill one anchor's probabilities, and return its cross-entropy."""
-    first, top, total = row_start(head, image, anchor), float32(-np.inf), ZERO
+    first = row_start(head, image, anchor)
+    top = float32(-np.inf)
+    total = ZERO
     read_row(head, first, probabilities)
     for column in range(head.width):
         top = max(top, probabilities[column])
     margin = top - probabilities[target]
     for column in range(head.width):
         shifted = probabilities[column] - top
-        # Far below the top counts as 0, which keeps subnormals out of the gradient; NaN stays NaN.
+        # A logit far below the top gives 0, which keeps subnormals out of the gradient; NaN stays NaN.
         power = exp(shifted if shifted > -40 else ZERO)
         probabilities[column] = power if shifted > -40 else (ZERO if shifted <= -40 else shifted)
         total += probabilities[column]
@@ -148,7 +157,7 @@ def _cross_entropy(
     gradient: Head,
     upstream: Array,
     matched: Array,
-    batch: Batch,
+    batch: TargetArrays,
     sums: Array,
 ) -> None:
     probabilities = np.empty(head.width, float32)

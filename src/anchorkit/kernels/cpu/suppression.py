@@ -1,4 +1,4 @@
-"""NMS. Each box, best first, meets only those already kept in its group, and an image stops at its limit."""
+"""Greedy NMS. Each box is compared only with the kept boxes of its group, and an image stops at its limit."""
 
 from typing import Any
 
@@ -9,7 +9,7 @@ from torch import Tensor
 
 from anchorkit.kernels.cpu.compiler import Array, inline, kernel
 from anchorkit.kernels.cpu.floats import HALF
-from anchorkit.kernels.cpu.threads import Job, run
+from anchorkit.kernels.cpu.threads import KernelJob, run
 from anchorkit.kernels.cpu.views import array
 from anchorkit.kernels.cpu.windows import Box, box_at, iou_of
 
@@ -19,6 +19,7 @@ _BLOCK = 256  # kept boxes that one vectorised test covers
 def nms(
     boxes: Tensor, groups: Tensor, offsets: Tensor, threshold: float, exponent: float, limit: int
 ) -> Tensor:
+    """Compute `reference.nms` with Numba."""
     keep = np.zeros(len(boxes), np.bool_)
     arguments = (
         array(boxes),
@@ -29,7 +30,7 @@ def nms(
         limit,
         keep,
     )
-    run(Job(_suppress, len(offsets) - 1, 50 * len(keep), arguments))
+    run(KernelJob(_suppress, len(offsets) - 1, 50 * len(keep), arguments))
     return torch.from_numpy(keep)
 
 
@@ -46,7 +47,9 @@ def _suppress(
     keep: Array,
 ) -> None:
     for image in range(start, stop):
-        first, last, kept_count = offsets[image], offsets[image + 1], 0
+        first = offsets[image]
+        last = offsets[image + 1]
+        kept_count = 0
         if first == last:
             continue
         # Each group's kept boxes lie side by side, in one array for each edge.
@@ -60,7 +63,8 @@ def _suppress(
         for index in range(first, last):
             if kept_count >= limit:
                 break
-            box, group = box_at(boxes, index), groups[index]
+            box = box_at(boxes, index)
+            group = groups[index]
             if not _is_suppressed(box, kept, starts[group], stops[group], threshold, exponent):
                 for side in range(4):
                     kept[side, stops[group]] = box[side]
@@ -72,17 +76,19 @@ def _suppress(
 @inline
 def _is_suppressed(box: Box, kept: Array, start: int, stop: int, threshold: Any, exponent: Any) -> bool:
     for first in range(start, stop, _BLOCK):
-        count, overlaps = min(_BLOCK, stop - first), False
+        count = min(_BLOCK, stop - first)
+        overlaps = False
         for place in range(count):
             overlaps |= iou_of(box, _kept_box(kept, first + place)) > threshold
         if overlaps and exponent == 0:
             return True
         # DIoU's penalty only lowers the score, so it matters only where plain IoU would suppress.
-        for place in range(count if overlaps else 0):
-            other = _kept_box(kept, first + place)
-            iou = iou_of(box, other)
-            if iou > threshold and iou - _centre_distance(box, other) ** exponent > threshold:
-                return True
+        if overlaps:
+            for place in range(count):
+                other = _kept_box(kept, first + place)
+                iou = iou_of(box, other)
+                if iou > threshold and iou - _centre_distance(box, other) ** exponent > threshold:
+                    return True
     return False
 
 

@@ -1,4 +1,4 @@
-"""Counting what an assignment gave each box."""
+"""Counts the positive anchors of each box, by class and size."""
 
 import numpy as np
 import torch
@@ -6,7 +6,7 @@ from torch import Tensor
 
 from anchorkit.geometry.boxes import SIZE_EDGES
 from anchorkit.kernels.cpu.compiler import Array, kernel
-from anchorkit.kernels.cpu.views import Batch, array, batch_arrays
+from anchorkit.kernels.cpu.views import TargetArrays, array, batch_arrays
 from anchorkit.kernels.cpu.windows import box_area, box_at
 from anchorkit.kernels.types import BACKGROUND, OBJECT, Targets
 
@@ -15,6 +15,7 @@ _NO_PAIRS, _NO_MATCHES = np.empty(0, np.int64), np.empty((0, 0), np.int32)
 
 
 def tally_positives(matched: Tensor, paired: Tensor | None, targets: Targets, num_classes: int) -> Tensor:
+    """Compute `reference.tally_positives` with Numba."""
     table = np.zeros((num_classes, len(SIZE_EDGES) + 1, 3), np.int64)
     sources = (array(matched), _NO_PAIRS) if paired is None else (_NO_MATCHES, array(paired))
     _tally(*sources, batch_arrays(targets), table)
@@ -22,22 +23,25 @@ def tally_positives(matched: Tensor, paired: Tensor | None, targets: Targets, nu
 
 
 @kernel
-def _tally(matched: Array, paired: Array, batch: Batch, table: Array) -> None:
-    # What is no positive is counted in spare places at the front, since a branch would be hard to predict.
+def _tally(matched: Array, paired: Array, batch: TargetArrays, table: Array) -> None:
+    # Other anchors are counted in spare places at the front, since a branch would be hard to predict.
     positives = np.zeros(_RUN + len(batch.boxes), np.int32)
     for box in paired:
         positives[np.uint64(_RUN + box)] += 1
     for image in range(len(matched)):
         first = _RUN + batch.offsets[image]
         for start in range(0, matched.shape[1], _RUN):
-            boxes, highest = matched[image, start : start + _RUN], np.int32(BACKGROUND)
+            boxes = matched[image, start : start + _RUN]
+            highest = np.int32(BACKGROUND)
             for place in range(len(boxes)):
                 highest = max(highest, boxes[place])
-            for place in range(len(boxes) if highest >= 0 else 0):
-                positives[np.uint64(first + boxes[place] if boxes[place] >= 0 else place)] += 1
+            if highest >= 0:
+                for place in range(len(boxes)):
+                    positives[np.uint64(first + boxes[place] if boxes[place] >= 0 else place)] += 1
     for box in range(len(batch.boxes)):
         if batch.roles[box] == OBJECT:
-            area, band = box_area(box_at(batch.boxes, box)), 0
+            area = box_area(box_at(batch.boxes, box))
+            band = 0
             for edge in SIZE_EDGES:
                 band += area >= edge * edge
             table[batch.labels[box], band, 0] += 1

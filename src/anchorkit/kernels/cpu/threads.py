@@ -21,7 +21,7 @@ _TASK_NANOSECONDS = 100_000
 _TASKS_PER_THREAD = 8
 
 
-class Job(NamedTuple):
+class KernelJob(NamedTuple):
     """Work in independent units: `kernel(start, stop, *arguments)` does units start to stop - 1."""
 
     kernel: Callable[..., None]
@@ -39,15 +39,16 @@ _pool = ThreadPoolExecutor(os.cpu_count(), "anchorkit")  # its threads start whe
 
 def _after_fork() -> None:
     global _openmp, _pool
-    _openmp, _pool = None, ThreadPoolExecutor(os.cpu_count(), "anchorkit")
+    _openmp = None
+    _pool = ThreadPoolExecutor(os.cpu_count(), "anchorkit")
 
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_after_fork)
 
 
-def run(*jobs: Job) -> None:
-    """Do the jobs. No result may depend on how their units are shared out."""
+def run(*jobs: KernelJob) -> None:
+    """Run the jobs. Their results must not depend on how the units are divided among threads."""
     total = sum(job.nanoseconds for job in jobs)
     threads = min(torch.get_num_threads(), int(total // _TASK_NANOSECONDS), sum(job.units for job in jobs))
     if threads <= 1:
@@ -67,7 +68,7 @@ def run(*jobs: Job) -> None:
         try:
             for job, start, stop in waiting:
                 job.kernel(start, stop, *job.arguments)
-        except BaseException as failure:  # none can pass through OpenMP, not even Ctrl-C
+        except BaseException as failure:  # No exception can pass through OpenMP, not even Ctrl-C.
             failures.append(failure)
 
     # A smaller team would make OpenMP end its other threads, and start them again for torch.

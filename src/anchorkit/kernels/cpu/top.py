@@ -1,7 +1,7 @@
-"""Top-k by streaming selection, with no sort.
+"""Selects the top k values while streaming through them, with no sort.
 
-Each value becomes a 64-bit *key* that orders by value and then by lowest index. Keys that beat the bar go
-into a buffer of 2k; when it fills, the best k stay and the worst of them is the new bar.
+Each value becomes a key (see `keys`). Keys above the current threshold, the *bar*, go into a buffer of 2k.
+When it fills, the best k stay, and the lowest of them is the new bar.
 """
 
 import math
@@ -17,7 +17,7 @@ from anchorkit.kernels.cpu.compiler import Array, inline, kernel, prefetch_span
 from anchorkit.kernels.cpu.floats import load
 from anchorkit.kernels.cpu.keys import LAST_INDEX, index_of, keep_highest, sort_key, value_of
 from anchorkit.kernels.cpu.softmax import anchor_softmax, background_loss
-from anchorkit.kernels.cpu.threads import Job, run
+from anchorkit.kernels.cpu.threads import KernelJob, run
 from anchorkit.kernels.cpu.views import Head, dense, heads, is_rows
 from anchorkit.kernels.types import Maps
 
@@ -27,18 +27,23 @@ _BLOCK = 256  # values that one vectorised test can rule out
 
 
 def select_top(maps: Maps, threshold: float, count: int) -> tuple[Tensor, Tensor, Tensor]:
+    """Compute `reference.select_top` with Numba."""
     maps, images = dense(maps), maps[0].shape[0]
-    levels, jobs, found = heads(maps), [], []
+    levels = heads(maps)
+    jobs = []
+    found = []
     for view, head in zip(maps, levels, strict=True):
         if head.size > LAST_INDEX:
             raise AnchorkitError(
-                f"A level has {head.size:,} logits an image, past the limit of {LAST_INDEX:,}."
+                f"A level has {head.size:,} logits for each image, more than the limit of {LAST_INDEX:,}."
             )
         parts = -(-head.size // _PART)
         keys = np.empty((images, parts, min(count, head.size, _PART)), np.int64)
         found.append((keys, np.empty((images, parts), np.int64)))
         cost = 0.15 * view.numel() + 10 * keys.size
-        jobs.append(Job(_scan, images * parts, cost, (head, is_rows(view), float32(threshold), *found[-1])))
+        jobs.append(
+            KernelJob(_scan, images * parts, cost, (head, is_rows(view), float32(threshold), *found[-1]))
+        )
     run(*jobs)
 
     per_image = sum(head.size for head in levels)
@@ -49,15 +54,22 @@ def select_top(maps: Maps, threshold: float, count: int) -> tuple[Tensor, Tensor
 
 
 def select_per_class(logits: Maps, threshold: float, count: int) -> tuple[Tensor, Tensor, Tensor]:
+    """Compute `reference.select_per_class` with Numba."""
     # No class can pass unless the background leaves that much probability, which rules out most anchors.
     losses = background_loss(logits).numpy()
     gate = float32(-math.log1p(-0.999 * threshold) - 1e-4)
-    (images, anchors), classes = losses.shape, logits[0].shape[3]
+    images, anchors = losses.shape
+    classes = logits[0].shape[3]
     count = min(count, anchors)
-    keys, sizes = np.empty((images, classes, 2 * count), np.int64), np.zeros((images, classes), np.int64)
+    keys = np.empty((images, classes, 2 * count), np.int64)
+    sizes = np.zeros((images, classes), np.int64)
     bars = np.full((images, classes), threshold, float32)
     for head in heads(logits):  # one after another, since they fill the same buffers
-        run(Job(_scan_classes, images, 0.5 * images * head.size, (head, losses, gate, keys, sizes, bars)))
+        run(
+            KernelJob(
+                _scan_classes, images, 0.5 * images * head.size, (head, losses, gate, keys, sizes, bars)
+            )
+        )
     return _in_order(
         [_merge(keys.reshape(sizes.size, 1, -1), sizes.reshape(-1, 1), count, 0, anchors)], anchors
     )
@@ -72,13 +84,16 @@ def _in_order(merged: list[tuple[Array, Array]], row_length: int) -> tuple[Tenso
 
 @kernel
 def _scan(start: int, stop: int, head: Head, rows: bool, threshold: Any, best: Array, counts: Array) -> None:
-    """A unit is one part of one image's values, in memory order."""
-    count, total = best.shape[2], head.cells * head.per_cell * head.width
+    """Keep each unit's best keys. A unit is one part of one image's values, in memory order."""
+    count = best.shape[2]
+    total = head.cells * head.per_cell * head.width
     keys = np.empty(2 * count + _BLOCK, np.int64)
     for unit in range(start, stop):
         image, part = divmod(unit, best.shape[1])
         values = head.values[image * head.image_stride :][:total]
-        size, bar, bar_key = 0, threshold, _LOWEST_KEY
+        size = 0
+        bar = threshold
+        bar_key = _LOWEST_KEY
         for first in range(part * _PART, min((part + 1) * _PART, total), _BLOCK):
             block = values[first : first + _BLOCK]
             prefetch_span(block, 4 * _BLOCK, _BLOCK)
@@ -95,7 +110,8 @@ def _scan(start: int, stop: int, head: Head, rows: bool, threshold: Any, best: A
                     size += keys[size] > bar_key
             if size > 2 * count:
                 size = keep_highest(keys, size, count)
-                bar, bar_key = value_of(keys[count - 1]), keys[count - 1]
+                bar = value_of(keys[count - 1])
+                bar_key = keys[count - 1]
         counts[image, part] = size = keep_highest(keys, size, count)
         for place in range(size):
             best[image, part, place] = keys[place]
@@ -105,7 +121,8 @@ def _scan(start: int, stop: int, head: Head, rows: bool, threshold: Any, best: A
 def _scan_classes(
     start: int, stop: int, head: Head, losses: Array, gate: Any, keys: Array, sizes: Array, bars: Array
 ) -> None:
-    count, probabilities = keys.shape[2] // 2, np.empty(head.width, float32)
+    count = keys.shape[2] // 2
+    probabilities = np.empty(head.width, float32)
     for image in range(start, stop):
         for anchor in range(head.first, head.first + head.cells * head.per_cell):
             if losses[image, anchor] < gate:
@@ -131,7 +148,8 @@ def _reaches(block: Array, bar: Any) -> bool:
 @kernel
 def _merge(best: Array, counts: Array, count: int, first_index: int, per_image: int) -> tuple[Array, Array]:
     """Return the places in the batch, and the values, of each image's best among its parts' best."""
-    keys, total = np.empty(counts.sum(), np.int64), 0
+    keys = np.empty(counts.sum(), np.int64)
+    total = 0
     places, values = np.empty_like(keys), np.empty(len(keys), float32)
     for image in range(len(best)):
         size = 0
@@ -140,9 +158,7 @@ def _merge(best: Array, counts: Array, count: int, first_index: int, per_image: 
                 keys[size] = best[image, part, place]
                 size += 1
         for place in range(keep_highest(keys, size, count)):
-            places[total], values[total] = (
-                image * per_image + first_index + index_of(keys[place]),
-                value_of(keys[place]),
-            )
+            places[total] = image * per_image + first_index + index_of(keys[place])
+            values[total] = value_of(keys[place])
             total += 1
     return places[:total], values[:total]

@@ -1,4 +1,4 @@
-"""Tensors as the arrays that kernels take, sharing their memory."""
+"""Turns tensors into the arrays that the kernels take, sharing their memory."""
 
 from typing import Any, NamedTuple
 
@@ -17,16 +17,16 @@ _HELD_AS = {torch.float32: torch.float32, torch.bfloat16: torch.uint16, torch.fl
 _NO_BOUNDS = np.empty((0, 4), np.float32)
 
 
-class Grid(NamedTuple):
-    """`GridTables`."""
+class GridArrays(NamedTuple):
+    """`GridTables` as arrays."""
 
     edges: Array
     layout: Array
     metrics: Array
 
 
-class Batch(NamedTuple):
-    """`Targets`. Without bounds, `bounds` has no rows."""
+class TargetArrays(NamedTuple):
+    """`Targets` as arrays. If there are no bounds, `bounds` has no rows."""
 
     boxes: Array
     labels: Array
@@ -51,7 +51,7 @@ class Head(NamedTuple):
 
     @property
     def size(self) -> int:
-        """Its elements for each image."""
+        """The number of its elements for each image."""
         return self.cells * self.per_cell * self.width
 
 
@@ -63,21 +63,26 @@ class ByShape(NamedTuple):
 
 
 def array(tensor: Tensor) -> Array:
+    """Return a tensor as a contiguous array, which is a copy only if the tensor is not contiguous."""
     return tensor.contiguous().numpy(force=True)
 
 
-def grid_arrays(grid: GridTables) -> Grid:
-    return Grid(grid.edges.numpy(), grid.layout.numpy(), grid.metrics.numpy())
+def grid_arrays(grid: GridTables) -> GridArrays:
+    """Return the grid's tables as arrays."""
+    return GridArrays(grid.edges.numpy(), grid.layout.numpy(), grid.metrics.numpy())
 
 
-def batch_arrays(targets: Targets) -> Batch:
+def batch_arrays(targets: Targets) -> TargetArrays:
+    """Return the targets as arrays."""
     boxes, labels, images, roles, offsets, bounds, _ = targets
     limits = _NO_BOUNDS if bounds is None else array(bounds)
-    return Batch(array(boxes), array(labels), array(images), array(roles), array(offsets), limits)
+    return TargetArrays(array(boxes), array(labels), array(images), array(roles), array(offsets), limits)
 
 
 def heads(maps: Maps) -> list[Head]:
-    result, first = [], 0
+    """Return a `Head` for each map."""
+    result = []
+    first = 0
     for view in maps:
         _, cells, per_cell, width = view.shape
         span = 1 + sum((size - 1) * stride for size, stride in zip(view.shape, view.stride(), strict=True))
@@ -126,7 +131,7 @@ def is_rows(view: Tensor) -> bool:
 
 
 def is_planes(view: Tensor) -> bool:
-    """Tell whether it is contiguous, channel after channel, as a convolution writes it."""
+    """Tell whether each image's part of a map is contiguous channel after channel, as in NCHW."""
     return view[:1].permute(0, 2, 3, 1).is_contiguous()
 
 
@@ -157,18 +162,24 @@ def row_start(head: Head, image: int, anchor: int) -> int:
 @inline
 def read_row(head: Head, start: int, row: Array) -> None:
     """Fill the float32 `row` with the outputs of the anchor that begins at `start`."""
-    values, step = head.values[start:], head.column_stride
-    for column in range(len(row) if step == 1 else 0):  # a loop of its own, so that it vectorises
-        row[column] = load(values, column)
-    for column in range(0 if step == 1 else len(row)):
-        row[column] = load(values, column * step)
+    values = head.values[start:]
+    step = head.column_stride
+    if step == 1:  # a loop of its own, so that it vectorises
+        for column in range(len(row)):
+            row[column] = load(values, column)
+    else:
+        for column in range(len(row)):
+            row[column] = load(values, column * step)
 
 
 @inline
 def add_to_row(head: Head, start: int, row: Array, scale: Any) -> None:
     """Add `scale` times the float32 `row` to the outputs of the anchor that begins at `start`."""
-    values, step = head.values[start:], head.column_stride
-    for column in range(len(row) if step == 1 else 0):
-        store(values, column, load(values, column) + scale * row[column])
-    for column in range(0 if step == 1 else len(row)):
-        store(values, column * step, load(values, column * step) + scale * row[column])
+    values = head.values[start:]
+    step = head.column_stride
+    if step == 1:
+        for column in range(len(row)):
+            store(values, column, load(values, column) + scale * row[column])
+    else:
+        for column in range(len(row)):
+            store(values, column * step, load(values, column * step) + scale * row[column])

@@ -1,4 +1,4 @@
-"""YOLO's three terms in one walk over the anchors, and their gradients in another.
+"""Computes YOLO's three loss terms in one pass over the anchors, and their gradients in another.
 
 An anchor's outputs are read, and its gradient written, once however many pairs it has.
 """
@@ -15,12 +15,12 @@ from anchorkit.kernels.cpu.compiler import Array, inline, kernel, loose_inline, 
 from anchorkit.kernels.cpu.floats import HALF, ONE, ZERO, falling_exp, load, log1p, store
 from anchorkit.kernels.cpu.ignoring import decode_axis
 from anchorkit.kernels.cpu.overlap import KINDS, Four, iou_loss_and_slopes
-from anchorkit.kernels.cpu.threads import Job, run
+from anchorkit.kernels.cpu.threads import KernelJob, run
 from anchorkit.kernels.cpu.views import (
     CELLS_AHEAD,
-    Batch,
     ByShape,
-    Grid,
+    GridArrays,
+    TargetArrays,
     array,
     batch_arrays,
     by_shape,
@@ -56,19 +56,21 @@ _DARKNET = -1
 _MATCHED, _LAST, _BEST = range(3)
 _TARGETS = {"matched": _MATCHED, "last": _LAST, "best": _BEST}
 _NO_UPSTREAM = np.empty((0, 0), float32)
-_SATURATED, _ALPHA, _LEAST_MISS = float32(40), float32(FOCAL_ALPHA), float32(LEAST_MISS)
+_SATURATED = float32(40)
+_ALPHA = float32(FOCAL_ALPHA)
+_LEAST_MISS = float32(LEAST_MISS)
 _ROWS_AHEAD = 4
 
 
 class Chains(NamedTuple):
-    """`LinkedPairs`."""
+    """`LinkedPairs` as arrays."""
 
     boxes: Array
     last: Array
     previous: Array
 
 
-class Settings(NamedTuple):
+class LossSettings(NamedTuple):
     """A `CellCoding`, a kind of box loss and a `YoloRule`, in float32 and small integers."""
 
     classes: int
@@ -87,11 +89,13 @@ class Settings(NamedTuple):
 
 
 def yolo_loss(maps: Maps, whole: bool, *arguments: Any) -> Tensor:
+    """Compute `reference.yolo_loss` with Numba."""
     parts = head_parts(levels_alike(maps, whole), whole)
     return torch.from_numpy(_walk(parts, None, _NO_UPSTREAM, *arguments).astype(float32))
 
 
 def yolo_loss_backward(upstream: Tensor, maps: Maps, whole: bool, *arguments: Any) -> Maps:
+    """Return the gradients of `yolo_loss` with respect to its maps."""
     alike = levels_alike(maps, whole)
     gradients = gradients_like(alike, zeroed=True)
     _walk(head_parts(alike, whole), head_parts(gradients, whole), array(upstream), *arguments)
@@ -113,16 +117,17 @@ def _walk(
     """Return the (4, L) sums or, given `upstream`, fill the gradients."""
     outputs = [by_shape(part, grid) for part in parts]
     into = [by_shape(part, grid) for part in gradients] if gradients else outputs
-    settings = Settings(
+    settings = LossSettings(
         *(parts[0][0].shape[3], np.array(coding.reach, float32), coding.squared, KINDS.get(kind, _DARKNET)),
         *(rule.shares_anchors, rule.merges_classes, _TARGETS[rule.objectness]),
         *map(float32, rule[3:]),
     )
-    chains, tables = Chains(array(pairs.boxes), array(pairs.last), array(pairs.previous)), grid_arrays(grid)
+    chains = Chains(array(pairs.boxes), array(pairs.last), array(pairs.previous))
+    tables = grid_arrays(grid)
     sums = np.zeros((len(matched), len(grid.layout), 4))
     shared = upstream, array(matched), chains, tables, batch_arrays(targets), settings, sums
     cost = 5 * matched.numel() + (100 + settings.classes) * len(chains.boxes)
-    run(Job(_shapes, sums[..., 0].size, cost, (*outputs, *into, *shared)))
+    run(KernelJob(_shapes, sums[..., 0].size, cost, (*outputs, *into, *shared)))
     by_level = np.zeros((4, grid.num_levels))
     np.add.at(by_level.T, tables.layout[:, LEVEL], sums.sum(axis=0))
     return by_level
@@ -141,24 +146,24 @@ def _shapes(
     upstream: Array,
     matched: Array,
     chains: Chains,
-    grid: Grid,
-    batch: Batch,
-    rule: Settings,
+    grid: GridArrays,
+    batch: TargetArrays,
+    rule: LossSettings,
     sums: Array,
 ) -> None:
-    """A unit is one shape of one image."""
+    """Compute the three terms. A unit is one shape of one image."""
     for unit in range(start, stop):
         image, shape = divmod(unit, len(grid.layout))
-        first, step, level = (
-            grid.layout[shape, FIRST],
-            grid.layout[shape, PER_CELL],
-            grid.layout[shape, LEVEL],
-        )
+        first = grid.layout[shape, FIRST]
+        step = grid.layout[shape, PER_CELL]
+        level = grid.layout[shape, LEVEL]
         end = first + step * grid.layout[shape, ROWS] * grid.layout[shape, COLUMNS]
-        matches, last = matched[image, first:end:step], chains.last[image, first:end:step]
+        matches = matched[image, first:end:step]
+        last = chains.last[image, first:end:step]
         cells, quality = np.flatnonzero(last >= 0), np.zeros(len(last), float32)
         gains = upstream[:, level].copy() if len(upstream) else np.empty(0, float32)
-        spot, into = (image, shape), sums[image, shape]
+        spot = image, shape
+        into = sums[image, shape]
 
         into[_BOXES], into[_PAIRS] = _box_terms(
             deltas, by_deltas, gains, spot, cells, last, chains, grid, batch, rule, quality
@@ -176,24 +181,28 @@ def _box_terms(
     cells: Array,
     last: Array,
     chains: Chains,
-    grid: Grid,
-    batch: Batch,
-    rule: Settings,
+    grid: GridArrays,
+    batch: TargetArrays,
+    rule: LossSettings,
     quality: Array,
 ) -> tuple[float, int]:
     """Return the sum over the pairs in `cells`, and their count. Fill in those cells' objectness targets."""
     image, shape = spot
-    (start, step), (into, into_step) = (
-        shape_start(deltas, shape, image, 0),
-        shape_start(gradient, shape, image, 0),
-    )
-    values, gap, reach = deltas.values, deltas.places[shape, 3], rule.reaches[grid.layout[shape, LEVEL]]
+    start, step = shape_start(deltas, shape, image, 0)
+    into, into_step = shape_start(gradient, shape, image, 0)
+    values = deltas.values
+    gap = deltas.places[shape, 3]
+    reach = rule.reaches[grid.layout[shape, LEVEL]]
     unit = grid.metrics[shape, STRIDE_X], grid.metrics[shape, STRIDE_Y]
-    boxes, paired, previous, columns = batch.boxes, chains.boxes, chains.previous, grid.layout[shape, COLUMNS]
+    boxes = batch.boxes
+    paired = chains.boxes
+    previous = chains.previous
+    columns = grid.layout[shape, COLUMNS]
     total, count = 0.0, 0
     for place, cell in enumerate(cells):
         prefetch(values, start + cells[min(place + _ROWS_AHEAD, len(cells) - 1)] * step)
-        at, corners = start + cell * step, anchor_at(grid, shape, cell // columns, cell % columns)[1]
+        at = start + cell * step
+        corners = anchor_at(grid, shape, cell // columns, cell % columns)[1]
         raw = load(values, at), load(values, at + gap), load(values, at + 2 * gap), load(values, at + 3 * gap)
         origin = HALF * (corners[0] + corners[2]), HALF * (corners[1] + corners[3])
         anchor = _in_strides(corners, origin, unit)
@@ -205,9 +214,12 @@ def _box_terms(
         )
         rates = (ONE, ONE, ONE, ONE) if rule.kind == _DARKNET else (x_rate, y_rate, width_rate, height_rate)
 
-        pair, iou, by = last[cell], 0.0, (0.0, 0.0, 0.0, 0.0)
+        pair = last[cell]
+        iou = 0.0
+        by = 0.0, 0.0, 0.0, 0.0
         while pair >= 0:
-            box, is_last = box_at(boxes, paired[pair]), pair == last[cell]
+            box = box_at(boxes, paired[pair])
+            is_last = pair == last[cell]
             if rule.kind == _DARKNET:
                 loss, slopes = _darknet_loss(raw, anchor, _in_strides(box, origin, unit), reach)
             else:
@@ -226,11 +238,13 @@ def _box_terms(
                     by[2] + weight * slopes[2],
                     by[3] + weight * slopes[3],
                 )
-            pair, count = previous[pair], count + 1
+            pair = previous[pair]
+            count = count + 1
         quality[cell] = iou * rule.iou_share + (1 - rule.iou_share)
-        for column in range(4 if len(gains) else 0):
-            at = into + cell * into_step + column * gradient.places[shape, 3]
-            store(gradient.values, at, gains[_BOXES] * by[column] * rates[column])
+        if len(gains):
+            for column in range(4):
+                at = into + cell * into_step + column * gradient.places[shape, 3]
+                store(gradient.values, at, gains[_BOXES] * by[column] * rates[column])
     return total, count
 
 
@@ -268,30 +282,34 @@ def _class_terms(
     last: Array,
     chains: Chains,
     labels: Array,
-    rule: Settings,
+    rule: LossSettings,
 ) -> float:
-    """A row is scored once as if no class were present, and then corrected at each of its labels."""
+    """Return the class term. A row is scored as if no class were present, and corrected at its labels."""
     image, shape = spot
-    (start, step), (into, into_step) = (
-        shape_start(logits, shape, image, 0),
-        shape_start(gradient, shape, image, 0),
-    )
-    values, gap, paired, previous = logits.values, logits.places[shape, 3], chains.boxes, chains.previous
-    row, losses, slopes = (
-        np.empty(rule.classes, float32),
-        np.empty(rule.classes, float32),
-        np.empty(rule.classes, float32),
-    )
-    hits, absent = np.zeros(rule.classes, float32), HALF * rule.smoothing
-    weight, gamma, total = rule.class_positive_weight, rule.gamma, 0.0
+    start, step = shape_start(logits, shape, image, 0)
+    into, into_step = shape_start(gradient, shape, image, 0)
+    values = logits.values
+    gap = logits.places[shape, 3]
+    paired = chains.boxes
+    previous = chains.previous
+    row = np.empty(rule.classes, float32)
+    losses = np.empty(rule.classes, float32)
+    slopes = np.empty(rule.classes, float32)
+    hits = np.zeros(rule.classes, float32)
+    absent = HALF * rule.smoothing
+    weight = rule.class_positive_weight
+    gamma = rule.gamma
+    total = 0.0
     for place, cell in enumerate(cells):
         ahead = cells[min(place + _ROWS_AHEAD, len(cells) - 1)]
-        for column in range(0, rule.classes if gap == 1 else 0, 16):
-            prefetch(values, start + ahead * step + column)
-            prefetch(gradient.values, into + ahead * into_step + column)
+        if gap == 1:
+            for column in range(0, rule.classes, 16):
+                prefetch(values, start + ahead * step + column)
+                prefetch(gradient.values, into + ahead * into_step + column)
         _read(values, start + cell * step, gap, row)
 
-        pair, count = last[cell], ZERO
+        pair = last[cell]
+        count = ZERO
         while pair >= 0:
             label = labels[paired[pair]]
             hits[label], count = (ONE, ONE) if rule.merges_classes else (hits[label] + ONE, count + ONE)
@@ -333,26 +351,29 @@ def _objectness_terms(
     spot: tuple[int, int],
     matches: Array,
     quality: Array,
-    rule: Settings,
+    rule: LossSettings,
 ) -> float:
     image, shape = spot
-    (start, step), (into, into_step) = (
-        shape_start(objectness, shape, image, 0),
-        shape_start(gradient, shape, image, 0),
-    )
-    scores, counted = np.empty(len(matches), float32), np.empty(len(matches), np.bool_)
+    start, step = shape_start(objectness, shape, image, 0)
+    into, into_step = shape_start(gradient, shape, image, 0)
+    scores = np.empty(len(matches), float32)
+    counted = np.empty(len(matches), np.bool_)
     for cell in range(len(scores)):
         prefetch(objectness.values, start + (cell + CELLS_AHEAD) * step)
         scores[cell], counted[cell] = load(objectness.values, start + cell * step), matches[cell] != IGNORED
-    for cell in range(len(scores) if rule.objectness == _MATCHED else 0):
-        quality[cell] = matches[cell] >= 0
-    backward, weight, gamma = len(gains) > 0, rule.objectness_positive_weight, rule.gamma
+    if rule.objectness == _MATCHED:
+        for cell in range(len(scores)):
+            quality[cell] = matches[cell] >= 0
+    backward = len(gains) > 0
+    weight = rule.objectness_positive_weight
+    gamma = rule.gamma
     for cell in range(len(scores)):
         loss, slope = _cross_entropy(scores[cell], quality[cell], weight, gamma)
         scores[cell] = (slope if backward else loss) if counted[cell] else ZERO
-    for cell in range(len(scores) if backward else 0):
-        prefetch(gradient.values, into + (cell + CELLS_AHEAD) * into_step)
-        store(gradient.values, into + cell * into_step, gains[_OBJECTNESS] * scores[cell])
+    if backward:
+        for cell in range(len(scores)):
+            prefetch(gradient.values, into + (cell + CELLS_AHEAD) * into_step)
+            store(gradient.values, into + cell * into_step, gains[_OBJECTNESS] * scores[cell])
     return sum([np.float64(_sum(scores[first : first + 512])) for first in range(0, len(scores), 512)])
 
 
@@ -360,7 +381,8 @@ def _objectness_terms(
 def _cross_entropy(logit: Any, wanted: Any, positive_weight: Any, gamma: Any) -> tuple[Any, Any]:
     """Return the BCE, which is focal if `gamma` is above 0, and its derivative by the logit."""
     small = falling_exp(logit, _SATURATED)
-    likelier, tail = ONE / (ONE + small) if logit == logit else logit, log1p(small)
+    likelier = ONE / (ONE + small) if logit == logit else logit
+    tail = log1p(small)
     yes, no = (small * likelier, likelier) if logit < 0 else (likelier, small * likelier)
     on_yes, on_no = positive_weight * wanted, ONE - wanted
     loss = (on_yes + on_no) * tail + (-on_yes * logit if logit < 0 else on_no * logit)
@@ -375,19 +397,23 @@ def _cross_entropy(logit: Any, wanted: Any, positive_weight: Any, gamma: Any) ->
 @inline
 def _read(values: Array, start: int, step: int, row: Array) -> None:
     first = np.uint64(start)  # unsigned, and with a loop of its own for a step of 1, so that it vectorises
-    for column in range(len(row) if step == 1 else 0):
-        row[column] = load(values, first + np.uint64(column))
-    for column in range(0 if step == 1 else len(row)):
-        row[column] = load(values, start + column * step)
+    if step == 1:
+        for column in range(len(row)):
+            row[column] = load(values, first + np.uint64(column))
+    else:
+        for column in range(len(row)):
+            row[column] = load(values, start + column * step)
 
 
 @inline
 def _write(values: Array, start: int, step: int, row: Array, scale: Any) -> None:
     first: Any = np.uint64(start)
-    for column in range(len(row) if step == 1 else 0):
-        store(values, first + np.uint64(column), scale * row[column])
-    for column in range(0 if step == 1 else len(row)):
-        store(values, start + column * step, scale * row[column])
+    if step == 1:
+        for column in range(len(row)):
+            store(values, first + np.uint64(column), scale * row[column])
+    else:
+        for column in range(len(row)):
+            store(values, start + column * step, scale * row[column])
 
 
 @loose_inline

@@ -1,4 +1,4 @@
-"""Task-aligned assignment: boxes pick, anchors settle contests, and each box's best sets its scale."""
+"""Task-aligned assignment: boxes pick anchors, anchors resolve conflicts, and qualities are scaled."""
 
 import triton
 import triton.language as tl
@@ -40,18 +40,23 @@ def match_aligned(
     complete: bool,
     keep_best: bool,
 ) -> tuple[Tensor, Tensor]:
+    """Compute `reference.match_aligned` with Triton."""
     check_count(count)
-    tiling, shape = Tiling(logits), (targets.batch_size, grid.num_anchors)
+    tiling = Tiling(logits)
+    shape = targets.batch_size, grid.num_anchors
     # One allocation, so that one launch clears it.
     parts = [shape[0] * shape[1]] * 2 + [targets.boxes.shape[0]] * 2
     picks, bids, best_alignments, best_ious = targets.labels.new_zeros(sum(parts)).split_with_sizes(parts)
-    matched, quality, ious = windows.new_empty(shape), predicted.new_empty(shape), predicted.new_empty(shape)
+    matched = windows.new_empty(shape)
+    quality = predicted.new_empty(shape)
+    ious = predicted.new_empty(shape)
 
     inputs = (
         *(*tiling.description(), *dense(predicted, targets.boxes, targets.labels, targets.offsets)),
         *((float(score_power), float(iou_power)), picks, bids),
     )
-    kind, results = "ciou" if complete else "iou", (quality, ious, best_alignments, best_ious)
+    kind = "ciou" if complete else "iou"
+    results = quality, ious, best_alignments, best_ious
     launch_walk(_pick, grid, windows, *inputs, *dense(targets.images, targets.roles), count, KIND=kind)
     launch_anchors(_settle, matched, *inputs, *results, KIND=kind)
     launch_anchors(_scale, matched, *dense(targets.offsets), *results, KEEP_BEST=keep_best)
@@ -98,7 +103,9 @@ def _pick(
 ) -> None:
     index = tl.program_id(0) * BOXES + tl.arange(0, BOXES)[:, None]
     box, image, usable = load_objects(boxes, images, roles, index, count)
-    label, number, row = tl.load(labels + index, usable, 0), index - tl.load(offsets + image), image * anchors
+    label = tl.load(labels + index, usable, 0)
+    number = index - tl.load(offsets + image)
+    row = image * anchors
     lists = new_shortlists(tl.where(usable, wanted, 0))
     walk, length = begin_walk(windows, layout, shapes, index, usable)
     for start in range(0, length, STEP):
@@ -134,9 +141,11 @@ def _settle(
 ) -> None:
     image, anchor, place, present = find_anchors(tiles, anchors, ANCHORS)
     owner = load_owners(picks, bids, place, present)
-    positive, index = owner >= 0, tl.load(offsets + image) + owner
+    positive = owner >= 0
+    index = tl.load(offsets + image) + owner
     logit = load_logits(logits, table, sizes, image, anchor, tl.load(labels + index, positive, 0), positive)
-    box, guess = load_box(boxes, index, positive), load_box(predicted, place, positive)
+    box = load_box(boxes, index, positive)
+    guess = load_box(predicted, place, positive)
     iou, alignment = _measure(box, guess, logit, powers, KIND)
     tl.store(matched + place, owner, present)
     tl.store(alignments + place, tl.where(positive, alignment, 0.0), present)
@@ -161,8 +170,10 @@ def _scale(
     """Turn the alignments in `quality` into qualities."""
     image, anchor, place, present = find_anchors(tiles, anchors, ANCHORS)
     owner = tl.load(matched + place, present, BACKGROUND)
-    positive, index = owner >= 0, tl.load(offsets + image) + owner
-    alignment, best = tl.load(quality + place, positive, 0), tl.load(best_alignments + index, positive, 0)
+    positive = owner >= 0
+    index = tl.load(offsets + image) + owner
+    alignment = tl.load(quality + place, positive, 0)
+    best = tl.load(best_alignments + index, positive, 0)
     if KEEP_BEST:
         kept = positive & (anchor == index_of(best)) & (alignment > 0)
         best_iou = tl.load(ious + place, kept, 0)

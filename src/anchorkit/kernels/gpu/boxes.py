@@ -43,6 +43,7 @@ def load_bounds(bounds: Pointer, image: Block) -> Blocks:
 
 @triton.jit
 def within(anchor: Blocks, limits: Blocks) -> Block:
+    """Tell which anchors lie inside the limits that `load_bounds` returned."""
     return (
         (anchor[0] >= limits[0])
         & (anchor[1] >= limits[1])
@@ -61,6 +62,7 @@ def anchor_at(edges: Pointer, entry: Pointer, row: Block, column: Block) -> Bloc
 
 @triton.jit
 def anchor_index(entry: Pointer, row: Block, column: Block) -> Block:
+    """Return the index of the anchor in a cell. `entry` points to its shape's row of the layout."""
     return tl.load(entry + FIRST) + (row * tl.load(entry + COLUMNS) + column) * tl.load(entry + PER_CELL)
 
 
@@ -88,17 +90,20 @@ def find_cell(layout: Pointer, levels: Block, index: Block) -> Blocks:
 
 @triton.jit
 def area(box: Blocks) -> Block:
+    """Return a box's area."""
     return (box[2] - box[0]) * (box[3] - box[1])
 
 
 @triton.jit
 def centre_and_sides(box: Blocks) -> Blocks:
+    """Return a box's centre x and y, width and height."""
     width, height = box[2] - box[0], box[3] - box[1]
     return box[0] + 0.5 * width, box[1] + 0.5 * height, width, height
 
 
 @triton.jit
 def intersection(first: Blocks, second: Blocks) -> Block:
+    """Return the area of two boxes' intersection."""
     width = tl.minimum(first[2], second[2]) - tl.maximum(first[0], second[0])
     height = tl.minimum(first[3], second[3]) - tl.maximum(first[1], second[1])
     return tl.maximum(width, 0.0) * tl.maximum(height, 0.0)
@@ -106,13 +111,14 @@ def intersection(first: Blocks, second: Blocks) -> Block:
 
 @triton.jit
 def iou_of(first: Blocks, second: Blocks) -> Block:
+    """Return two boxes' IoU, rounded exactly as in the reference."""
     shared = intersection(first, second)
     return tl.div_rn(shared, area(first) + area(second) - shared)
 
 
 @triton.jit
 def centre_gap(first: Blocks, second: Blocks) -> Blocks:
-    """Return the x and y of the first box's centre, less those of the second's."""
+    """Return the x and y of the first box's centre, minus those of the second's."""
     x = 0.5 * (first[0] + first[2]) - 0.5 * (second[0] + second[2])
     y = 0.5 * (first[1] + first[3]) - 0.5 * (second[1] + second[3])
     return x, y

@@ -1,4 +1,4 @@
-"""YOLO's pairing of boxes with shapes and cells."""
+"""Pairs each box with shapes and with the cells under its centre, as YOLOv3 to v5 do."""
 
 import triton
 import triton.language as tl
@@ -15,6 +15,7 @@ from anchorkit.kernels.types import Targets
 def pair_cells(
     grid: GridTables, targets: Targets, height: int, width: int, rule: str, threshold: float, neighbours: bool
 ) -> Tensor:
+    """Compute `reference.pair_cells` with Triton."""
     count, shapes = targets.boxes.shape[0], grid.layout.shape[0]
     pairs = targets.labels.new_empty(count, shapes, 5 if neighbours else 1)
     size = block_size(2, count, 1024)
@@ -66,7 +67,8 @@ def _pair(
             chosen = tl.maximum(_side_ratio(x, box[0], box[2]), _side_ratio(y, box[1], box[3])) < threshold
         chosen &= usable
 
-        column, row = _in_cells(x, 0.5 * (box[0] + box[2])), _in_cells(y, 0.5 * (box[1] + box[3]))
+        column = _in_cells(x, 0.5 * (box[0] + box[2]))
+        row = _in_cells(y, 0.5 * (box[1] + box[3]))
         moves = (
             (chosen, column, row),
             (chosen & _leans(column), column - 0.5, row),
@@ -83,7 +85,8 @@ def _pair(
 
 @triton.jit
 def _shape_iou(x: Blocks, y: Blocks, box: Blocks, height: Block, width: Block) -> Block:
-    box_width, box_height = tl.div_rn(box[2] - box[0], width), tl.div_rn(box[3] - box[1], height)
+    box_width = tl.div_rn(box[2] - box[0], width)
+    box_height = tl.div_rn(box[3] - box[1], height)
     shape_width, shape_height = tl.div_rn(x[2], width), tl.div_rn(y[2], height)
     shared = tl.minimum(box_width, shape_width) * tl.minimum(box_height, shape_height)
     return tl.div_rn(shared, box_width * box_height + shape_width * shape_height - shared)
@@ -97,7 +100,7 @@ def _side_ratio(axis: Blocks, low: Block, high: Block) -> Block:
 
 @triton.jit
 def _in_cells(axis: Blocks, pixels: Block) -> Block:
-    """Go from pixels to a fraction of the image and then to cells, with the peers' roundings."""
+    """Go from pixels to a fraction of the image and then to cells, rounding as YOLO's own code does."""
     return tl.div_rn(pixels, axis[3] * axis[1]) * axis[3]
 
 

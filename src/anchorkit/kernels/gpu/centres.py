@@ -1,4 +1,4 @@
-"""Windows of the anchors whose centres pass a box's tests, and a walk over them.
+"""Finds the windows of anchors whose centres pass a box's tests, and walks over them.
 
 Blocks here have a row for each box. Their columns are the cells of one axis, or one step of the walk.
 """
@@ -35,6 +35,7 @@ def centre_windows(
     radius: float,
     by_width: bool,
 ) -> Tensor:
+    """Compute `reference.centre_windows` with Triton."""
     count, shapes = targets.boxes.shape[0], grid.layout.shape[0]
     windows = targets.boxes.new_empty((count, shapes, 4), dtype=torch.int32)
     size = block_size(8, count, 1024)
@@ -54,6 +55,7 @@ def centre_windows(
 
 
 def mark_windows(grid: GridTables, targets: Targets, windows: Tensor) -> Tensor:
+    """Compute `reference.mark_windows` with Triton."""
     marked = windows.new_zeros((targets.batch_size, grid.num_anchors), dtype=torch.bool)
     mark(marked, grid, targets, windows)
     return marked
@@ -70,7 +72,7 @@ def launch_walk(
     """Run a program for each box. The kernel's first five arguments describe the windows and the grid.
 
     Args:
-        warps: for each box. Several shorten a launch that waits for one large box. One does least work.
+        warps: for each box. More warps shorten the wait for one large box, and one does the least work.
     """
     count, shapes, _ = windows.shape
     size = block_size(1, count, 128)
@@ -107,7 +109,8 @@ def _frame(
     left, width = _passing_cells(tables, box, limits, rule, 0, INSIDE, BY_WIDTH, CELLS)
     top, height = _passing_cells(tables, box, limits, rule, 1, INSIDE, BY_WIDTH, CELLS)
 
-    window, filled = (top, top + height, left, left + width), usable & (width > 0) & (height > 0)
+    window = top, top + height, left, left + width
+    filled = usable & (width > 0) & (height > 0)
     row = windows + (index.to(tl.int64) * shapes + shape) * 4
     for place in tl.static_range(4):
         tl.store(row + place, tl.where(filled, window[place], 0), index < count)
@@ -134,12 +137,14 @@ def _passing_cells(
         low, high = middle - half, middle + half
     reach = radius * tl.load(measures + (SIDE if BY_WIDTH else STRIDE + AXIS))
 
-    cells, pairs = tl.load(entry + COLUMNS - AXIS), edges + 2 * tl.load(entry + X_START + AXIS)
+    cells = tl.load(entry + COLUMNS - AXIS)
+    pairs = edges + 2 * tl.load(entry + X_START + AXIS)
     passed = tl.full((low.shape[0], CELLS), 0, tl.int32)
     first = passed + cells
     for start in range(0, cells, CELLS):
         cell = start + tl.arange(0, CELLS)[None, :]
-        near, far = tl.load(pairs + 2 * cell, cell < cells, 0), tl.load(pairs + 2 * cell + 1, cell < cells, 0)
+        near = tl.load(pairs + 2 * cell, cell < cells, 0)
+        far = tl.load(pairs + 2 * cell + 1, cell < cells, 0)
         centre = 0.5 * (near + far)
         passes = (cell < cells) & (tl.abs(centre - middle) < reach)
         passes &= (near >= limits[AXIS]) & (far < limits[AXIS + 2])
@@ -187,7 +192,8 @@ def walk_cells(walk: Blocks, start: Block, STEP: tl.constexpr) -> Blocks:
         top, bottom, left, right = load_window(walk, shape)
         size = (bottom - top) * (right - left)
         beyond = (own_shape == shape) & (place >= size)
-        own_shape, place = own_shape + beyond.to(tl.int32), tl.where(beyond, place - size, place)
+        own_shape = own_shape + beyond.to(tl.int32)
+        place = tl.where(beyond, place - size, place)
 
     # Lanes past the end get a cell of the first shape, so that no load from the grid needs a mask.
     real = own_shape < shapes

@@ -1,4 +1,4 @@
-"""One anchor for each box, by the Suitor algorithm.
+"""Gives each box one anchor of its own, by the Suitor algorithm.
 
 Boxes and anchors rank their pairs by one strict order, so there is one stable matching, and the greedy rule
 finds it. So does this, whatever the order in which programs run: a box proposes to the best anchor that would
@@ -34,8 +34,10 @@ RESERVED = tl.constexpr(2**62)
 def claim_anchors(
     matched: Tensor, grid: GridTables, targets: Targets, every_box: bool, min_iou: float
 ) -> Tensor:
+    """Compute `reference.claim_anchors` with Triton."""
     matched = matched.contiguous()
-    count, total = targets.boxes.shape[0], matched.numel()
+    count = targets.boxes.shape[0]
+    total = matched.numel()
     offers, reserved = targets.labels.new_zeros(total + count).split_with_sizes((total, count))
     size = block_size(512, total, 2**18)
     if count and not every_box:
@@ -81,7 +83,8 @@ def _find_reserved(
     number = tl.load(matched + place, place < total, -1)
     if tl.max(number) >= 0:
         place = tl.minimum(place, total - 1)
-        image, anchor = place // anchors, (place % anchors).to(tl.int32)
+        image = place // anchors
+        anchor = (place % anchors).to(tl.int32)
         index = tl.load(offsets + image) + number
         positive = (number >= 0) & (index < tl.load(offsets + image + 1))
         corners = anchor_by_index(edges, layout, levels, anchor)
@@ -115,9 +118,10 @@ def _propose(
     index = tl.program_id(0) * BOXES + tl.arange(0, BOXES)[:, None]
     own_box, image, usable = load_objects(boxes, images, roles, index, count)
     limits = load_bounds(bounds, image)
-    first_box, held = tl.load(offsets + image), offers + image * anchors
+    first_box = tl.load(offsets + image)
+    held = offers + image * anchors
 
-    # Each row speaks for box `number`, which last lost the pair `lost` and is searching down to IoU `depth`.
+    # Each row acts for box `number`, which last lost the pair `lost` and is searching down to IoU `depth`.
     number = (index - first_box).to(tl.int32)
     lost = tl.full((BOXES, 1), RESERVED, tl.int64)
     depth = reachable_iou(grid, own_box, limits)
@@ -133,7 +137,7 @@ def _propose(
         pair = _best_open_pair(grid, box, limits, number, held, lost, depth, min_iou, active, STEP)
         iou, anchor = value_of(pair), index_of(pair)
 
-        # A pair above the depth searched is surely the best. Otherwise search deeper, as far as `min_iou`.
+        # A pair above the depth searched is certainly the best. Otherwise search deeper, as far as `min_iou`.
         proposes = (pair > 0) & (iou >= depth)
         deepens = active & ~proposes & (depth > min_iou)
         depth = tl.where(pair > 0, iou, tl.where(depth > 1e-4, 0.7 * depth, 0.0))
@@ -185,7 +189,7 @@ def _offer(held: Pointer, anchor: Block, offer: Block, wanted: Block, STEP: tl.c
 
 @triton.jit
 def _take_over(beaten: Block, anchor: Block, number: Block, lost: Block, depth: Block) -> Blocks:
-    """Where an offer for `anchor` was beaten, speak for its box from that pair on."""
+    """Where an offer for `anchor` was beaten, act for its box from that pair on."""
     iou = value_of(beaten)
     return (
         tl.where(beaten > 0, index_of(beaten), number),

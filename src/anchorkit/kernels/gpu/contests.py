@@ -1,4 +1,4 @@
-"""How boxes pick their best anchors, and who gets an anchor that several pick.
+"""Lets boxes pick their best anchors, and decides who gets an anchor that several pick.
 
 A box keeps a *shortlist* of keys in registers while it walks. It *bids* its merit for every anchor on the
 way, with an atomic maximum, and in the end adds a *pick* to those on its list. Both are integers, so the
@@ -18,7 +18,7 @@ from anchorkit.kernels.gpu.launch import Block, Blocks, Pointer, block_size, blo
 
 SLOTS = tl.constexpr(128)
 
-# In a slot past the end of a shortlist. No key beats it.
+# This fills the slots past the end of a shortlist. No key is higher.
 CLOSED = tl.constexpr(2**63 - 1)
 
 # A pick is this plus the box's index. A sum then gives the count of picks, and the box if there is only one.
@@ -26,6 +26,7 @@ PICK = tl.constexpr(2**32)
 
 
 def check_count(count: int) -> None:
+    """Raise an error if a box may pick more anchors than a shortlist holds."""
     if count > SLOTS.value:
         raise AnchorkitError(
             f"On a GPU a box can pick up to {SLOTS.value} anchors, not {count}. Ask for fewer."
@@ -63,12 +64,14 @@ def shortlist(lists: Block, keys: Block, real: Block) -> Block:
     while tl.max((best > worst).to(tl.int32)) > 0:
         lists = tl.where(lists == worst, tl.maximum(best, worst), lists)
         keys = tl.where(keys == best, -CLOSED, keys)
-        best, worst = tl.max(keys, 1, keep_dims=True), tl.min(lists, 1, keep_dims=True)
+        best = tl.max(keys, 1, keep_dims=True)
+        worst = tl.min(lists, 1, keep_dims=True)
     return lists
 
 
 @triton.jit
 def is_listed(lists: Block) -> Block:
+    """Tell which slots of the shortlists hold an anchor."""
     return (lists > 0) & (lists < CLOSED)
 
 

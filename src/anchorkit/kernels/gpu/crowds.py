@@ -1,4 +1,4 @@
-"""Ignore regions. They are few and large, so anchors visit them, and not they the anchors."""
+"""Ignores the anchors in crowd regions. Regions are few and large, so each anchor loops over them."""
 
 import torch
 import triton.language as tl
@@ -19,6 +19,7 @@ from anchorkit.kernels.types import Targets
 
 
 def ignore_crowds(matched: Tensor, grid: GridTables, targets: Targets) -> Tensor:
+    """Compute `reference.ignore_crowds` with Triton."""
     result = torch.empty_like(matched, memory_format=torch.contiguous_format)
     size = block_size(512, grid.num_anchors, 2**17)
     tiles = blocks(grid.num_anchors, size)

@@ -1,4 +1,4 @@
-"""Boxes given as four distances from the anchor's centre: their decoding, their losses and the gradient.
+"""Decodes boxes that are four distances from an anchor's centre, and computes their losses and gradient.
 
 Only the bins of wanted or positive anchors are read. A tile is one column wide if the head has no bins.
 """
@@ -21,6 +21,7 @@ MARGIN = tl.constexpr(LAST_BIN_MARGIN)
 
 
 def decode_distances(deltas: Maps, wanted: Tensor, grid: GridTables) -> Tensor:
+    """Compute `reference.decode_distances` with Triton."""
     boxes = wanted.new_empty((*wanted.shape, 4), dtype=torch.float32)
     _tiling(deltas).launch(_decode, *dense(wanted, grid.edges, grid.layout), grid.num_levels, boxes)
     return boxes
@@ -36,6 +37,7 @@ def distance_loss(
     height: int,
     width: int,
 ) -> tuple[Tensor, Tensor]:
+    """Compute `reference.distance_loss` with Triton."""
     tiling = _tiling(deltas)
     misses, errors = tiling.new_sums(), tiling.new_sums()
     inputs = _inputs(matched, weights, grid, targets, height, width)
@@ -55,6 +57,7 @@ def distance_loss_backward(
     height: int,
     width: int,
 ) -> Maps:
+    """Return the gradients of `distance_loss` with respect to its maps."""
     tiling = _tiling(deltas)
     gradients = tiling.new_gradients()
     tiling.launch(
@@ -97,7 +100,8 @@ def _read_side(tile: Blocks, SIDE: tl.constexpr, WIDTH: tl.constexpr, AXIS: tl.c
 def _read_box(tile: Blocks, prior: Blocks, WIDTH: tl.constexpr, AXIS: tl.constexpr) -> Blocks:
     """Return the four sides and the decoded box. `prior` is the anchor's centre, width and height."""
     left, top = _read_side(tile, 0, WIDTH, AXIS), _read_side(tile, 1, WIDTH, AXIS)
-    right, bottom = _read_side(tile, 2, WIDTH, AXIS), _read_side(tile, 3, WIDTH, AXIS)
+    right = _read_side(tile, 2, WIDTH, AXIS)
+    bottom = _read_side(tile, 3, WIDTH, AXIS)
     x, y, width, height = prior
     box = x - left[2] * width, y - top[2] * height, x + right[2] * width, y + bottom[2] * height
     return (left, top, right, bottom), box
@@ -243,7 +247,8 @@ def _side_error(
         target = _within_bins(target, bins)
         lower = rows + (SIDE * bins + target.to(tl.int32)) * stride
         share = target - tl.floor(target)
-        below, above = tl.load(lower, positive, 0), tl.load(lower + stride, positive, 0)
+        below = tl.load(lower, positive, 0)
+        above = tl.load(lower + stride, positive, 0)
         error = (1 - share) * (peak - below.to(tl.float32)) + share * (peak - above.to(tl.float32)) + log_sum
     return error
 

@@ -1,4 +1,4 @@
-"""Sigmoid focal loss, BCE against a quality, and their gradients, each in one pass over the logits."""
+"""Computes the sigmoid focal loss in one pass over the logits, and its gradient in another."""
 
 import math
 from typing import Any
@@ -15,17 +15,19 @@ LOG2_E = tl.constexpr(math.log2(math.e))
 
 
 def focal_loss(logits: Maps, matched: Tensor, targets: Targets, alpha: float, gamma: float) -> Tensor:
+    """Compute `reference.focal_loss` with Triton."""
     return focal_sums(logits, None, matched, None, targets, alpha, gamma).sum(dim=1)
 
 
 def focal_loss_backward(
     upstream: Tensor, logits: Maps, matched: Tensor, targets: Targets, alpha: float, gamma: float
 ) -> Maps:
+    """Return the gradients of `focal_loss` with respect to its maps."""
     return focal_gradients(upstream, logits, None, matched, None, targets, alpha, gamma)
 
 
 def focal_sums(logits: Maps, *arguments: Any) -> Tensor:
-    """Return (B, tiles). The first of the `arguments` is (B,) contiguous factors on the images, or None."""
+    """Return each tile's loss, (B, tiles). The `arguments` start with (B,) factors on the images, or None."""
     tiling = Tiling(logits)
     sums = tiling.new_sums()
     _launch(tiling, (sums, None, None, 0), *arguments)
@@ -33,6 +35,7 @@ def focal_sums(logits: Maps, *arguments: Any) -> Tensor:
 
 
 def focal_gradients(upstream: Tensor, logits: Maps, *arguments: Any) -> Maps:
+    """Return the logits' gradients. The `arguments` are those of `focal_sums`."""
     tiling = Tiling(logits)
     gradients = tiling.new_gradients()
     _launch(tiling, (gradients[0], places(gradients), upstream, upstream.stride(0)), *arguments)
@@ -100,7 +103,7 @@ def _focal(
     total = tl.full((anchor + column_block(0, WIDTH, AXIS)).shape, 0, tl.float32)
     for start in range(0, columns, WIDTH):
         column = column_block(start, WIDTH, AXIS)
-        # What is masked off reads as a perfect prediction, whose loss and gradient are 0.
+        # A masked logit reads as a perfect prediction, whose loss and gradient are 0.
         score = tl.load(rows + column * stride, counted & (column < columns), float("-inf")).to(tl.float32)
         is_target = column == label
         loss, slope = _loss_and_slope(tl.where(is_target, -score, score), gamma, POWER)

@@ -1,4 +1,4 @@
-"""YOLOv3 and v4 ignore the background anchors that predict some box well."""
+"""Ignores the background anchors that already predict a box well, as YOLOv3 and v4 do."""
 
 import torch
 import triton
@@ -39,7 +39,9 @@ def ignore_predicted(
     min_iou: float,
     min_score: float,
 ) -> Tensor:
-    result, scores = torch.empty_like(matched, memory_format=torch.contiguous_format), Tiling(logits)
+    """Compute `reference.ignore_predicted` with Triton."""
+    result = torch.empty_like(matched, memory_format=torch.contiguous_format)
+    scores = Tiling(logits)
     Tiling(deltas, 128, widest=1).launch(
         _ignore,
         *(scores.maps[0], places(scores.maps), scores.columns if min_score >= 0 else 0),
@@ -105,7 +107,8 @@ def _ignore(
 def load_cells(edges: Pointer, layout: Pointer, metrics: Pointer, reaches: Blocks, anchor: Block) -> Blocks:
     """Return the corners, the x and y strides, the level and the `scale_xy` of anchors that all exist."""
     shape, row, column = find_cell(layout, len(reaches), anchor)
-    entry, strides = layout + shape * LAYOUT_WIDTH, metrics + shape * METRICS_WIDTH + STRIDE
+    entry = layout + shape * LAYOUT_WIDTH
+    strides = metrics + shape * METRICS_WIDTH + STRIDE
     level, reach = tl.load(entry + LEVEL), tl.full(anchor.shape, 0, tl.float32)
     for other in tl.static_range(len(reaches)):
         reach = tl.where(level == other, reaches[other], reach)
@@ -114,6 +117,7 @@ def load_cells(edges: Pointer, layout: Pointer, metrics: Pointer, reaches: Block
 
 @triton.jit
 def load_deltas(deltas: Pointer, table: Blocks, spot: Blocks, mask: Block) -> Blocks:
+    """Read the four deltas of a tile's anchors."""
     rows, stride = find_rows(deltas, table, spot)
     return (
         tl.load(rows, mask, 0).to(tl.float32),
@@ -147,14 +151,12 @@ def _decode_side(delta: Block, anchor_side: Block, SQUARED: tl.constexpr) -> Blo
         half = sigmoid(delta)
         side, growth = (2 * half) * (2 * half) * anchor_side, 2 * (1 - half)
     else:
-        side, growth = (
-            tl.exp(tl.where(delta > CAP, CAP, delta)) * anchor_side,
-            tl.where(delta > CAP, 0.0, 1.0),
-        )
+        side = tl.exp(tl.where(delta > CAP, CAP, delta)) * anchor_side
+        growth = tl.where(delta > CAP, 0.0, 1.0)
     return side, side * growth
 
 
 @triton.jit
 def sigmoid(x: Block) -> Block:
-    """Rounds its division correctly, so that a head of zeros predicts its anchors exactly."""
+    """Return σ(x) with a correctly rounded division, so that zeros decode to the anchors exactly."""
     return tl.div_rn(1.0, 1 + tl.exp(-x))

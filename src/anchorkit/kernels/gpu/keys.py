@@ -1,4 +1,4 @@
-"""Integers that sort as floats do, so that one maximum finds a value and settles its ties."""
+"""Packs floats into integers that sort as they do, so that one maximum finds a value and breaks its ties."""
 
 import triton
 import triton.language as tl
@@ -16,17 +16,19 @@ def pack(value: Block, index: Block) -> Block:
 
 @triton.jit
 def pack_signed(value: Block, index: Block) -> Block:
-    """Like `pack`, for a `value` of either sign. Only the index can be read back."""
+    """Do what `pack` does, for a `value` of either sign. Only the index can be read back."""
     return (ordered(value).to(tl.int64) << 31) | (index.to(tl.int64) ^ LAST_INDEX)
 
 
 @triton.jit
 def value_of(key: Block) -> Block:
+    """Return the float32 value in a key that `pack` made."""
     return (key >> 32).to(tl.int32).to(tl.float32, bitcast=True)
 
 
 @triton.jit
 def index_of(key: Block) -> Block:
+    """Return the index in a key."""
     return ((key & LAST_INDEX) ^ LAST_INDEX).to(tl.int32)
 
 

@@ -1,4 +1,4 @@
-"""How a kernel is declared, sized and launched."""
+"""Declares, sizes and launches Triton kernels."""
 
 import inspect
 from collections.abc import Callable
@@ -24,7 +24,7 @@ WIDE_BLOCKS = INTERPRETED
 
 
 def kernel(function: Callable[..., None]) -> Any:
-    """`triton.jit`, but a new count, size or pointer alignment compiles nothing."""
+    """Apply `triton.jit` so that a new count, size or pointer alignment does not recompile the kernel."""
     parameters = inspect.signature(function).parameters.values()
     at_run_time = [parameter.name for parameter in parameters if parameter.annotation is not tl.constexpr]
     return triton.jit(function, do_not_specialize=at_run_time)

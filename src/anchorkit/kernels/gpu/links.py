@@ -16,7 +16,9 @@ from anchorkit.kernels.types import Targets
 def link_pairs(
     images: Tensor, anchors: Tensor, boxes: Tensor, targets: Targets, num_anchors: int
 ) -> tuple[Tensor, Tensor, Tensor]:
-    count, batch_size = anchors.shape[0], targets.batch_size
+    """Compute `reference.link_pairs` with Triton."""
+    count = anchors.shape[0]
+    batch_size = targets.batch_size
     last = anchors.new_full((batch_size, num_anchors), -1, dtype=torch.int32)
     previous, matched = last.new_full((count,), -1), torch.empty_like(last)
     size = block_size(128, count, 2**16)
@@ -51,7 +53,8 @@ def _link(
     PAIRS: tl.constexpr,
 ) -> None:
     pair = tl.program_id(0) * PAIRS + tl.arange(0, PAIRS)
-    image, box = tl.load(images + pair, pair < count, 0), tl.load(boxes + pair, pair < count, 0)
+    image = tl.load(images + pair, pair < count, 0)
+    box = tl.load(boxes + pair, pair < count, 0)
     anchor = tl.load(anchors + pair, pair < count, -1)
     used = (anchor >= 0) & (anchor < num_anchors) & (image >= 0) & (image < batch_size)
     used &= (box >= 0) & (box < num_boxes)

@@ -1,4 +1,4 @@
-"""Assignment by IoU thresholds: boxes bid for the anchors in their windows, and the highest bid wins."""
+"""Matches by IoU thresholds: boxes bid for the anchors in their windows, and the highest bid wins."""
 
 import torch
 import triton
@@ -28,6 +28,7 @@ CLAIM = tl.constexpr(2**62)
 def match_iou(
     grid: GridTables, targets: Targets, low: float, high: float, promotion: str, min_iou: float
 ) -> Tensor:
+    """Compute `reference.match_iou` with Triton."""
     count, shapes = targets.boxes.shape[0], grid.layout.shape[0]
     total = targets.batch_size * grid.num_anchors
     threshold = min(low, high)
@@ -57,6 +58,7 @@ def match_iou(
 
 
 def best_anchors(grid: GridTables, targets: Targets) -> tuple[Tensor, Tensor]:
+    """Compute `reference.best_anchors` with Triton."""
     keys = _best_keys(grid, targets, None, 0.0, 0.0)
     anchors = ((keys & LAST_INDEX.value) ^ LAST_INDEX.value).masked_fill_(keys == 0, -1)
     return (keys >> 32).int().view(torch.float32), anchors

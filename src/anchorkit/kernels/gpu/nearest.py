@@ -1,4 +1,4 @@
-"""Each box's nearest anchors, found one at a time in windows that widen as the distance grows."""
+"""Finds each box's nearest anchors one at a time, in windows that widen as the distance grows."""
 
 import triton
 import triton.language as tl
@@ -27,7 +27,9 @@ NOTHING = tl.constexpr(0x7F800000 << 32)
 def nearest_anchors(
     grid: GridTables, targets: Targets, count: int, side_weight: float, per_level: bool
 ) -> Tensor:
-    boxes, groups = targets.boxes.shape[0], grid.num_levels if per_level else 1
+    """Compute `reference.nearest_anchors` with Triton."""
+    boxes = targets.boxes.shape[0]
+    groups = grid.num_levels if per_level else 1
     nearest = targets.labels.new_full((boxes, groups, count), -1)
     sizes = walk_sizes(boxes * groups)
     launch(
@@ -66,7 +68,7 @@ def _find_nearest(
 
     rank = tl.full((BOXES, 1), 0, tl.int32)
     previous = tl.full((BOXES, 1), -1, tl.int64)
-    reach = tl.full((BOXES, 1), 0, tl.float32)  # the squared distance that the windows surely cover
+    reach = tl.full((BOXES, 1), 0, tl.float32)  # the squared distance that the windows certainly cover
     while tl.max(active.to(tl.int32)) > 0:
         following = tl.full((BOXES, 1), NOTHING, tl.int64)
         for first in range(0, shapes, SHAPES):
@@ -117,5 +119,6 @@ def _cells_around(axis: Blocks, low: Block, high: Block, radius: Block) -> Block
     centre, stride, _, cells, slack = axis
     middle = 0.5 * (low + high) - centre
     radius = radius + slack + tl.abs(middle) * SLACK
-    first, last = tl.floor(tl.div_rn(middle - radius, stride)), tl.ceil(tl.div_rn(middle + radius, stride))
+    first = tl.floor(tl.div_rn(middle - radius, stride))
+    last = tl.ceil(tl.div_rn(middle + radius, stride))
     return tl.minimum(tl.maximum(first, 0.0), cells - 1), tl.minimum(tl.maximum(last, 0.0), cells - 1)

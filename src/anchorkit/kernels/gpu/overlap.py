@@ -17,17 +17,23 @@ RIGHT_ANGLE, ASPECT_SCALE = tl.constexpr(math.pi / 2), tl.constexpr(4 / math.pi*
 def overlap_and_slopes(box: Blocks, target: Blocks, KIND: tl.constexpr) -> Blocks:
     """Return the overlap, and its derivatives by the box's centre x, centre y, width and height.
 
-    Each `by_` name is the overlap's derivative by that quantity.
+    A name `by_x` is the overlap's derivative with respect to x.
     """
     width, height = box[2] - box[0], box[3] - box[1]
     shared = intersection(box, target)
     union = area(box) + area(target) - shared
     iou = tl.div_rn(shared, union + EPSILON)
-    value, by_union = iou, -tl.div_rn(iou, union + EPSILON)
+    value = iou
+    by_union = -tl.div_rn(iou, union + EPSILON)
 
     hull_width, hull_height = hull_sides(box, target)
     zero = tl.full(iou.shape, 0, tl.float32)
-    by_x, by_y, by_width, by_height, by_hull_width, by_hull_height = zero, zero, zero, zero, zero, zero
+    by_x = zero
+    by_y = zero
+    by_width = zero
+    by_height = zero
+    by_hull_width = zero
+    by_hull_height = zero
     if KIND == "giou":
         hull = hull_width * hull_height
         waste = tl.div_rn(hull - union, hull + EPSILON)
@@ -42,7 +48,8 @@ def overlap_and_slopes(box: Blocks, target: Blocks, KIND: tl.constexpr) -> Block
         value -= penalty
         rate = tl.div_rn(2.0, diagonal)
         by_x, by_y = -rate * gap_x, -rate * gap_y
-        by_hull_width, by_hull_height = rate * penalty * hull_width, rate * penalty * hull_height
+        by_hull_width = rate * penalty * hull_width
+        by_hull_height = rate * penalty * hull_height
     if KIND == "ciou":
         turn = _angle(width, height) - _angle(target[2] - target[0], target[3] - target[1])
         aspect_gap = turn * turn * ASPECT_SCALE
@@ -53,10 +60,8 @@ def overlap_and_slopes(box: Blocks, target: Blocks, KIND: tl.constexpr) -> Block
         by_width, by_height = -spin * height, spin * width
 
     by_shared = tl.div_rn(1.0, union + EPSILON) - by_union
-    across, down = (
-        _shared_side(box[0], box[2], target[0], target[2]),
-        _shared_side(box[1], box[3], target[1], target[3]),
-    )
+    across = _shared_side(box[0], box[2], target[0], target[2])
+    down = _shared_side(box[1], box[3], target[1], target[3])
     by_left, by_right = _edge_slopes(
         box[0], box[2], target[0], target[2], across, by_shared * down, by_hull_width
     )
@@ -87,7 +92,7 @@ def _edge_slopes(
     by_side: Block,
     by_hull: Block,
 ) -> Blocks:
-    """Return the derivatives by two edges. An inner edge moves the shared side, an outer one the hull's.
+    """Return the derivatives by two edges. An inner edge moves the shared side, and an outer one the hull's.
 
     Edges that coincide move half of each, as under `torch.minimum`.
     """

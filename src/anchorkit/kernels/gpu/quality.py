@@ -9,10 +9,12 @@ PLAIN_BCE = -1.0, 0.0  # alpha and gamma
 
 
 def quality_loss(logits: Maps, matched: Tensor, quality: Tensor, targets: Targets) -> Tensor:
+    """Compute `reference.quality_loss` with Triton."""
     return focal_sums(logits, None, matched, quality, targets, *PLAIN_BCE).sum(dim=1)
 
 
 def quality_loss_backward(
     upstream: Tensor, logits: Maps, matched: Tensor, quality: Tensor, targets: Targets
 ) -> Maps:
+    """Return the gradients of `quality_loss` with respect to its maps."""
     return focal_gradients(upstream, logits, None, matched, quality, targets, *PLAIN_BCE)

@@ -1,4 +1,4 @@
-"""Matching for boxes that lie on no grid: every pair is computed, and none is stored."""
+"""Matches boxes that lie on no grid. Every pair's IoU is computed, and none is stored."""
 
 import torch
 import triton.language as tl
@@ -11,11 +11,10 @@ from anchorkit.kernels.types import Targets
 
 
 def best_boxes(queries: Tensor, targets: Targets) -> tuple[Tensor, Tensor]:
+    """Compute `reference.best_boxes` with Triton."""
     batch_size, count = queries.shape[:2]
-    best, numbers = (
-        queries.new_empty(batch_size, count),
-        queries.new_empty(batch_size, count, dtype=torch.int32),
-    )
+    best = queries.new_empty(batch_size, count)
+    numbers = queries.new_empty(batch_size, count, dtype=torch.int32)
     size = block_size(128, count, 8192)
     tiles = blocks(count, size)
     launch(

@@ -1,4 +1,4 @@
-"""The box loss and its gradient. Only the positives' deltas are read."""
+"""Computes the box loss and its gradient. Only the positives' deltas are read."""
 
 from typing import Any
 
@@ -17,15 +17,17 @@ TILE = 256
 
 
 def box_loss(deltas: Maps, *arguments: Any) -> Tensor:
+    """Compute `reference.box_loss` with Triton."""
     return box_sums(deltas, None, *arguments).sum(dim=1)
 
 
 def box_loss_backward(upstream: Tensor, deltas: Maps, *arguments: Any) -> Maps:
+    """Return the gradients of `box_loss` with respect to its maps."""
     return box_gradients(upstream, deltas, None, *arguments)
 
 
 def box_sums(deltas: Maps, *arguments: Any) -> Tensor:
-    """Return (B, tiles). The first of the `arguments` is (B,) contiguous factors on the images, or None."""
+    """Return each tile's loss, (B, tiles). The `arguments` start with (B,) factors on the images, or None."""
     tiling = Tiling(deltas, TILE, widest=1)
     sums = tiling.new_sums()
     _launch(tiling, (sums, None, None, 0), *arguments)
@@ -33,6 +35,7 @@ def box_sums(deltas: Maps, *arguments: Any) -> Tensor:
 
 
 def box_gradients(upstream: Tensor, deltas: Maps, *arguments: Any) -> Maps:
+    """Return the deltas' gradients. The `arguments` are those of `box_sums`."""
     tiling = Tiling(deltas, TILE, widest=1)
     gradients = tiling.new_gradients()
     _launch(tiling, (gradients[0], places(gradients), upstream, upstream.stride(0)), *arguments)

@@ -1,4 +1,4 @@
-"""Some anchors' rows and one whole column of a head's output, with one gradient for both."""
+"""Reads some anchors' rows and one whole column of a head's output, with one gradient for both."""
 
 import torch
 import triton.language as tl
@@ -10,6 +10,7 @@ from anchorkit.kernels.types import Maps
 
 
 def gather_rows(maps: Maps, images: Tensor, anchors: Tensor, column: int) -> tuple[Tensor, Tensor]:
+    """Compute `reference.gather_rows` with Triton."""
     tiling = Tiling(maps, widest=1)
     count = images.shape[0]
     rows = maps[0].new_empty((count, tiling.columns), dtype=torch.float32)
@@ -31,6 +32,7 @@ def gather_rows(maps: Maps, images: Tensor, anchors: Tensor, column: int) -> tup
 def gather_rows_backward(
     by_rows: Tensor, by_column: Tensor, maps: Maps, images: Tensor, anchors: Tensor, column: int
 ) -> Maps:
+    """Return the gradients of `gather_rows` with respect to its maps."""
     tiling = Tiling(maps)
     gradients = tiling.new_gradients()
     by_values = by_column.contiguous() if column >= 0 else None
@@ -76,7 +78,8 @@ def _read_rows(
     WIDTH: tl.constexpr,
 ) -> None:
     index = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
-    image, anchor = tl.load(images + index, index < count, 0), tl.load(chosen + index, index < count, -1)
+    image = tl.load(images + index, index < count, 0)
+    anchor = tl.load(chosen + index, index < count, -1)
     real = (anchor >= 0) & (anchor < anchors) & (image >= 0) & (image < batch_size)
     rows, stride = locate(maps, table, sizes, image, anchor)
     for start in range(0, columns, WIDTH):
@@ -149,7 +152,7 @@ def _write_rows(
     ROWS: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> None:
-    """The first of each run of equal `keys`, which are image · A + anchor, writes the run's gradient."""
+    """Write the gradient of each run of equal `keys`, which are image · A + anchor, from its first row."""
     index = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     key = tl.load(keys + index, index < count, -1)
     image = key // anchors

@@ -1,4 +1,4 @@
-"""Keeping the anchors of highest priority, by radix selection: four passes find the cut a byte at a time.
+"""Keeps the anchors of highest priority by radix selection: four passes find the cut, a byte at a time.
 
 A *pool* is one image's positives or its background. It is split into SPANS runs of anchors, with a program
 for each. Every program writes a histogram of its own, and reads only those of earlier launches.
@@ -17,6 +17,7 @@ BYTES, BINS = tl.constexpr(4), tl.constexpr(256)
 
 
 def subsample(matched: Tensor, priority: Tensor, quotas: Tensor) -> Tensor:
+    """Compute `reference.subsample` with Triton."""
     batch_size, anchors = matched.shape
     result = torch.empty_like(matched, memory_format=torch.contiguous_format)
     spans, size = block_size(16, 1, 1), block_size(1024, anchors, 2**18)
@@ -87,7 +88,8 @@ def _count(
         _match, member, key = _load_pool(matched, priority, row + anchor, anchor < stop, is_background)
         leading = key >> (24 - 8 * known)
         counts += tl.histogram((leading % BINS).to(tl.int32), BINS, member & (leading // BINS == cut))
-    pool, span = (tl.program_id(0) // SPANS).to(tl.int64), tl.program_id(0) % SPANS
+    pool = (tl.program_id(0) // SPANS).to(tl.int64)
+    span = tl.program_id(0) % SPANS
     tl.store(histograms + ((pool * BYTES + known) * SPANS + span) * BINS + tl.arange(0, BINS), counts)
 
 

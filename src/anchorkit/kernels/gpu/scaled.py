@@ -1,4 +1,4 @@
-"""Focal loss and the box loss with their normaliser, so that PyTorch launches nothing between the kernels."""
+"""Combines the focal loss, the box loss and their normaliser, so that PyTorch launches nothing in between."""
 
 from typing import Any
 
@@ -24,6 +24,7 @@ def loss_scales(
     class_weight: float,
     box_weight: float,
 ) -> tuple[Tensor, Tensor]:
+    """Compute `reference.loss_scales` with Triton."""
     batch_size, anchors = matched.shape
     size = block_size(4096, anchors, 2**18)
     spans = blocks(anchors, size)
@@ -42,7 +43,9 @@ def loss_scales(
 def focal_box_loss(
     maps: Maps, scales: Tensor, matched: Tensor, grid: GridTables, targets: Targets, *settings: Any
 ) -> tuple[Tensor, Tensor]:
-    levels, (by_class, by_box) = len(maps) // 2, scales.contiguous()
+    """Compute `reference.focal_box_loss` with Triton."""
+    levels = len(maps) // 2
+    by_class, by_box = scales.contiguous()
     classes = focal_sums(maps[:levels], by_class, matched, None, targets, *settings[:2])
     boxes = box_sums(maps[levels:], by_box, matched, grid, targets, *settings[2:])
     totals = classes.new_empty(()), classes.new_empty(())
@@ -60,8 +63,11 @@ def focal_box_loss_backward(
     targets: Targets,
     *settings: Any,
 ) -> Maps:
-    levels, (by_class, by_box) = len(maps) // 2, scales.contiguous()
-    by_classes, by_boxes = by_classes.expand(len(matched)), by_boxes.expand(len(matched))
+    """Return the gradients of `focal_box_loss` with respect to its maps."""
+    levels = len(maps) // 2
+    by_class, by_box = scales.contiguous()
+    by_classes = by_classes.expand(len(matched))
+    by_boxes = by_boxes.expand(len(matched))
     return [
         *focal_gradients(by_classes, maps[:levels], by_class, matched, None, targets, *settings[:2]),
         *box_gradients(by_boxes, maps[levels:], by_box, matched, grid, targets, *settings[2:]),

@@ -1,4 +1,4 @@
-"""Predictions as the assigners read them."""
+"""Reads predictions for task-aligned assignment and SimOTA."""
 
 import triton
 import triton.language as tl
@@ -18,7 +18,7 @@ def load_logits(
 
 @triton.jit
 def sigmoid(logit: Block) -> Block:
-    """With the division rounded as PyTorch's, so that confident scores tie where its do."""
+    """Return σ(x) with PyTorch's rounding of the division, so that confident scores tie as they do there."""
     return tl.div_rn(1.0, 1 + tl.exp(-logit))
 
 

@@ -1,4 +1,4 @@
-"""Each box's role, found without asking the host. An invalid box is marked, and never raises."""
+"""Gives each box its role. An invalid box is only marked, since raising would make the CPU wait."""
 
 import torch
 import triton.language as tl
@@ -20,12 +20,11 @@ def screen_boxes(
     image_sizes: Tensor,
     num_classes: int,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Compute `reference.screen_boxes` with Triton."""
     count = boxes.shape[0]
-    safe_boxes, safe_labels, images = (
-        boxes.new_empty(count, 4),
-        labels.new_empty(count),
-        labels.new_empty(count),
-    )
+    safe_boxes = boxes.new_empty(count, 4)
+    safe_labels = labels.new_empty(count)
+    images = labels.new_empty(count)
     roles = labels.new_empty(count, dtype=torch.int8)
     launch(
         _screen,
@@ -53,7 +52,8 @@ def _screen(
     BOXES: tl.constexpr,
 ) -> None:
     image = tl.program_id(0)
-    height, width = tl.load(image_sizes + 2 * image), tl.load(image_sizes + 2 * image + 1)
+    height = tl.load(image_sizes + 2 * image)
+    width = tl.load(image_sizes + 2 * image + 1)
     stop = tl.load(offsets + image + 1)
     for start in range(tl.load(offsets + image), stop, BOXES):
         index = start + tl.arange(0, BOXES).to(tl.int64)

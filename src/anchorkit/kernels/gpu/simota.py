@@ -26,7 +26,8 @@ from anchorkit.kernels.gpu.tiles import Tiling, column_block, find_rows, find_ti
 from anchorkit.kernels.gpu.windows import load_objects
 from anchorkit.kernels.types import Maps, Targets
 
-COST_IOU_EPSILON, OUTSIDER_COST = tl.constexpr(types.COST_IOU_EPSILON), tl.constexpr(types.OUTSIDER_COST)
+COST_IOU_EPSILON = tl.constexpr(types.COST_IOU_EPSILON)
+OUTSIDER_COST = tl.constexpr(types.OUTSIDER_COST)
 
 
 def match_simota(
@@ -39,8 +40,10 @@ def match_simota(
     count: int,
     iou_weight: float,
 ) -> tuple[Tensor, Tensor]:
+    """Compute `reference.match_simota` with Triton."""
     check_count(count)
-    tiling, shape = Tiling(logits), (targets.batch_size, grid.num_anchors)
+    tiling = Tiling(logits)
+    shape = targets.batch_size, grid.num_anchors
     # One allocation, so that one launch clears it.
     total = shape[0] * shape[1]
     parts = total, total, blocks(total, 8)
@@ -51,7 +54,7 @@ def match_simota(
     marks = marked, *dense(objectness), absences
     contest = *dense(predicted, targets.boxes, targets.offsets), picks, bids
     mark(marked, grid, targets, windows)
-    tiling.launch(_sum_absences, *marks)
+    tiling.launch(_sum_background_costs, *marks)
     launch_walk(
         _pick,
         grid,
@@ -73,13 +76,13 @@ def _probability(logit: Block, objectness: Pointer, place: Block, mask: Block) -
 
 
 @triton.jit
-def _surprise(probability: Block) -> Block:
+def _negative_log(probability: Block) -> Block:
     """Return −ln, capped as in PyTorch's BCE."""
     return tl.minimum(-tl.log(probability), 100.0)
 
 
 @kernel
-def _sum_absences(
+def _sum_background_costs(
     logits: Pointer,
     table: Blocks,
     sizes: Blocks,
@@ -104,7 +107,7 @@ def _sum_absences(
         for start in range(0, columns, WIDTH):
             column = column_block(start, WIDTH, AXIS)
             logit = tl.load(rows + column * stride, wanted & (column < columns), float("-inf")).to(tl.float32)
-            total += _surprise(1 - _probability(logit, objectness, place, wanted))
+            total += _negative_log(1 - _probability(logit, objectness, place, wanted))
         tl.store(absences + place, tl.sum(total, AXIS, keep_dims=True), wanted)
 
 
@@ -137,7 +140,7 @@ def _cost(head: Blocks, objectness: Pointer, truth: Blocks, anchor: Block, mask:
     box, label, image, row = truth
     logit = load_logits(logits, table, sizes, image, anchor, label, mask)
     score = _probability(logit, objectness, row + anchor, mask)
-    class_cost = tl.load(absences + row + anchor, mask, 0) - _surprise(1 - score) + _surprise(score)
+    class_cost = tl.load(absences + row + anchor, mask, 0) - _negative_log(1 - score) + _negative_log(score)
     iou = usable_part(iou_of(box, load_box(predicted, row + anchor, mask)))
     return class_cost - iou_weight * tl.log(iou + COST_IOU_EPSILON)
 

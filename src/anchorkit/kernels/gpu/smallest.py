@@ -17,6 +17,7 @@ from anchorkit.kernels.types import ROUNDING_AREA, Targets
 def match_smallest(
     grid: GridTables, targets: Targets, windows: Tensor, ranges: Tensor, closed: bool, round_areas: bool
 ) -> Tensor:
+    """Compute `reference.match_smallest` with Triton."""
     bids = targets.labels.new_zeros(targets.batch_size, grid.num_anchors)
     launch_walk(
         _bid,

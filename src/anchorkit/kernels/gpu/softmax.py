@@ -1,4 +1,4 @@
-"""Softmax cross-entropy, with no tensor of probabilities."""
+"""Computes the softmax cross-entropy without a tensor of probabilities."""
 
 import torch
 import triton
@@ -11,6 +11,7 @@ from anchorkit.kernels.types import Maps, Targets
 
 
 def softmax_loss(logits: Maps, matched: Tensor, targets: Targets) -> Tensor:
+    """Compute `reference.softmax_loss` with Triton."""
     tiling = Tiling(logits)
     sums = tiling.new_sums()
     tiling.launch(
@@ -20,6 +21,7 @@ def softmax_loss(logits: Maps, matched: Tensor, targets: Targets) -> Tensor:
 
 
 def softmax_loss_backward(upstream: Tensor, logits: Maps, matched: Tensor, targets: Targets) -> Maps:
+    """Return the gradients of `softmax_loss` with respect to its maps."""
     tiling = Tiling(logits)
     gradients = tiling.new_gradients()
     tiling.launch(
@@ -32,6 +34,7 @@ def softmax_loss_backward(upstream: Tensor, logits: Maps, matched: Tensor, targe
 
 
 def background_loss(logits: Maps) -> Tensor:
+    """Compute `reference.background_loss` with Triton."""
     tiling = Tiling(logits)
     losses = logits[0].new_empty((tiling.batch_size, tiling.anchors), dtype=torch.float32)
     tiling.launch(_background, losses, exact=False)
@@ -110,7 +113,8 @@ def summarise_softmax(
     """Return each row's highest logit, log Σ exp(logit − highest), and the mean column under its softmax."""
     # The start is finite, so that a block of nothing but −inf adds 0 and not NaN.
     peak = tl.full(wanted.shape, -3.4028234e38, tl.float32)
-    total, moment = tl.full(wanted.shape, 0, tl.float32), tl.full(wanted.shape, 0, tl.float32)
+    total = tl.full(wanted.shape, 0, tl.float32)
+    moment = tl.full(wanted.shape, 0, tl.float32)
     for start in range(0, columns, WIDTH):
         column = column_block(start, WIDTH, AXIS)
         score = tl.load(rows + column * stride, wanted & (column < columns), float("-inf")).to(tl.float32)

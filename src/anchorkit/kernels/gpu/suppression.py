@@ -23,7 +23,9 @@ SHORT_LIST = 512
 def nms(
     boxes: Tensor, groups: Tensor, offsets: Tensor, threshold: float, exponent: float, limit: int
 ) -> Tensor:
-    count, batch_size = boxes.shape[0], offsets.shape[0] - 1
+    """Compute `reference.nms` with Triton."""
+    count = boxes.shape[0]
+    batch_size = offsets.shape[0] - 1
     keep = groups.new_zeros(count, dtype=torch.bool)
     limit = min(limit, count)
     if limit <= 0:
@@ -67,7 +69,7 @@ def _sweep(
     first = tl.load(offsets + image)
     start = first + slab_start
     stop = tl.minimum(start + slab, tl.load(offsets + image + 1))
-    checked = tl.load(lengths + image)  # `_strike` has dealt with this many kept boxes
+    checked = tl.load(lengths + image)  # `_strike` has already checked this many kept boxes
     length = checked
     while (start < stop) & (length < limit):
         index = start + tl.arange(0, CHUNK)
@@ -123,7 +125,9 @@ def _strike(
 ) -> None:
     """Compare one chunk of the slab with one share of the kept boxes."""
     image, share = tl.program_id(0) // (chunks * shares), tl.program_id(0) % shares
-    first, stop, length = tl.load(offsets + image), tl.load(offsets + image + 1), tl.load(lengths + image)
+    first = tl.load(offsets + image)
+    stop = tl.load(offsets + image + 1)
+    length = tl.load(lengths + image)
     start = first + slab_start + tl.program_id(0) // shares % chunks * CHUNK
     if (start < stop) & (length < limit):
         index = start + tl.arange(0, CHUNK)

@@ -1,4 +1,4 @@
-"""Counting what an assignment gave each box: one launch over the matches, and one over the boxes."""
+"""Counts each box's positive anchors, with one launch over the matches and one over the boxes."""
 
 import triton.language as tl
 from torch import Tensor
@@ -13,7 +13,9 @@ EDGES, BANDS = tl.constexpr(SIZE_EDGES), tl.constexpr(len(SIZE_EDGES) + 1)
 
 
 def tally_positives(matched: Tensor, paired: Tensor | None, targets: Targets, num_classes: int) -> Tensor:
-    count, cells = targets.boxes.shape[0], num_classes * BANDS.value * 3
+    """Compute `reference.tally_positives` with Triton."""
+    count = targets.boxes.shape[0]
+    cells = num_classes * BANDS.value * 3
     counters = targets.labels.new_zeros(cells + count)  # the table, and then each box's positives
     source = matched if paired is None else paired
     size = block_size(1024, source.numel(), 2**16)

@@ -1,4 +1,4 @@
-"""A head's maps, of any strides, cut into tiles of anchors so that one launch covers every level.
+"""Cuts a head's maps, of any strides, into tiles of anchors, so that one launch covers every level.
 
 A program takes one tile of one image, and steps through its K columns. The tile is turned so that
 neighbouring threads read neighbouring memory: along the anchors in NCHW planes, else along the columns.
@@ -81,7 +81,9 @@ def places(maps: Maps) -> Table:
 @functools.lru_cache(256)
 def _measure(shapes: tuple[tuple[int, int], ...], height: int) -> tuple[Table, int, int]:
     """Return each map's first tile, first anchor, cells and anchors per cell, and all tiles and anchors."""
-    rows, tiles, anchors = [], 0, 0
+    rows = []
+    tiles = 0
+    anchors = 0
     for cells, per_cell in shapes:
         rows.append(_encode((tiles, anchors, cells, per_cell)))
         tiles += blocks(cells * per_cell, height)
@@ -96,6 +98,7 @@ def _encode(values: tuple[int, ...]) -> tuple[int, ...]:
 
 @triton.jit
 def decode(row: Blocks) -> Blocks:
+    """Undo `_encode` on one row of a table."""
     return [(value >> 1) - BIAS for value in row]
 
 
@@ -113,7 +116,8 @@ def find_tile(
     sizes: Blocks, tiles: Block, ANCHORS: tl.constexpr, AXIS: tl.constexpr, BY_SLOT: tl.constexpr
 ) -> Blocks:
     """Return this program's spot (image, map, cells, slots in a cell), its anchors, and which exist."""
-    image, tile = (tl.program_id(0) // tiles).to(tl.int64), tl.program_id(0) % tiles
+    image = (tl.program_id(0) // tiles).to(tl.int64)
+    tile = tl.program_id(0) % tiles
     level = tl.full((), 0, tl.int32)
     for other in tl.static_range(1, len(sizes)):
         level += (tile >= (sizes[other][0] >> 1) - BIAS).to(tl.int32)
@@ -138,18 +142,21 @@ def find_rows(maps: Pointer, table: Blocks, spot: Blocks) -> Blocks:
 @triton.jit
 def locate(maps: Pointer, table: Blocks, sizes: Blocks, image: Block, anchor: Block) -> Blocks:
     """Return pointers to column 0 of anchors in any of the maps, and their strides between columns."""
-    row, stride = tl.full(anchor.shape, 0, tl.int64), tl.full(anchor.shape, 0, tl.int64)
+    row = tl.full(anchor.shape, 0, tl.int64)
+    stride = tl.full(anchor.shape, 0, tl.int64)
     for level in tl.static_range(len(sizes)):
         _, first, _, per_cell = decode(sizes[level])
         offset, image_stride, cell_stride, slot_stride, column_stride = decode(table[level])
         place, slots = (anchor - first).to(tl.int32), per_cell.to(tl.int32)
         here = offset + image * image_stride + place // slots * cell_stride + place % slots * slot_stride
-        row, stride = tl.where(place >= 0, here, row), tl.where(place >= 0, column_stride, stride)
+        row = tl.where(place >= 0, here, row)
+        stride = tl.where(place >= 0, column_stride, stride)
     return maps + row, stride
 
 
 @triton.jit
 def column_block(start: Block, WIDTH: tl.constexpr, AXIS: tl.constexpr) -> Block:
+    """Return WIDTH column indices from `start` on, along the tile's axis of columns."""
     return start + tl.expand_dims(tl.arange(0, WIDTH), 1 - AXIS)
 
 

@@ -1,8 +1,8 @@
-"""The highest values of each map, by radix selection.
+"""Selects the highest values of each map, by radix selection.
 
 Each candidate has a key of its own: its value's bits, then its index counted backwards. A *segment* is one
 map of one image. Each pass counts a segment's keys by their next byte, and the next pass raises the segment's
-cut from those counts, until just the wanted number lie at or above it. The host waits once, after the first
+cut from those counts, until just the wanted number lie at or above it. The CPU waits once, after the first
 pass, for the size of the result. If no segment has too many candidates, that pass is the only one.
 """
 
@@ -30,13 +30,16 @@ _VALUE_BITS = {torch.bfloat16: 16, torch.float16: 24}
 
 
 def select_top(maps: Maps, threshold: float, count: int) -> tuple[Tensor, Tensor, Tensor]:
+    """Compute `reference.select_top` with Triton."""
     tiling = Tiling(maps)
-    device, per_image = maps[0].device, tiling.anchors * tiling.columns
+    device = maps[0].device
+    per_image = tiling.anchors * tiling.columns
     if per_image > 2**32:
         raise AnchorkitError(f"An image has {per_image:,} scores, past the GPU kernels' limit of {2**32:,}.")
     bits = _VALUE_BITS.get(tiling.maps[0].dtype, 32), 8 * blocks((per_image - 1).bit_length(), 8)
     count, shifts = min(max(count, 0), per_image), range(sum(bits) - 8, -1, -8)
-    segments, peaks = tiling.batch_size * len(maps), tiling.new_sums()
+    segments = tiling.batch_size * len(maps)
+    peaks = tiling.new_sums()
     tallies = peaks.new_zeros((len(shifts), segments, TALLY_WIDTH.value), dtype=torch.int64)
     rule = threshold, count, *bits
 
@@ -59,6 +62,7 @@ def select_top(maps: Maps, threshold: float, count: int) -> tuple[Tensor, Tensor
 
 
 def select_per_class(logits: Maps, threshold: float, count: int) -> tuple[Tensor, Tensor, Tensor]:
+    """Compute `reference.select_per_class`: PyTorch's softmax, then `select_top` on each class."""
     return select_top([probabilities_by_class(logits)], threshold, count)
 
 
@@ -76,7 +80,7 @@ def _reaches(peak: Block, cut: Block, threshold: Block, value_bits: Block, index
 
 @triton.jit
 def _raise_cut(tally: Pointer, shift: Block, count: Block) -> Blocks:
-    """Return the cut with its byte at `shift`, how many keys lie surely above it, and whether it is final.
+    """Return the cut with its byte at `shift`, how many keys certainly lie above it, and whether it is final.
 
     A final cut's tally is empty in later passes, which then leave it as it is.
     """
@@ -117,7 +121,8 @@ def _count(
     if earlier is None:
         peak = _highest(rows, stride, present, columns, WIDTH, AXIS)
         tl.store(peaks + tl.program_id(0), peak)
-        cut, live = tl.full((), 0, tl.int64), peak > threshold
+        cut = tl.full((), 0, tl.int64)
+        live = peak > threshold
     else:
         peak, cut = tl.load(peaks + tl.program_id(0)), tl.load(earlier + place + CUT)
         live = _reaches(peak, cut, threshold, value_bits, index_bits)
@@ -188,7 +193,8 @@ def _collect(
     """Fill each segment's part of the result from its end, in any order. A code is image · A · K + index."""
     spot, anchor, present = find_tile(sizes, tiles, ANCHORS, AXIS, BY_SLOT)
     segment = spot[0] * len(sizes) + spot[1]
-    tally, peak = tallies + segment * TALLY_WIDTH, tl.load(peaks + tl.program_id(0))
+    tally = tallies + segment * TALLY_WIDTH
+    peak = tl.load(peaks + tl.program_id(0))
     if _reaches(peak, tl.load(tally + CUT), threshold, value_bits, index_bits):
         cut = _raise_cut(tally, shift, count)[0].to(tl.uint64, bitcast=True)
         rows, stride = find_rows(maps, table, spot)

@@ -1,4 +1,4 @@
-"""The cells of each shape that can matter to a box, and a walk over them.
+"""Finds the cells of each shape that can matter to a box, and walks over them.
 
 Windows come from the grid's rounded metrics and err on the large side. What is computed within them comes
 from the exact edges, so a window's size changes the cost and never the result.
@@ -65,7 +65,9 @@ def load_shapes(grid: Blocks, first: Block) -> Blocks:
 @triton.jit
 def _load_axis(layout: Pointer, metrics: Pointer, shape: Block, AXIS: tl.constexpr) -> Blocks:
     entry = metrics + shape * METRICS_WIDTH + AXIS
-    centre, stride, side = tl.load(entry + CENTRE), tl.load(entry + STRIDE), tl.load(entry + SIDE)
+    centre = tl.load(entry + CENTRE)
+    stride = tl.load(entry + STRIDE)
+    side = tl.load(entry + SIDE)
     cells = tl.load(layout + shape * LAYOUT_WIDTH + COLUMNS - AXIS).to(tl.float32)
     return centre, stride, side, cells, (tl.abs(centre) + stride * cells + side) * SLACK
 
@@ -128,6 +130,7 @@ def make_windows(columns: Blocks, rows: Blocks, wanted: Block) -> Blocks:
 
 @triton.jit
 def walk_length(windows: Blocks) -> Block:
+    """Return the most cells that any box's walk has."""
     return tl.max(windows[4])
 
 

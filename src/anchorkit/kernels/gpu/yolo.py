@@ -1,4 +1,4 @@
-"""YOLO's three terms in one launch, and their gradients in another.
+"""Computes YOLO's three loss terms in one launch, and their gradients in another.
 
 A program takes a tile of anchors and follows each one's chain of pairs. So no row is gathered, and each
 gradient is added up in a fixed order and written once.
@@ -29,6 +29,7 @@ TILE = 1024
 def yolo_loss(
     maps: Maps, whole: bool, matched: Tensor, pairs: LinkedPairs, grid: GridTables, *arguments: Any
 ) -> Tensor:
+    """Compute `reference.yolo_loss` with Triton."""
     parts = head_parts(levels_alike(maps, whole), whole)
     tiling = Tiling(parts[0], TILE)
     sums = matched.new_empty((4, grid.num_levels, tiling.batch_size * tiling.tiles), dtype=torch.float32)
@@ -37,8 +38,10 @@ def yolo_loss(
 
 
 def yolo_loss_backward(upstream: Tensor, maps: Maps, whole: bool, *arguments: Any) -> Maps:
+    """Return the gradients of `yolo_loss` with respect to its maps."""
     alike = levels_alike(maps, whole)
-    parts, gradients = head_parts(alike, whole), [torch.empty_like(view) for view in alike]
+    parts = head_parts(alike, whole)
+    gradients = [torch.empty_like(view) for view in alike]
     output = upstream, *_described(head_parts(gradients, whole)), *upstream.stride()
     _launch(Tiling(parts[0], TILE), parts, output, *arguments)
     return [gradient.to(view.dtype) for gradient, view in zip(gradients, maps, strict=True)]
@@ -123,7 +126,7 @@ def _terms(
     AXIS: tl.constexpr,
     BY_SLOT: tl.constexpr,
 ) -> None:
-    """Write the tile's (4, L) `sums`. Given somewhere for the gradients, `sums` is their upstream instead."""
+    """Write the tile's (4, L) `sums`. In the backward pass, `sums` holds the upstream gradients instead."""
     spot, anchor, present = find_tile(sizes, tiles, ANCHORS, AXIS, BY_SLOT)
     match = tl.load(matched + spot[0] * anchors + anchor, present, IGNORED)
     chains = tl.load(last + spot[0] * anchors + anchor, present, -1), paired, previous
@@ -131,7 +134,10 @@ def _terms(
     corners, unit, level, reach = load_cells(edges, layout, metrics, reaches, tl.where(present, anchor, 0))
 
     zero = tl.full(anchor.shape, 0, tl.float32)
-    count, box_loss, iou, box_slopes = zero, zero, zero, (zero, zero, zero, zero)
+    count = zero
+    box_loss = zero
+    iou = zero
+    box_slopes = zero, zero, zero, zero
     if any_pairs:
         raw = load_deltas(deltas, delta_table, spot, has_pairs)
         count, box_loss, iou, box_slopes = _box_terms(
@@ -202,15 +208,23 @@ def _box_terms(
     predicted, rates = decode_cells(raw, anchor, (1.0, 1.0), reach, SQUARED)
 
     zero = tl.full(pair.shape, 0, tl.float32)
-    count, total, iou, by_x, by_y, by_width, by_height = zero, zero, zero, zero, zero, zero, zero
+    count = zero
+    total = zero
+    iou = zero
+    by_x = zero
+    by_y = zero
+    by_width = zero
+    by_height = zero
     while tl.max(pair) >= 0:
-        live, is_last = pair >= 0, (pair >= 0) & (count == 0)
+        live = pair >= 0
+        is_last = (pair >= 0) & (count == 0)
         box = load_box(boxes, tl.load(paired + pair, live, 0), live)
         if KIND == "darknet":
             loss, slopes = _darknet_loss(raw, anchor, _in_strides(box, origin, unit), reach)
         else:
             overlap, x, y, width, height = overlap_and_slopes(predicted, _in_strides(box, origin, unit), KIND)
-            loss, slopes = 1 - overlap, (-x * rates[0], -y * rates[1], -width * rates[2], -height * rates[3])
+            loss = 1 - overlap
+            slopes = -x * rates[0], -y * rates[1], -width * rates[2], -height * rates[3]
             sets_iou = live if TARGET == "best" else is_last
             iou = tl.where(sets_iou & ((overlap > iou) | (overlap != overlap)), overlap, iou)
         trains = live if SHARES else is_last
@@ -290,7 +304,8 @@ def _cross_entropy(
     """Return the BCE, or its focal form, and its derivative by the logit."""
     small = tl.exp(-tl.abs(logit))
     likelier = 1 / (1 + small)
-    yes, no = tl.where(logit < 0, small * likelier, likelier), tl.where(logit < 0, likelier, small * likelier)
+    yes = tl.where(logit < 0, small * likelier, likelier)
+    no = tl.where(logit < 0, likelier, small * likelier)
     on_yes, on_no = positive_weight * wanted, 1 - wanted
     loss = (on_yes + on_no) * log1p(small) + tl.where(logit < 0, -on_yes, on_no) * logit
     slope = on_no * yes - on_yes * no

@@ -1,4 +1,8 @@
-"""The operators in plain PyTorch: dense, slow, and written to read like their formulas."""
+"""The operators in plain PyTorch. They are dense and slow, and read like their formulas.
+
+Ties go to the lowest index unless a docstring says otherwise. Losses are computed in float32, whatever the
+head's dtype.
+"""
 
 from anchorkit.kernels.reference.aligned import match_aligned
 from anchorkit.kernels.reference.cells import pair_cells

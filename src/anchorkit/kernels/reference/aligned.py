@@ -1,8 +1,8 @@
-"""Assignment that reads predictions. Ties go to the lowest index.
+"""Task-aligned assignment, which reads the model's predictions.
 
-Both rules take `predicted`, (B, A, 4) contiguous float32 xyxy boxes, which need to be right only where
+This and SimOTA take `predicted`, (B, A, 4) contiguous float32 xyxy boxes, which need to be right only where
 `mark_windows` is true. Both return `matched`, (B, A) int32, and each anchor's quality, (B, A) float32 and 0
-for background. A score or an IoU that is NaN counts as 0. Nothing here has a gradient.
+for background. A score or an IoU that is NaN counts as 0. Neither has a gradient.
 """
 
 from torch import Tensor
@@ -12,12 +12,7 @@ from anchorkit.geometry.iou import LOSS_EPSILON, overlap
 from anchorkit.kernels.reference.centres import in_windows
 from anchorkit.kernels.reference.contests import owners, resolved, top_mask
 from anchorkit.kernels.reference.dense import each_image, flatten
-from anchorkit.kernels.types import (
-    ALIGNMENT_EPSILON,
-    BACKGROUND,
-    Maps,
-    Targets,
-)
+from anchorkit.kernels.types import ALIGNMENT_EPSILON, BACKGROUND, Maps, Targets
 
 
 def match_aligned(
@@ -32,7 +27,7 @@ def match_aligned(
     complete: bool,
     keep_best: bool,
 ) -> tuple[Tensor, Tensor]:
-    """Task-aligned assignment: a box picks the `count` anchors of its windows that align best, if above 0.
+    """Give each box the `count` anchors of its windows that have the highest alignment above 0.
 
     Alignment is σ(the box's class)^`score_power` · IoU^`iou_power`, where IoU is the predicted box's, or with
     `complete` its CIoU from 0 up. An anchor that several boxes pick goes to the highest IoU among all boxes
@@ -61,7 +56,8 @@ def match_aligned(
             kept &= top_mask(alignment * kept, 1) & (alignment > 0)
 
         alignment, iou = alignment * kept, iou * kept
-        best_iou, best_alignment = iou.amax(dim=1, keepdim=True), alignment.amax(dim=1, keepdim=True)
+        best_iou = iou.amax(dim=1, keepdim=True)
+        best_alignment = alignment.amax(dim=1, keepdim=True)
         quality[image] = (alignment * best_iou / (best_alignment + ALIGNMENT_EPSILON)).amax(dim=0)
         matched[image] = owners(kept)
     return matched, quality

@@ -4,15 +4,13 @@ import torch
 from torch import Tensor
 
 from anchorkit.geometry.grid import GridTables
-from anchorkit.kernels.types import (
-    Targets,
-)
+from anchorkit.kernels.types import Targets
 
 
 def pair_cells(
     grid: GridTables, targets: Targets, height: int, width: int, rule: str, threshold: float, neighbours: bool
 ) -> Tensor:
-    """YOLO's pairing: choose shapes by the box's sides alone, then take the cell under its centre.
+    """Choose shapes by each box's sides alone, and pair the box with the cell under its centre.
 
     Returns (N, S, 1) int64 anchors, -1 where there is no pair; with `neighbours`, (N, S, 5) for the box's own
     cell and those to the left, above, to the right and below. `targets.bounds` plays no part.
@@ -28,7 +26,7 @@ def pair_cells(
     boxes = targets.boxes[:, None]
     sides = boxes[..., 2:] - boxes[..., :2]
 
-    # The peers go from pixels to fractions of the image and then to cells, and the roundings decide ties.
+    # YOLO goes from pixels to fractions of the image and then to cells, and those roundings decide ties.
     extent = cells * strides
     if rule == "iou":
         image = sides.new_tensor([width, height])

@@ -30,7 +30,9 @@ def centre_windows(
         by_width: `radius` counts the shape's widths instead, on both axes.
     """
     boxes = targets.boxes
-    middles, lows, highs = 0.5 * (boxes[:, :2] + boxes[:, 2:]), boxes[:, :2], boxes[:, 2:]
+    middles = 0.5 * (boxes[:, :2] + boxes[:, 2:])
+    lows = boxes[:, :2]
+    highs = boxes[:, 2:]
     if widen_below > 0:
         half = 0.5 * torch.where(highs - lows < widen_below, min_side, highs - lows)
         lows, highs = middles - half, middles + half
@@ -48,7 +50,8 @@ def centre_windows(
                 bounds = targets.bounds[targets.images]
                 passes &= (near >= bounds[:, axis, None]) & (far < bounds[:, axis + 2, None])
             first = passes.int().argmax(dim=1)
-            windows[:, shape, place], windows[:, shape, place + 1] = first, first + passes.sum(dim=1)
+            windows[:, shape, place] = first
+            windows[:, shape, place + 1] = first + passes.sum(dim=1)
     return windows * (windows[..., 1::2] > windows[..., 0::2]).all(dim=2, keepdim=True)
 
 

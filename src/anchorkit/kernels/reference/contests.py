@@ -3,9 +3,7 @@
 import torch
 from torch import Tensor
 
-from anchorkit.kernels.types import (
-    BACKGROUND,
-)
+from anchorkit.kernels.types import BACKGROUND
 
 
 def top_mask(values: Tensor, count: int | Tensor) -> Tensor:
@@ -20,4 +18,5 @@ def resolved(picked: Tensor, merit: Tensor) -> Tensor:
 
 
 def owners(kept: Tensor) -> Tensor:
+    """Return (A,): the box that keeps each anchor in the (G, A) bool `kept`, or background."""
     return torch.where(kept.any(dim=0), kept.int().argmax(dim=0), BACKGROUND)

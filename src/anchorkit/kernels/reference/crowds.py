@@ -6,12 +6,7 @@ from anchorkit.geometry.boxes import area
 from anchorkit.geometry.grid import GridTables
 from anchorkit.geometry.iou import intersection
 from anchorkit.kernels.reference.dense import anchor_boxes, each_image
-from anchorkit.kernels.types import (
-    BACKGROUND,
-    CROWD,
-    IGNORED,
-    Targets,
-)
+from anchorkit.kernels.types import BACKGROUND, CROWD, IGNORED, Targets
 
 
 def ignore_crowds(matched: Tensor, grid: GridTables, targets: Targets) -> Tensor:

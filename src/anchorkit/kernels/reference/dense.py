@@ -1,4 +1,4 @@
-"""The dense tensors that the fast kernels exist to avoid."""
+"""Builds the dense tensors that the references use and the fast kernels avoid."""
 
 from collections.abc import Iterator
 from itertools import pairwise
@@ -9,10 +9,7 @@ from torch.nn import functional
 
 from anchorkit.geometry.grid import GridTables
 from anchorkit.geometry.iou import box_iou
-from anchorkit.kernels.types import (
-    Maps,
-    Targets,
-)
+from anchorkit.kernels.types import Maps, Targets
 
 
 def anchor_boxes(grid: GridTables) -> Tensor:
@@ -54,6 +51,7 @@ def iou_matrices(grid: GridTables, targets: Targets) -> Iterator[tuple[int, slic
 
 
 def indices(count: int, like: Tensor) -> Tensor:
+    """Return the int32 numbers from 0 to `count` − 1, on the device of `like`."""
     return torch.arange(count, dtype=torch.int32, device=like.device)
 
 

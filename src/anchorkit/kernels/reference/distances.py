@@ -8,10 +8,7 @@ from anchorkit.geometry.grid import Anchors, GridTables
 from anchorkit.geometry.iou import LOSS_EPSILON, IoUKind, overlap
 from anchorkit.geometry.points import DistanceCoder
 from anchorkit.kernels.reference.dense import anchor_boxes, flatten
-from anchorkit.kernels.types import (
-    Maps,
-    Targets,
-)
+from anchorkit.kernels.types import Maps, Targets
 
 
 def decode_distances(deltas: Maps, wanted: Tensor, grid: GridTables) -> Tensor:
@@ -43,7 +40,8 @@ def distance_loss(
         weights: (B, A) contiguous float32, on each positive's two terms. None weighs them all by 1.
     """
     images, positives = (matched >= 0).nonzero(as_tuple=True)
-    predicted, anchors = flatten(deltas)[images, positives], anchor_boxes(grid)[positives]
+    predicted = flatten(deltas)[images, positives]
+    anchors = anchor_boxes(grid)[positives]
     coder = DistanceCoder(predicted.shape[1] // 4)
     # Near the origin, float32 still resolves the IoU of a tiny box at the far side of the image.
     origin = (0.5 * (anchors[:, :2] + anchors[:, 2:])).repeat(1, 2)

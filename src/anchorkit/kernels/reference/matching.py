@@ -1,15 +1,11 @@
-"""Operators that pair boxes with anchors. Ties go to the lowest index unless a docstring says otherwise."""
+"""Matches anchors to boxes by IoU thresholds."""
 
 import torch
 from torch import Tensor
 
 from anchorkit.geometry.grid import GridTables
 from anchorkit.kernels.reference.dense import indices, iou_matrices
-from anchorkit.kernels.types import (
-    BACKGROUND,
-    IGNORED,
-    Targets,
-)
+from anchorkit.kernels.types import BACKGROUND, IGNORED, Targets
 
 
 def match_iou(
@@ -42,7 +38,8 @@ def match_iou(
 
 def best_anchors(grid: GridTables, targets: Targets) -> tuple[Tensor, Tensor]:
     """Return each box's highest IoU, (N,) float32, and that anchor, (N,) int64; 0 and -1 for none."""
-    best, anchor = targets.boxes.new_zeros(len(targets.boxes)), torch.zeros_like(targets.labels)
+    best = targets.boxes.new_zeros(len(targets.boxes))
+    anchor = torch.zeros_like(targets.labels)
     for _, span, iou in iou_matrices(grid, targets):
         best[span], anchor[span] = iou.max(dim=1)
     return best, anchor.masked_fill(best == 0, -1)

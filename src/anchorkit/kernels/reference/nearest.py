@@ -5,9 +5,7 @@ from torch import Tensor
 
 from anchorkit.geometry.grid import GridTables
 from anchorkit.kernels.reference.dense import anchor_boxes, each_image, eligible
-from anchorkit.kernels.types import (
-    Targets,
-)
+from anchorkit.kernels.types import Targets
 
 
 def nearest_anchors(

@@ -5,9 +5,7 @@ from torch import Tensor
 
 from anchorkit.geometry.iou import box_iou
 from anchorkit.kernels.reference.dense import each_image
-from anchorkit.kernels.types import (
-    Targets,
-)
+from anchorkit.kernels.types import Targets
 
 
 def best_boxes(queries: Tensor, targets: Targets) -> tuple[Tensor, Tensor]:

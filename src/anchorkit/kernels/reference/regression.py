@@ -29,7 +29,8 @@ def box_loss(
     """
     coder = DeltaCoder((weights[0], weights[1], weights[2], weights[3]), cap)
     images, positives = (matched >= 0).nonzero(as_tuple=True)
-    predicted, anchors = flatten(deltas)[images, positives], anchor_boxes(grid)[positives]
+    predicted = flatten(deltas)[images, positives]
+    anchors = anchor_boxes(grid)[positives]
     boxes = targets.boxes[targets.offsets[images] + matched[images, positives]]
     if kind == "smooth-l1":
         wanted = coder.encode(boxes, anchors)

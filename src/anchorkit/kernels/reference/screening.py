@@ -3,14 +3,7 @@
 import torch
 from torch import Tensor
 
-from anchorkit.kernels.types import (
-    CROWD,
-    INVALID,
-    MAX_COORDINATE,
-    OBJECT,
-    OUTSIDE,
-    refuse_invalid,
-)
+from anchorkit.kernels.types import CROWD, INVALID, MAX_COORDINATE, OBJECT, OUTSIDE, refuse_invalid
 
 
 def screen_boxes(
@@ -23,8 +16,9 @@ def screen_boxes(
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """Give each box a role, and return the `boxes`, `labels`, `images` and `roles` of `Targets`.
 
-    On the CPU an invalid box raises an error. Elsewhere that would stall the device, so the box gets the role
-    INVALID and the corners (0, 0, 1, 1). A crowd region's label is not checked. All but objects get label 0.
+    On the CPU an invalid box raises an error. On a GPU that would mean waiting, so the box gets the role
+    INVALID and the corners (0, 0, 1, 1), and `assign.screening` reports it. A crowd region's label is not
+    checked. All but objects get label 0.
 
     Args:
         boxes: (N, 4) float32 xyxy pixels, contiguous.

@@ -9,13 +9,7 @@ from anchorkit.geometry.iou import overlap
 from anchorkit.kernels.reference.centres import in_windows
 from anchorkit.kernels.reference.contests import owners, resolved, top_mask
 from anchorkit.kernels.reference.dense import each_image, flatten
-from anchorkit.kernels.types import (
-    BACKGROUND,
-    COST_IOU_EPSILON,
-    OUTSIDER_COST,
-    Maps,
-    Targets,
-)
+from anchorkit.kernels.types import BACKGROUND, COST_IOU_EPSILON, OUTSIDER_COST, Maps, Targets
 
 
 def match_simota(
@@ -28,11 +22,11 @@ def match_simota(
     count: int,
     iou_weight: float,
 ) -> tuple[Tensor, Tensor]:
-    """SimOTA: a usable box picks its k cheapest anchors, among those in any box's windows.
+    """Give each usable box its k cheapest anchors, among those in any box's windows.
 
     k is the sum of its `count` highest IoUs among them, added in float64, rounded down and at least 1. The
-    cost is the BCE of all the classes, less `iou_weight` · ln IoU, plus `OUTSIDER_COST` outside the box's own
-    windows. An anchor that several boxes pick goes to the cheapest of all boxes. Quality is the IoU.
+    cost is the BCE of all the classes, minus `iou_weight` · ln IoU, plus `OUTSIDER_COST` outside the box's
+    own windows. An anchor that several boxes pick goes to the cheapest of all boxes. Quality is the IoU.
 
     Args:
         objectness: (B, A) contiguous float32 logits. With them, a class's probability is

@@ -13,7 +13,7 @@ from anchorkit.kernels.types import BACKGROUND, ROUNDING_AREA, Targets
 def match_smallest(
     grid: GridTables, targets: Targets, windows: Tensor, ranges: Tensor, closed: bool, round_areas: bool
 ) -> Tensor:
-    """FCOS. Return `matched`, (B, A) int32: each anchor takes the first smallest box that may have it.
+    """Return `matched`, (B, A) int32: each anchor takes the first smallest box that may have it.
 
     A box may have an anchor of its windows if its farthest edge from that centre is within the level's range.
 

@@ -1,4 +1,4 @@
-"""Operators that keep the best of many. Ties go to the lowest index."""
+"""Greedy non-maximum suppression."""
 
 from itertools import pairwise
 
@@ -8,7 +8,7 @@ from torch import Tensor
 
 from anchorkit.geometry.iou import centre_distance, overlap
 
-_FEW_BOXES = 256  # NMS on no more is not worth the second that importing torchvision takes
+_FEW_BOXES = 256  # For up to this many, NMS is not worth the second that importing torchvision takes.
 _SLAB = 1024  # boxes that NMS compares with each other at a time
 
 
@@ -49,7 +49,8 @@ def _kept_by_matrices(boxes: Tensor, groups: Tensor, threshold: float, exponent:
     for slab in torch.arange(len(boxes), device=boxes.device).split(_SLAB):
         if len(kept) >= limit:
             break
-        spared, within = ~suppresses(kept, slab).any(dim=0), suppresses(slab, slab)
+        spared = ~suppresses(kept, slab).any(dim=0)
+        within = suppresses(slab, slab)
         # A box is kept if no kept box suppresses it. Each round settles one more link of every such chain.
         alive = spared
         while not torch.equal(alive, update := spared & ~(within & alive[:, None]).any(dim=0)):

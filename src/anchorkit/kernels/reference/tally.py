@@ -1,4 +1,4 @@
-"""Counting what an assignment gave each box."""
+"""Counts the positive anchors of each box, by class and size."""
 
 import torch
 from torch import Tensor

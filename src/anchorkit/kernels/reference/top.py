@@ -23,8 +23,9 @@ def _highest(values: Tensor, allowed: Tensor, count: int) -> Tensor:
     if count >= values.shape[1]:
         return allowed
     values = values.masked_fill(~allowed, -torch.inf)
-    cut = values.topk(count + 1, dim=1).values[:, -1:]  # the best that may find no room
-    above, level = values > cut, allowed & (values == cut)
+    cut = values.topk(count + 1, dim=1).values[:, -1:]  # the highest value that may be left out
+    above = values > cut
+    level = allowed & (values == cut)
     return above | (
         level & (level.cumsum(dim=1, dtype=torch.int32) <= count - above.sum(dim=1, keepdim=True))
     )

@@ -1,4 +1,4 @@
-"""The operators of YOLOv3, v4 and v5. P pairs of an anchor and a box, on L levels."""
+"""The loss of YOLOv3, v4 and v5. There are P pairs of an anchor and a box, on L levels."""
 
 from typing import NamedTuple, cast
 
@@ -35,7 +35,9 @@ def yolo_loss(
             neither squared sides nor an objectness that learns the IoU.
     """
     logits, deltas, objectness = map(flatten, head_parts(maps, whole))
-    every, coder, spots = every_anchor(grid), cell_coder(coding), (pairs.images, pairs.anchors)
+    every = every_anchor(grid)
+    coder = cell_coder(coding)
+    spots = pairs.images, pairs.anchors
     used = pairs.anchors[:, None] >= 0
     logits, deltas = logits[spots].where(used, 0), deltas[spots].where(used, 0)
     boxes, anchors = in_strides(pairs, Anchors(*(column[pairs.anchors] for column in every)), targets)
@@ -63,10 +65,8 @@ def in_strides(pairs: LinkedPairs, anchors: Anchors, targets: Targets) -> tuple[
 
     Near the origin, float32 still resolves the IoU of a tiny box at the far side of the image.
     """
-    origin, unit = (
-        (0.5 * (anchors.boxes[:, :2] + anchors.boxes[:, 2:])).repeat(1, 2),
-        anchors.strides.repeat(1, 2),
-    )
+    origin = (0.5 * (anchors.boxes[:, :2] + anchors.boxes[:, 2:])).repeat(1, 2)
+    unit = anchors.strides.repeat(1, 2)
     local = Anchors((anchors.boxes - origin) / unit, torch.ones_like(anchors.strides), anchors.levels)
     boxes = (targets.boxes[pairs.boxes] - origin) / unit
     return torch.where(pairs.anchors[:, None] >= 0, boxes, local.boxes), local
@@ -82,7 +82,8 @@ def sum_by_level(
     rule: YoloRule,
 ) -> Tensor:
     """Return what `yolo_loss` does, for any box loss, given each anchor's (A,) level. It never waits."""
-    used, numbers = pairs.anchors >= 0, torch.arange(pairs.anchors.shape[0], device=matched.device)
+    used = pairs.anchors >= 0
+    numbers = torch.arange(pairs.anchors.shape[0], device=matched.device)
     last = torch.where(used, pairs.last[pairs.images, pairs.anchors], numbers)
     is_last = used & (last == numbers)
 
@@ -133,10 +134,12 @@ def _cross_entropy(
 
 
 def cell_coder(coding: CellCoding) -> CellCoder:
+    """Return the `CellCoder` that `coding` describes."""
     return CellCoder(tuple(coding.reach), "squared" if coding.squared else "exponential")
 
 
 def every_anchor(grid: GridTables) -> Anchors:
+    """Return all A anchors, with their strides and levels."""
     shapes = grid.layout.new_empty(grid.num_anchors, dtype=torch.int64)
     for shape, (first, per_cell, rows, columns, *_) in enumerate(grid.layout.tolist()):
         shapes[first::per_cell][: rows * columns] = shape

@@ -28,6 +28,7 @@ from anchorkit.recipes.recipe import Recipe
 
 
 def read_retinanet(model: Any) -> Recipe:
+    """Return the recipe of a RetinaNet as it is now, or raise an error if it cannot be reproduced."""
     training = "label_anchors", "losses", "_transpose_dense_predictions"
     decoding = "_decode_multi_level_predictions", "_decode_per_level_predictions"
     require_stock(model, RetinaNet, *training, "inference_single_image", *decoding)
@@ -49,6 +50,7 @@ def read_retinanet(model: Any) -> Recipe:
 
 
 def read_rpn(rpn: Any) -> Recipe:
+    """Return the recipe of an RPN as it is now, or raise an error if it cannot be reproduced."""
     training = "label_and_sample_anchors", "_subsample_labels", "losses"
     require_stock(rpn, RPN, *training, "predict_proposals", "_decode_proposals")
     require_stock_class(rpn, RPN, "forward")

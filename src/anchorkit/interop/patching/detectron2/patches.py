@@ -19,7 +19,9 @@ from anchorkit.predictions import Predictions
 from anchorkit.recipes.recipe import Recipe
 
 
-class RetinaNetPatch(Patch, RetinaNet):
+class Detectron2RetinaNetPatch(Patch, RetinaNet):
+    """Runs RetinaNet's anchors, assignment, losses and post-processing on anchorkit's kernels."""
+
     host = RetinaNet
     replaces = "anchors, assignment, focal and box losses, post-processing"
 
@@ -77,7 +79,9 @@ class RetinaNetPatch(Patch, RetinaNet):
         ]
 
 
-class RPNPatch(Patch, RPN):
+class Detectron2RPNPatch(Patch, RPN):
+    """Runs everything in the RPN but its head on anchorkit's kernels."""
+
     host = RPN
     replaces = "anchors, assignment, sampling, losses, proposal filtering"
 

@@ -29,6 +29,7 @@ _SMALLEST_PROBE = 512  # pixels; on a smaller image the coarse levels all shrink
 
 
 def read_matcher(matcher: Any) -> IoUAssigner:
+    """Return the assigner that does what a torchvision `Matcher` does."""
     is_ssd = isinstance(matcher, SSDMatcher)
     require_stock(matcher, SSDMatcher if is_ssd else Matcher, "__call__", "set_low_quality_matches_")
     if is_ssd:  # It calls the method of its base class.
@@ -62,11 +63,13 @@ def read_focal_loss(function: Any) -> dict[str, Any]:
 
 
 def read_coder(coder: Any) -> DeltaCoder:
+    """Return the coder that does what a torchvision `BoxCoder` does."""
     require_stock(coder, BoxCoder, "encode", "encode_single", "decode", "decode_single")
     return DeltaCoder(coder.weights, None if coder.bbox_xform_clip == math.inf else coder.bbox_xform_clip)
 
 
 def read_sampler(sampler: Any) -> BalancedSampler:
+    """Return the sampler that does what torchvision's balanced sampler does."""
     require_stock(sampler, BalancedPositiveNegativeSampler, "__call__")
     return BalancedSampler(sampler.batch_size_per_image, sampler.positive_fraction)
 

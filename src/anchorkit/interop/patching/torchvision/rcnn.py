@@ -39,6 +39,8 @@ from anchorkit.recipes.recipe import Recipe
 
 
 class RPNPatch(Patch, RegionProposalNetwork):
+    """Runs everything in the RPN but its head on anchorkit's kernels."""
+
     host = RegionProposalNetwork
     replaces = "anchors, assignment, sampling, losses, proposal filtering"
 

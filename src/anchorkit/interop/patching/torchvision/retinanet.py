@@ -15,6 +15,8 @@ from anchorkit.recipes.recipe import Recipe
 
 
 class RetinaNetPatch(Patch, theirs.RetinaNet):
+    """Runs RetinaNet's anchors, assignment, losses and post-processing on anchorkit's kernels."""
+
     host = theirs.RetinaNet
     replaces = "anchors, assignment, focal and box losses, post-processing"
 

@@ -52,6 +52,8 @@ class _Decoded:
 
 
 class HeadPatch(Portable, Patch, Head):
+    """Runs SimOTA and YOLOX's four loss terms on anchorkit's kernels."""
+
     host = Head
     replaces = "SimOTA, and the IoU, objectness, class and L1 losses"
 
