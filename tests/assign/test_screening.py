@@ -1,15 +1,18 @@
 """Invalid targets on a GPU are reported late, to their own model. A stand-in plays CUDA's stream."""
 
 import warnings
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
 import torch
+from support.hosts import twins
 from torch import nn
 
 import anchorkit as ak
 from anchorkit.assign import screening
 from anchorkit.assign.screening import check_rows, check_targets, finish_target_checks
+from anchorkit.interop.patching.settings import pack_for
 
 GOOD = [1.0, 1, 9, 9]
 
@@ -77,6 +80,24 @@ def test_the_last_batch_is_reported_when_training_finishes(stream):
     assert stream.waits == 1
 
 
+@pytest.mark.parametrize("patched", [False, True])
+def test_a_model_owns_its_checks_and_finishes_them_when_it_leaves_training(monkeypatch, patched):
+    recipe = ak.preset("retinanet", num_classes=3)
+    model = twins("retinanet")[1] if patched else recipe
+    owners = []
+    monkeypatch.setattr("anchorkit.assign.targets.check_targets", lambda *a: owners.append(a[5]) or a[3])
+    pack = partial(pack_for, model, recipe) if patched else recipe.pack
+    on_device = {
+        "boxes": torch.empty(1, 4, device="meta"),
+        "labels": torch.zeros(1, dtype=int, device="meta"),
+    }
+    pack(recipe.anchors(64, device="meta"), [on_device])
+    assert owners[0] is model
+    check_targets(*targets(label=7), model)
+    with pytest.raises(ak.AnchorkitError, match="label 7"):
+        model.eval()
+
+
 def test_the_last_batch_of_a_deleted_model_gives_a_warning():
     model = nn.Identity()
     check_targets(*targets(label=7), model)
@@ -90,6 +111,7 @@ def test_without_an_owner_the_error_comes_at_once():
         check_targets(*targets(label=7), None)
 
 
+@pytest.mark.slow
 def test_a_compiled_step_is_checked_too():
     model = nn.Identity()
     step = torch.compile(lambda *batch: check_targets(*batch, model) + 1, backend="aot_eager")

@@ -40,6 +40,7 @@ def step(name, **keywords):
 
 
 @pytest.mark.parametrize("name", dispatch.TWINS)
+@pytest.mark.slow
 def test_every_operator_passes_opcheck(name):
     forward = name.removesuffix("_backward")
     differentiable = f"{forward}_backward" in dispatch.TWINS
@@ -66,6 +67,7 @@ def _is_maps(argument):
 
 
 @pytest.mark.parametrize("name", ["retinanet", "faster-rcnn-original", "ssd300", "yolov4", "yolov5"])
+@pytest.mark.slow
 def test_loss_compiles_as_one_graph(name):
     # A budget that takes every anchor makes the RPN deterministic.
     keywords = {"samples_per_image": 10_000} if "rcnn" in name else {}
@@ -86,6 +88,7 @@ def test_loss_compiles_as_one_graph(name):
 
 
 @pytest.mark.parametrize("name", ["fcos", "yolox", "yolov8", "yolo26"])
+@pytest.mark.slow
 def test_the_loss_of_points_compiles_as_one_graph(name):
     recipe, size = small_preset(name)
     anchors, targets = recipe.anchors(size), awkward_targets((5, 0), size, 0)

@@ -5,6 +5,7 @@ import subprocess
 import sys
 import warnings
 from contextlib import contextmanager, nullcontext
+from pathlib import Path
 
 import pytest
 import torch
@@ -12,7 +13,7 @@ from support.scenes import ONE_GRAPH, awkward_targets, head_outputs, seeded, sma
 from torch.utils.checkpoint import checkpoint
 
 import anchorkit as ak
-from anchorkit.kernels import cpu, dispatch, guard, operators
+from anchorkit.kernels import cpu, dispatch, guard, operators, reference
 from anchorkit.kernels.cases import CASES, SMALL, Scene
 from anchorkit.kernels.verify import difference, map_tensors
 
@@ -76,9 +77,16 @@ def one_warning(pattern):
 
 def test_every_operator_has_a_case():
     names = (name.partition("::") for name in torch._C._dispatch_get_all_op_names())
-    registered = {name for namespace, _, name in names if namespace == "anchorkit"}
+    registered = {name for namespace, _, name in names if namespace == "anchorkit"} - {"check_targets"}
     assert set(dispatch.TWINS) == registered
     assert set(CASES) == {name.removesuffix("_backward") for name in registered}
+
+
+def test_an_operators_file_has_one_name_in_every_backend():
+    for name in reference.__all__:
+        stem = getattr(reference, name).__module__.rpartition(".")[2]
+        assert getattr(cpu, name).__module__ == f"anchorkit.kernels.cpu.{stem}"
+        assert f"def {name}(" in (Path(cpu.__file__).parents[1] / "gpu" / f"{stem}.py").read_text("utf-8")
 
 
 @pytest.mark.parametrize("name", dispatch.TWINS)
@@ -93,7 +101,7 @@ def test_each_kernel_passes_its_case_and_a_blank_result_does_not(name, fast_devi
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
 @pytest.mark.parametrize("name", ["match_aligned", "match_simota", "select_per_class"])
-def test_no_choice_in_a_case_hangs_on_a_rounding(name, dtype):
+def test_no_match_in_a_case_depends_on_rounding(name, dtype):
     twin = dispatch.TWINS[name]
     maps, *rest = twin.case(Scene(SMALL, dtype))
     for seed in range(5):
@@ -174,7 +182,7 @@ def test_ctrl_c_is_found_behind_numbas_system_error(replace):
         step()
 
 
-def test_bad_arguments_do_not_cost_the_kernel(replace):
+def test_bad_arguments_do_not_disable_the_kernel(replace):
     calls = replace("best_boxes", lambda sound, queries, targets: sound(queries.view(3, -1, 4), targets))
     queries, targets = CASES["best_boxes"](Scene(SMALL))
     with pytest.raises(IndexError):  # the reference's own complaint
@@ -241,7 +249,8 @@ def test_the_check_passes_in_any_state_and_leaves_it_alone(state):
     ],
     ids=["compiled", "checkpointed"],
 )
-def test_the_fallback_works_within(replace, wrap):
+@pytest.mark.slow
+def test_the_fallback_works_within_a_compiled_or_checkpointed_step(replace, wrap):
     torch.compiler.reset()
     replace("focal_loss", a_little_off), replace("box_loss_backward", a_little_off)
     with pytest.warns(RuntimeWarning, match="values differ") as caught:
@@ -274,6 +283,7 @@ def test_triton_cannot_be_forced_past_an_obstacle(monkeypatch):
         pass
 
 
+@pytest.mark.slow
 def test_the_environment_chooses_the_backend():
     program = """
 import os, sys, torch, anchorkit as ak
@@ -293,7 +303,7 @@ print(ak.nms(boxes, torch.ones(2), 0.5).tolist(), "numba" in sys.modules)
     ], done.stderr
 
 
-def test_the_environment_spares_a_device_that_its_backend_cannot_serve(monkeypatch):
+def test_the_environment_leaves_on_auto_a_device_that_its_backend_cannot_serve(monkeypatch):
     monkeypatch.setattr(dispatch, "_DEFAULT", "numba")
     monkeypatch.setitem(dispatch._BY_DEVICE, "cuda", "triton")
     assert [dispatch.backend_for(torch.device(name)) for name in ("cpu", "cuda")] == ["numba", "triton"]

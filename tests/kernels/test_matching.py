@@ -48,13 +48,21 @@ def test_match_iou(grid, promotion, fast_device, request):
         assert (agree(operators.match_iou, tables, targets, low, high, promotion, least)[1] == -1).all()
 
 
-@pytest.mark.parametrize("count", [1, 7, 150, 2000])
+def counts_by_backend(shared, only_compiled):
+    """The interpreter takes no other path for the larger counts, and only much longer."""
+    on_triton = [*shared, *only_compiled] if torch.cuda.is_available() else shared
+    runs = [(count, "numba") for count in (*shared, *only_compiled)]
+    runs += [pytest.param(count, "triton", marks=pytest.mark.slow) for count in on_triton]
+    return pytest.mark.parametrize(("count", "fast_device"), runs, indirect=["fast_device"])
+
+
+@counts_by_backend([1, 7, 150], [2000])
 def test_match_iou_in_a_crowd(count, fast_device):
     tables, targets = scene("detectron2", (count,), count, fast_device, size=(256, 320))
     agree(operators.match_iou, tables, targets, 0.4, 0.5, "ties", 0.0)
 
 
-@pytest.mark.parametrize("count", [40, 900])
+@counts_by_backend([40], [900])
 def test_promoted_anchors_go_to_their_own_best_box_however_weak(count, fast_device):
     """Tiny boxes tie over many anchors, and a slightly larger neighbour takes those away."""
     corners = torch.randint(380, (count, 2), generator=seeded(0)).float()

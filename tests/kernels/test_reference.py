@@ -10,12 +10,12 @@ from anchorkit.kernels import dispatch, reference
 from anchorkit.kernels.cases import SMALL, Scene
 from anchorkit.kernels.verify import tensors_in
 
-# Operations whose result the host needs, or whose result's shape depends on values.
+# Operations whose result the CPU needs, or whose result's shape depends on values.
 WAITING = {"_local_scalar_dense", "equal", "nonzero", "nms", "unique_consecutive", "masked_select"}
 
 
 class Tally(TorchDispatchMode):
-    """Counts what a device would launch, and where the host would wait for it."""
+    """Counts what a device would launch, and where the CPU would wait for it."""
 
     def __init__(self, monkeypatch):
         super().__init__()
@@ -57,14 +57,14 @@ def test_matching_does_not_loop_over_boxes(monkeypatch, name):
 
 def test_no_reference_needs_float64_of_its_device(monkeypatch):
     """Apple's MPS has none. What a reference moves to the CPU first is spared."""
-    scene, on_the_host = Scene(SMALL), []
+    scene, moved_to_cpu = Scene(SMALL), []
     for name, twin in dispatch.TWINS.items():
         case = twin.case(scene)
         with monkeypatch.context() as patch, Tally(patch) as tally:
-            patch.setattr(torch.Tensor, "cpu", lambda tensor, name=name: on_the_host.append(name) or tensor)
+            patch.setattr(torch.Tensor, "cpu", lambda tensor, name=name: moved_to_cpu.append(name) or tensor)
             twin(*case)
-        assert torch.float64 not in tally.dtypes or name in on_the_host, name
-    assert set(on_the_host) <= {"match_simota"}
+        assert torch.float64 not in tally.dtypes or name in moved_to_cpu, name
+    assert set(moved_to_cpu) <= {"match_simota"}
 
 
 @pytest.mark.parametrize(("name", "trials"), [("yolov8", 200), ("yolox", 30)])

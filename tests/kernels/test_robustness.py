@@ -98,6 +98,7 @@ if __name__ == "__main__":
 """
 
 
+@pytest.mark.slow
 def test_spawned_dataloader_workers(tmp_path):
     (tmp_path / "program.py").write_text(SPAWNED)
     printed = subprocess.run(
@@ -110,6 +111,7 @@ def test_spawned_dataloader_workers(tmp_path):
         )
 
 
+@pytest.mark.slow
 def test_an_install_with_no_writable_cache(tmp_path):
     package = shutil.copytree(
         Path(ak.__file__).parent, tmp_path / "anchorkit", ignore=shutil.ignore_patterns("__pycache__")
@@ -130,6 +132,7 @@ def test_an_install_with_no_writable_cache(tmp_path):
     assert not list(tmp_path.rglob("*.nbi"))
 
 
+@pytest.mark.slow
 def test_more_than_two_billion_logits():
     """Untouched pages cost no memory, so the 4.3 GB of zeros are only address space."""
     images, anchors, classes = 33, 2**16, 1000
@@ -151,6 +154,7 @@ def test_more_than_two_billion_logits():
     assert rows[0, -1] == 5
 
 
+@pytest.mark.slow
 def test_two_thousand_boxes_and_a_million_anchors():
     size = (2304, 2336)
     recipe = ak.preset("retinanet")

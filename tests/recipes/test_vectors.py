@@ -1,4 +1,4 @@
-"""Every recording in tests/vectors, on every backend, at the tolerances in that folder's README."""
+"""Every recording in tests/vectors, at the tolerances in that folder's README."""
 
 from pathlib import Path
 
@@ -44,6 +44,22 @@ def named(paths):
     return pytest.mark.parametrize("path", paths, ids=lambda path: path.stem)
 
 
+def on_backends(paths):
+    """Run every recording on every backend, but a third of them under Triton's slow interpreter.
+
+    The cases of a family launch the same kernels, so the third is chosen to cover each family and each case.
+    """
+    families = sorted({path.stem.rsplit("-", 1)[0] for path in paths})
+    cases = sorted({path.stem.rsplit("-", 1)[1] for path in paths})
+    runs = []
+    for path in paths:
+        family, case = path.stem.rsplit("-", 1)
+        runs += [pytest.param(path, name, id=f"{name}-{path.stem}") for name in ("reference", "numba")]
+        if torch.cuda.is_available() or (families.index(family) + cases.index(case)) % 3 == 0:
+            runs.append(pytest.param(path, "triton", id=f"triton-{path.stem}", marks=pytest.mark.slow))
+    return pytest.mark.parametrize(("path", "device"), runs, indirect=["device"])
+
+
 def assert_gradient(actual, expected):
     torch.testing.assert_close(actual, expected, rtol=0, atol=1e-5 * float(expected.abs().max()))
 
@@ -59,19 +75,20 @@ def test_anchors_are_bit_exact(path):
     assert torch.equal(recorded.anchors.boxes, recorded["anchors"])
 
 
-@named([path for path in FILES if not path.stem.endswith("nooverlap")])
+@on_backends([path for path in FILES if not path.stem.endswith("nooverlap")])
 def test_assignment_losses_and_gradients(path, device):
     recorded = Recording(path, device)
     recipe, arguments = recorded.recipe, (recorded.anchors, recorded.targets)
 
-    assignment = recipe.assign(*arguments, recorded.predictions)
+    step = recipe.step(recorded.predictions, *arguments)
+    assignment = step.assignment
     if "matched" in recorded.data:
         assert assignment.matched.dtype == torch.int32
         assert torch.equal(assignment.matched.long(), recorded["matched"])
     if "pairs" in recorded.data:
         assert torch.equal(assignment.pairs, recorded["pairs"])
 
-    losses = recipe.loss(recorded.predictions, *arguments)
+    losses = recipe.criterion.compute(step)
     sum(losses.values()).backward()
     if "loss_cost" not in recorded.data:  # what darknet reports is not what it differentiates
         expected = {key[5:]: value for key, value in recorded.data.items() if key.startswith("loss_")}
@@ -103,24 +120,24 @@ def true_ciou_term(recorded):
     return loss.detach().float(), torch.autograd.grad(loss, deltas)[0].float()
 
 
-@named([path for path in FILES if path.stem.endswith("nooverlap")])
+@on_backends([path for path in FILES if path.stem.endswith("nooverlap")])
 def test_a_box_outside_the_image_takes_nothing_and_changes_nothing(path, device):
     recorded = Recording(path, device)
     first, second = recorded.targets
     others = [index for index in range(len(first["boxes"])) if index != 1]
     without = [{key: column[others] for key, column in first.items()}, second]
 
-    pairs = recorded.recipe.assign(recorded.anchors, recorded.targets).pairs
+    assignment = recorded.recipe.assign(recorded.anchors, recorded.targets)
+    pairs = assignment.pairs
     expected = recorded.recipe.assign(recorded.anchors, without).pairs
     expected[:, 2] += (expected[:, 0] == 0) & (expected[:, 2] >= 1)
     assert (pairs[:, 0] == 0).any()
     assert torch.equal(pairs, expected)
     if "matched" in recorded.data:  # the peers' bug spares the other image
-        matched = recorded.recipe.assign(recorded.anchors, recorded.targets).matched
-        assert torch.equal(matched[1].long(), recorded["matched"][1])
+        assert torch.equal(assignment.matched[1].long(), recorded["matched"][1])
 
 
-@named(FILES)
+@on_backends(FILES)
 def test_detections(path, device):
     recorded = Recording(path, device)
     for image, found in enumerate(recorded.recipe.detect(recorded.predictions, recorded.anchors)):

@@ -1,4 +1,4 @@
-"""Counts what the host does for a step on a device, with meta tensors in the device's place."""
+"""Counts what the CPU does for a step on a device, with meta tensors in the device's place."""
 
 import contextlib
 from unittest import mock

@@ -1,4 +1,4 @@
-"""Tiny torchvision detectors, batches for them, and comparisons of a patched model with its stock twin."""
+"""Tiny torchvision detectors, batches for them, and comparisons of a patched model with its stock copy."""
 
 import copy
 from functools import partial

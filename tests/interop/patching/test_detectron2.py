@@ -153,7 +153,7 @@ def test_changes_after_patching_take_effect():
     assert_same(stock, patched)
 
 
-def test_a_small_budget_logs_the_hosts_counts(storage):
+def test_a_small_budget_logs_the_frameworks_counts(storage):
     for model in twins("rpn", {"RPN.BATCH_SIZE_PER_IMAGE": 10}):
         model(batch())
     positives, negatives = (storage.history(f"rpn/num_{kind}_anchors").values() for kind in ("pos", "neg"))
@@ -162,7 +162,7 @@ def test_a_small_budget_logs_the_hosts_counts(storage):
 
 
 @pytest.mark.parametrize("label", [-1, hosts.CLASSES])
-def test_labels_outside_the_classes_mean_what_they_mean_to_the_host(label):
+def test_labels_outside_the_classes_mean_what_they_mean_to_the_framework(label):
     inputs = batch()
     inputs[0]["instances"].gt_classes[0] = label
     hosts.assert_same_step(*twins("retinanet"), inputs)

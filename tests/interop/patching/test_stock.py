@@ -83,6 +83,11 @@ def test_a_head_with_its_own_call_still_runs():
     assert_same(*models)
 
 
+def test_a_profilers_wrapper_around_a_basic_operation_is_allowed(monkeypatch):
+    monkeypatch.setattr(functional, "softmax", disguised(functional.softmax))
+    assert_same(*twins("ssd"))
+
+
 def test_a_wrapper_around_the_patched_forward_is_allowed():
     stock, patched = twins("retinanet")
     patched.forward = disguised(patched.forward)  # as Accelerate does

@@ -32,6 +32,7 @@ def test_the_reference_backend_agrees_too(family):
 
 
 @pytest.mark.parametrize("family", MAIN_FAMILIES)
+@pytest.mark.slow
 def test_twenty_optimiser_steps_stay_together(family):
     batches = [batch(seed % 2, counts=(4, 2)) for seed in range(20)]
     expected, found = (hosts.train(model, batches) for model in twins(family))
@@ -198,6 +199,7 @@ def test_a_generator_swapped_without_its_head_says_how_to_rebuild_it(family, own
         patched(*batch())
 
 
+@pytest.mark.slow
 def test_the_real_ssdlite():
     torch.manual_seed(0)
     stock = ssdlite320_mobilenet_v3_large(weights_backbone=None, num_classes=CLASSES)
@@ -232,14 +234,14 @@ def test_a_head_with_its_own_forward_still_runs():
 
 
 @pytest.mark.parametrize("family", MAIN_FAMILIES)
-def test_label_zero_means_what_it_means_to_the_host(family):
+def test_label_zero_means_what_it_means_to_the_framework(family):
     images, targets = batch()
     targets[0]["labels"][:2] = 0
     hosts.assert_same_step(*twins(family), images, targets)
 
 
 @pytest.mark.parametrize("family", MAIN_FAMILIES)
-def test_bad_targets_get_the_hosts_own_errors(family):
+def test_bad_targets_get_the_frameworks_own_errors(family):
     _, patched = twins(family)
     images, targets = batch()
     with pytest.raises(AssertionError, match="targets should not be none"):
@@ -259,7 +261,7 @@ def test_a_label_past_the_head_is_refused(family):
         twins(family)[1](images, targets)
 
 
-def test_regions_are_the_hosts_and_their_sample_fills_its_budget():
+def test_regions_are_the_frameworks_and_their_sample_fills_its_budget():
     stock, patched = twins("faster-rcnn")
     targets = batch(counts=(30, 0, 2))[1]
     proposals = [target["boxes"] for target in batch(1, counts=(200, 90, 0))[1]]
@@ -275,7 +277,8 @@ def test_regions_are_the_hosts_and_their_sample_fills_its_budget():
         assert [(len(image), int((image > 0).sum())) for image in labels] == [(32, 8), (32, 0), (2, 2)]
 
 
-def test_the_rpns_sample_is_the_hosts_size_and_uniform():
+@pytest.mark.slow
+def test_the_rpns_sample_is_the_frameworks_size_and_uniform():
     stock, patched = twins("faster-rcnn", rpn_batch_size_per_image=16, rpn_positive_fraction=0.25)
     images, targets = stock.transform(*batch(counts=(6,)))
     features = {name: level.detach() for name, level in stock.backbone(images.tensors).items()}

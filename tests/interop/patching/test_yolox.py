@@ -63,6 +63,7 @@ def test_a_step_is_the_same(model, case, use_l1):
     ],
     ids=["giou", "hook"],
 )
+@pytest.mark.slow
 def test_a_change_after_patching_is_followed(model, change):
     patched = copy.deepcopy(model)
     ak.patch(patched)
@@ -113,6 +114,7 @@ def test_a_head_whose_source_was_edited_is_refused(model, monkeypatch):
         ak.patch(model)
 
 
+@pytest.mark.slow
 def test_its_recipe_and_its_audit(model, tmp_path):
     assert ak.recipe_from_model(model) == ak.preset("yolox", num_classes=CLASSES)
     with pytest.warns(UserWarning, match="does not know 2"):

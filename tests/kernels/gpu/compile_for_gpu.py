@@ -1,7 +1,7 @@
 """Compile for an H100 whatever the operators launch, with no GPU, and print what happened as JSON.
 
 Run it without TRITON_INTERPRET. The operators get meta tensors, which hold no values, so one that reads a
-value on the host fails here. `--all` adds the settings and layouts that only select another branch of a
+value on the CPU fails here. `--all` adds the settings and layouts that only select another branch of a
 kernel.
 """
 
@@ -37,7 +37,7 @@ class Driver:
 
 
 class Host(TorchDispatchMode):
-    """Notes the operations that involve the host, and those that launch work. Reads get made-up counts."""
+    """Notes the operations that involve the CPU, and those that launch work. Reads get made-up counts."""
 
     def __init__(self):
         super().__init__()

@@ -8,6 +8,10 @@ from anchorkit.kernels import reference
 collect_ignore_glob = [] if importlib.util.find_spec("triton") else ["test_*.py"]
 
 
+def pytest_itemcollected(item):
+    item.add_marker(pytest.mark.slow)
+
+
 def moved(value, device):
     """Tensors anywhere within `value`, on `device` and with their strides, gaps included."""
     if isinstance(value, torch.Tensor):
@@ -22,7 +26,7 @@ def moved(value, device):
 
 
 @pytest.fixture
-def run(monkeypatch):
+def run(monkeypatch, quick_interpreter):
     """Calls a Triton operator by name on CPU arguments, always with the block sizes that a GPU gets."""
     from anchorkit.kernels import gpu
 
@@ -33,7 +37,7 @@ def run(monkeypatch):
 
 @pytest.fixture
 def assert_matches_autograd(run):
-    """Holds a loss operator and its backward twin to the reference and its gradient."""
+    """Holds a loss operator and its backward pass to the reference and its gradient."""
 
     def check(name, upstream, maps, *rest):
         leaves = [view.detach().requires_grad_() for view in maps]

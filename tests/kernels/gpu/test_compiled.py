@@ -1,4 +1,4 @@
-"""What the interpreter cannot show: the code that a GPU gets, and what the host does around it."""
+"""What the interpreter cannot show: the code that a GPU gets, and what the CPU does around it."""
 
 import json
 import os
@@ -31,6 +31,8 @@ EXACT = {
 @pytest.fixture(scope="module")
 def report():
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    # The tests read the PTX. The assembler only has to accept it, and optimising takes it most of its time.
+    environment |= {"DISABLE_PTXAS_OPT": "1", "TRITON_DISABLE_LINE_INFO": "1"}
     script = Path(__file__).with_name("compile_for_gpu.py")
     result = subprocess.run([sys.executable, script], env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr

@@ -1,4 +1,4 @@
-"""What `loss` and its backward pass ask of the host."""
+"""What `loss` and its backward pass ask of the CPU."""
 
 import pytest
 import torch

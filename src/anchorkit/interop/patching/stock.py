@@ -136,7 +136,7 @@ def _check_globals(root: FunctionType) -> _Check:
         function = unvisited.pop()
         for entry in _globals_used(function.__code__, function.__globals__):
             namespace, name, value = entry
-            if (id(namespace), name) in found:
+            if (id(namespace), name) in found or _is_basic_operation(namespace, name):
                 continue
             found[id(namespace), name] = entry
             if callable(value) and not _is_library_code(value, name, followed):
@@ -167,6 +167,12 @@ def _globals_used(code: CodeType, namespace: dict[str, Any]) -> Iterator[_Global
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
             yield from _globals_used(constant, namespace)
+
+
+def _is_basic_operation(namespace: dict[str, Any], name: str) -> bool:
+    """Tell whether this is a function of PyTorch or Python that is not a loss. Profilers wrap those."""
+    is_loss = "loss" in name or "entropy" in name
+    return namespace["__name__"].partition(".")[0] in _BASE_LIBRARIES and not is_loss
 
 
 def _is_library_code(value: Any, name: str, frameworks: set[str]) -> bool:
