@@ -28,7 +28,7 @@ def test_every_operator_and_preset_passes():
     found = json.loads(result.out)
     assert (result.code, found["ok"], found["anchorkit_check"], found["backend"]) == (0, True, 1, "numba")
     assert found["versions"]["torch"] == torch.__version__
-    assert [verdict["name"] for verdict in found["operators"]] == list(dispatch.TWINS)
+    assert [verdict["name"] for verdict in found["operators"]] == list(dispatch.REFERENCES)
     assert [verdict["name"] for verdict in found["presets"]] == list(ak.presets())
     for verdict in found["operators"] + found["presets"]:
         assert verdict["ok"] and verdict["problem"] is None
@@ -61,7 +61,7 @@ def test_the_table_has_what_a_bug_report_needs(broken_kernels):
         r"nms +ok +[\d.]+ +[\d.,]+ +[\d.,]+×",
         r"retinanet +FAILED.*",
         r"best_anchors: RuntimeError: Failed to find \[bold\]C compiler\.",
-        rf"{len(dispatch.TWINS) - 1} of {len(dispatch.TWINS) + 2} checks passed\.",
+        rf"{len(dispatch.REFERENCES) - 1} of {len(dispatch.REFERENCES) + 2} checks passed\.",
     ):
         assert re.search(f"^{line}$", result.out, re.M), line
     assert result.code == 1 and "error: The check failed for best_anchors" in result.err

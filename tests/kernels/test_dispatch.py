@@ -39,11 +39,11 @@ def step(name, **keywords):
     return recipe, anchors, targets, [[level.detach().requires_grad_() for level in head] for head in maps]
 
 
-@pytest.mark.parametrize("name", dispatch.TWINS)
+@pytest.mark.parametrize("name", dispatch.REFERENCES)
 @pytest.mark.slow
 def test_every_operator_passes_opcheck(name):
     forward = name.removesuffix("_backward")
-    differentiable = f"{forward}_backward" in dispatch.TWINS
+    differentiable = f"{forward}_backward" in dispatch.REFERENCES
     first, *rest = CASES[forward](Scene(SMALL))
     with Recorder() as recorder:
         outputs = getattr(operators, forward)(_leaves(first, differentiable), *rest)

@@ -78,7 +78,7 @@ def one_warning(pattern):
 def test_every_operator_has_a_case():
     names = (name.partition("::") for name in torch._C._dispatch_get_all_op_names())
     registered = {name for namespace, _, name in names if namespace == "anchorkit"} - {"check_targets"}
-    assert set(dispatch.TWINS) == registered
+    assert set(dispatch.REFERENCES) == registered
     assert set(CASES) == {name.removesuffix("_backward") for name in registered}
 
 
@@ -89,11 +89,11 @@ def test_an_operators_file_has_one_name_in_every_backend():
         assert f"def {name}(" in (Path(cpu.__file__).parents[1] / "gpu" / f"{stem}.py").read_text("utf-8")
 
 
-@pytest.mark.parametrize("name", dispatch.TWINS)
+@pytest.mark.parametrize("name", dispatch.REFERENCES)
 def test_each_kernel_passes_its_case_and_a_blank_result_does_not(name, fast_device):
-    twin = dispatch.TWINS[name]
-    case = twin.case(Scene(SMALL))
-    kernel, expected = guard.load_kernel(dispatch.backend_for(fast_device), name), twin(*case)
+    plain = dispatch.REFERENCES[name]
+    case = plain.case(Scene(SMALL))
+    kernel, expected = guard.load_kernel(dispatch.backend_for(fast_device), name), plain(*case)
     assert difference(kernel(*map_tensors(case, lambda tensor: tensor.to(fast_device))), expected) is None
     for blank in (0, -1, 1):
         assert difference(map_tensors(expected, lambda x, blank=blank: torch.full_like(x, blank)), expected)
@@ -102,11 +102,11 @@ def test_each_kernel_passes_its_case_and_a_blank_result_does_not(name, fast_devi
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
 @pytest.mark.parametrize("name", ["match_aligned", "match_simota", "select_per_class"])
 def test_no_match_in_a_case_depends_on_rounding(name, dtype):
-    twin = dispatch.TWINS[name]
-    maps, *rest = twin.case(Scene(SMALL, dtype))
+    plain = dispatch.REFERENCES[name]
+    maps, *rest = plain.case(Scene(SMALL, dtype))
     for seed in range(5):
         shaken = [view + 5e-6 * torch.randn(view.shape, generator=seeded(seed)) for view in maps]
-        assert difference(twin(shaken, *rest), twin(maps, *rest)) is None
+        assert difference(plain(shaken, *rest), plain(maps, *rest)) is None
 
 
 @pytest.mark.parametrize("name", ["focal_loss", "focal_loss_backward", "box_loss", "box_loss_backward"])
@@ -236,8 +236,8 @@ def test_the_check_passes_in_any_state_and_leaves_it_alone(state):
 
     with state():
         before, judge = snapshot(), guard.Guard()
-        for twin in dispatch.TWINS.values():
-            judge.run("numba", twin, CPU, twin.case(Scene(SMALL)))  # a warning would be an error
+        for plain in dispatch.REFERENCES.values():
+            judge.run("numba", plain, CPU, plain.case(Scene(SMALL)))  # a warning would be an error
         assert snapshot() == before
 
 

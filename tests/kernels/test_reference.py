@@ -58,11 +58,11 @@ def test_matching_does_not_loop_over_boxes(monkeypatch, name):
 def test_no_reference_needs_float64_of_its_device(monkeypatch):
     """Apple's MPS has none. What a reference moves to the CPU first is spared."""
     scene, moved_to_cpu = Scene(SMALL), []
-    for name, twin in dispatch.TWINS.items():
-        case = twin.case(scene)
+    for name, plain in dispatch.REFERENCES.items():
+        case = plain.case(scene)
         with monkeypatch.context() as patch, Tally(patch) as tally:
             patch.setattr(torch.Tensor, "cpu", lambda tensor, name=name: moved_to_cpu.append(name) or tensor)
-            twin(*case)
+            plain(*case)
         assert torch.float64 not in tally.dtypes or name in moved_to_cpu, name
     assert set(moved_to_cpu) <= {"match_simota"}
 

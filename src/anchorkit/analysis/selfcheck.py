@@ -16,7 +16,7 @@ from anchorkit import __version__
 from anchorkit.kernels import dispatch
 from anchorkit.kernels.cases import REALISTIC, Scale, Scene
 from anchorkit.kernels.guard import load_kernel, reraise_interrupt, summary
-from anchorkit.kernels.verify import Twin, difference, map_tensors
+from anchorkit.kernels.verify import ReferenceKernel, difference, map_tensors
 from anchorkit.predictions import Predictions
 from anchorkit.progress import Progress
 from anchorkit.recipes.presets import preset, presets
@@ -87,7 +87,8 @@ def check(device: torch.device, dtype: torch.dtype, progress: Progress) -> Check
     backend, scene = dispatch.backend_for(device), Scene(REALISTIC, dtype)
     stages: dict[str, dict[str, Callable[[], Verdict]]] = {
         "operators": {
-            name: partial(_operator, twin, scene, backend, device) for name, twin in dispatch.TWINS.items()
+            name: partial(_operator, plain, scene, backend, device)
+            for name, plain in dispatch.REFERENCES.items()
         },
         "presets": {name: partial(_preset, name, backend, device) for name in presets()},
     }
@@ -104,15 +105,15 @@ def check(device: torch.device, dtype: torch.dtype, progress: Progress) -> Check
     return Checkup(str(device), _hardware(device), backend, note, _versions(), **verdicts)
 
 
-def _operator(twin: Twin, scene: Scene, backend: str, device: torch.device) -> Verdict:
-    case = twin.case(scene)
+def _operator(plain: ReferenceKernel, scene: Scene, backend: str, device: torch.device) -> Verdict:
+    case = plain.case(scene)
     moved = map_tensors(case, lambda tensor: tensor.to(device))
-    reference = _timed(partial(twin, *moved), device)
-    expected = reference.result if device == _CPU else twin(*case)
+    reference = _timed(partial(plain, *moved), device)
+    expected = reference.result if device == _CPU else plain(*case)
     if backend == "reference":
-        return Verdict(twin.name, difference(reference.result, expected), None, reference.milliseconds)
-    fast = _timed(partial(load_kernel(backend, twin.name), *moved), device)
-    return Verdict(twin.name, difference(fast.result, expected), fast.milliseconds, reference.milliseconds)
+        return Verdict(plain.name, difference(reference.result, expected), None, reference.milliseconds)
+    fast = _timed(partial(load_kernel(backend, plain.name), *moved), device)
+    return Verdict(plain.name, difference(fast.result, expected), fast.milliseconds, reference.milliseconds)
 
 
 def _preset(name: str, backend: str, device: torch.device) -> Verdict:

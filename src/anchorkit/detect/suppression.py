@@ -26,7 +26,7 @@ class NMS(Part):
     distance_exponent: Positive | None = None
 
     def keep(self, boxes: Tensor, groups: Tensor, offsets: Tensor, limit: int, input_size: Size) -> Tensor:
-        """Return (n,) bool. The arguments are those of `kernels.reference.selection.nms`."""
+        """Return (n,) bool. The arguments are those of `kernels.reference.nms`."""
         if self.distance_exponent:
             boxes = boxes / constant(input_size[::-1] * 2, boxes)
         # torchvision compares a float32 IoU with a float64 threshold, which is the same as rounding it down.

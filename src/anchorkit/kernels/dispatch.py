@@ -17,13 +17,13 @@ from torch.torch_version import TorchVersion
 
 from anchorkit.errors import AnchorkitError, suggest
 from anchorkit.kernels.guard import Guard, load_kernel
-from anchorkit.kernels.verify import Twin, device_of, tensors_in, without_autocast
+from anchorkit.kernels.verify import ReferenceKernel, device_of, tensors_in, without_autocast
 
 Backend = Literal["auto", "reference", "numba", "triton"]
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 OLDEST_TRITON = "3.6"
-TWINS: dict[str, Twin] = {}  # of every registered operator and backward pass, by name
+REFERENCES: dict[str, ReferenceKernel] = {}  # of every registered operator and backward pass, by name
 
 _SCHEMA_TYPES = {
     Tensor: "Tensor",
@@ -157,12 +157,12 @@ def operator(reference: Function, fake: Callable[..., Any], *, gradients: int = 
     """
     parameters = typing.get_type_hints(reference)
     returns = parameters.pop("return")
-    registered = _register(Twin(reference), parameters, returns, fake)
+    registered = _register(ReferenceKernel(reference), parameters, returns, fake)
     records = _records(parameters)
     if gradients:
         upstream = {f"gradient_{index}": Tensor for index in range(gradients)}
         backward = _register(
-            Twin(reference, gradients),
+            ReferenceKernel(reference, gradients),
             upstream | parameters,
             list[Tensor],
             lambda *arguments: [torch.empty_like(view) for view in arguments[gradients]],
@@ -205,13 +205,13 @@ def _warn_of_no_kernels(device: torch.device) -> None:
         )
 
 
-def _execute(chosen: str, twin: Twin, arguments: list[Any]) -> Any:
+def _execute(chosen: str, plain: ReferenceKernel, arguments: list[Any]) -> Any:
     device = device_of(arguments)
     if chosen == "auto":
-        return _guard.run(_BY_DEVICE[device.type], twin, device, arguments)
+        return _guard.run(_BY_DEVICE[device.type], plain, device, arguments)
     if chosen == "numba" and device.type != "cpu":
         raise AnchorkitError(f"The numba backend needs CPU tensors, and these are on {device}.")
-    return load_kernel(chosen, twin.name)(*arguments)
+    return load_kernel(chosen, plain.name)(*arguments)
 
 
 def _executor() -> Callable[..., Any]:
@@ -222,11 +222,13 @@ def _executor() -> Callable[..., Any]:
     return _hidden_execute or _execute
 
 
-def _register(twin: Twin, parameters: dict[str, Any], returns: Any, fake: Callable[..., Any]) -> Any:
+def _register(
+    plain: ReferenceKernel, parameters: dict[str, Any], returns: Any, fake: Callable[..., Any]
+) -> Any:
     """Define one operator. Its schema has the backend first, and spells out each NamedTuple's fields."""
-    name = twin.name
+    name = plain.name
     fields = ["str backend"]
-    TWINS[name] = twin
+    REFERENCES[name] = plain
     for parameter, hint in parameters.items():
         if hasattr(hint, "_fields"):
             members = typing.get_type_hints(hint).items()
@@ -241,7 +243,7 @@ def _register(twin: Twin, parameters: dict[str, Any], returns: Any, fake: Callab
     records = _records(parameters)
 
     def run(chosen: str, *flat: Any) -> Any:
-        return _executor()(chosen, twin, _regroup(records, flat))
+        return _executor()(chosen, plain, _regroup(records, flat))
 
     def run_fake(_: str, *flat: Any) -> Any:
         return fake(*_regroup(records, flat))

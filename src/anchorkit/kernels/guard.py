@@ -13,7 +13,7 @@ import torch
 
 from anchorkit.errors import AnchorkitError
 from anchorkit.kernels.cases import SMALL, Scene
-from anchorkit.kernels.verify import Twin, difference, map_tensors
+from anchorkit.kernels.verify import ReferenceKernel, difference, map_tensors
 
 _PACKAGES = {"numba": "anchorkit.kernels.cpu", "triton": "anchorkit.kernels.gpu"}
 _OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "not enough memory")
@@ -29,21 +29,23 @@ class Guard:
     """Records which kernels have passed their check in this process, and runs them."""
 
     def __init__(self) -> None:
-        self._functions: dict[tuple[Twin, torch.device], Callable[..., Any]] = {}  # kernel or reference
+        self._functions: dict[
+            tuple[ReferenceKernel, torch.device], Callable[..., Any]
+        ] = {}  # kernel or reference
         self._works: dict[str, bool] = {}  # by type of device: whether any kernel has passed
         self._warned: set[str] = set()
 
-    def run(self, backend: str, twin: Twin, device: torch.device, arguments: list[Any]) -> Any:
+    def run(self, backend: str, plain: ReferenceKernel, device: torch.device, arguments: list[Any]) -> Any:
         """Call the kernel if it has passed its check, and otherwise its reference."""
-        function = self._functions.get((twin, device)) or self._first_use(backend, twin, device, arguments)
+        function = self._functions.get((plain, device)) or self._first_use(backend, plain, device, arguments)
         try:
             return function(*arguments)
         except Exception as error:
-            if function is twin:
+            if function is plain:
                 raise
             cause = _cause(error)
-        result = twin(*arguments)  # If this fails too, the arguments were at fault, and the kernel stays.
-        self._fall_back(backend, twin, device, cause)
+        result = plain(*arguments)  # If this fails too, the arguments were at fault, and the kernel stays.
+        self._fall_back(backend, plain, device, cause)
         return result
 
     def all_failed(self, device: torch.device) -> bool:
@@ -56,33 +58,33 @@ class Guard:
             warnings.warn(message, RuntimeWarning, stacklevel=2)
 
     def _first_use(
-        self, backend: str, twin: Twin, device: torch.device, arguments: list[Any]
+        self, backend: str, plain: ReferenceKernel, device: torch.device, arguments: list[Any]
     ) -> Callable[..., Any]:
         if _is_capturing(device):  # Reading a value would end the capture. The next plain call is checked.
-            return load_kernel(backend, twin.name)
+            return load_kernel(backend, plain.name)
         # Use the caller's dtype, so that the kernel under test is one that must be compiled anyway.
-        maps = arguments[twin.gradients]
+        maps = arguments[plain.gradients]
         scene = Scene(SMALL, maps[0].dtype if isinstance(maps, list) else torch.float32)
         try:
-            kernel, case = load_kernel(backend, twin.name), twin.case(scene)
-            expected = twin(*case)
+            kernel, case = load_kernel(backend, plain.name), plain.case(scene)
+            expected = plain(*case)
             cause = difference(kernel(*map_tensors(case, lambda tensor: tensor.to(device))), expected)
         except Exception as error:
             cause = _cause(error)
         if cause:
-            self._fall_back(backend, twin, device, cause)
-            return twin
-        self._functions[twin, device] = kernel
+            self._fall_back(backend, plain, device, cause)
+            return plain
+        self._functions[plain, device] = kernel
         self._works[device.type] = True
         return kernel
 
-    def _fall_back(self, backend: str, twin: Twin, device: torch.device, cause: str) -> None:
-        self._functions[twin, device] = twin
+    def _fall_back(self, backend: str, plain: ReferenceKernel, device: torch.device, cause: str) -> None:
+        self._functions[plain, device] = plain
         self._works.setdefault(device.type, False)
         # A missing compiler stops every kernel with the same message, which needs only one warning.
         self.warn_once(
             cause,
-            f"anchorkit's {backend} kernel {twin.name} failed on {device}: {cause}. The slower PyTorch "
+            f"anchorkit's {backend} kernel {plain.name} failed on {device}: {cause}. The slower PyTorch "
             "reference replaces it, and any other kernel that fails in the same way. For a bug report, run "
             f"`anchorkit check --device {device}`.",
         )

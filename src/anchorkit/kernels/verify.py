@@ -15,7 +15,7 @@ _RELATIVE, _OF_LARGEST = 1e-4, 1e-5
 
 
 @dataclass(frozen=True, eq=False)
-class Twin:
+class ReferenceKernel:
     """The reference of one kernel: of an operator, or of its backward pass."""
 
     reference: Callable[..., Any]
@@ -38,7 +38,7 @@ class Twin:
         arguments = CASES[self.reference.__name__](scene)
         if not self.gradients:
             return arguments
-        outputs = tensors_in(Twin(self.reference)(*arguments))
+        outputs = tensors_in(ReferenceKernel(self.reference)(*arguments))
         return *(0.5 + scene.uniform(*output.shape) for output in outputs), *arguments
 
     def _differentiate(self, upstream: tuple[Tensor, ...], maps: list[Tensor], *rest: Any) -> list[Tensor]:

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from anchorkit.geometry.iou import IoUKind
 from anchorkit.kernels import operators
-from anchorkit.kernels.reference.yolo import Scores, in_strides, sum_by_level
+from anchorkit.kernels.reference.yolo import PairScores, in_strides, sum_by_level
 from anchorkit.kernels.yolo import CellCoding, LinkedPairs, YoloRule, cell_coding
 from anchorkit.losses.criterion import Step
 from anchorkit.losses.regression import BoxLoss, BoxLossTraits, DarknetBoxLoss, IoULoss
@@ -46,7 +46,7 @@ def _with_any_parts(step: Step, pairs: LinkedPairs, rule: YoloRule) -> Tensor:
     losses = iou_losses = step.box_loss.per_pair(deltas, boxes, anchors, step.coder)
     if rule.objectness != "matched" and declared(BoxLossTraits, step.box_loss).kind not in get_args(IoUKind):
         iou_losses = _CIOU.per_pair(deltas, boxes, anchors, step.coder)
-    scores = Scores(logits, objectness, losses, 1 - iou_losses)
+    scores = PairScores(logits, objectness, losses, 1 - iou_losses)
     levels = step.anchors.take().levels
     return sum_by_level(
         scores, step.assignment.matched, pairs, levels, len(step.anchors.levels), step.targets, rule

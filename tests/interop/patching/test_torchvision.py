@@ -68,7 +68,7 @@ def test_the_work_moves_to_the_fused_operators(family, operators, monkeypatch):
         patched.eval()(images)
     names = {event.name for event in profile.function_events}
     assert {f"anchorkit::{name}" for name in {"match_iou", "box_loss", "nms", *operators}} <= names
-    assert "aten::meshgrid" not in names  # the host's anchors
+    assert "aten::meshgrid" not in names  # torchvision's anchors
 
 
 def assign(model, changes):

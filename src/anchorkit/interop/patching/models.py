@@ -13,11 +13,11 @@ from anchorkit.interop.patching.swap import (
     Patch,
     PatchOptions,
     account_for,
-    host_class,
     options_for,
     patch_for,
     patched_class,
     set_options,
+    unpatched_class,
 )
 from anchorkit.recipes.recipe import Recipe
 
@@ -103,9 +103,9 @@ def patch(model: nn.Module, *, ignore: Sequence[str | int] | None = None, steer:
     for path, module, kind in found:
         state = "already patched" if isinstance(module, Patch) else "patched"
         set_options(module, given.over(options_for(module)))
-        lines.append(f"{path} ({host_class(module).__name__}) {state}: {kind.summary(module)}")
+        lines.append(f"{path} ({unpatched_class(module).__name__}) {state}: {kind.summary(module)}")
         if not isinstance(module, Patch):
-            module.__class__ = patched_class(host_class(module))
+            module.__class__ = patched_class(unpatched_class(module))
     return PatchReport("\n".join(lines))
 
 
@@ -113,12 +113,12 @@ def unpatch(model: nn.Module) -> None:
     """Undo `patch`, in place. A model that is not patched stays as it is."""
     patched = [(path, module) for path, module in _modules(model) if isinstance(module, Patch)]
     for path, module in patched:
-        if type(module) is not patched_class(host_class(module)):
+        if type(module) is not patched_class(unpatched_class(module)):
             raise AnchorkitError(
                 f"Cannot unpatch {path}: its class has since become {type(module).__name__}. Undo that first."
             )
     for _, module in patched:
-        module.__class__ = host_class(module)
+        module.__class__ = unpatched_class(module)
         set_options(module, PatchOptions())
     finish_target_checks(model)
 

@@ -17,7 +17,7 @@ import torch
 from torch import nn
 
 from anchorkit.errors import AnchorkitError
-from anchorkit.interop.patching.swap import host_class
+from anchorkit.interop.patching.swap import unpatched_class
 
 _HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 _DETECTION_LIBRARIES = {"torchvision", "fvcore"}  # Frameworks take losses and box operations from these.
@@ -58,8 +58,8 @@ def require_stock_class(thing: Any, base: type, *methods: str) -> None:
     """
     if not isinstance(thing, base):
         raise AnchorkitError(
-            f"It has a {host_class(thing).__name__} in the place of {_package(base)}'s {base.__name__}, and "
-            "anchorkit cannot know what that computes."
+            f"It has a {unpatched_class(thing).__name__} in the place of {_package(base)}'s "
+            f"{base.__name__}, and anchorkit cannot know what that computes."
         )
     for method in methods:
         if not _inherits(thing, base, method):
@@ -98,14 +98,14 @@ def has_hooks(module: nn.Module) -> bool:
 
 def _changed_method(thing: Any, base: type, method: str) -> AnchorkitError:
     return AnchorkitError(
-        f"{host_class(thing).__name__}.{method} is not {_package(base)}'s own, and anchorkit would run "
+        f"{unpatched_class(thing).__name__}.{method} is not {_package(base)}'s own, and anchorkit would run "
         "without it."
     )
 
 
 def _inherits(thing: Any, base: type, method: str) -> bool:
     """Tell whether the class of `thing` has the method that the framework wrote for `base`."""
-    function = getattr(host_class(thing), method)
+    function = getattr(unpatched_class(thing), method)
     return function is getattr(base, method) and written_in(function, method) == _package(base)
 
 

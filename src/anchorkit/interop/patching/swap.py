@@ -72,7 +72,7 @@ _options: weakref.WeakKeyDictionary[nn.Module, PatchOptions] = weakref.WeakKeyDi
 class Patch:
     """The base of the overriding classes. Each also derives from the framework's class that it patches."""
 
-    host: ClassVar[type]
+    stock_class: ClassVar[type]
     replaces: ClassVar[str]  # what anchorkit runs, for the text that `patch` returns
     has_anchors: ClassVar[bool] = True
     _unpatched: ClassVar[type]  # the instance's own class: the framework's, or a user's subclass of it
@@ -137,7 +137,7 @@ class Portable:
         return twin
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        return copyreg._reconstructor, (host_class(self), object, None), self.__getstate__()  # type: ignore[attr-defined]
+        return copyreg._reconstructor, (unpatched_class(self), object, None), self.__getstate__()  # type: ignore[attr-defined]
 
     def __prepare_scriptable__(self) -> Any:
         return self  # Only the loss is patched.
@@ -147,7 +147,7 @@ class Portable:
 def unpatched(module: nn.Module) -> Iterator[None]:
     """Restore a module's own class within the block, so that it is saved exactly as if it were unpatched."""
     patched = type(module)
-    module.__class__ = host_class(module)
+    module.__class__ = unpatched_class(module)
     try:
         yield
     finally:
@@ -200,7 +200,7 @@ def patch_for(cls: type) -> type[Patch] | None:
         if framework in sys.modules:
             for module in modules:
                 importlib.import_module(f"{__package__}.{module}")
-    return next((kind for kind in Patch.__subclasses__() if issubclass(cls, kind.host)), None)
+    return next((kind for kind in Patch.__subclasses__() if issubclass(cls, kind.stock_class)), None)
 
 
 @functools.cache
@@ -211,7 +211,7 @@ def patched_class(cls: type) -> type:
     return type(f"Patched{cls.__name__}", (kind, cls), {"_unpatched": cls})
 
 
-def host_class(thing: object) -> type:
+def unpatched_class(thing: object) -> type:
     """Return the class that an object has when it is not patched."""
     return thing._unpatched if isinstance(thing, Patch) else type(thing)
 
@@ -235,6 +235,6 @@ def exporting() -> bool:
     return torch.compiler.is_compiling() and not torch.compiler.is_dynamo_compiling()  # PyTorch 2.6
 
 
-def leave_to_host(device: torch.device) -> bool:
+def leave_to_framework(device: torch.device) -> bool:
     """Tell whether the framework's own code should run: in an export, or on a device without kernels."""
     return exporting() or not (has_fast_kernels(device) or is_chosen_by_name(device))

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from anchorkit.errors import AnchorkitError
-from anchorkit.interop.patching.swap import host_class
+from anchorkit.interop.patching.swap import unpatched_class
 from anchorkit.kernels.dispatch import backend
 
 SIZE = 128, 256  # not square, and powers of two, so that fractions of it are exact
@@ -48,7 +48,7 @@ def stock_copy(module: nn.Module) -> Iterator[Any]:
     with torch.random.fork_rng([]), torch.inference_mode(False), torch.enable_grad(), backend("reference"):
         torch.default_generator.manual_seed(0)
         copied = copy.deepcopy(module)
-        copied.__class__ = host_class(module)
+        copied.__class__ = unpatched_class(module)
         with torch.autocast("cpu", enabled=False):
             yield copied.cpu().float().train()
 

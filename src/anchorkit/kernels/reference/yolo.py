@@ -47,11 +47,11 @@ def yolo_loss(
         box = (_cross_entropy(deltas[:, :2], place) + 0.5 * (deltas[:, 2:] - log_scale).square()).sum(dim=1)
     else:
         box = 1 - overlap(coder.decode(deltas, anchors), boxes, cast(IoUKind, kind), LOSS_EPSILON)
-    scores = Scores(logits, objectness[..., 0], box, 1 - box)
+    scores = PairScores(logits, objectness[..., 0], box, 1 - box)
     return sum_by_level(scores, matched, pairs, every.levels, grid.num_levels, targets, rule)
 
 
-class Scores(NamedTuple):
+class PairScores(NamedTuple):
     """What `sum_by_level` needs of a head, in float32. Padding holds finite values."""
 
     logits: Tensor  # (P, C)
@@ -73,7 +73,7 @@ def in_strides(pairs: LinkedPairs, anchors: Anchors, targets: Targets) -> tuple[
 
 
 def sum_by_level(
-    scores: Scores,
+    scores: PairScores,
     matched: Tensor,
     pairs: LinkedPairs,
     levels: Tensor,

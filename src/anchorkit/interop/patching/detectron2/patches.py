@@ -13,7 +13,7 @@ from anchorkit.geometry.grid import AnchorGrid
 from anchorkit.interop.patching import settings
 from anchorkit.interop.patching.detectron2 import parts
 from anchorkit.interop.patching.stock import has_hooks, require_stock
-from anchorkit.interop.patching.swap import Patch, account_for, leave_to_host, outside_graphs
+from anchorkit.interop.patching.swap import Patch, account_for, leave_to_framework, outside_graphs
 from anchorkit.kernels.types import BACKGROUND
 from anchorkit.predictions import Predictions
 from anchorkit.recipes.recipe import Recipe
@@ -22,7 +22,7 @@ from anchorkit.recipes.recipe import Recipe
 class Detectron2RetinaNetPatch(Patch, RetinaNet):
     """Runs RetinaNet's anchors, assignment, losses and post-processing on anchorkit's kernels."""
 
-    host = RetinaNet
+    stock_class = RetinaNet
     replaces = "anchors, assignment, focal and box losses, post-processing"
 
     @staticmethod
@@ -39,7 +39,7 @@ class Detectron2RetinaNetPatch(Patch, RetinaNet):
     def forward_training(
         self, images: Any, features: list[Tensor], predictions: Any, gt_instances: list[Any]
     ) -> dict[str, Tensor]:
-        if leave_to_host(features[0].device) or has_hooks(self.anchor_generator):
+        if leave_to_framework(features[0].device) or has_hooks(self.anchor_generator):
             return super().forward_training(images, features, predictions, gt_instances)
         recipe = parts.read_retinanet(self)
         boxes = [gt.gt_boxes.tensor for gt in gt_instances]
@@ -65,7 +65,7 @@ class Detectron2RetinaNetPatch(Patch, RetinaNet):
 
     @outside_graphs
     def forward_inference(self, images: Any, features: list[Tensor], predictions: Any) -> list[Any]:
-        if leave_to_host(features[0].device) or has_hooks(self.anchor_generator):
+        if leave_to_framework(features[0].device) or has_hooks(self.anchor_generator):
             return super().forward_inference(images, features, predictions)
         recipe = parts.read_retinanet(self)
         outputs = Predictions.from_maps(*predictions)
@@ -82,7 +82,7 @@ class Detectron2RetinaNetPatch(Patch, RetinaNet):
 class Detectron2RPNPatch(Patch, RPN):
     """Runs everything in the RPN but its head on anchorkit's kernels."""
 
-    host = RPN
+    stock_class = RPN
     replaces = "anchors, assignment, sampling, losses, proposal filtering"
 
     @staticmethod
@@ -102,7 +102,7 @@ class Detectron2RPNPatch(Patch, RPN):
         self, images: Any, features: dict[str, Tensor], gt_instances: list[Any] | None = None
     ) -> tuple[list[Any], dict[str, Tensor]]:
         if (
-            leave_to_host(images.tensor.device)
+            leave_to_framework(images.tensor.device)
             or has_hooks(self.anchor_generator)
             or (self.training and gt_instances is None)
         ):

@@ -23,7 +23,7 @@ from anchorkit.recipes.recipe import Recipe
 class FCOSPatch(Patch, theirs.FCOS):
     """Runs FCOS's anchors, assignment, losses and post-processing on anchorkit's kernels."""
 
-    host = theirs.FCOS
+    stock_class = theirs.FCOS
     replaces = "anchors, assignment, focal, box and centre-ness losses, post-processing"
 
     @staticmethod

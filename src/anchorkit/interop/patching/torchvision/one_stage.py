@@ -10,7 +10,7 @@ from anchorkit.detect.postprocess import DetectionDicts
 from anchorkit.errors import AnchorkitError
 from anchorkit.interop.patching.settings import named_losses, pack_for, result_dtype, summarize_targets
 from anchorkit.interop.patching.stock import has_hooks, require_stock_class
-from anchorkit.interop.patching.swap import account_for, leave_to_host, outside_graphs
+from anchorkit.interop.patching.swap import account_for, leave_to_framework, outside_graphs
 from anchorkit.interop.patching.torchvision.parts import Probe, anchors_under_head, feature_maps, probe
 from anchorkit.predictions import Predictions
 from anchorkit.recipes.recipe import Recipe
@@ -60,7 +60,7 @@ class OneStage(NamedTuple):
         """
         if (
             not len(images)
-            or leave_to_host(images[0].device)
+            or leave_to_framework(images[0].device)
             or has_hooks(model.anchor_generator)
             or (model.training and not _well_formed(targets))
         ):

@@ -28,7 +28,7 @@ from anchorkit.interop.patching.stock import (
     require_stock_class,
     require_stock_function,
 )
-from anchorkit.interop.patching.swap import Patch, leave_to_host, outside_graphs
+from anchorkit.interop.patching.swap import Patch, leave_to_framework, outside_graphs
 from anchorkit.interop.patching.torchvision import parts
 from anchorkit.interop.patching.torchvision.one_stage import ImageTargets
 from anchorkit.losses.regression import SmoothL1Loss
@@ -41,7 +41,7 @@ from anchorkit.recipes.recipe import Recipe
 class RPNPatch(Patch, RegionProposalNetwork):
     """Runs everything in the RPN but its head on anchorkit's kernels."""
 
-    host = RegionProposalNetwork
+    stock_class = RegionProposalNetwork
     replaces = "anchors, assignment, sampling, losses, proposal filtering"
 
     @staticmethod
@@ -74,7 +74,7 @@ class RPNPatch(Patch, RegionProposalNetwork):
         self, images: Any, features: dict[str, Tensor], targets: ImageTargets = None
     ) -> tuple[list[Tensor], dict[str, Tensor]]:
         if (
-            leave_to_host(images.tensors.device)
+            leave_to_framework(images.tensors.device)
             or has_hooks(self.anchor_generator)
             or (self.training and targets is None)
         ):
@@ -110,7 +110,7 @@ class RPNPatch(Patch, RegionProposalNetwork):
 class RoIHeadsPatch(Patch, RoIHeads):
     """Leaves `forward` to torchvision, and with it masks, keypoints and the loss on the sampled regions."""
 
-    host = RoIHeads
+    stock_class = RoIHeads
     replaces = "matching and sampling of regions, post-processing"
     has_anchors = False
 
@@ -121,7 +121,7 @@ class RoIHeadsPatch(Patch, RoIHeads):
     @outside_graphs
     def select_training_samples(self, proposals: list[Tensor], targets: Any) -> tuple[Any, ...]:
         self.check_targets(targets)
-        if leave_to_host(proposals[0].device):
+        if leave_to_framework(proposals[0].device):
             return super().select_training_samples(proposals, targets)
         box_head = _read_box_head(self)
         # In torchvision, a label under 1 makes a box's regions background or ignored. Reading the labels
@@ -144,7 +144,7 @@ class RoIHeadsPatch(Patch, RoIHeads):
     def postprocess_detections(
         self, class_logits: Tensor, box_regression: Tensor, proposals: list[Tensor], image_shapes: list[Size]
     ) -> tuple[list[Tensor], list[Tensor], list[Tensor]]:
-        if leave_to_host(class_logits.device):
+        if leave_to_framework(class_logits.device):
             return super().postprocess_detections(class_logits, box_regression, proposals, image_shapes)
         found = _read_box_head(self).detect(class_logits, box_regression.flatten(1), proposals, image_shapes)
         dtype = result_dtype(class_logits)

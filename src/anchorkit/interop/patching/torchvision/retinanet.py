@@ -17,7 +17,7 @@ from anchorkit.recipes.recipe import Recipe
 class RetinaNetPatch(Patch, theirs.RetinaNet):
     """Runs RetinaNet's anchors, assignment, losses and post-processing on anchorkit's kernels."""
 
-    host = theirs.RetinaNet
+    stock_class = theirs.RetinaNet
     replaces = "anchors, assignment, focal and box losses, post-processing"
 
     @staticmethod

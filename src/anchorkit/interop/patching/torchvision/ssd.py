@@ -28,7 +28,7 @@ from anchorkit.recipes.recipe import Recipe
 class SSDPatch(Patch, SSD):
     """Runs SSD's priors, assignment, mining, losses and post-processing on anchorkit's kernels."""
 
-    host = SSD
+    stock_class = SSD
     replaces = "priors, assignment, hard negative mining, losses, post-processing"
 
     @staticmethod

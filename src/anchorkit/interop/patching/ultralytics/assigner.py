@@ -16,7 +16,7 @@ from anchorkit.assign.dynamic import TaskAlignedAssigner, match_task_aligned
 from anchorkit.assign.windows import Windows
 from anchorkit.errors import AnchorkitError
 from anchorkit.geometry.grid import AnchorGrid, Size
-from anchorkit.interop.patching.swap import leave_to_host, shadowed
+from anchorkit.interop.patching.swap import leave_to_framework, shadowed
 from anchorkit.interop.patching.ultralytics.candidates import StepOptions, assign
 from anchorkit.interop.patching.ultralytics.reading import read_assigner, read_candidate_rule, read_strides
 from anchorkit.interop.rows import pack_rows
@@ -240,7 +240,9 @@ def _grid_of(points: Tensor, strides: tuple[int, ...]) -> AnchorGrid | None:
     centres = (cells[:, :2] + cells[:, 2:]) / 2
     if not torch.equal(centres.to(points.dtype).float(), on_cpu):
         return None
-    return recipe.anchors(grid_sizes=sizes, device="cpu" if leave_to_host(points.device) else points.device)
+    return recipe.anchors(
+        grid_sizes=sizes, device="cpu" if leave_to_framework(points.device) else points.device
+    )
 
 
 def _packed(inputs: AssignerInputs, anchors: AnchorGrid, model: object) -> Targets:

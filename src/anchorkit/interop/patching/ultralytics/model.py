@@ -25,11 +25,11 @@ from anchorkit.interop.patching.swap import (
     Portable,
     account_for,
     exporting,
-    host_class,
-    leave_to_host,
+    leave_to_framework,
     options_for,
     outside_graphs,
     shadowed,
+    unpatched_class,
 )
 from anchorkit.interop.patching.ultralytics.assigner import AssignerStandIn
 from anchorkit.interop.patching.ultralytics.candidates import StepOptions, class_numbers
@@ -61,7 +61,7 @@ _states: weakref.WeakKeyDictionary[Any, _TrainingState] = weakref.WeakKeyDiction
 class ModelPatch(Portable, Patch, DetectionModel):
     """The model keeps its own criterion. At every call, our kernels stand in for the parts that are stock."""
 
-    host = DetectionModel
+    stock_class = DetectionModel
 
     @staticmethod
     def check(module: Any) -> None:
@@ -211,13 +211,13 @@ def _plans(model: Any, criterion: Any) -> dict[str, Plan]:
     """Return the plan for each of `head_criteria`."""
     heads = head_criteria(criterion)
     device = next(model.parameters()).device
-    if leave_to_host(device):
+    if leave_to_framework(device):
         return dict.fromkeys(heads, Plan(Share.NOTHING, f"anchorkit has no kernels on {device}."))
     plans = {name: plan_for(head) for name, head in heads.items()}
     # The user's code around a head's criterion may use any part of it, so the criterion must be the real one.
     replaced = None
     if not _has_stock_loss_method(model):
-        replaced = f"{host_class(model).__name__}.loss"
+        replaced = f"{unpatched_class(model).__name__}.loss"
     elif heads and "" not in heads:
         replaced = replaced_code(criterion)
     if replaced is None:
@@ -228,7 +228,7 @@ def _plans(model: Any, criterion: Any) -> dict[str, Plan]:
 
 @outside_graphs
 def _has_stock_loss_method(model: Any) -> bool:
-    kind: Any = host_class(model)
+    kind: Any = unpatched_class(model)
     return kind.loss is BaseModel.loss and written_in(kind.loss, "loss") == "ultralytics"
 
 

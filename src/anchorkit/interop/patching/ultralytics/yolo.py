@@ -19,12 +19,12 @@ from anchorkit.interop.patching.swap import (
     Portable,
     account_for,
     adopt,
-    host_class,
     options_for,
     patched_class,
     set_options,
     shadowed,
     unpatched,
+    unpatched_class,
 )
 from anchorkit.interop.patching.ultralytics.model import ModelPatch
 from anchorkit.interop.patching.ultralytics.trainer import patched_trainer
@@ -40,7 +40,7 @@ _PATCHED_COMMAND = (
 class YoloPatch(Portable, Patch, Model):
     """Its trainer builds a model of its own, and it loads another when training ends. Both get patched."""
 
-    host = Model
+    stock_class = Model
     replaces = "its trainer patches the model that it builds, and writes assignment.csv"
     has_anchors = False
 
@@ -66,7 +66,7 @@ class YoloPatch(Portable, Patch, Model):
             # `Patch.train` is for modules, whose method of that name only sets the mode.
             return super(Patch, self).train(trainer, ignore=options.ignore, steer=options.steer, **keywords)
         finally:
-            self.model.__class__ = patched_class(host_class(self.model))
+            self.model.__class__ = patched_class(unpatched_class(self.model))
             set_options(self.model, options_for(self))
             adopt(self.model, getattr(self.trainer, "anchorkit_account", account))
 

@@ -18,7 +18,7 @@ from anchorkit.interop.patching.swap import (
     Patch,
     Portable,
     account_for,
-    leave_to_host,
+    leave_to_framework,
     outside_graphs,
 )
 from anchorkit.interop.rows import pack_rows
@@ -54,7 +54,7 @@ class _Decoded:
 class HeadPatch(Portable, Patch, Head):
     """Runs SimOTA and YOLOX's four loss terms on anchorkit's kernels."""
 
-    host = Head
+    stock_class = Head
     replaces = "SimOTA, and the IoU, objectness, class and L1 losses"
 
     @staticmethod
@@ -85,7 +85,7 @@ class HeadPatch(Portable, Patch, Head):
         labels, outputs, raw_boxes = arguments[4:7]
         loss_modules = self.iou_loss, self.bcewithlog_loss, self.l1_loss
         hooked = any(isinstance(loss, nn.Module) and has_hooks(loss) for loss in loss_modules)
-        if hooked or leave_to_host(outputs.device):
+        if hooked or leave_to_framework(outputs.device):
             return super().get_losses(*arguments, **keywords)
         return _losses(self, labels, outputs, raw_boxes, counts=True)
 
