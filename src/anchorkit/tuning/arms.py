@@ -58,6 +58,11 @@ def arms_of(sources: Sequence[Source], settings: dict[str, Any]) -> list[tuple[R
         raise AnchorkitError(
             f"Every arm must train equally long. Give the epochs once, as {option('epochs')}."
         )
+    if len({trainer.scoring for _, trainer in arms}) > 1:
+        raise AnchorkitError(
+            "The arms differ in single_cls, ignore or max_detections, so their AP would mean different things. "
+            "Give every arm the same."
+        )
     return arms
 
 

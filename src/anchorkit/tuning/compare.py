@@ -5,8 +5,10 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from anchorkit.analysis.audit.live_model import RecipeSource
+from anchorkit.analysis.evaluation.matching import detection_cap
 from anchorkit.analysis.fitting.comparison import Comparison
 from anchorkit.data import Dataset, read_dataset
+from anchorkit.data.splits import without_test_split
 from anchorkit.errors import AnchorkitError
 from anchorkit.files import StrPath
 from anchorkit.progress import Progress, notebook_progress
@@ -15,6 +17,8 @@ from anchorkit.settings import Settings
 from anchorkit.tuning.arms import arms_of
 from anchorkit.tuning.runs import Job, Log, Runs, check_seeds
 from anchorkit.tuning.sources import Source
+
+_ULTRALYTICS_CAP = 300  # detections per image
 
 
 def compare(
@@ -56,9 +60,12 @@ def compare(
     else:
         sources = [Source.of(given) for given in recipes]
         names = [" ".join([source.name, *source.changes]) for source in sources]
-    arms = arms_of(sources, {"epochs": Settings.epochs, **settings})
-    trainers = [trainer for _, trainer in arms]
     dataset = data if isinstance(data, Dataset) else read_dataset(data)
+    defaults = {"epochs": Settings.epochs}
+    if len({source.is_ultralytics for source in sources}) > 1:  # The two trainers' default limits differ.
+        defaults["max_detections"] = detection_cap(without_test_split(dataset), _ULTRALYTICS_CAP)
+    arms = arms_of(sources, defaults | settings)
+    trainers = [trainer for _, trainer in arms]
 
     runs = Runs(dataset, out, trainers, devices, log, progress or notebook_progress())
     for name, (recipe, trainer) in zip(names, arms, strict=True):

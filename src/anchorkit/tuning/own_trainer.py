@@ -24,7 +24,7 @@ from anchorkit.training.loop import Pause
 from anchorkit.training.setup import POOR_ANCHORS
 from anchorkit.training.train import train_until
 from anchorkit.tuning.compute import DetectorNetwork
-from anchorkit.tuning.trainer import Score, Task
+from anchorkit.tuning.trainer import Score, Scoring, Task
 
 _NOT_SETTINGS = ("weights", "workers")  # `train` takes these too.
 
@@ -49,6 +49,7 @@ class OwnTrainer:
         self._given = {"validate_every": settings.epochs, **given}
         self.settings = dataclasses.replace(settings, validate_every=self._given["validate_every"])
         self.epochs = settings.epochs
+        self.scoring = Scoring(settings.max_detections)
 
         start = self._open_weights()
         self._weights_digest = _digest_of(start)

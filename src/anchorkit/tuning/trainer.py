@@ -21,6 +21,14 @@ class Score(msgspec.Struct, frozen=True):
     seconds: float = 0.0
 
 
+class Scoring(NamedTuple):
+    """How a trainer's runs are scored. AP can be compared only between arms that agree on this."""
+
+    max_detections: int | None
+    merges_classes: bool = False
+    ignored_classes: frozenset[str] = frozenset()
+
+
 class Task(NamedTuple):
     """One stretch of one run. It can be sent to another process.
 
@@ -62,6 +70,10 @@ class Trainer(Protocol):
     @property
     def delivers_weights(self) -> bool:
         """Whether the trained weights are what the user wants. Otherwise a run only ranks its recipe."""
+
+    @property
+    def scoring(self) -> Scoring:
+        """How its runs are scored."""
 
     def inputs(self) -> dict[str, str]:
         """Return everything that decides a result, other than the data, the recipe and the seed.

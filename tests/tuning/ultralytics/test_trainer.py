@@ -112,6 +112,30 @@ def test_a_live_model_is_fine_tuned_as_a_copy(dots, best):
     assert YOLO(fit.checkpoint).names == model.names and model.model.model[0].conv.weight.equal(weight)
 
 
+@pytest.mark.slow
+def test_a_pruned_model_keeps_its_weights_and_a_fused_one_is_refused(dots, best):
+    pruned = build()
+    pruned.yaml["backbone"][0][3][0] = 16  # Built again, its first layer would be twice as wide.
+    save(pruned, Path("pruned.pt"))
+    options = {"trial": "trial", "budget": 0.93, "epochs": 1, "seeds": 1}
+    trained = load_checkpoint(ak.fit(dots, "pruned.pt", **options).checkpoint).model
+    assert trained.model[0].conv.weight.allclose(pruned.model[0].conv.weight, atol=0.01)
+    with pytest.raises(ak.AnchorkitError, match="fused"):
+        ak.fit(dots, save(build().fuse(verbose=False), Path("fused.pt")), **options)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("arguments", "names"), [({}, ["dog", "cat"]), ({"single_cls": True}, ["item"])])
+def test_a_model_of_other_classes_takes_the_datasets(dots, best, arguments, names, recwarn):
+    model = build()
+    model.names = {0: "cat", 1: "bird"}
+    other = save(model, Path("other.pt"), **arguments)
+    fit = ak.fit(dots, other, trial="trial", budget=0.93, epochs=1, seeds=1)
+    assert list(load_checkpoint(fit.checkpoint).model.names.values()) == names
+    assert any("does not know 'dog'" in str(warning.message) for warning in recwarn) == (not arguments)
+
+
+@pytest.mark.slow
 def test_compute_is_counted_on_the_users_network_and_the_shape_of_their_images(best):
     wide = ak.Dataset.from_arrays([[[x, 50, x + 6, 56] for x in range(10, 600, 7)]], (160, 640))
     fit = ak.fit(wide, "best.pt image_size=256", budget=6)
@@ -150,6 +174,7 @@ def test_ignored_classes_are_scored_as_ignore_regions():
         (["--set", "mosaic=7"], "mosaic"),
         (["--set", "resume=true"], "sets Ultralytics' resume itself"),
         (["--recipe", "best.pt epochs=5"], "equally long"),
+        (["--recipe", "best.pt single_cls=true"], "would mean different things"),
         (["--backbone", "resnet50"], "--backbone is for anchorkit's trainer"),
         (["--image-size", "64x128"], "square"),
         (["--weights", "best.pt"], "give it as the recipe"),

@@ -57,7 +57,12 @@ def test_the_printed_commands_lead_to_a_better_checkpoint(dots, tmp_path, monkey
     monkeypatch.chdir(tmp_path)
     quick = {"batch": 8, "nbs": 8, "optimizer": "AdamW", "lr0": 0.02, "lrf": 0.1, "warmup_epochs": 0}
     no_augmentation = dict.fromkeys(("mosaic", "scale", "translate", "hsv_h", "hsv_s", "hsv_v"), 0)
-    save(briefly_trained(ak.read_dataset(dots, split="train")), tmp_path / "best.pt", **quick, **no_augmentation)
+    save(
+        briefly_trained(ak.read_dataset(dots, split="train")),
+        tmp_path / "best.pt",
+        **quick,
+        **no_augmentation,
+    )
 
     trial = run(*printed(run("eval", "best.pt", dots), "fit"))
     last = printed(trial, "eval")

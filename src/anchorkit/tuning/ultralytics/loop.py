@@ -88,6 +88,24 @@ class _ArmTrainer(patched_trainer(DetectionTrainer)):  # type: ignore[misc]
             self._batches_done += 1
             self.report(self.epoch + min(self._batches_done / len(self.train_loader), 1))
 
+    def get_model(self: Any, cfg: Any = None, weights: Any = None, verbose: bool = True) -> Any:
+        """Return the trained model itself, unless its classes change.
+
+        Ultralytics builds the YAML again and copies over the weights that fit. That would silently reset a
+        pruned layer, download a backbone, and fail on a layer that only the user's script had imported.
+        """
+        is_merged = self.args.single_cls and len(weights.names) == 1
+        if is_merged or weights.names == self.data["names"]:
+            return weights.requires_grad_()
+        model = super().get_model(cfg, weights, verbose)
+        trained, built = (one.model[:-1].state_dict() for one in (weights, model))
+        if any(name not in trained or trained[name].shape != built[name].shape for name in built):
+            raise AnchorkitError(
+                "The model differs from its YAML, as after pruning, so it would lose weights when it is "
+                "rebuilt for new classes. Give data with only its own classes."
+            )
+        return model
+
     def validate(self) -> tuple[dict[str, float], None]:
         return {}, None
 

@@ -17,7 +17,7 @@ from anchorkit.inference.load import load_model
 from anchorkit.interop.ultralytics.checkpoint import load_checkpoint, save_checkpoint
 from anchorkit.runs.fingerprint import digest, weights_digest
 from anchorkit.text import counted, option
-from anchorkit.tuning.trainer import Score, Task
+from anchorkit.tuning.trainer import Score, Scoring, Task
 from anchorkit.tuning.ultralytics.arguments import MACHINE_ARGUMENTS, training_arguments
 from anchorkit.tuning.ultralytics.dataset import (
     as_ignore_regions,
@@ -45,6 +45,11 @@ class UltralyticsTrainer:
                 f"{network.source}: is a {model.task} model, and a comparison trains on boxes alone. Give a "
                 "detection model."
             )
+        if any("forward" in vars(layer) for layer in model.modules()):
+            raise AnchorkitError(
+                f"{network.source}: was fused for inference, which removed its batch norms. Give the checkpoint "
+                "that training wrote."
+            )
         self.network = network
         given = dict(given)
         self._max_detections = given.pop("max_detections", None)
@@ -55,6 +60,9 @@ class UltralyticsTrainer:
         self._arguments = training_arguments(network.checkpoint, given)
         self._ignored = self._arguments.get("ignore", [])
         self._class_names = [str(name) for name in model.names.values()]
+        self.scoring = Scoring(
+            self._max_detections, bool(self._arguments.get("single_cls")), frozenset(self._ignored)
+        )
         self.description = (
             f"Fine-tuning {network.description} for {counted(self.epochs, 'epoch')} in Ultralytics' trainer, "
             "with the arguments that it was trained with."
@@ -76,7 +84,7 @@ class UltralyticsTrainer:
         return None  # A checkpoint does not list its training images.
 
     def starting_score(self, dataset: Dataset, device: str) -> Score | None:
-        is_merged = self._arguments.get("single_cls", False)
+        is_merged = self.scoring.merges_classes
         if is_merged and len(self._class_names) > 1:
             return None
         if not is_merged and (unknown := unknown_classes(dataset, self._class_names)):
@@ -122,8 +130,7 @@ class UltralyticsTrainer:
         return self._score(best, task.dataset, task.device, seconds_trained(folder))
 
     def _in_own_classes(self, dataset: Dataset) -> Dataset:
-        is_merged = self._arguments.get("single_cls", False)
-        return in_classes_of_model(dataset, self._class_names, single_class=is_merged)
+        return in_classes_of_model(dataset, self._class_names, single_class=self.scoring.merges_classes)
 
     def _score(self, checkpoint: Path, dataset: Dataset, device: str, seconds: float = 0.0) -> Score:
         model = load_model(checkpoint, device=device)
