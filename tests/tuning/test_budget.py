@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import pytest
 import torch
 from support.commands import run
@@ -81,6 +83,20 @@ def test_a_fitted_recipe_remembers_its_size(tmp_path):
     assert "320" in run("show", file, "--image-size", 160).err
     with pytest.warns(UserWarning, match="fitted"):
         ak.load_recipe(file).replace(image_size=160)
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("quick_fits")
+@pytest.mark.parametrize(
+    ("source", "network"),
+    [
+        (Path(__file__).parents[1] / "fixtures" / "run-v1", "test_efficientnet"),
+        ("yolo26n.yaml image_size=128", "yolo26n.yaml"),
+    ],
+)
+def test_compute_is_counted_on_the_network_that_the_recipe_came_from(source, network):
+    [note] = [note for note in ak.fit(TINY_BOXES, source, budget=2).notes if note.startswith("Compute")]
+    assert network in note
 
 
 @pytest.mark.parametrize(

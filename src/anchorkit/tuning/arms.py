@@ -60,8 +60,8 @@ def arms_of(sources: Sequence[Source], settings: dict[str, Any]) -> list[tuple[R
         )
     if len({trainer.scoring for _, trainer in arms}) > 1:
         raise AnchorkitError(
-            "The arms differ in single_cls, ignore or max_detections, so their AP would mean different things. "
-            "Give every arm the same."
+            "The arms differ in single_cls, ignore or max_detections, so their AP would mean different "
+            "things. Give every arm the same."
         )
     return arms
 

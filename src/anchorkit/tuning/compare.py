@@ -23,7 +23,7 @@ _ULTRALYTICS_CAP = 300  # detections per image
 
 def compare(
     data: Dataset | StrPath,
-    recipes: Sequence[RecipeSource] | Mapping[str, RecipeSource],
+    recipes: Sequence[RecipeSource] | Mapping[str, RecipeSource | Source],
     *,
     out: StrPath,
     seeds: int = 3,

@@ -23,7 +23,7 @@ MAX_BUDGET = 64
 
 def fit(
     data: Dataset | StrPath,
-    recipe: RecipeSource = "retinanet",
+    recipe: RecipeSource | Source = "retinanet",
     *,
     budget: float | None = None,
     trial: StrPath | bool = False,

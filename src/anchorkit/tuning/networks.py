@@ -3,6 +3,7 @@
 import copy
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -25,14 +26,14 @@ def network_of(source: Source, num_classes: int) -> Network:
         if model_yaml := source.model_yaml:
             return UltralyticsNetwork(_untrained(model_yaml, num_classes, source.name), source.name)
         if source.path is not None and (run := RunFolder(source.path)).read_blueprint() is None:
-            return DetectorNetwork(run.read_manifest().settings_for(source.recipe))
+            return DetectorNetwork(run.read_manifest().settings)
     return DetectorNetwork()
 
 
 def _untrained(model_yaml: ModelYaml, num_classes: int, name: str) -> Checkpoint:
     """Build the network of an Ultralytics model YAML, with random weights."""
     tasks = import_tasks(name)
-    config = copy.deepcopy(model_yaml.values) | {"nc": num_classes}
+    config: dict[str, Any] = copy.deepcopy(model_yaml.values) | {"nc": num_classes}
     with reading(Path(name)), torch.random.fork_rng(devices=[]):
         check_config(config, vars(tasks))
         for row in [*config["backbone"], *config["head"]]:

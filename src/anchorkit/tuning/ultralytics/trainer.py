@@ -47,8 +47,8 @@ class UltralyticsTrainer:
             )
         if any("forward" in vars(layer) for layer in model.modules()):
             raise AnchorkitError(
-                f"{network.source}: was fused for inference, which removed its batch norms. Give the checkpoint "
-                "that training wrote."
+                f"{network.source}: was fused for inference, which removed its batch norms. Give the "
+                "checkpoint that training wrote."
             )
         self.network = network
         given = dict(given)
