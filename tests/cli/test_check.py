@@ -15,7 +15,7 @@ from anchorkit.kernels.cases import SMALL, Scale
 def small_and_timed_once(monkeypatch):
     monkeypatch.setattr(selfcheck, "REALISTIC", SMALL)
     monkeypatch.setattr(selfcheck, "_PRESET_SCALE", Scale((96, 128), (5, 2), 3, 0))
-    monkeypatch.setattr(selfcheck, "_MOST_RUNS", 1)
+    monkeypatch.setattr(selfcheck, "_MAX_RUNS", 1)
 
 
 @pytest.fixture

@@ -90,17 +90,19 @@ def check_rows(
 
     def check(images: Tensor, labels: Tensor, boxes: Tensor, late: bool) -> None:
         numbers, corners = images.numpy(), boxes.numpy()
+
+        def place(row: int) -> str:
+            return _place(numbers[row], int(np.count_nonzero(numbers[:row] == numbers[row])), late)
+
         prefix = "In an earlier batch, target" if late else "Target"
         if (row := _first((numbers < 0) | (numbers >= batch_size))) is not None:
             raise AnchorkitError(f"{prefix} {row} is for image {numbers[row]} of a batch of {batch_size}.")
         valid = _valid_boxes(corners)
         if (row := _first(valid & ~_valid_labels(labels.numpy(), num_classes))) is not None:
-            where = _place(numbers[row], np.count_nonzero(numbers[:row] == numbers[row]), late)
-            raise AnchorkitError(f"{where}: {label_problem(int(labels[row]), num_classes)}")
+            raise AnchorkitError(f"{place(row)}: {label_problem(int(labels[row]), num_classes)}")
         if (row := _first(~valid & corners.any(axis=1))) is not None and not _has_warned(key):
-            where = _place(numbers[row], np.count_nonzero(numbers[:row] == numbers[row]), late)
             warnings.warn(
-                f"{where}: {box_problem(corners[row].tolist())} Such boxes are left out of the loss. "
+                f"{place(row)}: {box_problem(corners[row].tolist())} Such boxes are left out of the loss. "
                 "`anchorkit audit` finds those that are in the label files.",
                 RuntimeWarning,
                 stacklevel=2,
