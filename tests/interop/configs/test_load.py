@@ -66,6 +66,10 @@ def test_letter_case_does_not_matter(sample, write, name, change):
     assert ak.load_recipe(write(f"other{path.suffix}", change(path.read_text()))) == ak.load_recipe(path)
 
 
+def test_an_onnx_model_is_told_apart(write, refusal):
+    assert "has no recipe" in refusal(write("model.onnx", "\0" * 2**21))
+
+
 def test_a_file_past_the_size_limit_is_refused(write, refusal):
     assert "1 MiB" in refusal(write("big.cfg", "#" * 2**21))
 

@@ -60,6 +60,10 @@ def load_recipe(source: str | os.PathLike[str] | Recipe) -> Recipe:
         model, settings = read_checkpoint(path)
         with checkpoint.reading(path):
             return checkpoint.to_recipe(model, settings, path)
+    if path.suffix.lower() == ".onnx":
+        raise AnchorkitError(
+            f"{path}: is an exported model, which has no recipe. Give the model that it was exported from."
+        )
     if is_weights(path):
         path = config_beside(path)
 
