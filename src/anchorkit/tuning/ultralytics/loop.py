@@ -158,7 +158,8 @@ def _offline() -> Iterator[None]:
 @contextlib.contextmanager
 def _logging_to(path: Path) -> Iterator[None]:
     """Send Ultralytics' output to a file. Its warnings also become Python's, so that the user sees them."""
-    with path.open("a", encoding="utf-8") as file, contextlib.redirect_stdout(file):
+    no_progress_bars = mock.patch("ultralytics.utils.VERBOSE", False)
+    with path.open("a", encoding="utf-8") as file, contextlib.redirect_stdout(file), no_progress_bars:
         level = LOGGER.level
         with mock.patch.object(
             LOGGER, "handlers", [logging.StreamHandler(file), _AsWarnings(logging.WARNING)]
