@@ -3,6 +3,8 @@
 MAX_ANCHORS = 50_000_000
 MAX_IMAGE_SIDE = 200_000
 MAX_IMAGE_PIXELS = 170_000_000  # Just under the point where Pillow itself refuses.
+MAX_TILES = 20_000  # in one image
+MAX_TILE_PIECES = 20_000_000  # A dataset's tiles, and the pieces that they cut its boxes into.
 
 MAX_DATASET_BYTES = 4 * 2**30
 MAX_EXPORT_BYTES = 256 * 2**20  # For files that are held whole as objects, at many times their size.

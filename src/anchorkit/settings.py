@@ -52,6 +52,14 @@ class Settings(Part):
             default 0.5 for YOLO, and otherwise 0.
         self_adversarial: As in YOLOv4: on half of the steps, pixels first move by 4 / 255 in the direction
             that hides the objects.
+        tile: Train on tiles of this side, in the images' own pixels, and validate on whole images. auto
+            chooses it from the labels. By default there are none, or those of the run to fine-tune.
+        overlap: The share of a tile that it has in common with its neighbour. By default 0.2, or with auto
+            what the boxes need.
+        whole_image: Beside its tiles, see each image whole, for the large boxes. By default only if some
+            training box fits in no tile.
+        empty_tiles: The share of the training tiles that hold no object, if there are that many.
+        tiles_per_epoch: By default an epoch has every tile that holds an object, and the empty ones.
         fit_anchors: Fit the anchors to the training images first.
         validate_every: Epochs between validations.
         patience: Stop once validation AP has not risen for this many epochs. By default training never stops
@@ -81,6 +89,12 @@ class Settings(Part):
     colour_jitter: Fraction = 0.2
     mosaic: Fraction | None = None
     self_adversarial: bool = False
+
+    tile: Count | Literal["auto", "none"] | None = None
+    overlap: Annotated[float, msgspec.Meta(ge=0, lt=1)] | None = None
+    whole_image: bool | None = None
+    empty_tiles: Fraction = 0.1
+    tiles_per_epoch: Count | None = None
 
     fit_anchors: bool = False
     validate_every: Count = 1

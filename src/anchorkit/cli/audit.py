@@ -15,8 +15,11 @@ from anchorkit.cli.options import (
     Data,
     DataOptions,
     ImageSize,
+    Overlap,
+    Tile,
     check_outputs,
     open_recipe,
+    parse_tile,
 )
 from anchorkit.outputs import write_output
 from anchorkit.progress import terminal_progress
@@ -36,6 +39,8 @@ def audit(
         list[str] | None, Parameter(help=f"{RECIPE_HELP} Repeat it to compare several. [default: retinanet]")
     ] = None,
     image_size: ImageSize = None,
+    tile: Tile = None,
+    overlap: Overlap = None,
     changes: Changes = None,
     as_json: Annotated[bool, Parameter(name="--json", show_default=False)] = False,
     report: Path | None = None,
@@ -53,6 +58,7 @@ def audit(
         advice: Try a few changes on a sample of the images, unless recipes are being compared.
         verbose: Also print the causes, the levels and the anchors that never match.
     """
+    side = parse_tile(tile, overlap)
     sources = recipe or ["retinanet"]
     check_outputs([report, boxes], [data, *sources])
     with terminal_progress() as progress:
@@ -61,11 +67,23 @@ def audit(
         check_outputs([report, boxes], [], dataset)
         recipes = [_as_trained(source, open_recipe(source, image_size, changes)) for source in sources]
         from anchorkit.analysis.audit.audit import audit as run_audit
+        from anchorkit.analysis.audit.audit import tiling_of
+        from anchorkit.analysis.audit.tiles import under_options
 
-        audits = [
-            run_audit(dataset, one, advice=advice and len(recipes) == 1, trainer=trainer, progress=progress)
-            for one, trainer in recipes
-        ]
+        audits = []
+        for source, (one, trainer) in zip(sources, recipes, strict=True):
+            own_side, own_overlap = under_options(tiling_of(source), side, overlap)
+            audits.append(
+                run_audit(
+                    dataset,
+                    one,
+                    advice=advice and len(recipes) == 1,
+                    tile=own_side,
+                    overlap=own_overlap,
+                    trainer=trainer,
+                    progress=progress,
+                )
+            )
 
     from anchorkit.report.audit.commands import AuditRequest
 

@@ -20,9 +20,12 @@ from anchorkit.cli.options import (
     ImageSize,
     ModelOptions,
     NmsThreshold,
+    Overlap,
+    Tile,
     check_outputs,
     open_recipe,
     parse_size,
+    parse_tile,
 )
 from anchorkit.errors import AnchorkitError
 from anchorkit.outputs import write_output
@@ -59,6 +62,8 @@ def evaluate(
     suspects: Path | None = None,
     max_detections: int | None = None,
     image_size: ImageSize = None,
+    tile: Tile = None,
+    overlap: Overlap = None,
     nms_threshold: NmsThreshold = None,
     advice: Annotated[bool, Parameter(negative="--no-advice")] = True,
     device: Device = None,
@@ -79,9 +84,10 @@ def evaluate(
         suspects: Write the likely label errors, the most likely first, to this CSV file.
         max_detections: The most detections of an image that count. By default enough for the most crowded
             image, and at least 100.
-        advice: Try other NMS thresholds, caps and input sizes on a model.
+        advice: Try other NMS thresholds, caps, input sizes and tiles on a model.
     """
     size = parse_size(image_size)
+    side = parse_tile(tile, overlap)
     if changes and not recipe:
         raise AnchorkitError(
             "--set changes the --recipe that is audited, so give one. A model's settings have options of "
@@ -107,6 +113,8 @@ def evaluate(
             max_detections=max_detections,
             image_size=size,
             nms_threshold=nms_threshold,
+            tile=side,
+            overlap=overlap,
             advice=advice,
             progress=progress,
         )

@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from cyclopts import Group, Parameter
 
@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from anchorkit.data import Dataset
     from anchorkit.inference.model import Model
     from anchorkit.recipes.recipe import Recipe
+    from anchorkit.tiling.plan import TileSize
 
 RECIPE_HELP = "A preset's name, a recipe file, a framework's config, a YOLO .pt or a run folder."
 
@@ -38,6 +39,20 @@ ImageSize = Annotated[
     str | None,
     Parameter(
         help="N or HxW: the input's size. N is the short side where the recipe keeps the aspect and pads."
+    ),
+]
+Tile = Annotated[
+    str | None,
+    Parameter(
+        help="N, auto or none: cut each image into tiles of N of its own pixels. By default only a run that "
+        "was trained on tiles has any."
+    ),
+]
+Overlap = Annotated[
+    float | None,
+    Parameter(
+        help="The share of a tile that it has in common with its neighbour. By default 0.2, or with auto "
+        "what the boxes need."
     ),
 ]
 
@@ -138,6 +153,19 @@ def parse_size(text: str | None, flag: str = "--image-size") -> int | tuple[int,
             f"{flag} is {text!r}. Give pixels as N or as height x width, such as 640 or 480x640."
         )
     return (int(found[1]), int(found[2])) if found[2] else int(found[1])
+
+
+def parse_tile(text: str | None, overlap: float | None) -> "TileSize | None":
+    """Return what --tile says, after checking it and --overlap."""
+    if text is None and overlap is None:
+        return None
+    from anchorkit.tiling.plan import check_tile_options
+
+    tile: Any = text and text.strip().lower()
+    if tile and re.fullmatch(r"-?\d{1,18}", tile):
+        tile = int(tile)
+    check_tile_options(tile, overlap)
+    return tile
 
 
 def open_recipe(source: str, image_size: str | None = None, changes: list[str] | None = None) -> "Recipe":

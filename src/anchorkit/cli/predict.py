@@ -17,7 +17,10 @@ from anchorkit.cli.options import (
     ModelArgument,
     ModelOptions,
     NmsThreshold,
+    Overlap,
+    Tile,
     parse_size,
+    parse_tile,
 )
 from anchorkit.errors import AnchorkitError
 from anchorkit.progress import terminal_progress
@@ -37,6 +40,8 @@ def predict(
     draw_above: Annotated[float, Parameter(validator=validators.Number(gte=0, lte=1))] = 0.3,
     max_detections: int | None = None,
     image_size: ImageSize = None,
+    tile: Tile = None,
+    overlap: Overlap = None,
     nms_threshold: NmsThreshold = None,
     device: Device = None,
     split: str | None = None,
@@ -50,16 +55,21 @@ def predict(
         out: The folder for the pictures and results.json.
         score_threshold: Keep detections whose confidence is above this. By default the model's.
         draw_above: Draw only the detections whose confidence is at least this.
-        max_detections: The maximum number of detections per image. By default the model's.
+        max_detections: The maximum number of detections per image. By default the model's, which on tiles
+            is for each tile.
         split: Use only this split of a dataset.
         image_folder: The folder of a dataset's images, if they are not near its annotations.
     """
     size = parse_size(image_size)
+    side = parse_tile(tile, overlap)
     loaded = model.open(run, device)
     from anchorkit.inference.detect import DetectOptions
     from anchorkit.inference.write import RESULTS_NAME, write_results
 
-    options = DetectOptions(score_threshold, max_detections, size, nms_threshold)
+    tiling = loaded.tiling_under(side, overlap)
+    if tiling:
+        say(f"Detecting in {tiling}.")
+    options = DetectOptions(score_threshold, max_detections, size, nms_threshold, tiling=tiling)
     inputs = _inputs(images, DataOptions(split=split, images=image_folder))
     with terminal_progress() as progress:
         written = write_results(loaded, options, inputs, out, draw_above, progress)

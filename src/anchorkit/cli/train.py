@@ -17,8 +17,11 @@ from anchorkit.cli.options import (
     Device,
     ImageSize,
     ModelOptions,
+    Overlap,
+    Tile,
     open_recipe,
     parse_size,
+    parse_tile,
 )
 from anchorkit.cli.train_settings import GivenOptions, with_settings
 from anchorkit.extras import require_extra
@@ -29,7 +32,7 @@ from anchorkit.text import printable
 
 
 @Parameter(name="*", group=Group("Settings", sort_key=0))
-@with_settings(*(name for name in SETTING_NAMES if name != "weights"))
+@with_settings(*(name for name in SETTING_NAMES if name not in ("weights", "tile", "overlap")))
 class SettingOptions(GivenOptions):
     """The settings that were given. A new run takes the defaults for the rest, and a resumed run its own."""
 
@@ -47,6 +50,8 @@ def train(
     ] = None,
     weights: Path | None = None,
     image_size: ImageSize = None,
+    tile: Tile = None,
+    overlap: Overlap = None,
     changes: Changes = None,
     resume: bool = False,
     accept_changes: bool = False,
@@ -75,6 +80,7 @@ def train(
     if changes and not recipe:
         recipe = str((model.config or weights) if weights else "retinanet")
     size = parse_size(image_size)
+    tiles = {"tile": parse_tile(tile, overlap), "overlap": overlap}
     chosen = open_recipe(recipe, changes=changes) if recipe else None
     dataset = reading.read(data)
     try:
@@ -93,6 +99,7 @@ def train(
                 workers=workers,
                 log=say,
                 progress=progress,
+                **tiles,
                 **settings.given(),
             )
     except KeyboardInterrupt:

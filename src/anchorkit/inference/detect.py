@@ -20,6 +20,7 @@ from anchorkit.part import declared
 from anchorkit.preprocess import NetworkInput, SourceImage, input_batch, place, prepare
 from anchorkit.recipes.recipe import Recipe
 from anchorkit.text import option
+from anchorkit.tiling.plan import Tiling
 
 BATCH_SIZE = 8
 
@@ -35,6 +36,8 @@ class DetectOptions:
         nms_threshold: NMS drops a box whose IoU with a better one is above this.
         for_evaluation: select candidates as is usual for measuring AP. For a YOLO, that means a confidence
             threshold of 0.001, and that one anchor may offer several classes.
+        tiling: the tiles to detect in, or None for whole images. `Model.detect` itself ignores it.
+        max_per_tile: the most detections that a tile gives. By default `max_detections`.
     """
 
     score_threshold: float | None = None
@@ -42,6 +45,8 @@ class DetectOptions:
     image_size: Size | int | None = None
     nms_threshold: float | None = None
     for_evaluation: bool = False
+    tiling: Tiling | None = None
+    max_per_tile: int | None = None
 
     def __post_init__(self) -> None:
         threshold = self.score_threshold
@@ -63,6 +68,13 @@ class DetectOptions:
             recipe = recipe.replace(selector=evaluating())
         return for_inference(
             recipe, self.score_threshold, self.max_detections, self.image_size, self.nms_threshold
+        )
+
+    def with_threshold_of(self, recipe: Recipe) -> "DetectOptions":
+        """Return these settings with the confidence threshold that they give the recipe spelled out."""
+        applied = self.applied_to(recipe)
+        return dataclasses.replace(
+            self, score_threshold=(applied.box_head or applied.selector).score_threshold
         )
 
     def filter(self, found: dict[str, Tensor]) -> dict[str, Tensor]:

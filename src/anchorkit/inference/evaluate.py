@@ -12,10 +12,10 @@ import numpy as np
 
 from anchorkit.analysis.audit.audit import Audit, audit
 from anchorkit.analysis.audit.live_model import RecipeSource, recipe_of
+from anchorkit.analysis.audit.tiles import tiling_for, training_labels
 from anchorkit.analysis.evaluation.change import Change
 from anchorkit.analysis.evaluation.evaluation import Evaluation
 from anchorkit.analysis.evaluation.ground_truth import GroundTruth
-from anchorkit.analysis.evaluation.matching import detection_cap
 from anchorkit.analysis.evaluation.request import EvaluationRequest
 from anchorkit.analysis.evaluation.results_source import ResultsSource
 from anchorkit.analysis.evaluation.scores import Scores
@@ -29,6 +29,7 @@ from anchorkit.geometry.grid import Size
 from anchorkit.progress import Progress, notebook_progress
 from anchorkit.recipes.recipe import Recipe
 from anchorkit.text import option
+from anchorkit.tiling.plan import TileSize, Tiling, check_tile_options
 
 if TYPE_CHECKING:
     from anchorkit.inference.evaluate_model import EvaluatedModel
@@ -50,6 +51,8 @@ def evaluate(
     max_detections: int | None = None,
     image_size: Size | int | None = None,
     nms_threshold: float | None = None,
+    tile: TileSize | None = None,
+    overlap: float | None = None,
     advice: bool = True,
     progress: Progress | None = None,
 ) -> Evaluation:
@@ -71,16 +74,26 @@ def evaluate(
             raised if necessary to hold the most crowded image.
         image_size: a model's input size. For results, it is the size at which `recipe` is audited.
         nms_threshold: the IoU threshold of a model's NMS.
-        advice: try other NMS thresholds, caps and input sizes on a model. Without it, the model runs once.
+        tile: run a model on tiles of this side, in the image's own pixels, and score the joined detections.
+            "auto" takes the model's own tiles or chooses from the training labels, and "none" takes whole
+            images. By default the model's own, if it has any. For results, `recipe` is audited on them.
+        overlap: the share of a tile that it has in common with its neighbour.
+        advice: try other NMS thresholds, caps, input sizes and tiles on a model. Without it, it runs once.
         progress: called with a stage's name, the work done and the work in all.
     """
     _check_numbers(score_threshold, max_detections)
+    check_tile_options(tile, overlap)
     progress = progress or notebook_progress()
     trained_with = None if recipe is None else recipe_of(recipe)
-    sources = [_open(source, image_size, nms_threshold, advice, progress)]
+    sources = [_open(source, image_size, nms_threshold, max_detections, advice, progress)]
     if against is not None:
-        sources.append(_open(against, image_size, nms_threshold, False, progress))
+        sources.append(_open(against, image_size, nms_threshold, max_detections, False, progress))
     _check_model_settings(sources, trained_with, image_size, nms_threshold)
+    only_results = all(isinstance(opened, ResultsSource) for opened in sources)
+    if only_results and trained_with is None and (tile not in (None, "none") or overlap is not None):
+        raise AnchorkitError(
+            f"These detections cannot be made again on tiles. Leave {option('tile')} out, or give the model."
+        )
     if trained_with and image_size is not None and sources[0].recipe is None:
         trained_with = trained_with.replace(image_size=image_size)
 
@@ -98,7 +111,8 @@ def evaluate(
         warnings.warn(images.description, stacklevel=2)
 
     # Detect. Two sources are compared on the images that both could read, and the classes that both know.
-    cap = int(max_detections or detection_cap(part, max(opened.usual_cap for opened in sources)))
+    sources = [opened.prepared(dataset, tile, overlap) for opened in sources]
+    cap = int(max_detections or max(opened.default_cap(part) for opened in sources))
     detected = [opened.detect(part, images.scored, cap) for opened in sources]
     if merging := [opened.merged_class for opened in sources if opened.merged_class is not None]:
         detected = [each.as_one_class(merging[0]) for each in detected]
@@ -111,11 +125,15 @@ def evaluate(
     # Match and explain.
     truth = GroundTruth.of(detected[0].dataset)
     _require_boxes(truth.dataset, chosen)
-    own_audit = _audit(truth.dataset, sources[0], trained_with, progress)
+    tiling = sources[0].tiling
+    if trained_with and isinstance(sources[0], ResultsSource):
+        tiling = tiling_for(training_labels(dataset), trained_with, tile, overlap)
+    own_audit = _audit(truth.dataset, sources[0], trained_with, tiling, progress)
     scores = Scores(detected[0], truth, own_audit, score_threshold)
     change = None
     if against is not None:
-        other = Scores(detected[1], truth, _audit(truth.dataset, sources[1], None, progress), score_threshold)
+        other_audit = _audit(truth.dataset, sources[1], None, sources[1].tiling, progress)
+        other = Scores(detected[1], truth, other_audit, score_threshold)
         change = Change(scores, other, sources[0].path or "the source", sources[1].path or "the baseline")
 
     request = EvaluationRequest(
@@ -132,6 +150,8 @@ def evaluate(
             "max_detections": max_detections,
             "image_size": image_size,
             "nms_threshold": nms_threshold,
+            "tile": tile,
+            "overlap": overlap,
         },
     )
     return Evaluation(scores, change, chosen, images, request)
@@ -141,6 +161,7 @@ def _open(
     source: Any,
     image_size: Size | int | None,
     nms_threshold: float | None,
+    max_detections: int | None,
     advice: bool,
     progress: Progress | None,
 ) -> Opened:
@@ -149,16 +170,21 @@ def _open(
     from anchorkit.inference.evaluate_model import EvaluatedModel  # Results need no torchvision or timm.
     from anchorkit.inference.load import load_model
 
-    return EvaluatedModel(load_model(source), image_size, nms_threshold, advice, progress)
+    return EvaluatedModel(load_model(source), image_size, nms_threshold, max_detections, advice, progress)
 
 
-def _audit(dataset: Dataset, opened: Opened, given: Recipe | None, progress: Progress | None) -> Audit | None:
+def _audit(
+    dataset: Dataset, opened: Opened, given: Recipe | None, tiling: Tiling | None, progress: Progress | None
+) -> Audit | None:
     """Return what training offered each box, under the given recipe or else the model's own."""
+    tiles: dict[str, Any] = {"tile": tiling.size, "overlap": tiling.overlap} if tiling else {}
     if given:
-        return audit(dataset, given, advice=False, trainer=opened.trainer, progress=progress)
+        return audit(dataset, given, advice=False, trainer=opened.trainer, progress=progress, **tiles)
     if opened.recipe:
         with suppress(AnchorkitError):  # Its assigner may be the user's own, which a run folder only names.
-            return audit(dataset, opened.recipe, advice=False, trainer=opened.trainer, progress=progress)
+            return audit(
+                dataset, opened.recipe, advice=False, trainer=opened.trainer, progress=progress, **tiles
+            )
     return None
 
 

@@ -6,7 +6,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy.typing import NDArray
 
-from anchorkit.analysis.evaluation.matching import COCO_CAP
+from anchorkit.analysis.audit.tiles import are_images_large, tiling_for, training_labels
+from anchorkit.analysis.evaluation.matching import COCO_CAP, evaluation_caps
 from anchorkit.analysis.evaluation.split_detections import (
     Setting,
     SplitDetections,
@@ -21,10 +22,11 @@ from anchorkit.errors import AnchorkitError
 from anchorkit.geometry.grid import Size
 from anchorkit.inference.detect import DetectOptions
 from anchorkit.inference.model import Model, Run
-from anchorkit.inference.nms_sweep import ModelPasses, sweep_settings
+from anchorkit.inference.nms_sweep import ModelPasses, sweep_settings, tiles_help
 from anchorkit.inference.validate import readable_images
 from anchorkit.progress import Progress
 from anchorkit.recipes.recipe import Recipe
+from anchorkit.tiling.plan import TileSize, Tiling
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,13 +35,19 @@ class EvaluatedModel:
 
     Attributes:
         advice: whether to try other settings too.
+        max_detections: the limit on detections that the user gave.
+        tiling: the tiles that it runs on.
+        training: the labels that tiles are chosen from.
     """
 
     model: Model
     image_size: Size | int | None
     nms_threshold: float | None
+    max_detections: int | None
     advice: bool
     progress: Progress | None
+    tiling: Tiling | None = None
+    training: Dataset | None = None
 
     @property
     def path(self) -> str | None:
@@ -70,6 +78,17 @@ class EvaluatedModel:
             return self.model.recipe.postprocess.max_detections or COCO_CAP
         return self.model.settings.max_detections or COCO_CAP
 
+    def prepared(self, dataset: Dataset, tile: TileSize | None, overlap: float | None) -> "EvaluatedModel":
+        """Return the model with its tiles, which "auto" chooses from the dataset's training labels."""
+        model = replace(self, training=training_labels(dataset))
+        if tile == "auto" and self.model.tiling is None:
+            return replace(model, tiling=model._chosen_tiling(overlap))
+        return replace(model, tiling=self.model.tiling_under(tile, overlap))
+
+    def default_cap(self, part: Dataset) -> int:
+        """Return a limit on detections that holds the most crowded image, and grows with its tiles."""
+        return evaluation_caps(part, self.tiling, None, self.usual_cap)[0]
+
     def find_split(self, dataset: Dataset, split: str | None) -> str | None:
         """Return `split` as it is, since a model can run on any."""
         return split
@@ -88,18 +107,20 @@ class EvaluatedModel:
         passes = ModelPasses(self.model, dataset, self.progress)
         everything = np.ones(len(dataset), bool)
         if self.recipe is None:
-            [detections] = passes.detect([DetectOptions()], everything)
+            [detections] = passes.detect([DetectOptions(tiling=self.tiling)], everything)
             fixed = SplitDetections.of_fixed(dataset, detections, labels, classes, cap)
-            return replace(fixed, readable=_readable(passes))
+            return replace(fixed, readable=_readable(passes), tiling=self.tiling)
 
         for_ap = DetectOptions(
             None, min(cap, UNLIMITED), self.image_size, self.nms_threshold, for_evaluation=True
         )
+        for_ap = self._on_tiles(for_ap, part, self.tiling)
         in_use = _as_in_use(for_ap, self.recipe)
         sweep = None
         better: dict[Setting, DetectOptions] = {}
         if self.advice:
             sweep, better = sweep_settings(passes, self.recipe, for_ap, in_use, labels)
+            better |= self._better_on_tiles(passes, part, for_ap, labels)
         scored, deployed, *changed = passes.detect([for_ap, in_use, *better.values()], everything)
         variants = [
             Variant(setting, detections.renumbered(labels=labels), options.max_detections or cap)
@@ -116,7 +137,34 @@ class EvaluatedModel:
             recipe=self.recipe,
             variants=tuple(variants),
             sweep=sweep,
+            tiling=self.tiling,
         )
+
+    def _chosen_tiling(self, overlap: float | None) -> Tiling | None:
+        assert self.training is not None
+        recipe = self.recipe and DetectOptions(image_size=self.image_size).applied_to(self.recipe)
+        chosen = tiling_for(self.training, recipe, "auto", overlap, self.trainer, self.progress)
+        return chosen and self.model.tiling_under(chosen.size, chosen.overlap)
+
+    def _on_tiles(self, options: DetectOptions, part: Dataset, tiling: Tiling | None) -> DetectOptions:
+        if tiling is None:
+            return options
+        cap, per_tile = evaluation_caps(part, tiling, self.max_detections, self.usual_cap)
+        cap = min(max(cap, options.max_detections or cap), UNLIMITED)
+        return replace(options, max_detections=cap, tiling=tiling, max_per_tile=per_tile)
+
+    def _better_on_tiles(
+        self, passes: ModelPasses, part: Dataset, current: DetectOptions, labels: NDArray[np.int64]
+    ) -> dict[Setting, DetectOptions]:
+        """Return the options of `tile="auto"`, if the images are large and a few of them gain by it."""
+        assert self.recipe is not None
+        if self.tiling or not are_images_large(passes.dataset, current.applied_to(self.recipe)):
+            return {}
+        tiling = self.model.tiling or self._chosen_tiling(None)
+        if tiling is None or tiling.counts(part.image_sizes).max() == 1:
+            return {}
+        tiled = self._on_tiles(current, part, tiling)
+        return {Setting("tile", "auto"): tiled} if tiles_help(passes, current, tiled, labels) else {}
 
 
 def _labels(model: Model, dataset: Dataset) -> NDArray[np.int64]:

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from PIL import Image
 from torch import Tensor
 
+from anchorkit.analysis.audit.tiles import SIDE_WITHOUT_RECIPE, input_side, under_options
 from anchorkit.data import Dataset
 from anchorkit.data.splits import split_mask
 from anchorkit.errors import AnchorkitError
@@ -21,6 +22,7 @@ from anchorkit.geometry.grid import Size
 from anchorkit.inference.detect import DetectOptions, detect_in_images
 from anchorkit.inference.detections import DetectionsByImage, ImageDetections
 from anchorkit.inference.sources import Origin, pictures
+from anchorkit.inference.tiles import detect_in_tiles
 from anchorkit.interop.weights.trained import LiveNetwork, Trainer
 from anchorkit.models.detector import Detector
 from anchorkit.preprocess import SourceImage
@@ -28,6 +30,7 @@ from anchorkit.progress import Progress
 from anchorkit.recipes.recipe import Recipe
 from anchorkit.runs.folder import StoredImages
 from anchorkit.settings import Settings
+from anchorkit.tiling.plan import DEFAULT_OVERLAP, TileSize, Tiling, refuse_overlap_alone
 
 
 class Model(ABC):
@@ -57,6 +60,38 @@ class Model(ABC):
     def built_in(self) -> DetectOptions:
         """The settings that are fixed inside the model, as in an ONNX graph. The others are None."""
         return DetectOptions()
+
+    @property
+    def tiling(self) -> Tiling | None:
+        """The tiles that the model was trained on, and predicts on by default. Only our runs record them."""
+        return None
+
+    def tiling_under(self, tile: TileSize | None, overlap: float | None) -> Tiling | None:
+        """Return the tiles that a user's options mean, where there are no labels to choose from.
+
+        The whole image is seen too, unless these are the model's own tiles and its labels did not need that.
+        """
+        own = self.tiling
+        tile, overlap = under_options(own, tile, overlap)
+        if tile is None or tile == "none":
+            refuse_overlap_alone(overlap)
+            return None
+        if tile == "auto":
+            tile = input_side(self.recipe) if self.recipe else SIDE_WITHOUT_RECIPE
+        tiling = Tiling(int(tile), DEFAULT_OVERLAP if overlap is None else float(overlap))
+        return own if own and replace(own, whole_image=True) == tiling else tiling
+
+    def detect_and_join(
+        self, images: Iterable[SourceImage], variants: Sequence[DetectOptions]
+    ) -> Iterator[list[dict[str, Tensor]]]:
+        """Do as `detect` does, but on the tiles of the `tiling` that the variants share, if they have one."""
+        if variants[0].tiling:
+            variants = [self.with_threshold(options) for options in variants]
+        return detect_in_tiles(self.detect, images, variants, self.built_in.score_threshold)
+
+    def with_threshold(self, options: DetectOptions) -> DetectOptions:
+        """Return the options with the model's own confidence threshold spelled out, if it has one."""
+        return options.with_threshold_of(self.recipe) if self.recipe else options
 
     @abstractmethod
     def detect(
@@ -88,23 +123,30 @@ class Model(ABC):
         max_detections: int | None = None,
         image_size: Size | int | None = None,
         nms_threshold: float | None = None,
+        tile: TileSize | None = None,
+        overlap: float | None = None,
     ) -> DetectionsByImage:
-        """Return each image's detections, best first. The four settings are the model's own by default.
+        """Return each image's detections, best first. The settings are the model's own by default.
 
         Args:
             images: a file, a folder (its images and videos, sorted by path), a glob, a video (its frames), a
                 Pillow image, an (H, W, 3) array or a (3, H, W) tensor; or a list or a batch of those. Pixels
                 are RGB, as unsigned integers or as floating point from 0 to 1.
             score_threshold: a detection's confidence must be above this.
-            max_detections: the most detections that an image gives.
+            max_detections: the most detections that an image gives. On tiles, the model's own limit is for
+                each tile.
             image_size: the network's input size, as one number or (height, width).
             nms_threshold: NMS drops a box whose IoU with a better one is above this.
+            tile: detect in tiles of this side, in the image's own pixels, and join them. "auto" takes the
+                model's own tiles or else its input size, and "none" takes whole images.
+            overlap: the share of a tile that it has in common with its neighbour. By default 0.2.
 
         Returns:
             A dict for each image: "boxes" (k, 4) float32 xyxy in its own pixels, "scores" (k,), "labels"
             (k,), the k class "names", its "path" or None, and a video's "frame". Each has `draw` and `table`.
         """
-        options = DetectOptions(score_threshold, max_detections, image_size, nms_threshold)
+        tiling = self.tiling_under(tile, overlap)
+        options = DetectOptions(score_threshold, max_detections, image_size, nms_threshold, tiling=tiling)
         return DetectionsByImage(found for found, _ in predict_each(self, options, pictures(images)))
 
     def evaluate(
@@ -115,6 +157,8 @@ class Model(ABC):
         max_detections: int | None = None,
         image_size: Size | int | None = None,
         nms_threshold: float | None = None,
+        tile: TileSize | None = None,
+        overlap: float | None = None,
         progress: Progress | None = None,
     ) -> dict[str, Any]:
         """Return `anchorkit.evaluate(model, data, ...).to_dict()`, with COCO's metrics from 0 to 1."""
@@ -127,6 +171,8 @@ class Model(ABC):
             max_detections=max_detections,
             image_size=image_size,
             nms_threshold=nms_threshold,
+            tile=tile,
+            overlap=overlap,
             progress=progress,
         )
         return evaluation.to_dict()
@@ -190,6 +236,11 @@ class Run(Model):
         """The model's anchors, assignment and decoding."""
         return self.detector.recipe
 
+    @property
+    def tiling(self) -> Tiling | None:
+        """The tiles that the model was trained on, and predicts on by default."""
+        return Tiling.of_run(self.settings)
+
     def detect(
         self, images: Iterable[Image.Image | SourceImage], variants: Sequence[DetectOptions]
     ) -> Iterator[list[dict[str, Tensor]]]:
@@ -234,7 +285,9 @@ def predict_each(
         for origin, image in opened:
             waiting.append((origin, image))
             yield SourceImage(image, origin.stated_size)
+            del image
 
-    for [found] in model.detect(images(), [options]):
+    for [found] in model.detect_and_join(images(), [options]):
         origin, image = waiting.popleft()
         yield ImageDetections.of(origin, found, model.class_names), image
+        del image  # Otherwise it would stay in memory while the next one is decoded.

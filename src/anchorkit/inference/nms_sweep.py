@@ -23,6 +23,7 @@ from anchorkit.analysis.evaluation.split_detections import (
     restricted_dataset,
 )
 from anchorkit.data import Dataset
+from anchorkit.detect.selectors import UNLIMITED
 from anchorkit.detections import Detections
 from anchorkit.errors import AnchorkitError
 from anchorkit.geometry.grid import Size
@@ -38,6 +39,7 @@ _SIZE_FACTORS = 0.75, 1.5
 _SAMPLE_IMAGES, _FEWEST_SAMPLE_IMAGES = 128, 20
 _SAMPLE_DETECTIONS = 150_000  # A high cap makes the sample smaller, to bound the memory.
 _HIGHEST_CAP_TRIED = 30_000
+_SAMPLE_TILES = 256
 
 
 class ModelPasses:
@@ -72,7 +74,7 @@ class ModelPasses:
 
         for group, indices in pending:
             parts, unreadable = detect_in_dataset(
-                partial(self.model.detect, variants=group),
+                partial(self.model.detect_and_join, variants=group),
                 len(group),
                 self.dataset,
                 indices.tolist(),
@@ -88,9 +90,11 @@ class ModelPasses:
         """Return what two variants must share to come from one pass: the input, and any proposals."""
         recipe = self.model.recipe
         if recipe is None or recipe.box_head is None:
-            return options.image_size
-        changed = options.applied_to(recipe)
-        return options.image_size, repr(changed.selector), changed.postprocess
+            return options.image_size, options.tiling
+        changed = replace(options, max_detections=options.max_per_tile or options.max_detections).applied_to(
+            recipe
+        )
+        return options.image_size, options.tiling, repr(changed.selector), changed.postprocess
 
 
 def sweep_settings(
@@ -123,6 +127,8 @@ def sweep_settings(
         return replace(current, **{setting.name: setting.value})  # type: ignore[arg-type]
 
     settings = list(_other_limits(dataset, cap, nms_threshold))
+    if current.max_per_tile:  # The cap has grown with the tiles already.
+        settings = [setting for setting in settings if setting.name != "max_detections"]
     passes.detect([current, in_use, *map(changed, settings)], sample)
     sample[list(passes.unreadable)] = False
     truth = GroundTruth.of(restricted_dataset(dataset, sample, labels))
@@ -146,6 +152,24 @@ def sweep_settings(
     best = {setting.name: setting for setting in sorted(improving, key=lambda setting: sum(tried[setting]))}
     sweep = SettingsSweep(int(sample.sum()), nms_threshold, before, tried)
     return sweep, {setting: changed(setting) for setting in best.values()}
+
+
+def tiles_help(
+    passes: ModelPasses, current: DetectOptions, tiled: DetectOptions, labels: NDArray[np.int64]
+) -> bool:
+    """Tell whether tiles improve AP on a few images. Each takes many passes, so the sample is small."""
+    dataset = passes.dataset
+    assert tiled.tiling is not None
+    order = np.random.default_rng(0).permutation(np.flatnonzero(np.diff(dataset.offsets)))
+    costs = np.cumsum(tiled.tiling.passes(dataset.image_sizes[order]))
+    sample = np.isin(np.arange(len(dataset)), order[: np.searchsorted(costs, _SAMPLE_TILES) + 1])
+    found = passes.detect([current, tiled], sample, "Trying tiles")
+    sample[list(passes.unreadable)] = False
+    truth = GroundTruth.of(restricted_dataset(dataset, sample, labels))
+    if not len(truth.dataset.boxes):
+        return False
+    in_sample = (each.renumbered(images=indices_within(sample), labels=labels) for each in found)
+    return is_improvement(*(mean_ap(truth.dataset, match(truth, each, UNLIMITED)) for each in in_sample))
 
 
 def _other_limits(dataset: Dataset, cap: int, nms_threshold: float | None) -> Iterator[Setting]:

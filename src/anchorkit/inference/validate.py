@@ -16,6 +16,7 @@ from anchorkit.data import Dataset
 from anchorkit.detections import Detections
 from anchorkit.errors import AnchorkitError
 from anchorkit.inference.detect import DetectOptions, detect_in_images
+from anchorkit.inference.tiles import detect_in_tiles
 from anchorkit.models.detector import Detector
 from anchorkit.preprocess import SourceImage, dataset_image
 
@@ -46,6 +47,7 @@ def detect_in_dataset(
             else:
                 opened.append(index)
                 yield image
+                del image  # Otherwise it would stay in memory while the next one is decoded.
 
     parts: list[list[Detections]] = [[] for _ in range(variants)]
     for position, by_variant in enumerate(detect(images())):
@@ -63,12 +65,18 @@ def readable_images(dataset: Dataset, unreadable: Mapping[int, str]) -> NDArray[
 
 
 def detect_for_validation(
-    detector: Detector, dataset: Dataset, indices: Sequence[int], cap: int, dtype: torch.dtype
+    detector: Detector, dataset: Dataset, indices: Sequence[int], options: DetectOptions, dtype: torch.dtype
 ) -> tuple[Detections, dict[int, str]]:
-    """Return the detections that AP is measured on in these images, and why any image could not be read."""
-    recipe = DetectOptions(max_detections=cap, for_evaluation=True).applied_to(detector.recipe)
+    """Return the detections in these images, and why any image could not be read."""
+
+    def detect(
+        views: Iterable[SourceImage], variants: Sequence[DetectOptions]
+    ) -> Iterator[list[dict[str, Tensor]]]:
+        return detect_in_images(detector, [one.applied_to(detector.recipe) for one in variants], views, dtype)
+
+    variants = [options.with_threshold_of(detector.recipe)]
     [detections], unreadable = detect_in_dataset(
-        lambda images: detect_in_images(detector, [recipe], images, dtype), 1, dataset, indices
+        lambda images: detect_in_tiles(detect, images, variants), 1, dataset, indices
     )
     return detections, unreadable
 

@@ -1,10 +1,13 @@
 """The next steps that a report prints: shell commands that run exactly as they are shown."""
 
 import shlex
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from itertools import count
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
+
+if TYPE_CHECKING:
+    from anchorkit.tiling.plan import Tiling
 
 
 class Step(NamedTuple):
@@ -27,6 +30,20 @@ def flags(options: Mapping[str, object]) -> list[str]:
             text = "x".join(map(str, value)) if isinstance(value, tuple) else str(value)
             words += [f"--{name.replace('_', '-')}", text]
     return words
+
+
+def tile_flags(tiling: "Tiling | None") -> list[str]:
+    """Return the words that name these tiles."""
+    return flags({"tile": tiling.size, "overlap": tiling.overlap}) if tiling else []
+
+
+def convert_to_tiles(data: Sequence[str], tiles: Sequence[str], trainer: str | None) -> Step:
+    """Return the step that writes tiles for another trainer. `data` and `tiles` are a command's words."""
+    target = ["--to", "yolo" if trainer in ("ultralytics", "yolov5", "darknet") else "coco"]
+    if trainer == "ultralytics":
+        target += ["--ignore-class", "ignored-region"]
+    convert = command("convert", *data, *target, *tiles, "--out", unused_name("tiles"))
+    return Step("This writes the tiles for your trainer:", convert)
 
 
 def unused_name(stem: str, suffix: str = "") -> str:

@@ -69,7 +69,7 @@ def framed(sample: Sample, size: Size, random: np.random.Generator) -> Sample:
     """Crop or pad the sample to `size`, at a random place."""
     spare = np.subtract(size, sample.size)
     top, left = random.integers(spare.clip(max=0), spare.clip(min=0), endpoint=True).tolist()
-    return _collage([(sample, top, left)], size)
+    return collage([(sample, top, left)], size)
 
 
 def mosaic(samples: Sequence[Sample], size: Size, random: np.random.Generator) -> Sample:
@@ -80,10 +80,18 @@ def mosaic(samples: Sequence[Sample], size: Size, random: np.random.Generator) -
         (sample, y - above * sample.size[0], x - before * sample.size[1])
         for sample, (above, before) in zip(samples, corners, strict=True)
     ]
-    return _collage(placed, size)
+    return collage(placed, size)
 
 
-def _collage(placed: Sequence[tuple[Sample, int, int]], size: Size) -> Sample:
+def quarters(size: Size, random: np.random.Generator) -> list[tuple[int, int, Size]]:
+    """Divide a frame at a random point, as `mosaic` does. Return each part's top, left and size."""
+    y, x = (round(side * random.uniform(0.25, 0.75)) for side in size)
+    rows = (0, y), (y, size[0] - y)
+    columns = (0, x), (x, size[1] - x)
+    return [(top, left, (height, width)) for top, height in rows for left, width in columns]
+
+
+def collage(placed: Sequence[tuple[Sample, int, int]], size: Size) -> Sample:
     """Paste each sample with its corner at (top, left), which may lie outside the frame."""
     height, width = size
     canvas = torch.full((3, height, width), GREY, dtype=torch.uint8)

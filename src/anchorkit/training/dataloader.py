@@ -1,6 +1,7 @@
 """Builds training batches. Each depends only on its step, so resuming does not change what a run sees."""
 
 import functools
+from abc import ABC, abstractmethod
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -29,23 +30,28 @@ class TrainingBatch(NamedTuple):
     problems: list[str]  # the images that were skipped, and why
 
 
-class TrainingBatches(torch.utils.data.Dataset[TrainingBatch]):
+class PlacedSample(NamedTuple):
+    """An augmented sample, and where the recipe's resize puts it."""
+
+    sample: Sample
+    origin: NDArray[np.int64]  # the padding above and to the left
+    padded: NDArray[np.int64]  # the input's height and width
+
+
+class Batches(torch.utils.data.Dataset[TrainingBatch], ABC):
     """One rank's part of each step of a run. An unreadable image is replaced by the next readable one."""
 
     def __init__(
-        self, dataset: Dataset, recipe: Recipe, settings: Settings, rank: int = 0, processes: int = 1
+        self, dataset: Dataset, recipe: Recipe, settings: Settings, per_epoch: int, rank: int, processes: int
     ) -> None:
         self.dataset = dataset
         self.settings = settings
         self.rank = rank
         self.processes = processes
         self.batch_size = settings.batch_size
-        self.steps_per_epoch = -(-len(dataset) // self.batch_size)
-        self.placement = recipe.resize.place(dataset.image_sizes)
+        self.steps_per_epoch = -(-per_epoch // self.batch_size)
         architecture = ARCHITECTURES[settings.architecture or default_architecture(recipe)]
         self.mosaic = architecture.mosaic if settings.mosaic is None else settings.mosaic
-        self._caches = 3 * self.placement.resized.prod(axis=1).sum() <= _CACHE_BYTES
-        self._cache: dict[int, Sample] = {}
         self._problems: dict[int, str] = {}
 
     def __len__(self) -> int:
@@ -53,18 +59,18 @@ class TrainingBatches(torch.utils.data.Dataset[TrainingBatch]):
 
     def __getitem__(self, step: int) -> TrainingBatch:
         epoch, position = divmod(step, self.steps_per_epoch)
-        order = _shuffled(len(self.dataset), self.settings.seed, epoch)
-        # An epoch's last batch is filled up from its first.
-        places = position * self.batch_size + np.arange(self.rank, self.batch_size, self.processes)
-        chosen = order.take(places, mode="wrap")
+        places = range(
+            position * self.batch_size + self.rank, (position + 1) * self.batch_size, self.processes
+        )
         known = len(self._problems)
         try:
-            samples = [self._sample(epoch, index) for index in chosen.tolist()]
+            placed = [self._placed(epoch, place) for place in places]
         except AnchorkitError as error:  # Raised in a worker, its message would gain a traceback.
             return TrainingBatch(None, [], [str(error)])
 
-        origins = self.placement.origin[chosen].tolist()
-        height, width = self.placement.padded[chosen].max(axis=0).tolist()
+        samples = [one.sample for one in placed]
+        origins = [one.origin.tolist() for one in placed]
+        height, width = np.max([one.padded for one in placed], axis=0).tolist()
         targets = [
             {
                 "boxes": sample.boxes + np.array([left, top] * 2, np.float32),
@@ -77,6 +83,32 @@ class TrainingBatches(torch.utils.data.Dataset[TrainingBatch]):
         images = padded_batch([sample.pixels for sample in samples], origins, (height, width))
         return TrainingBatch(images, targets, list(self._problems.values())[known:])
 
+    @abstractmethod
+    def _placed(self, epoch: int, place: int) -> PlacedSample:
+        """Return the sample at this place in an epoch."""
+
+    def _wants_mosaic(self, epoch: int, random: np.random.Generator) -> bool:
+        return random.random() < self.mosaic and epoch + 1 <= _MOSAIC_UNTIL * self.settings.epochs
+
+
+class TrainingBatches(Batches):
+    """Batches of whole images."""
+
+    def __init__(
+        self, dataset: Dataset, recipe: Recipe, settings: Settings, rank: int = 0, processes: int = 1
+    ) -> None:
+        super().__init__(dataset, recipe, settings, len(dataset), rank, processes)
+        self.placement = recipe.resize.place(dataset.image_sizes)
+        self._caches = 3 * self.placement.resized.prod(axis=1).sum() <= _CACHE_BYTES
+        self._cache: dict[int, Sample] = {}
+
+    def _placed(self, epoch: int, place: int) -> PlacedSample:
+        order = _shuffled(len(self.dataset), self.settings.seed, epoch)
+        index = int(order[place % len(order)])  # An epoch's last batch is filled up from its first.
+        return PlacedSample(
+            self._sample(epoch, index), self.placement.origin[index], self.placement.padded[index]
+        )
+
     def _sample(self, epoch: int, index: int) -> Sample:
         settings = self.settings
         random = np.random.default_rng([settings.seed, epoch, index, 1])
@@ -86,7 +118,7 @@ class TrainingBatches(torch.utils.data.Dataset[TrainingBatch]):
             sample = augment.flipped(self._readable_from(image), settings.flip, random)
             return augment.rescaled(sample, settings.scale_jitter, random)
 
-        if random.random() < self.mosaic and epoch + 1 <= _MOSAIC_UNTIL * settings.epochs:
+        if self._wants_mosaic(epoch, random):
             others = random.integers(len(self.dataset), size=3).tolist()
             sample = augment.mosaic([augmented(image) for image in (index, *others)], (height, width), random)
         else:
@@ -105,22 +137,30 @@ class TrainingBatches(torch.utils.data.Dataset[TrainingBatch]):
 
     def _read(self, index: int) -> Sample:
         dataset = self.dataset
-        own, crowds = (
-            slice(*offsets[index : index + 2]) for offsets in (dataset.offsets, dataset.crowd_offsets)
-        )
-        boxes = np.concatenate([dataset.boxes[own], dataset.crowd_boxes[crowds]])
+        boxes, labels, iscrowd = annotations_of(dataset, index)
         # Clipped, so that a box that overhangs its image cannot reach into a mosaic's other tiles.
         limits = np.tile(self.placement.resized[index, ::-1], 2).astype(np.float32)
         scale = limits / np.tile(dataset.image_sizes[index, ::-1], 2).astype(np.float32)
         sample = Sample(
             resized_pixels(open_dataset_image(dataset, index), self.placement.resized[index].tolist()),
             (boxes * scale).clip(0, limits),
-            np.concatenate([dataset.labels[own], dataset.crowd_labels[crowds]]),
-            np.arange(len(boxes)) >= own.stop - own.start,
+            labels,
+            iscrowd,
         )
         if self._caches:
             self._cache[index] = sample
         return sample
+
+
+def annotations_of(
+    dataset: Dataset, index: int
+) -> tuple[NDArray[np.float32], NDArray[np.int64], NDArray[np.bool_]]:
+    """Return an image's boxes followed by its ignore regions, their labels, and which are the regions."""
+    own = slice(*dataset.offsets[index : index + 2])
+    crowds = slice(*dataset.crowd_offsets[index : index + 2])
+    boxes = np.concatenate([dataset.boxes[own], dataset.crowd_boxes[crowds]])
+    labels = np.concatenate([dataset.labels[own], dataset.crowd_labels[crowds]])
+    return boxes, labels, np.arange(len(boxes)) >= own.stop - own.start
 
 
 @functools.lru_cache(2)

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from anchorkit.analysis.evaluation.matching import detection_cap
+from anchorkit.analysis.evaluation.matching import evaluation_caps
 from anchorkit.assign.account import Account
 from anchorkit.assign.screening import finish_target_checks
 from anchorkit.data import Dataset
@@ -19,6 +19,7 @@ from anchorkit.detections import Detections
 from anchorkit.devices import autocast, compute_dtype
 from anchorkit.errors import AnchorkitError
 from anchorkit.files import write_atomically
+from anchorkit.inference.detect import DetectOptions
 from anchorkit.inference.validate import detect_for_validation, validation_metrics
 from anchorkit.losses.criterion import CriterionTraits
 from anchorkit.models.detector import Detector
@@ -27,13 +28,15 @@ from anchorkit.progress import Progress
 from anchorkit.runs.folder import RunFolder
 from anchorkit.runs.manifest import State
 from anchorkit.settings import Settings
-from anchorkit.text import ap_points, option
+from anchorkit.text import ap_points, counted, option
+from anchorkit.tiling.plan import Tiling
 from anchorkit.training import monitor
-from anchorkit.training.dataloader import TrainingBatch, TrainingBatches
+from anchorkit.training.dataloader import Batches, TrainingBatch, TrainingBatches
 from anchorkit.training.distributed import ProcessGroup
 from anchorkit.training.optimizer import Optimizer, backbone_share
 from anchorkit.training.plot import plot_history
 from anchorkit.training.resume import fine_tune_instead
+from anchorkit.training.tile_batches import TileBatches
 
 _STEPS_PER_CHECK = 10  # Reading a loss makes the CPU wait for the GPU.
 _CHECKPOINT_SECONDS = 600  # within an epoch; one is also saved at the end of each
@@ -90,12 +93,21 @@ class Loop:
         self.folder = folder
         self.group = group
         self.reporter = reporter
-        self.batches = TrainingBatches(self.training, detector.recipe, settings, group.rank, group.size)
+        self.tiling = Tiling.of_run(settings)
+        self.batches: Batches
+        if self.tiling:
+            self.batches = TileBatches(
+                self.training, detector.recipe, settings, self.tiling, group.rank, group.size
+            )
+        else:
+            self.batches = TrainingBatches(self.training, detector.recipe, settings, group.rank, group.size)
         self.optimizer = Optimizer(detector, settings, len(self.batches))
         self.dtype = compute_dtype(settings.precision, group.device)
         self.scaler = torch.amp.GradScaler(group.device.type, enabled=self.dtype == torch.float16)
         self.state = State(backbone_share=backbone_share(detector) if settings.pretrained else 1.0)
-        self.max_detections = settings.max_detections or detection_cap(self.validation)
+        self.max_detections, self.max_per_tile = evaluation_caps(
+            self.validation, self.tiling, settings.max_detections
+        )
         self._per_image = declared(CriterionTraits, detector.recipe.criterion).per_image
         self._reported: set[str] = set()
 
@@ -164,6 +176,8 @@ class Loop:
             num_workers=workers,
             pin_memory=self.group.device.type == "cuda",
         )
+        if self.tiling:
+            self.reporter.log(self._tiles_note(self.tiling))
         self.reporter.log(f"Validation keeps up to {self.max_detections:,} detections per image.")
         self._started = time.monotonic() - state.seconds
         self._saved = time.monotonic()
@@ -190,6 +204,14 @@ class Loop:
                     self._save()
             if self.finished or pausing:
                 break
+
+    def _tiles_note(self, tiling: Tiling) -> str:
+        steps = counted(self.batches.steps_per_epoch, "step")
+        whole = ", and on whole images for the large boxes" if tiling.whole_image else ""
+        return (
+            f"Training on {tiling}{whole}. An epoch has {steps} ({option('tiles_per_epoch')} changes that), "
+            f"and up to {self.settings.empty_tiles:.0%} of its tiles are empty."
+        )
 
     def _step(self, model: Any, batch: TrainingBatch, images: Tensor) -> dict[str, Tensor]:
         # Samplers and dropout draw from this seed, so the step's number stands for the whole random state.
@@ -289,9 +311,13 @@ class Loop:
         group = self.group
         group.broadcast_buffers(self.detector)  # All ranks must score the statistics that will be saved.
         own_images = range(group.rank, len(self.validation), group.size)
-        own = detect_for_validation(
-            self.detector.eval(), self.validation, own_images, self.max_detections, self.dtype
+        options = DetectOptions(
+            max_detections=self.max_detections,
+            for_evaluation=True,
+            tiling=self.tiling,
+            max_per_tile=self.max_per_tile,
         )
+        own = detect_for_validation(self.detector.eval(), self.validation, own_images, options, self.dtype)
         self.detector.train()
         gathered = group.gather(own)
         detections = Detections.concatenate(found for found, _ in gathered)

@@ -38,6 +38,8 @@ def resumed_settings(given: dict[str, Any], stored: Settings, *, finished: bool)
         )
     values = dataclasses.asdict(stored)
     for name, value in given.items():
+        if name == "tile" and value == ("none" if stored.tile is None else "auto"):
+            continue
         if value is not None and values[name] is None:
             raise mismatch(f"without {option(name)}")
         if value is not None and value != values[name]:

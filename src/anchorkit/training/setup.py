@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from anchorkit.analysis.audit.audit import audit
+from anchorkit.analysis.audit.tiles import tiling_for
 from anchorkit.analysis.fitting.fit import fit_on
 from anchorkit.data import Dataset
 from anchorkit.data.splits import TrainingSplit, split_for_fitting, split_for_training
@@ -29,6 +30,8 @@ from anchorkit.runs.images import ImageRecord, RunImages, image_records
 from anchorkit.runs.manifest import FORMAT_VERSION, Manifest
 from anchorkit.settings import Settings, checked_settings
 from anchorkit.text import option, percent
+from anchorkit.tiling.plan import Tiling
+from anchorkit.tiling.views import occupied_tiles
 from anchorkit.training import finetune, resume
 from anchorkit.training.distributed import ProcessGroup
 from anchorkit.training.loop import Loop, Reporter
@@ -100,6 +103,7 @@ class Setup:
         settings = self._first_settings(recipe, source)
         data = self._split(recipe, settings, self._images_of(source), resume.source_digest(weights))
         self.reporter.log(data.split.description)
+        settings = data.manifest.settings = self._with_tiles(settings, recipe, source, data)
         return self._begin(self._fit_or_audit(recipe, settings, data), settings, source, data, is_new=True)
 
     def _start_again(self, stored: Manifest) -> Loop:
@@ -233,6 +237,26 @@ class Setup:
             settings, architecture=settings.architecture or default_architecture(recipe)
         )
 
+    def _with_tiles(self, settings: Settings, recipe: Recipe, source: Run | None, data: _Data) -> Settings:
+        """Return a new run's settings with its tiles spelled out, which is how the run remembers them."""
+        tile, overlap = settings.tile, settings.overlap
+        if tile is None and source and source.tiling:
+            tile = source.tiling.size
+            overlap = source.tiling.overlap if overlap is None else overlap
+        training = self.dataset.subset(data.split.training)
+        tiling = tiling_for(training, recipe, tile, overlap, "anchorkit", self.reporter.progress)
+        if tiling is None:
+            for name in ("whole_image", "empty_tiles", "tiles_per_epoch"):
+                if self.request.settings.get(name) is not None:
+                    raise AnchorkitError(
+                        f"{option(name)} is for training on tiles. Give {option('tile')} too."
+                    )
+            return dataclasses.replace(settings, tile=None)
+        whole_image = tiling.whole_image if settings.whole_image is None else settings.whole_image
+        return dataclasses.replace(
+            settings, tile=tiling.size, overlap=tiling.overlap, whole_image=whole_image
+        )
+
     def _split(
         self,
         recipe: Recipe,
@@ -281,6 +305,7 @@ class Setup:
     def _fit_or_audit(self, recipe: Recipe, settings: Settings, data: _Data) -> Recipe:
         """Fit the anchors if asked to, and otherwise warn if they suit the training images badly."""
         training = self.dataset.subset(data.split.training)
+        training = occupied_tiles(training, Tiling.of_run(settings))
         if not settings.fit_anchors:
             if self.group.is_main:
                 _warn_of_poor_anchors(recipe, training, settings.seed)

@@ -22,6 +22,7 @@ from anchorkit.recipes.recipe import Recipe
 from anchorkit.runs.folder import RunFolder
 from anchorkit.settings import checked_settings
 from anchorkit.text import option
+from anchorkit.tiling.plan import check_tile_options
 from anchorkit.training.distributed import process_group
 from anchorkit.training.loop import Log, Pause, Reporter
 from anchorkit.training.setup import Request, Setup
@@ -110,6 +111,7 @@ def train_until(
     """
     require_extra()
     reading = _take_reading_options(settings, data)
+    check_tile_options(settings.get("tile"), settings.get("overlap"))
     checked_settings(settings)
     if workers is not None and workers < 0:
         raise AnchorkitError(f"{option('workers')} is {workers}. Give 0 or more.")

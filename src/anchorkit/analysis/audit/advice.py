@@ -1,15 +1,15 @@
 """Tries changes to a recipe on a sample of the data, and measures their coverage and their cost."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from anchorkit.analysis.anchor_search.search import QUICK, fit_anchors
-from anchorkit.analysis.audit.outcomes import measure
 from anchorkit.analysis.audit.tally import Tally, tally
+from anchorkit.analysis.audit.tiles import TileSummary, are_images_large, measure_on_tiles, tiling_for
 from anchorkit.analysis.match_rules import covered_means
 from anchorkit.assign.assigner import AssignerTraits
 from anchorkit.assign.atss import ATSSAssigner
@@ -24,6 +24,8 @@ from anchorkit.progress import Progress
 from anchorkit.recipes.changes import FINER_LEVEL, with_changes
 from anchorkit.recipes.levels import add_finer_level
 from anchorkit.recipes.recipe import Recipe
+from anchorkit.tiling.plan import Tiling
+from anchorkit.tiling.views import occupied_tiles
 
 SAMPLE_IMAGES = 1000
 _SEED = 0
@@ -37,12 +39,14 @@ class Remedy:
     """One change to a recipe, and the sample's verdicts under it.
 
     Attributes:
-        kind: "current", "fitted-anchors", "finer-level", "larger-input", "guarantee" or "assigner".
+        kind: "current", "fitted-anchors", "finer-level", "larger-input", "tiles", "guarantee" or
+            "assigner".
         change: the change, in words.
         recipe: the changed recipe, ready for `save_recipe` or `export_config`.
         sharing: the boxes that train an anchor together with another box.
         changes: the change as NAME=VALUE settings, where it is one.
         image_size: the new input size, where that is the change.
+        tiles: the new tiles, where they are the change.
     """
 
     kind: str
@@ -53,12 +57,15 @@ class Remedy:
     sharing: int = 0
     changes: tuple[str, ...] = ()
     image_size: int | Size | None = None
+    tiles: TileSummary | None = None
 
     @property
     def options(self) -> str:
         """The change as the command line's options spell it."""
         if self.kind == "fitted-anchors":
             return "--fit-anchors"
+        if self.tiles:
+            return f"--tile {self.tiles.size} --overlap {self.tiles.overlap:g}"
         if self.image_size:
             return f"--image-size {size_option(self.image_size)}"
         return " ".join(f"--set {change}" for change in self.changes)
@@ -112,14 +119,20 @@ class _Proposal(NamedTuple):
     image_size: int | Size | None = None
 
 
-def advise(dataset: Dataset, recipe: Recipe, trainer: str | None, progress: Progress | None = None) -> Advice:
+def advise(
+    dataset: Dataset,
+    recipe: Recipe,
+    trainer: str | None,
+    progress: Progress | None = None,
+    tiling: Tiling | None = None,
+) -> Advice:
     """Measure each remedy that applies to the recipe, on a seeded sample of the images that have boxes."""
     labelled = np.flatnonzero(np.diff(dataset.offsets))
     sample = dataset.subset(np.sort(np.random.default_rng(_SEED).permutation(labelled)[:SAMPLE_IMAGES]))
 
-    def measured(proposal: _Proposal) -> Remedy:
+    def measured(proposal: _Proposal, on_tiles: Tiling | None = tiling) -> Remedy:
         changed = proposal.make()
-        outcomes = measure(sample, changed, explain=False, trainer=trainer)
+        outcomes = measure_on_tiles(sample, changed, on_tiles, explain=False, trainer=trainer)
         return Remedy(
             proposal.kind,
             proposal.change,
@@ -133,7 +146,7 @@ def advise(dataset: Dataset, recipe: Recipe, trainer: str | None, progress: Prog
 
     proposals = [_finer_level(recipe), _larger_input(recipe)]
     if recipe.rule.test != "centre":  # Otherwise only the cells' centres count, and not the anchors' shapes.
-        fit = partial(fit_anchors, sample, recipe, seed=_SEED, effort=QUICK)
+        fit = partial(fit_anchors, occupied_tiles(sample, tiling), recipe, seed=_SEED, effort=QUICK)
         proposals = [_Proposal("fitted-anchors", "fitted anchors", fit), *proposals, *_assigners(recipe)]
     remedies = []
     for done, proposal in enumerate(proposals):
@@ -144,6 +157,11 @@ def advise(dataset: Dataset, recipe: Recipe, trainer: str | None, progress: Prog
         except AnchorkitError:
             continue  # The change exceeds a limit, or does not fit the recipe's other parts.
     current = measured(_Proposal("current", "as it is", lambda: recipe))
+    if tiling is None and are_images_large(sample, recipe):
+        chosen = tiling_for(sample, recipe, "auto", None, trainer, progress)
+        if chosen and chosen.counts(sample.image_sizes).max() > 1:
+            on_tiles = measured(_Proposal("tiles", str(chosen), lambda: recipe), chosen)
+            remedies.append(replace(on_tiles, tiles=TileSummary.of(sample, chosen)))
     return Advice(len(sample), current, tuple(remedies))
 
 

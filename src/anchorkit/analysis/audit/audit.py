@@ -13,8 +13,15 @@ from anchorkit.analysis.audit import causes
 from anchorkit.analysis.audit.advice import Advice, advise
 from anchorkit.analysis.audit.ceiling import Ceiling, ceiling_of
 from anchorkit.analysis.audit.live_model import RecipeSource, predictor_for, recipe_of
-from anchorkit.analysis.audit.outcomes import COVERED, MISSED, VERDICTS, Outcomes, measure
+from anchorkit.analysis.audit.outcomes import COVERED, MISSED, VERDICTS, Outcomes
 from anchorkit.analysis.audit.tally import Tally, tally, tally_by
+from anchorkit.analysis.audit.tiles import (
+    TileSummary,
+    measure_on_tiles,
+    stored_tiling,
+    tiling_for,
+    under_options,
+)
 from anchorkit.analysis.label_errors.problems import LabelProblems, find_label_problems
 from anchorkit.analysis.match_rules import covered_means
 from anchorkit.assign.assigner import MatchRule
@@ -27,6 +34,7 @@ from anchorkit.outputs import write_output
 from anchorkit.part import declared
 from anchorkit.progress import Progress, notebook_progress
 from anchorkit.recipes.recipe import Recipe
+from anchorkit.tiling.plan import TileSize, Tiling
 
 JSON_VERSION = 1
 _EXAMPLES = 100
@@ -67,6 +75,7 @@ class Audit:
         recipe: the recipe that was audited, with the dataset's class count.
         trainer: the framework whose data loader the audit follows, and in whose terms it gives advice.
         advice: remedies measured on a sample, or None if they were turned off or there are no boxes.
+        tiles: the tiles and their cost, if each box has the verdict of its best tile.
     """
 
     dataset: Dataset
@@ -74,6 +83,7 @@ class Audit:
     _outcomes: Outcomes
     trainer: str | None = None
     advice: Advice | None = None
+    tiles: TileSummary | None = None
 
     @property
     def images(self) -> int:
@@ -146,7 +156,7 @@ class Audit:
     @cached_property
     def ceiling(self) -> Ceiling:
         """The boxes that even a perfect model cannot report: `over_cap` and `nms_merged`."""
-        return ceiling_of(self.dataset, self.recipe)
+        return ceiling_of(self.dataset, self.recipe, self.tiles and self.tiles.tiling)
 
     @property
     def mean_best_iou(self) -> float:
@@ -160,7 +170,7 @@ class Audit:
 
     @property
     def anchors_per_image(self) -> float:
-        """The mean number of anchors in an input."""
+        """The mean number of anchors in an input, or in all the tiles of an image."""
         return float(self._outcomes.level_anchors.sum() / max(self.images, 1))
 
     @property
@@ -339,6 +349,7 @@ class Audit:
             "covered_means": self.covered_means,
             "counted": self.counted,
             "images": self.images,
+            "tiles": self.tiles and asdict(self.tiles),
             **asdict(self.overall),
             "skipped": self.skipped,
             "sharing": self.sharing,
@@ -407,6 +418,8 @@ def audit(
     recipe: RecipeSource = "retinanet",
     *,
     advice: bool = True,
+    tile: TileSize | None = None,
+    overlap: float | None = None,
     trainer: str | None = None,
     progress: Progress | None = None,
 ) -> Audit:
@@ -417,6 +430,11 @@ def audit(
         recipe: a recipe, a preset's name, or the path of a recipe file or a framework's config. Or a live
             model, which is run on every image if its assigner reads predictions.
         advice: also measure a few remedies, on a seeded sample of at most 1,000 images.
+        tile: cut each image into tiles of this side, in its own pixels, and give each box the verdict of its
+            best tile. "auto" takes the largest side at which 90% of the boxes are covered. By default a run
+            is audited on its own tiles, which "none" turns off.
+        overlap: the share of a tile that it has in common with its neighbour. By default 0.2, or with "auto"
+            what nine boxes in ten fit into.
         trainer: the framework that will train on these boxes. Under "ultralytics", a box that its loader
             deletes is unassigned. By default it is a model's own trainer, or else the recipe's framework.
         progress: called now and then with a stage's name, the work done and the total work.
@@ -427,13 +445,23 @@ def audit(
     dataset = data if isinstance(data, Dataset) else read_dataset(data)
     predictor = predictor_for(recipe, dataset, loaded)
     loaded = loaded.replace(num_classes=max(len(dataset.class_names), 1))
-    outcomes = measure(dataset, loaded, progress, predictor=predictor, trainer=trainer)
-    remedies = advise(dataset, loaded, trainer, progress) if advice and len(dataset.boxes) else None
-    return Audit(dataset, loaded, outcomes, trainer, remedies)
+    tile, overlap = under_options(tiling_of(recipe), tile, overlap)
+    tiling = tiling_for(dataset, loaded, tile, overlap, trainer, progress)
+    outcomes = measure_on_tiles(dataset, loaded, tiling, predictor, progress=progress, trainer=trainer)
+    remedies = advise(dataset, loaded, trainer, progress, tiling) if advice and len(dataset.boxes) else None
+    return Audit(dataset, loaded, outcomes, trainer, remedies, tiling and TileSummary.of(dataset, tiling))
 
 
 class _ModelTraits(NamedTuple):
     trainer: str | None = None
+    tiling: Tiling | None = None
+
+
+def tiling_of(source: RecipeSource) -> Tiling | None:
+    """Return the tiles that `source` was trained on, if it is one of our runs or its folder."""
+    if isinstance(source, str | Path) and Path(source, "run.json").is_file():
+        return stored_tiling(Path(source))
+    return declared(_ModelTraits, source).tiling
 
 
 def trainer_of(source: RecipeSource, recipe: Recipe) -> str | None:

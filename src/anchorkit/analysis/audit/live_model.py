@@ -1,7 +1,7 @@
 """Auditing a live model in place of a recipe: finding its recipe, and running it on a dataset's images."""
 
 import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
@@ -15,8 +15,9 @@ from anchorkit.interop.configs import load_recipe
 from anchorkit.interop.patching.models import network_from_model, recipe_from_model, refuse_report
 from anchorkit.interop.weights.trained import HasLiveNetwork, LiveNetwork, Pixels
 from anchorkit.predictions import Predictions
-from anchorkit.preprocess import dataset_image, input_batch, prepare
+from anchorkit.preprocess import SourceImage, dataset_image, input_batch, prepare
 from anchorkit.recipes.recipe import Recipe
+from anchorkit.tiling.views import Views
 
 RecipeSource = Recipe | StrPath | nn.Module | HasLiveNetwork
 """A recipe, a preset's name or a file; a model that `patch` takes; or a `Detector` or a `Run`."""
@@ -38,16 +39,19 @@ class Predictor:
 
     Attributes:
         columns: the model's logit for each of the dataset's classes, or -1.
+        views: the tiles, if the batches are made of their pieces and not of the dataset's own boxes.
     """
 
     network: LiveNetwork
     dataset: Dataset
     recipe: Recipe
     columns: list[int]
+    views: Views | None = None
+    _decoded: dict[int, SourceImage] = field(default_factory=dict)
 
     def __call__(self, batch: Batch) -> Predictions:
         """Return the outputs for a batch of one image, on the CPU. The model is left as it was."""
-        source = dataset_image(self.dataset, int(self.dataset.box_images[batch.rows.max()]))
+        source = self._image_of(int(batch.rows.max()))
         # The audit is of training, so the input is padded to the size that its anchors cover.
         placement = self.recipe.resize.place([source.size])._replace(
             padded=np.array([batch.anchors.image_size])
@@ -68,6 +72,16 @@ class Predictor:
         logits = nn.functional.pad(outputs.logits, (0, 1))[..., self.columns]
         objectness = None if outputs.objectness is None else outputs.objectness.cpu()
         return Predictions(logits.cpu(), outputs.deltas.cpu(), objectness)
+
+    def _image_of(self, row: int) -> SourceImage:
+        if self.views is None:
+            return dataset_image(self.dataset, int(self.dataset.box_images[row]))
+        view = self.views.objects.views[row]
+        index = int(self.views.images[view])
+        if index not in self._decoded:  # Neighbouring batches are mostly tiles of one image.
+            self._decoded.clear()
+            self._decoded[index] = dataset_image(self.dataset, index)
+        return self._decoded[index]._replace(window=tuple(self.views.windows[view].tolist()))
 
 
 def predictor_for(source: RecipeSource, dataset: Dataset, recipe: Recipe) -> Predictor | None:

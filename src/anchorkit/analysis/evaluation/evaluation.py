@@ -1,6 +1,6 @@
 """`Evaluation`: the AP of a model or a results file, a reason for each error, and what to change."""
 
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from anchorkit import notebook
 from anchorkit.analysis.audit.outcomes import VERDICTS
+from anchorkit.analysis.audit.tiles import TileSummary
 from anchorkit.analysis.evaluation.change import Change
 from anchorkit.analysis.evaluation.findings import Diagnosis, Finding, diagnose
 from anchorkit.analysis.evaluation.matching import IGNORED
@@ -45,6 +46,12 @@ class Evaluation:
     def metrics(self) -> dict[str, Any]:
         """COCO's figures from 0 to 1: "AP", "AP50", "AP75", AP by size, "AR" and "per_class"."""
         return self.scores.metrics
+
+    @cached_property
+    def tiles(self) -> TileSummary | None:
+        """The tiles that the model ran on and their cost, or None for whole images."""
+        tiling = self.scores.source.tiling
+        return tiling and TileSummary.of(self.scores.dataset, tiling)
 
     @property
     def found(self) -> int:
@@ -124,6 +131,7 @@ class Evaluation:
             "left_out": self.images.left_out,
             "trained_on": self.images.trained_on,
             "max_detections": scores.source.cap,
+            "tiles": self.tiles and asdict(self.tiles),
             **self._tally(slice(None)),
             **scores.operating._asdict(),
             "best_F1": scores.best_f1._asdict(),

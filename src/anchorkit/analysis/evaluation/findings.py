@@ -11,6 +11,7 @@ import numpy as np
 
 from anchorkit.analysis.audit.audit import Audit
 from anchorkit.analysis.audit.causes import CAUSES
+from anchorkit.analysis.audit.tiles import are_images_large
 from anchorkit.analysis.evaluation.attribution import Attribution, attribute_to_anchors
 from anchorkit.analysis.evaluation.matching import match
 from anchorkit.analysis.evaluation.precision import MeanAP, mean_ap
@@ -18,19 +19,23 @@ from anchorkit.analysis.evaluation.scores import Mask, Scores
 from anchorkit.analysis.evaluation.split_detections import Setting
 from anchorkit.text import ap_points, counted, percent
 
-Remedy = Literal["refit-anchors", "change-geometry", "train-more", "check-labels", "inspect"]
+Remedy = Literal[
+    "refit-anchors", "change-geometry", "train-on-tiles", "train-more", "check-labels", "inspect"
+]
 
 NOTABLE_GAIN = 0.005  # of mAP50
 _NOTABLE_FOR_ANCHORS = 0.02  # Acting on this finding takes a new training.
 _NOTABLE_F1_GAIN = 0.01
 _MOST_FINDINGS = 5
+_SMALL_IN_STRIDES = 2
 
 
 class Finding(NamedTuple):
     """One thing to change.
 
     Attributes:
-        kind: a reason, a kind of false positive, "anchors", "tiny", "input-size" or "threshold".
+        kind: a reason, a kind of false positive, "anchors", "tiny", "input-size", "tiles",
+            "train-on-tiles" or "threshold".
         at_stake: an upper bound on the mAP50, from 0 to 1, that acting on it can add.
         text: what is wrong, and what helps.
         command: a shell command that acts on it, or "" if this evaluation has done all that one could. MODEL,
@@ -80,6 +85,7 @@ def diagnose(scores: Scores) -> Diagnosis:
     anchors = ""
     if scores.audit:
         geometry, unexplained, anchors = _geometry_problems(scores, scores.audit)
+        geometry += _shrinking_problems(scores, scores.audit)
 
     # The measured gain of a setting replaces the upper bound on it.
     covered_kinds = {problem.kind for problem in measured}
@@ -133,10 +139,12 @@ def _described(setting: Setting, scores: Scores) -> tuple[str, str]:
     value, sweep = setting.value, scores.source.sweep
     if setting.name == "max_detections":
         return "capped", f"Raising the limit on detections from {scores.source.cap:,} to {value:,}"
+    if setting.name == "tile":
+        return "tiles", "The images are large. Running the model on tiles, at several passes per image,"
     if setting.name == "image_size":
         size = "{} × {}".format(*value) if isinstance(value, tuple) else value
         return "input-size", f"Running the model at an input size of {size}"
-    assert sweep and sweep.nms_threshold is not None and not isinstance(value, tuple)
+    assert sweep and sweep.nms_threshold is not None and not isinstance(value, tuple | str)
     if value > sweep.nms_threshold:
         return "merged", f"NMS suppresses close objects. Raising its IoU threshold to {value:g}"
     return "duplicate", f"NMS lets duplicates through. Lowering its IoU threshold to {value:g}"
@@ -172,6 +180,21 @@ def _geometry_problems(scores: Scores, audit: Audit) -> tuple[list[Problem], Mas
     else:
         verdict = _anchors_ok_message(audit, attribution, anchors.at_stake)
     return problems, unexplained, verdict
+
+
+def _shrinking_problems(scores: Scores, audit: Audit) -> list[Problem]:
+    """Return the problem of large images, whose small objects are lost when they are shrunk to the input."""
+    if audit.tiles or not are_images_large(scores.dataset, audit.recipe):
+        return []
+    side = _SMALL_IN_STRIDES * min(audit.recipe.generator.strides)
+    boxes = ~scores.found & (audit.sizes < side)
+    text = (
+        f"The images are shrunk so much that {counted(int(boxes.sum()), 'undetected box')} measure under "
+        f"{side} px in the input. Training on tiles keeps their detail."
+    )
+    errors = _Errors("train-on-tiles", text, ("train-on-tiles",), boxes, _near_misses(scores, boxes))
+    problem = _with_upper_bound(scores, errors)
+    return [problem] if problem.at_stake >= _NOTABLE_FOR_ANCHORS else []
 
 
 def _anchor_errors(scores: Scores, audit: Audit, attribution: Attribution) -> _Errors:

@@ -16,6 +16,8 @@ from anchorkit.analysis.evaluation.ground_truth import (
 from anchorkit.data import ANY_CLASS, Dataset
 from anchorkit.detections import Detections
 from anchorkit.kernels.cpu.compiler import Array, kernel
+from anchorkit.tiling.plan import Tiling
+from anchorkit.tiling.views import occupied_tiles
 
 IOU_THRESHOLDS = np.linspace(0.5, 0.95, 10)
 AREA_RANGES = np.array([(0, 1e10), (0, 32**2), (32**2, 96**2), (96**2, 1e10)])  # all, small, medium, large
@@ -44,6 +46,19 @@ def detection_cap(dataset: Dataset, at_least: int | None = None) -> int:
     usual = at_least or COCO_CAP
     most = int(np.diff(dataset.offsets).max(initial=0))
     return usual if most <= usual else roomy_cap(most)
+
+
+def evaluation_caps(
+    dataset: Dataset, tiling: Tiling | None, given: int | None, usual: int | None = None
+) -> tuple[int, int | None]:
+    """Return the most detections that an image may give when AP is measured, and the most that a tile may.
+
+    Unless a cap is `given`, each tile has its own `detection_cap`, so that an image's grows with its tiles.
+    """
+    if given or tiling is None:
+        return given or detection_cap(dataset, usual), None
+    per_tile = detection_cap(occupied_tiles(dataset, tiling), usual)
+    return per_tile * int(tiling.passes(dataset.image_sizes).max(initial=1)), per_tile
 
 
 def match(truth: GroundTruth, detections: Detections, cap: int) -> MatchedDetections:

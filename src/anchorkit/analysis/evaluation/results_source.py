@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 from numpy.typing import NDArray
 
-from anchorkit.analysis.evaluation.matching import COCO_CAP
+from anchorkit.analysis.evaluation.matching import detection_cap
 from anchorkit.analysis.evaluation.result_classes import result_labels
 from anchorkit.analysis.evaluation.result_images import place_results
 from anchorkit.analysis.evaluation.split_detections import SplitDetections, indices_within
@@ -13,6 +13,7 @@ from anchorkit.data import Dataset
 from anchorkit.data.results import Results
 from anchorkit.data.splits import split_mask
 from anchorkit.detections import Detections
+from anchorkit.tiling.plan import TileSize
 
 # Results that go below this were saved by a validator, in which a YOLO anchor offers every class above 0.001.
 _VALIDATION_CONFIDENCE = 0.002
@@ -24,11 +25,19 @@ class ResultsSource:
     recipe = None
     trainer = None
     merged_class = None
-    usual_cap = COCO_CAP
+    tiling = None
 
     def __init__(self, results: Results, path: str | None) -> None:
         self.path = path
         self._results = results
+
+    def prepared(self, dataset: Dataset, tile: TileSize | None, overlap: float | None) -> "ResultsSource":
+        """Return the source as it is, since its detections cannot be made again on tiles."""
+        return self
+
+    def default_cap(self, part: Dataset) -> int:
+        """Return a limit on detections that holds the most crowded image."""
+        return detection_cap(part)
 
     def find_split(self, dataset: Dataset, split: str | None) -> str:
         """Match the results' images and classes with the dataset's, and return the split that they are of."""

@@ -13,13 +13,14 @@ from anchorkit.data import Dataset
 from anchorkit.detections import Detections
 from anchorkit.geometry.grid import Size
 from anchorkit.recipes.recipe import Recipe
+from anchorkit.tiling.plan import Tiling
 
 
 class Setting(NamedTuple):
     """A keyword of `evaluate`, and a value for it."""
 
-    name: Literal["max_detections", "nms_threshold", "image_size", "score_threshold"]
-    value: float | Size
+    name: Literal["max_detections", "nms_threshold", "image_size", "score_threshold", "tile"]
+    value: float | Size | str
 
 
 class Variant(NamedTuple):
@@ -61,6 +62,7 @@ class SplitDetections:
         recipe: a model's own.
         variants: the changes of settings that are worth scoring.
         sweep: the settings that were tried, if the source is a model with a recipe.
+        tiling: the tiles in which the detections were made.
     """
 
     dataset: Dataset
@@ -73,6 +75,7 @@ class SplitDetections:
     recipe: Recipe | None = None
     variants: tuple[Variant, ...] = ()
     sweep: SettingsSweep | None = None
+    tiling: Tiling | None = None
 
     @staticmethod
     def of_fixed(

@@ -32,7 +32,7 @@ def write_yolo(
     """
     class_names = _class_names(dataset, ignore_class)
     files = list(dataset.image_paths)
-    listings, warnings = _yolo_splits(dataset)
+    listings, warnings = trainer_splits(dataset)
     places = [
         f"{splits[0]}/{name}" for splits, name in zip(listings, file_names(dataset, files), strict=True)
     ]
@@ -85,7 +85,7 @@ def write_yolo(
     )
 
 
-def _yolo_splits(dataset: Dataset) -> tuple[list[list[str]], list[str]]:
+def trainer_splits(dataset: Dataset) -> tuple[list[list[str]], list[str]]:
     """Return the splits that each image is written to, and warnings about any that changed.
 
     Trainers need a val split. Where there is none, it gets the images that `anchorkit train` would hold out.

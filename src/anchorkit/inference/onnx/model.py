@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -43,6 +43,11 @@ class OnnxModel(Model):
         if not fixed.in_graph:
             return DetectOptions()
         return DetectOptions(fixed.score_threshold, fixed.max_detections, nms_threshold=fixed.nms_threshold)
+
+    def with_threshold(self, options: DetectOptions) -> DetectOptions:
+        if self.metadata.detection.in_graph:
+            return options
+        return replace(options, score_threshold=_threshold(self.metadata.detection, options))
 
     def detect(
         self, images: Iterable[Image.Image | SourceImage], variants: Sequence[DetectOptions]
@@ -125,13 +130,17 @@ def load_onnx(path: Path, device: torch.device) -> OnnxModel:
     return OnnxModel(session, metadata, metadata.class_names, ids, path)
 
 
+def _threshold(filtering: Filtering, options: DetectOptions) -> float | None:
+    if options.score_threshold is not None:
+        return options.score_threshold
+    return _EVALUATION_THRESHOLD if options.for_evaluation else filtering.score_threshold
+
+
 def _suppressed(
     outputs: dict[str, Tensor], filtering: Filtering, options: DetectOptions
 ) -> dict[str, Tensor]:
     """Turn (A, 4) "boxes" and (A, C) "scores" into detections. `options` outrank the exported settings."""
-    threshold = _EVALUATION_THRESHOLD if options.for_evaluation else filtering.score_threshold
-    if options.score_threshold is not None:
-        threshold = options.score_threshold
+    threshold = _threshold(filtering, options)
     overlap = filtering.nms_threshold if options.nms_threshold is None else options.nms_threshold
     cap = options.max_detections or filtering.max_detections
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from anchorkit.analysis.audit.advice import Remedy, size_option
 from anchorkit.analysis.audit.audit import Audit
-from anchorkit.report.steps import Step, command, flags, unused_name
+from anchorkit.report.steps import Step, command, convert_to_tiles, flags, tile_flags, unused_name
 
 
 class AuditRequest(NamedTuple):
@@ -17,12 +17,14 @@ class AuditRequest(NamedTuple):
         recipe: the value of --recipe.
         changes: the values of --set.
         image_size: the value of --image-size.
+        tiles: the words that name the tiles of the audit.
     """
 
     data: tuple[str, ...] = ("DATA",)
     recipe: str = "RECIPE"
     changes: tuple[str, ...] = ()
     image_size: str | None = None
+    tiles: tuple[str, ...] = ()
 
 
 def remedy_name(remedy: Remedy, audit: Audit) -> str:
@@ -42,7 +44,12 @@ def level_name(stride: int) -> str:
 def next_steps(audit: Audit, request: AuditRequest) -> Iterator[Step]:
     """Yield the commands that act on the audit's best remedy. Each runs as printed."""
     remedy = audit.advice.best if audit.advice else None
-    if remedy is None:
+    tiles = audit.tiles or (remedy and remedy.tiles)
+    if tiles and tiles.per_image > 1:
+        request = request._replace(tiles=tuple(tile_flags(tiles.tiling)))
+        if any(audit.dataset.image_paths):
+            yield _tiles_step(audit, request)
+    if remedy is None or remedy.tiles:
         return
     if audit.trainer == "ultralytics":
         yield from _ultralytics_steps(audit, remedy, request)
@@ -51,6 +58,15 @@ def next_steps(audit: Audit, request: AuditRequest) -> Iterator[Step]:
     else:
         search = _fit(request, "--budget", "2", "--out", unused_name("fitted", ".yaml"))
         yield Step("Search for better levels and an input size, within twice the compute:", search)
+
+
+def _tiles_step(audit: Audit, request: AuditRequest) -> Step:
+    is_preset = not Path(request.recipe).exists()
+    if audit.trainer in (None, "anchorkit") or (is_preset and audit.trainer != "ultralytics"):
+        recipe = "--recipe", request.recipe, *_options(request.changes, request.image_size)
+        train = command("train", *request.data, *recipe, *request.tiles, "--out", unused_name("tiled"))
+        return Step("Train on these tiles:", train)
+    return convert_to_tiles(request.data, request.tiles, audit.trainer)
 
 
 def _ultralytics_steps(audit: Audit, remedy: Remedy, request: AuditRequest) -> Iterator[Step]:
@@ -76,7 +92,7 @@ def _ultralytics_steps(audit: Audit, remedy: Remedy, request: AuditRequest) -> I
 
 def _fit(request: AuditRequest, *words: str) -> str:
     options = _options(request.changes, request.image_size)
-    return command("fit", *request.data, "--recipe", request.recipe, *options, *words)
+    return command("fit", *request.data, "--recipe", request.recipe, *options, *request.tiles, *words)
 
 
 def _options(changes: Iterable[str], image_size: str | None) -> list[str]:

@@ -7,6 +7,7 @@ import numpy as np
 from anchorkit.analysis.audit.advice import Advice
 from anchorkit.analysis.audit.audit import Audit, first_skipped, largest_missed
 from anchorkit.analysis.audit.causes import CAUSES
+from anchorkit.analysis.audit.tiles import TileSummary
 from anchorkit.data.dropped import TRAINERS
 from anchorkit.data.screen import Reason
 from anchorkit.geometry.coders import CoderTraits
@@ -87,6 +88,8 @@ def remarks(audit: Audit) -> Iterator[str]:
     """Yield what every reader needs beside the answer: its weight, its causes, and what would help."""
     if not audit.boxes:
         return
+    if audit.tiles:
+        yield from tile_remarks(audit.tiles, audit.boxes)
     yield from _importance(audit)
     yield from _main_causes(audit)
     yield from _best_remedy(audit)
@@ -100,6 +103,24 @@ def remarks(audit: Audit) -> Iterator[str]:
         )
     yield from _limits_of_points(audit)
     yield from _inference_losses(audit)
+
+
+def tile_remarks(tiles: TileSummary, boxes: int) -> Iterator[str]:
+    """Yield what the tiles cost, and whether the large boxes need a pass over the whole image."""
+    if tiles.per_image <= 1:
+        yield f"Every image fits in one tile of {tiles.size:,} px, so none is cut."
+        return
+    yield (
+        f"Each box has the verdict of its best tile. An image has {tiles.per_image:.1f} {tiles.tiling} on "
+        f"average, and takes {tiles.passes_per_image:.1f} network passes instead of one."
+    )
+    if tiles.never_whole:
+        yield (
+            f"No tile holds all of {counted(tiles.never_whole, 'box')} ({percent(tiles.never_whole, boxes)}), "
+            "so one of those passes is over the whole image."
+        )
+    else:
+        yield "Every box is whole in some tile, so no pass over the whole image is needed."
 
 
 def details(audit: Audit) -> Iterator[str]:
@@ -162,6 +183,8 @@ def _best_remedy(audit: Audit) -> Iterator[str]:
         now = audit.advice.current
         cost = best.anchors_per_image / now.anchors_per_image
         price = "no more anchors" if cost <= 1 else f"{cost:.1f} times the anchors"
+        if best.tiles:
+            price = f"{best.tiles.passes_per_image:.1f} network passes per image"
         yield (
             f"With {remedy_name(best, audit)}, the share of well-covered boxes rises from "
             f"{percent(now.tally.share('covered'))} to {percent(best.tally.share('covered'))}, for {price}."
@@ -195,8 +218,9 @@ def _inference_losses(audit: Audit) -> Iterator[str]:
         return f"Validate and predict with {setting}."
 
     if ceiling.over_cap:
+        unit = "tile" if audit.tiles else "image"
         yield (
-            f"The limit is {ceiling.cap:,} detections per image, so even a perfect model cannot report "
+            f"The limit is {ceiling.cap:,} detections per {unit}, so even a perfect model cannot report "
             f"{counted(ceiling.over_cap, 'box')} ({percent(ceiling.over_cap, audit.boxes)}). "
             f"{advice(ceiling.over_cap, max_detections.format(ceiling.freeing_cap))}"
         )

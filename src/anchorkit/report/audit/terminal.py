@@ -68,6 +68,8 @@ def comparison_blocks(audits: Sequence[Audit], source: str) -> Blocks:
     for audit in audits:
         resize = describe_resize(audit.recipe.resize)
         yield note(f"{printable(audit.recipe.name)}: {resize}; a covered box has {audit.covered_means}.")
+        if audit.tiles:
+            yield from map(note, findings.tile_remarks(audit.tiles, audit.boxes))
     if first.skipped:
         yield note(f"Skipped: {findings.skipped_summary(first)}.")
     for audit in audits:

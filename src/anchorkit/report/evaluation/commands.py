@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from anchorkit.analysis.evaluation.findings import Finding, Problem, Remedy
 from anchorkit.analysis.evaluation.request import EvaluationRequest
 from anchorkit.analysis.evaluation.split_detections import Setting
-from anchorkit.report.steps import Step, command, flags, unused_name
+from anchorkit.report.steps import Step, command, convert_to_tiles, flags, unused_name
 
 if TYPE_CHECKING:
     from anchorkit.analysis.evaluation.evaluation import Evaluation
@@ -81,7 +81,7 @@ def _python_call(problem: Problem, request: EvaluationRequest) -> str:
 def _change_setting(setting: Setting, evaluation: "Evaluation") -> Step:
     request = evaluation.request
     sentences = []
-    if request.trainer == "ultralytics":
+    if request.trainer == "ultralytics" and setting.name != "tile":
         value = list(setting.value) if isinstance(setting.value, tuple) else setting.value
         sentences.append(f"In Ultralytics, pass {_ULTRALYTICS_NAMES[setting.name]}={value}.")
     if evaluation.split == "test" and evaluation.scores.source.sweep:
@@ -96,6 +96,8 @@ def _steps(remedy: Remedy, evaluation: "Evaluation") -> Iterator[Step]:
     if remedy == "check-labels" and "suspects" not in request.outputs:
         suspects = _evaluate_again(request, {"suspects": unused_name("suspects", ".csv")})
         yield Step("This ranks the likely label errors:", suspects)
+    elif remedy == "train-on-tiles" and can_train:
+        yield _train_on_tiles(evaluation)
     elif request.trainer == "ultralytics" and remedy in ("change-geometry", "train-more"):
         if can_train:
             yield _trial(request)
@@ -109,6 +111,14 @@ def _steps(remedy: Remedy, evaluation: "Evaluation") -> Iterator[Step]:
         yield Step("This fine-tunes the model:", command("train", *_data(request), *words))
 
 
+def _train_on_tiles(evaluation: "Evaluation") -> Step:
+    request = evaluation.request
+    if request.trainer == "anchorkit":
+        words = "--weights", _source(request), "--tile", "auto", "--out", unused_name("tiled")
+        return Step("This fine-tunes the model on tiles:", command("train", *_data(request), *words))
+    return convert_to_tiles(_data(request), ["--tile", "auto", *_audited_recipe(request)], request.trainer)
+
+
 def _ultralytics_steps(remedy: Remedy, evaluation: "Evaluation") -> Iterator[Step]:
     request = evaluation.request
     checkpoint = _source(request)
@@ -117,18 +127,27 @@ def _ultralytics_steps(remedy: Remedy, evaluation: "Evaluation") -> Iterator[Ste
         if recipe and min(recipe.generator.strides) == 8:
             words = "--set", "finer_level=true", "--to", "ultralytics", "--out", unused_name("p2", ".pt")
             yield Step("This adds a P2 level to the checkpoint:", command("export", checkpoint, *words))
-    elif request.has_training_images and _is_ultralytics_data(request):
+    elif request.has_training_images and _is_ultralytics_data(request) and not evaluation.tiles:
         train = command("yolo", "train", f"model={checkpoint}", f"data={request.data}")
         yield Step("This fine-tunes the model in Ultralytics:", train)
 
 
 def _trial(request: EvaluationRequest) -> Step:
-    words = "--recipe", _source(request), "--trial", "--out", unused_name("better", ".pt")
+    words = "--recipe", _source(request), *_tiles(request), "--trial", "--out", unused_name("better", ".pt")
     purpose = "This fine-tunes the model as it is and with other geometries, and keeps the best:"
     return Step(purpose, command("fit", *_data(request), *words))
 
 
 def _fit(request: EvaluationRequest, *words: object) -> str:
+    out = unused_name("fitted", ".yaml")
+    return command("fit", *_data(request), *_audited_recipe(request), *_tiles(request), *words, "--out", out)
+
+
+def _tiles(request: EvaluationRequest) -> list[str]:
+    return flags({name: request.settings.get(name) for name in ("tile", "overlap")})
+
+
+def _audited_recipe(request: EvaluationRequest) -> list[str]:
     if request.recipe:
         recipe = _recipe(request)
         if request.is_results:
@@ -136,7 +155,7 @@ def _fit(request: EvaluationRequest, *words: object) -> str:
     else:
         own = request.model_options.get("config") or request.source
         recipe = ["--recipe", "RECIPE" if request.is_results or not own else own]
-    return command("fit", *_data(request), *recipe, *words, "--out", unused_name("fitted", ".yaml"))
+    return recipe
 
 
 def _inspect(request: EvaluationRequest) -> Step:

@@ -40,6 +40,9 @@ def remarks(evaluation: Evaluation) -> Iterator[str]:
     )
     scope = "image" if scores.source.recipe else "image and class"
     yield f"AP counts up to {counted(scores.source.cap, 'detection')} per {scope}."
+    if tiles := evaluation.tiles:
+        whole = " and the whole image" if tiles.whole_image else ""
+        yield f"The model ran on {tiles.tiling}{whole}, in {tiles.passes_per_image:.1f} passes per image."
     if scores.source.deployed is not None:
         yield "The errors count only the best class of each predicted box, as in use. AP counts all of them."
     if evaluation.images.description:

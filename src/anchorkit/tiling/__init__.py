@@ -1,0 +1,1 @@
+"""Cuts large images into overlapping tiles, and joins the detections of the tiles."""

@@ -1,0 +1,181 @@
+"""Joins the detections of an image's views, which are its tiles and perhaps the whole image.
+
+An object appears at most once in a view, and two views agree about it wherever both could see it. So two
+detections are linked if they coincide once each is clipped to the seams that cut the other. Then, from the
+most confident down, each detection that is still free takes its best link from every other view.
+"""
+
+import heapq
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from anchorkit.detections import Detections
+from anchorkit.geometry.grid import Size
+from anchorkit.tiling.plan import Floats, Ints, Tiling, areas_of, clip_to_windows, expand, seams_of
+
+LEAST_SAY = 0.1
+"""A detection shapes a joined box only if it has this share of that box's confidence. So the result above a
+threshold does not depend on the detections below this share of the threshold."""
+
+_MIN_AGREEMENT = 0.5
+_MIN_MARGIN = 3.0  # A box that ends within a margin of a seam may go on beyond it.
+_MARGIN_SHARE = 0.01  # of a tile's side
+
+
+class _Links(NamedTuple):
+    """Detection `i` may be the same object as `others[starts[i]:starts[i + 1]]`."""
+
+    starts: list[int]
+    others: list[int]
+    agreements: list[float]
+
+
+def merge(found: Detections, tiling: Tiling, size: Size) -> Detections:
+    """Return one detection for each object of an image of this (height, width), best first.
+
+    Args:
+        found: boxes in the image's pixels. Its `images` number the views: the tiles row by row, and then the
+            whole image, whose boxes count only if they are larger than the overlap.
+    """
+    windows = np.concatenate([tiling.windows(size), [[0, 0, size[1], size[0]]]])
+    whole_view = len(windows) - 1
+    found = found[(found.images != whole_view) | tiling.is_large(found.boxes)]
+    found = found[np.argsort(-found.scores, kind="stable")]
+
+    margin = max(_MIN_MARGIN, _MARGIN_SHARE * tiling.size)
+    outwards = np.array([-1, -1, 1, 1])
+    seams = seams_of(windows, size)[found.images]
+    is_cut = (seams - found.boxes) * outwards <= margin
+    # Growing the boxes lets slivers agree despite a pixel of noise, and lets pieces meet without any overlap.
+    grown = found.boxes + outwards * margin / 2
+    limits = np.where(is_cut, seams + outwards * margin / 2, outwards * np.inf)
+    first, second = _neighbours(found, grown, tiling, size, windows)
+    agreements = _iou(
+        clip_to_windows(grown[first], limits[second]), clip_to_windows(grown[second], limits[first])
+    )
+    agree = agreements >= _MIN_AGREEMENT
+    links = _links(first[agree], second[agree], agreements[agree], len(found))
+
+    kept = np.ones(len(found), bool)
+    boxes = found.boxes.copy()
+    grouping = _Grouping(found, is_cut.any(axis=1), links, whole_view)
+    for leader in np.flatnonzero(np.diff(links.starts)).tolist():
+        sources = grouping.claim(leader)
+        if not sources:
+            kept[leader] = False
+        elif len(sources) == 1:
+            boxes[leader] = found.boxes[sources[0]]
+        else:
+            boxes[leader] = (found.boxes[sources] * outwards).max(axis=0) * outwards
+    return Detections(np.zeros_like(found.images), boxes, found.scores, found.labels)[kept]
+
+
+class _Grouping:
+    """Gathers linked detections into objects. The detections are sorted best first."""
+
+    def __init__(
+        self, found: Detections, is_piece: NDArray[np.bool_], links: _Links, whole_view: int
+    ) -> None:
+        self.views = found.images.tolist()
+        self.scores = found.scores.tolist()
+        self.is_piece = is_piece.tolist()
+        self.links = links
+        self.whole_view = whole_view
+        self.taken = [False] * len(found)
+
+    def claim(self, leader: int) -> list[int]:
+        """Take the free detections of `leader`'s object, at most one from each view.
+
+        Returns:
+            Those whose union is the object's box: one that saw it whole, or else its pieces. There are none
+            if the object has been reported already.
+        """
+        if self.taken[leader]:
+            return []
+        least = LEAST_SAY * self.scores[leader]
+        seen_views = set()
+        voices = []
+        whole = None
+        is_leftover = False
+        offers = [(0.0, leader)]
+        while offers:
+            _, member = heapq.heappop(offers)
+            if self.views[member] in seen_views:
+                continue
+            if self.taken[member]:
+                is_leftover = True
+                continue
+            self.taken[member] = True
+            seen_views.add(self.views[member])
+            if member != leader and self.scores[member] < least:
+                continue
+            voices.append(member)
+            if whole is None:
+                if not self.is_piece[member]:  # Its links are surer than those of a piece.
+                    whole = member
+                    offers.clear()
+                self._offer(offers, member, least)
+        if whole is None:
+            return [] if is_leftover and len(voices) == 1 else voices
+        # A tile sees an object at a higher resolution than the whole image does.
+        wholes = (member for member in voices if not self.is_piece[member])
+        return [min(wholes, key=lambda member: (self.views[member] == self.whole_view, member))]
+
+    def _offer(self, offers: list[tuple[float, int]], member: int, least: float) -> None:
+        """Queue a member's links: the best agreement first, and then those with no say, by confidence."""
+        starts, others, agreements = self.links
+        for link in range(starts[member], starts[member + 1]):
+            other = others[link]
+            priority = -agreements[link] if self.scores[other] >= least else 0.0
+            heapq.heappush(offers, (priority, other))
+
+
+def _neighbours(
+    found: Detections, boxes: Floats, tiling: Tiling, size: Size, windows: Ints
+) -> tuple[Ints, Ints]:
+    """Return the pairs of detections of one class, from two views, that may overlap.
+
+    Each detection is listed at every seam between its own view and another that it touches. Sorting a seam's
+    list along its length then finds the pairs without comparing all with all.
+    """
+    whole_view = len(windows) - 1
+    rows, other_views, _ = tiling.pieces(boxes, size)
+    if (found.images == whole_view).any():
+        rows = np.concatenate([rows, np.arange(len(found))])
+        other_views = np.concatenate([other_views, np.full(len(found), whole_view)])
+    elsewhere = other_views != found.images[rows]
+    rows = rows[elsewhere]
+    low = np.minimum(found.images[rows], other_views[elsewhere])
+    high = np.maximum(found.images[rows], other_views[elsewhere])
+    keys = (low * len(windows) + high) * (found.labels.max(initial=0) + 1) + found.labels[rows]
+    seams = np.unique(keys, return_inverse=True)[1]
+
+    # The seam between two tiles of one row runs down the image.
+    axis = (windows[low, 1] == windows[high, 1]).astype(np.int64)
+    length = max(size)
+    begins = boxes[rows, axis].clip(0, length) + 2.0 * length * seams
+    ends = boxes[rows, axis + 2].clip(0, length) + 2.0 * length * seams
+    order = np.argsort(begins, kind="stable")
+    counts = np.searchsorted(begins[order], ends[order], side="right") - np.arange(len(order)) - 1
+    earlier, places = expand(counts)
+    first = rows[order[earlier]]
+    second = rows[order[earlier + places + 1]]
+    apart = found.images[first] != found.images[second]
+    return first[apart], second[apart]
+
+
+def _iou(first: Floats, second: Floats) -> Floats:
+    shared = areas_of(clip_to_windows(first, second))
+    return shared / np.maximum(areas_of(first) + areas_of(second) - shared, 1e-9)
+
+
+def _links(first: Ints, second: Ints, agreements: Floats, count: int) -> _Links:
+    owners = np.concatenate([first, second])
+    order = np.argsort(owners, kind="stable")
+    return _Links(
+        np.searchsorted(owners[order], np.arange(count + 1)).tolist(),
+        np.concatenate([second, first])[order].tolist(),
+        np.tile(agreements, 2)[order].tolist(),
+    )
