@@ -17,7 +17,8 @@ pytestmark = pytest.mark.filterwarnings("ignore:The model was trained on")
 
 def test_validation_gives_the_ap_that_evaluate_gives(run, tmp_path):
     dataset = ak.read_dataset(write_shapes(tmp_path, count=6, seed=5))
-    detections, unreadable = detect_for_validation(run.detector, dataset, range(6), 100, torch.float32)
+    options = DetectOptions(max_detections=100, for_evaluation=True)
+    detections, unreadable = detect_for_validation(run.detector, dataset, range(6), options, torch.float32)
     metrics = validation_metrics(dataset, detections, unreadable, 100)
     assert 0 < metrics["AP"] < 1
     assert metrics == ak.evaluate(run, dataset, advice=False).metrics == ak.evaluate(run, dataset).metrics

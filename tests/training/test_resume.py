@@ -96,7 +96,9 @@ def test_validations_cap_holds_the_most_crowded_image(shapes, tmp_path, monkeypa
     ]
     shapes.write_text(json.dumps(document))
     real, caps, lines = loop.detect_for_validation, [], []
-    monkeypatch.setattr(loop, "detect_for_validation", lambda *all: caps.append(all[3]) or real(*all))
+    monkeypatch.setattr(
+        loop, "detect_for_validation", lambda *all: caps.append(all[3].max_detections) or real(*all)
+    )
     ak.train(shapes, RECIPE, out=tmp_path / "run", log=lines.append, **micro_settings(**given))
     assert caps == [cap]
     assert f"Validation keeps up to {cap} detections per image." in lines

@@ -13,15 +13,18 @@ from anchorkit.cli.options import (
     DataOptions,
     Devices,
     ImageSize,
+    Overlap,
     RecipeOption,
+    Tile,
     check_outputs,
     parse_size,
+    parse_tile,
 )
 from anchorkit.cli.train_settings import GivenOptions, with_settings
 from anchorkit.errors import AnchorkitError
 from anchorkit.outputs import write_output
 from anchorkit.progress import terminal_progress
-from anchorkit.report.steps import command, flags, unused_name
+from anchorkit.report.steps import command, flags, tile_flags, unused_name
 from anchorkit.text import option, printable
 
 if TYPE_CHECKING:
@@ -70,6 +73,8 @@ def fit(
     out: Path,
     recipe: RecipeOption = "retinanet",
     image_size: ImageSize = None,
+    tile: Tile = None,
+    overlap: Overlap = None,
     changes: TrainerChanges = None,
     budget: float | None = None,
     trial: bool = False,
@@ -100,6 +105,7 @@ def fit(
         verbose: Also print coverage by size and by class, and the anchors.
     """
     check_outputs([out, report], [data, recipe])
+    side = parse_tile(tile, overlap)
     given = training.given()
     if given and not trial:
         name = next(iter(given))
@@ -126,6 +132,8 @@ def fit(
                 source,
                 budget=budget,
                 trial=trial and runs,
+                tile=side,
+                overlap=overlap,
                 anchors_per_cell=anchors_per_cell,
                 scale_jitter=scale_jitter,
                 held_out=held_out,
@@ -146,12 +154,19 @@ def fit(
 
     network = source.name if source.model_yaml else None
     deliver(result, data.absolute().name, out, report, verbose=verbose, network=network)
+    tiles = tile_flags(result.after.tiling)
+    if tiles:
+        say(f"{out} does not hold its tiles, so give {' '.join(tiles)} wherever you use it.")
     if result.checkpoint:
         model = out if wants_checkpoint else result.checkpoint
-        print(printable(f"Next: {eval_command(model, source.name, data, dataset, reading)}"))
+        print(
+            printable(" ".join(["Next:", eval_command(model, source.name, data, dataset, reading), *tiles]))
+        )
     elif source.is_ultralytics and not trial:
         options = flags({**vars(reading), "recipe": recipe, "image_size": image_size, "budget": budget})
-        next_command = command("fit", data, *options, "--trial", "--out", unused_name("better", ".pt"))
+        next_command = command(
+            "fit", data, *options, *tiles, "--trial", "--out", unused_name("better", ".pt")
+        )
         print(printable(f"Next, to let fine-tuning choose: {next_command}"))
 
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
-from anchorkit.analysis.audit.audit import Audit, audit
+from anchorkit.analysis.audit.audit import Audit, audit_on
 from anchorkit.analysis.audit.live_model import RecipeSource, recipe_of
 from anchorkit.analysis.audit.tiles import tiling_for, training_labels
 from anchorkit.analysis.evaluation.change import Change
@@ -177,14 +177,11 @@ def _audit(
     dataset: Dataset, opened: Opened, given: Recipe | None, tiling: Tiling | None, progress: Progress | None
 ) -> Audit | None:
     """Return what training offered each box, under the given recipe or else the model's own."""
-    tiles: dict[str, Any] = {"tile": tiling.size, "overlap": tiling.overlap} if tiling else {}
     if given:
-        return audit(dataset, given, advice=False, trainer=opened.trainer, progress=progress, **tiles)
+        return audit_on(dataset, given, tiling, opened.trainer, progress)
     if opened.recipe:
         with suppress(AnchorkitError):  # Its assigner may be the user's own, which a run folder only names.
-            return audit(
-                dataset, opened.recipe, advice=False, trainer=opened.trainer, progress=progress, **tiles
-            )
+            return audit_on(dataset, opened.recipe, tiling, opened.trainer, progress)
     return None
 
 

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import KW_ONLY, dataclass, replace
+from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -30,7 +30,7 @@ from anchorkit.progress import Progress
 from anchorkit.recipes.recipe import Recipe
 from anchorkit.runs.folder import StoredImages
 from anchorkit.settings import Settings
-from anchorkit.tiling.plan import DEFAULT_OVERLAP, TileSize, Tiling, refuse_overlap_alone
+from anchorkit.tiling.plan import DEFAULT_OVERLAP, TileSize, Tiling, refuse_overlap_alone, same_tiles
 
 
 class Model(ABC):
@@ -79,7 +79,7 @@ class Model(ABC):
         if tile == "auto":
             tile = input_side(self.recipe) if self.recipe else SIDE_WITHOUT_RECIPE
         tiling = Tiling(int(tile), DEFAULT_OVERLAP if overlap is None else float(overlap))
-        return own if own and replace(own, whole_image=True) == tiling else tiling
+        return own if same_tiles(own, tiling) else tiling
 
     def detect_and_join(
         self, images: Iterable[SourceImage], variants: Sequence[DetectOptions]

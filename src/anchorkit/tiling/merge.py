@@ -19,7 +19,8 @@ LEAST_SAY = 0.1
 """A detection shapes a joined box only if it has this share of that box's confidence. So the result above a
 threshold does not depend on the detections below this share of the threshold."""
 
-_MIN_AGREEMENT = 0.5
+_MIN_IOU = 0.5
+_AREA_EXPONENT = 0.05
 _MIN_MARGIN = 3.0  # A box that ends within a margin of a seam may go on beyond it.
 _MARGIN_SHARE = 0.01  # of a tile's side
 
@@ -29,7 +30,7 @@ class _Links(NamedTuple):
 
     starts: list[int]
     others: list[int]
-    agreements: list[float]
+    strengths: list[float]
 
 
 def merge(found: Detections, tiling: Tiling, size: Size) -> Detections:
@@ -48,15 +49,16 @@ def merge(found: Detections, tiling: Tiling, size: Size) -> Detections:
     outwards = np.array([-1, -1, 1, 1])
     seams = seams_of(windows, size)[found.images]
     is_cut = (seams - found.boxes) * outwards <= margin
-    # Growing the boxes lets slivers agree despite a pixel of noise, and lets pieces meet without any overlap.
+    # Growing the boxes lets slivers agree despite a pixel or two of noise.
     grown = found.boxes + outwards * margin / 2
     limits = np.where(is_cut, seams + outwards * margin / 2, outwards * np.inf)
+    if tiling.overlap_pixels < margin:  # The tiles share nothing, so pieces can only meet at the seam.
+        grown = np.where(is_cut, limits, grown)
     first, second = _neighbours(found, grown, tiling, size, windows)
-    agreements = _iou(
+    agree, strengths = _compare(
         clip_to_windows(grown[first], limits[second]), clip_to_windows(grown[second], limits[first])
     )
-    agree = agreements >= _MIN_AGREEMENT
-    links = _links(first[agree], second[agree], agreements[agree], len(found))
+    links = _links(first[agree], second[agree], strengths[agree], len(found))
 
     kept = np.ones(len(found), bool)
     boxes = found.boxes.copy()
@@ -104,12 +106,13 @@ class _Grouping:
             _, member = heapq.heappop(offers)
             if self.views[member] in seen_views:
                 continue
+            has_say = member == leader or self.scores[member] >= least
             if self.taken[member]:
-                is_leftover = True
+                is_leftover |= has_say
                 continue
             self.taken[member] = True
             seen_views.add(self.views[member])
-            if member != leader and self.scores[member] < least:
+            if not has_say:
                 continue
             voices.append(member)
             if whole is None:
@@ -124,12 +127,25 @@ class _Grouping:
         return [min(wholes, key=lambda member: (self.views[member] == self.whole_view, member))]
 
     def _offer(self, offers: list[tuple[float, int]], member: int, least: float) -> None:
-        """Queue a member's links: the best agreement first, and then those with no say, by confidence."""
-        starts, others, agreements = self.links
+        """Queue a member's links: the strongest first, and then those with no say, by confidence."""
+        starts, others, strengths = self.links
         for link in range(starts[member], starts[member + 1]):
             other = others[link]
-            priority = -agreements[link] if self.scores[other] >= least else 0.0
-            heapq.heappush(offers, (priority, other))
+            if self.scores[other] < least:
+                heapq.heappush(offers, (0.0, other))
+            elif not (self.is_piece[member] and self._has_better(other, member, strengths[link], least)):
+                heapq.heappush(offers, (-strengths[link], other))
+
+    def _has_better(self, detection: int, member: int, strength: float, least: float) -> bool:
+        """Tell whether a detection agrees better with another free one in `member`'s view."""
+        starts, others, strengths = self.links
+        return any(
+            strengths[link] > strength
+            and self.views[others[link]] == self.views[member]
+            and self.scores[others[link]] >= least
+            and not self.taken[others[link]]
+            for link in range(starts[detection], starts[detection + 1])
+        )
 
 
 def _neighbours(
@@ -166,16 +182,21 @@ def _neighbours(
     return first[apart], second[apart]
 
 
-def _iou(first: Floats, second: Floats) -> Floats:
+def _compare(first: Floats, second: Floats) -> tuple[NDArray[np.bool_], Floats]:
+    """Return which pairs of clipped boxes agree, and how strongly.
+
+    Any two boxes that fill the corner that their tiles share have an IoU of 1, so a larger area counts too.
+    """
     shared = areas_of(clip_to_windows(first, second))
-    return shared / np.maximum(areas_of(first) + areas_of(second) - shared, 1e-9)
+    iou = shared / np.maximum(areas_of(first) + areas_of(second) - shared, 1e-9)
+    return iou >= _MIN_IOU, iou * shared**_AREA_EXPONENT
 
 
-def _links(first: Ints, second: Ints, agreements: Floats, count: int) -> _Links:
+def _links(first: Ints, second: Ints, strengths: Floats, count: int) -> _Links:
     owners = np.concatenate([first, second])
     order = np.argsort(owners, kind="stable")
     return _Links(
         np.searchsorted(owners[order], np.arange(count + 1)).tolist(),
         np.concatenate([second, first])[order].tolist(),
-        np.tile(agreements, 2)[order].tolist(),
+        np.tile(strengths, 2)[order].tolist(),
     )

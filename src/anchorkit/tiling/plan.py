@@ -128,6 +128,13 @@ class Tiling:
         )
 
 
+def same_tiles(first: Tiling | None, second: Tiling | None) -> bool:
+    """Tell whether two tilings have the same size and overlap, or are both None."""
+    if first is None or second is None:
+        return first is second
+    return (first.size, first.overlap) == (second.size, second.overlap)
+
+
 def check_tile_options(tile: Any, overlap: Any) -> None:
     """Raise an error unless `tile` and `overlap` are valid. Either may be None."""
     is_side = isinstance(tile, numbers.Integral) and not isinstance(tile, bool)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from anchorkit.data import ANY_CLASS, Dataset
+from anchorkit.data import Dataset
 from anchorkit.detections import Detections
 from anchorkit.errors import AnchorkitError
 from anchorkit.files import write_atomically
@@ -26,7 +26,9 @@ def show_batch(folder: RunFolder, batch: TrainingBatch, class_names: tuple[str, 
     names = (*class_names, "ignore region")
     pictures = []
     for image, target in zip(batch.images[:_PICTURES], batch.targets, strict=False):
-        labels = np.where(target["labels"] == ANY_CLASS, len(class_names), target["labels"])
+        labels = target["labels"]
+        if target["iscrowd"] is not None:
+            labels = np.where(target["iscrowd"], len(class_names), labels)
         picture = Image.fromarray(image.permute(1, 2, 0).numpy())
         pictures.append(drawing.draw(picture, target | {"labels": labels}, names))
     write_atomically(folder.batch_picture, drawing.as_jpeg(drawing.contact_sheet(pictures)))

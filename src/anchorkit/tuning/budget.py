@@ -5,7 +5,8 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
-from anchorkit.analysis.audit.audit import Audit, audit
+from anchorkit.analysis.audit.audit import Audit, audit_on
+from anchorkit.analysis.audit.tiles import are_images_large, tiling_for
 from anchorkit.analysis.fitting.acceptance import regressions
 from anchorkit.analysis.fitting.candidates import Candidate, recommend, worth_listing
 from anchorkit.analysis.fitting.fit import Fit, fit_on
@@ -16,7 +17,8 @@ from anchorkit.progress import Progress
 from anchorkit.recipes.levels import add_finer_level, keep_levels
 from anchorkit.recipes.recipe import Recipe
 from anchorkit.text import option, percent
-from anchorkit.tuning.compute import Network
+from anchorkit.tiling.plan import TileSize, Tiling, same_tiles
+from anchorkit.tuning.compute import Network, cost_of_image
 from anchorkit.tuning.sizing import SMALLEST_SIDE, largest_within, stretched_within
 
 LEEWAY = 1.08
@@ -37,20 +39,26 @@ class Geometries:
 
     Attributes:
         trainer: who will train them, as `audit` takes it.
+        tiling: the tiles that every geometry is put on.
     """
 
     given: Recipe
     network: Network
     images: FittingSplit
     trainer: str | None = None
+    tiling: Tiling | None = None
 
     def audit(self, recipe: Recipe, progress: Progress | None = None) -> Audit:
         """Return a recipe's audit on the validation images."""
-        return audit(self.images.validation, recipe, advice=False, trainer=self.trainer, progress=progress)
+        return audit_on(self.images.validation, recipe, self.tiling, self.trainer, progress)
 
     def cost(self, recipe: Recipe) -> float:
         """Return the mean multiply-adds of an image under a recipe."""
-        return self.network.multiply_adds(recipe, self.images.whole.image_sizes)
+        return cost_of_image(self.network, recipe, self.images.whole.image_sizes, self.tiling)
+
+    def on_tiles(self, tile: TileSize | None, overlap: float | None) -> "Geometries":
+        """Return the same geometries on the tiles that these options mean for the images to fit to."""
+        return replace(self, tiling=tiling_for(self.images.fitting, self.given, tile, overlap, self.trainer))
 
     def finer(self) -> Recipe | None:
         """Return the given recipe with a finer level, or None if it cannot have one."""
@@ -93,30 +101,43 @@ class Geometries:
         return resized
 
 
-def fit_within(geometries: Geometries, budget: float, *, for_trial: bool = False, **options: Any) -> Fit:
+def fit_within(
+    geometries: Geometries,
+    budget: float,
+    *,
+    tiled: Geometries | None = None,
+    for_trial: bool = False,
+    **options: Any,
+) -> Fit:
     """Return the fit that recommends one of the geometries within a budget.
 
     Args:
+        tiled: the geometries on the tiles that the user asked for. The budget is then for each tile, and only
+            the given recipe stays as it is. By default, tiles are a candidate for large images.
         for_trial: also list the candidates that only training can judge.
         options: the keywords of `fit_on`.
     """
     given, images = geometries.given, geometries.images
     unit = geometries.cost(given)
     anchor_fits: dict[Candidate, Fit | None] = {}
+    searched = tiled or geometries
     # YOLO's trainers cannot stretch images, and their assigners are not by IoU.
-    for recipe in geometries.within(budget, may_stretch=for_trial and given.rule.test == "iou"):
-        if given.has_points and options["anchors_per_cell"] is None:
-            fitted = None
-            found = geometries.audit(recipe, options["progress"])
-        else:
-            fitted = fit_on(images, recipe, **options)
-            recipe, found = fitted.recipe, fitted.after
-        if recipe.generator.strides != given.generator.strides:
-            recipe, found = _without_unused_levels(recipe, found, geometries)
-        name = geometry_name(recipe)
-        if _newly_stretches(recipe, given):
-            name += ", stretched"
-        anchor_fits[Candidate(name, recipe, geometries.cost(recipe) / unit, found)] = fitted
+    for recipe in searched.within(budget, may_stretch=for_trial and given.rule.test == "iou"):
+        candidate, fitted = _candidate(searched, recipe, unit, options)
+        anchor_fits[candidate] = fitted
+    tile_notes = []
+    if tiled is None and geometries.tiling is None and are_images_large(images.whole, given):
+        automatic = geometries.on_tiles("auto", None)
+        compute = automatic.cost(given) / unit
+        if 1 < compute <= budget * LEEWAY:
+            candidate, fitted = _candidate(automatic, given, unit, options)
+            anchor_fits[candidate] = fitted
+        elif compute > 1:
+            tile_notes.append(
+                f"The images are large. On {automatic.tiling}, the given recipe serves "
+                f"{percent(automatic.audit(given).served.mean())} of the boxes, at {compute:.1f} times the "
+                f"compute. That is beyond the budget, so give {option('tile', 'auto')} to fit to tiles."
+            )
     if not anchor_fits:
         raise AnchorkitError(f"A budget of {budget:g} allows no input of {SMALLEST_SIDE} pixels. Raise it.")
 
@@ -126,7 +147,7 @@ def fit_within(geometries: Geometries, budget: float, *, for_trial: bool = False
     notes = [images.description]
     if (anchor_fit := anchor_fits[chosen]) and anchor_fit.recipe == chosen.recipe:
         notes += anchor_fit.notes[1:]
-    notes += [*reasons, *_enlargement_note(images, given, chosen)]
+    notes += [*reasons, *_enlargement_note(images, given, chosen), *tile_notes]
     if for_trial:
         listed = [one for one in anchor_fits if one in listed or _may_help_small_boxes(one, before)]
     else:
@@ -137,7 +158,7 @@ def fit_within(geometries: Geometries, budget: float, *, for_trial: bool = False
         )
 
     served_before = percent(before.served.mean())
-    if chosen.recipe == given:
+    if chosen.recipe == given and same_tiles(chosen.audit.tiling, geometries.tiling):
         summary = (
             f"Keep the recipe as it is: it serves {served_before} of the boxes, and no candidate within the "
             "budget serves enough more."
@@ -151,6 +172,27 @@ def fit_within(geometries: Geometries, budget: float, *, for_trial: bool = False
     return with_choice(unchanged, chosen.recipe, chosen.audit)
 
 
+def _candidate(
+    geometries: Geometries, recipe: Recipe, unit: float, options: dict[str, Any]
+) -> tuple[Candidate, Fit | None]:
+    """Return a geometry with its anchors fitted, and that fit if it has anchors."""
+    given = geometries.given
+    if given.has_points and options["anchors_per_cell"] is None:
+        fitted = None
+        found = geometries.audit(recipe, options["progress"])
+    else:
+        fitted = fit_on(geometries.images, recipe, geometries.tiling, **options)
+        recipe, found = fitted.recipe, fitted.after
+    if recipe.generator.strides != given.generator.strides:
+        recipe, found = _without_unused_levels(recipe, found, geometries)
+    name = geometry_name(recipe)
+    if _newly_stretches(recipe, given):
+        name += ", stretched"
+    if geometries.tiling:
+        name += f", on tiles of {geometries.tiling.size} px"
+    return Candidate(name, recipe, geometries.cost(recipe) / unit, found), fitted
+
+
 def with_choice(fit: Fit, recipe: Recipe, after: Audit) -> Fit:
     """Return the fit with this recipe as its result, and with the warnings about that recipe."""
     before = fit.before
@@ -161,7 +203,7 @@ def with_choice(fit: Fit, recipe: Recipe, after: Audit) -> Fit:
             f"This recipe stretches every image to {height} × {width} (height × width). anchorkit's trainer "
             "does that. In another trainer, set the resize yourself."
         )
-    kept = recipe == before.recipe
+    kept = recipe == before.recipe and same_tiles(after.tiling, before.tiling)
     return replace(
         fit, recipe=recipe, after=before if kept else after, kept_current=kept, warnings=tuple(warnings)
     )
@@ -206,7 +248,8 @@ def _without_unused_levels(recipe: Recipe, found: Audit, geometries: Geometries)
 
 
 def _enlargement_note(images: FittingSplit, given: Recipe, chosen: Candidate) -> Iterator[str]:
-    sizes = images.validation.image_sizes
+    tiling = chosen.audit.tiling
+    sizes = images.validation.image_sizes.clip(max=tiling.size) if tiling else images.validation.image_sizes
     old, new = ((one.resize.place(sizes).resized / sizes).mean() for one in (given, chosen.recipe))
     if new > max(old, _NOTABLE_ENLARGEMENT):
         yield f"That size enlarges the images {new:.1f} times, which adds cells but no detail."

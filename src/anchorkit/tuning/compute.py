@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from anchorkit.models.flops import multiply_adds
 from anchorkit.recipes.recipe import Recipe
 from anchorkit.settings import Settings
+from anchorkit.tiling.plan import Tiling
 
 Sizes = NDArray[np.int64]
 """(N, 2) heights and widths in pixels."""
@@ -51,6 +52,16 @@ class DetectorNetwork:
         count = multiply_adds(recipe, size, self.settings)
         self._counts.append((recipe, size, count))
         return count
+
+
+def cost_of_image(network: Network, recipe: Recipe, image_sizes: Sizes, tiling: Tiling | None) -> float:
+    """Return the mean multiply-adds of an image, over all the passes that its tiles take."""
+    if tiling is None:
+        return network.multiply_adds(recipe, image_sizes)
+    view_sizes = np.repeat(image_sizes.clip(max=tiling.size), tiling.counts(image_sizes), axis=0)
+    seen_whole = tiling.passes(image_sizes) > tiling.counts(image_sizes)
+    view_sizes = np.concatenate([view_sizes, image_sizes[seen_whole]])
+    return network.multiply_adds(recipe, view_sizes) * len(view_sizes) / len(image_sizes)
 
 
 def mean_cost(cost_at: Callable[[tuple[int, int]], int], input_sizes: Sizes) -> float:

@@ -7,7 +7,9 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from anchorkit.analysis.anchor_search.search import check_settings, load_inputs
+from anchorkit.analysis.audit.audit import tiling_of
 from anchorkit.analysis.audit.live_model import RecipeSource
+from anchorkit.analysis.audit.tiles import TileOptions, tiling_for, under_options
 from anchorkit.analysis.fitting.fit import Fit, fit_on
 from anchorkit.data import Dataset
 from anchorkit.data.splits import split_for_fitting
@@ -16,6 +18,7 @@ from anchorkit.files import StrPath
 from anchorkit.progress import Progress, notebook_progress
 from anchorkit.settings import Settings
 from anchorkit.text import option
+from anchorkit.tiling.plan import TileSize
 from anchorkit.tuning.sources import Source
 
 MAX_BUDGET = 64
@@ -27,6 +30,8 @@ def fit(
     *,
     budget: float | None = None,
     trial: StrPath | bool = False,
+    tile: TileSize | None = None,
+    overlap: float | None = None,
     anchors_per_cell: int | None = None,
     scale_jitter: float = 0.0,
     held_out: float | None = None,
@@ -51,6 +56,10 @@ def fit(
         trial: train the candidates, and return the winner. Give a folder to keep the runs, so that the trial
             can be continued. An Ultralytics model is fine-tuned in Ultralytics' trainer, and the result's
             `checkpoint` is then the winner's.
+        tile: fit to tiles of this side in the images' own pixels, or "auto". The budget is then for each
+            tile, though a candidate's compute counts all its passes. By default, tiles are a candidate if
+            the images are large and the budget allows them.
+        overlap: the share of a tile that it has in common with its neighbour.
         anchors_per_cell: a new count for every level, up to 36; for SSD, an even count from 4. Every way to
             divide it into sizes and ratios is tried. It is delivered even if it does no better.
         scale_jitter: training scales images by 1 − this to 1 + this. In a trial, 0 means the trainer's own.
@@ -67,6 +76,8 @@ def fit(
     check_settings(anchors_per_cell, scale_jitter, seed)
     _check_arguments(budget, held_out, settings, bool(trial))
     source = Source.of(recipe)
+    own_tiles = tiling_of(source.origin)
+    tiles = under_options(own_tiles, tile, overlap)
     progress = progress or notebook_progress()
     options: dict[str, Any] = {
         "anchors_per_cell": anchors_per_cell,
@@ -75,7 +86,7 @@ def fit(
         "progress": progress,
     }
     if not trial:
-        return _fit_to_labels(data, source, budget, held_out, options)
+        return _fit_to_labels(data, source, budget, held_out, tiles, options)
 
     # These load the trainers, which other fits do without.
     from anchorkit.tuning.arms import arms_of
@@ -90,7 +101,9 @@ def fit(
     result = None
     try:
         planned = Trial(dataset, trainer, folder, minutes, seeds, devices, log, progress)
-        geometries = Geometries(current, trainer.network, planned.fitting_split(held_out, seed), trainer.name)
+        images = planned.fitting_split(held_out, seed)
+        geometries = Geometries(current, trainer.network, images, trainer.name, own_tiles)
+        options["tiled"] = None if tiles == (None, None) else geometries.on_tiles(*tiles)
         budget = budget or (geometries.budget_for_finer_level() if trainer.delivers_weights else 1.0)
         result = planned.judge(fit_within(geometries, budget, for_trial=True, **options), budget)
         return result
@@ -104,21 +117,23 @@ def _fit_to_labels(
     source: Source,
     budget: float | None,
     held_out: float | None,
+    tiles: TileOptions,
     options: dict[str, Any],
 ) -> Fit:
     dataset, current = load_inputs(data, source.recipe)
     images = split_for_fitting(dataset, held_out, options["seed"])
     if budget is None and not current.has_points:
-        return fit_on(images, current, **options)
+        return fit_on(images, current, tiling_for(images.fitting, current, *tiles), **options)
 
     # These load networks, which a fit of anchors does without.
     from anchorkit.tuning.budget import Geometries, fit_within
     from anchorkit.tuning.networks import network_of
 
     current = current.replace(num_classes=len(dataset.class_names))  # The head's compute depends on this.
-    return fit_within(
-        Geometries(current, network_of(source, current.num_classes), images), budget or 1.0, **options
-    )
+    network = network_of(source, current.num_classes)
+    geometries = Geometries(current, network, images, tiling=tiling_of(source.origin))
+    tiled = None if tiles == (None, None) else geometries.on_tiles(*tiles)
+    return fit_within(geometries, budget or 1.0, tiled=tiled, **options)
 
 
 def _check_arguments(budget: Any, held_out: Any, settings: dict[str, Any], is_trial: bool) -> None:

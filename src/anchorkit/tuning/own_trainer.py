@@ -84,7 +84,7 @@ class OwnTrainer:
         folder = RunFolder(task.folder)
         try:
             stored = folder.read_manifest().settings
-            if stored.weights or self._weights_digest:  # Their content was not recorded.
+            if stored.weights or self._weights_digest or task.tiling:  # These were not recorded.
                 return False
             cap = detection_cap(task.dataset.split("val"))
             expected = dataclasses.replace(
@@ -118,7 +118,7 @@ class OwnTrainer:
                 log=lambda _: None,
                 progress=lambda *_: None,
                 on_step=lambda steps, steps_per_epoch: report(steps / steps_per_epoch),
-                **self._given,
+                **self._given | _tile_settings(task),
             )
         if len(history) < task.epoch:
             return None
@@ -140,6 +140,14 @@ class OwnTrainer:
                 f"{option('weights')} takes a run, darknet's weights or a YOLOv5 checkpoint."
             )
         return model
+
+
+def _tile_settings(task: Task) -> dict[str, Any]:
+    """Return the settings for a task's tiles. They give it as many steps as a run on whole images has."""
+    if task.tiling is None:
+        return {}
+    images = len(task.dataset.split("train"))
+    return {"tile": task.tiling.size, "overlap": task.tiling.overlap, "tiles_per_epoch": images}
 
 
 def _digest_of(start: Run | None) -> str:

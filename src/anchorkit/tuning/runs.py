@@ -25,6 +25,8 @@ from anchorkit.recipes.recipe import Recipe
 from anchorkit.runs.fingerprint import dataset_digest, digest
 from anchorkit.runs.folder import RunFolder
 from anchorkit.text import ap_points, counted, option
+from anchorkit.tiling.plan import Tiling
+from anchorkit.tuning.compute import cost_of_image
 from anchorkit.tuning.images import check_images, sampled, with_fixed_split
 from anchorkit.tuning.record import Record, RunEntry
 from anchorkit.tuning.time_left import TimeLeft
@@ -55,6 +57,7 @@ class _Entrant(NamedTuple):
     trainer: Trainer
     multiply_adds: float
     inputs: dict[str, str]
+    tiling: Tiling | None
 
 
 def check_seeds(seeds: int) -> None:
@@ -116,7 +119,7 @@ class Runs:
         """The arms' names, in the order in which they were added."""
         return list(self._entrants)
 
-    def add(self, name: str, recipe: Recipe, trainer: Trainer) -> None:
+    def add(self, name: str, recipe: Recipe, trainer: Trainer, tiling: Tiling | None = None) -> None:
         """Add an arm. If another arm's folder would have the same name, this one's name gets a number."""
         taken = set(map(_slug, self._entrants))
         unique = name
@@ -127,12 +130,14 @@ class Runs:
         recipe = recipe.replace(num_classes=len(self.dataset.class_names))
         recipe_text = recipe_to_yaml(recipe.replace(name="custom", fitted_size=None), name_own_parts=True)
         inputs = {"trainer": trainer.name, "data": self._data_digest, "recipe": digest(recipe_text.encode())}
-        cost = self.multiply_adds(recipe, trainer)
-        self._entrants[unique] = _Entrant(recipe, trainer, cost, inputs | trainer.inputs())
+        if tiling:
+            inputs["tiles"] = str(tiling)
+        cost = self.multiply_adds(recipe, trainer, tiling)
+        self._entrants[unique] = _Entrant(recipe, trainer, cost, inputs | trainer.inputs(), tiling)
 
-    def multiply_adds(self, recipe: Recipe, trainer: Trainer) -> float:
+    def multiply_adds(self, recipe: Recipe, trainer: Trainer, tiling: Tiling | None = None) -> float:
         """Return the mean cost of a validation image to the trainer's network, with this recipe."""
-        return trainer.network.multiply_adds(recipe, self.dataset.split("val").image_sizes)
+        return cost_of_image(trainer.network, recipe, self.dataset.split("val").image_sizes, tiling)
 
     @contextmanager
     def opened(self, seeds: int) -> Iterator[None]:
@@ -152,7 +157,7 @@ class Runs:
         """Say which jobs may still be given, so that the time left can be estimated."""
         self._time_left.plan(
             {
-                (job.arm, job.seed): (job.epoch, self._entrants[job.arm].multiply_adds)
+                (job.arm, job.seed): (job.epoch, self._cost_of_epoch(self._entrants[job.arm]))
                 for job in jobs
                 if not self._is_done(job)
             }
@@ -183,6 +188,7 @@ class Runs:
             trainer=entrant.trainer.name,
             network=entrant.trainer.network.description,
             diverged=tuple(job.seed for job in jobs if job not in scored),
+            tiling=entrant.tiling,
         )
 
     def conclude(self, arms: Sequence[Arm]) -> Comparison:
@@ -195,6 +201,12 @@ class Runs:
         comparison = Comparison(tuple(arms), (*self._notes, _SEED_NOISE))
         self._record.save_results(comparison.to_dict())
         return comparison
+
+    def _cost_of_epoch(self, entrant: _Entrant) -> float:
+        """Return the relative cost of an epoch. A run that only ranks its recipe takes one tile per image."""
+        if entrant.tiling is None or entrant.trainer.delivers_weights:
+            return entrant.multiply_adds
+        return entrant.multiply_adds / float(entrant.tiling.passes(self.dataset.image_sizes).mean())
 
     def _claim(self, job: Job) -> None:
         """Give a run its entry in the record, or refuse what its folder holds."""
@@ -266,8 +278,18 @@ class Runs:
         return self._record.entries[self._path(job).name]
 
     def _task(self, job: Job, deadline: float) -> Task:
-        recipe = self._entrants[job.arm].recipe
-        return Task(recipe, self.dataset, self._path(job), job.seed, job.epoch, self.devices[0], deadline)
+        entrant = self._entrants[job.arm]
+        place = self._path(job)
+        return Task(
+            entrant.recipe,
+            self.dataset,
+            place,
+            job.seed,
+            job.epoch,
+            self.devices[0],
+            deadline,
+            entrant.tiling,
+        )
 
     def _path(self, job: Job) -> Path:
         return self.folder / f"{_slug(job.arm)}-seed{job.seed}"

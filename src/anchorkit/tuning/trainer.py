@@ -10,6 +10,7 @@ from anchorkit.analysis.fitting.comparison import TrainerName
 from anchorkit.data import Dataset
 from anchorkit.data.splits import Mask
 from anchorkit.recipes.recipe import Recipe
+from anchorkit.tiling.plan import Tiling
 from anchorkit.tuning.compute import Network
 
 
@@ -37,6 +38,7 @@ class Task(NamedTuple):
         folder: the run's folder. Its parent holds all the runs of the comparison.
         epoch: the epoch to stop after and to score.
         deadline: the `time.time()` at which to pause instead.
+        tiling: the tiles to train and score on, or None for whole images.
     """
 
     recipe: Recipe
@@ -46,6 +48,7 @@ class Task(NamedTuple):
     epoch: int
     device: str
     deadline: float
+    tiling: Tiling | None = None
 
 
 class Trainer(Protocol):

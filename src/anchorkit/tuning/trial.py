@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
-from anchorkit.analysis.audit.audit import audit
+from anchorkit.analysis.audit.audit import audit_on
 from anchorkit.analysis.fitting.comparison import Arm, Comparison
 from anchorkit.analysis.fitting.fit import Fit
 from anchorkit.assign.atss import ATSSAssigner
@@ -18,6 +18,7 @@ from anchorkit.interop.ultralytics.checkpoint import find_checkpoint
 from anchorkit.progress import Progress
 from anchorkit.recipes.recipe import Recipe
 from anchorkit.text import ap_points, counted, option
+from anchorkit.tiling.plan import Tiling, same_tiles
 from anchorkit.tuning.budget import LEEWAY, with_choice
 from anchorkit.tuning.runs import Job, Log, Runs, check_seeds
 from anchorkit.tuning.trainer import Trainer
@@ -36,6 +37,10 @@ _GIVEN_SHARE = 0.85
 _GIVEN_DISTANCE = 0.02
 # A fine-tuned model also replaces the unchanged one if its worst seed beats the other's best by this much.
 _CLEAR_GAP = 0.01
+_TILE_NOTES = {  # By whether the trainer delivers its weights.
+    False: "Arms on tiles train for as many steps as the others, and are scored on whole images.",
+    True: "An epoch on tiles has all the tiles, so it has more steps. Every arm is scored on whole images.",
+}
 
 
 class Trial:
@@ -76,8 +81,8 @@ class Trial:
     def judge(self, fit: Fit, budget: float) -> Fit:
         """Return the fit with the trial's winner in the place of its recommendation."""
         runs = self.runs
-        for name, recipe in _arms(fit, budget):
-            runs.add(name, recipe, self._trainer)
+        for name, recipe, tiling in _arms(fit, budget):
+            runs.add(name, recipe, self._trainer, tiling)
         if len(runs.names) == 1 and not self._trainer.delivers_weights:
             return replace(fit, notes=(*fit.notes, "There is only one candidate, so nothing was trained."))
 
@@ -90,9 +95,10 @@ class Trial:
                 warning = f"{stopped} With no result yet, this recommendation rests on the labels alone."
                 return replace(fit, warnings=(warning, *fit.warnings))
             if GIVEN not in runs.names:  # Compute is relative to the given recipe, and not to the first arm.
-                unit = runs.multiply_adds(fit.before.recipe, self._trainer)
+                unit = runs.multiply_adds(fit.before.recipe, self._trainer, fit.before.tiling)
                 arms = [
-                    replace(arm, compute=runs.multiply_adds(arm.recipe, self._trainer) / unit) for arm in arms
+                    replace(arm, compute=runs.multiply_adds(arm.recipe, self._trainer, arm.tiling) / unit)
+                    for arm in arms
                 ]
             comparison = runs.conclude(arms)
         outcome = self._outcome(fit, comparison)
@@ -129,12 +135,14 @@ class Trial:
         given = next((arm for arm in comparison.finalists if arm.name == GIVEN), None)
         chosen, reasons = _choose(comparison.best, given, self._trainer.delivers_weights)
         # The fit's notes after the first are about the candidate that the labels recommended.
-        notes = fit.notes if chosen.recipe == fit.recipe else fit.notes[:1]
+        notes = fit.notes if fit.is_result(chosen.recipe, chosen.tiling) else fit.notes[:1]
         if chosen.recipe.has_points:  # Nothing was fitted to the labels.
             notes = notes[1:]
-        after = audit(fit.before.dataset, chosen.recipe, advice=False, trainer=self._trainer.name)
+        after = audit_on(fit.before.dataset, chosen.recipe, chosen.tiling, self._trainer.name)
         fit = with_choice(fit, chosen.recipe, after)
 
+        if any(arm.tiling for arm in comparison.arms):
+            notes = (_TILE_NOTES[self._trainer.delivers_weights], *notes)
         result = f"validation mAP50-95 {ap_points(chosen.mean)} after {counted(chosen.epochs, 'epoch')}"
         if fit.kept_current:
             summary = f"Keep the recipe as it is: {result}."
@@ -191,18 +199,19 @@ def _survivors(arms: list[Arm], places: int, least: float) -> list[str]:
     ]
 
 
-def _arms(fit: Fit, budget: float) -> Iterator[tuple[str, Recipe]]:
-    """Yield the name and the recipe of each arm."""
+def _arms(fit: Fit, budget: float) -> Iterator[tuple[str, Recipe, Tiling | None]]:
+    """Yield the name, the recipe and the tiles of each arm."""
     given = fit.before.recipe
     if budget * LEEWAY >= 1:
-        yield GIVEN, given
+        yield GIVEN, given, fit.before.tiling
     first = fit.candidates[0]
     for candidate in fit.candidates:
         is_coarser = candidate.recipe.generator.strides[0] > first.recipe.generator.strides[0]
         if is_coarser and candidate.served <= first.served:
             continue  # It is listed because it is cheaper, and a trial looks only at AP.
-        if candidate.recipe != given:
-            yield candidate.name, candidate.recipe
+        tiling = candidate.audit.tiling
+        if candidate.recipe != given or not same_tiles(tiling, fit.before.tiling):
+            yield candidate.name, candidate.recipe, tiling
         if given.rule.test == "iou":
             with suppress(AnchorkitError):  # ATSS may not suit the recipe's other parts.
-                yield f"{candidate.name}, ATSS", candidate.recipe.replace(assigner=ATSSAssigner())
+                yield f"{candidate.name}, ATSS", candidate.recipe.replace(assigner=ATSSAssigner()), tiling

@@ -86,6 +86,11 @@ class Audit:
     tiles: TileSummary | None = None
 
     @property
+    def tiling(self) -> Tiling | None:
+        """The tiles that were audited, or None for whole images."""
+        return self.tiles.tiling if self.tiles else None
+
+    @property
     def images(self) -> int:
         """The number of images."""
         return len(self.dataset)
@@ -156,7 +161,7 @@ class Audit:
     @cached_property
     def ceiling(self) -> Ceiling:
         """The boxes that even a perfect model cannot report: `over_cap` and `nms_merged`."""
-        return ceiling_of(self.dataset, self.recipe, self.tiles and self.tiles.tiling)
+        return ceiling_of(self.dataset, self.recipe, self.tiling)
 
     @property
     def mean_best_iou(self) -> float:
@@ -450,6 +455,18 @@ def audit(
     outcomes = measure_on_tiles(dataset, loaded, tiling, predictor, progress=progress, trainer=trainer)
     remedies = advise(dataset, loaded, trainer, progress, tiling) if advice and len(dataset.boxes) else None
     return Audit(dataset, loaded, outcomes, trainer, remedies, tiling and TileSummary.of(dataset, tiling))
+
+
+def audit_on(
+    dataset: Dataset,
+    recipe: Recipe,
+    tiling: Tiling | None,
+    trainer: str | None = None,
+    progress: Progress | None = None,
+) -> Audit:
+    """Audit a recipe without advice, on tiles that have been chosen already or on whole images."""
+    tiles: dict[str, Any] = {"tile": tiling.size, "overlap": tiling.overlap} if tiling else {}
+    return audit(dataset, recipe, advice=False, trainer=trainer, progress=progress, **tiles)
 
 
 class _ModelTraits(NamedTuple):

@@ -13,6 +13,7 @@ from anchorkit.analysis.statistics import Gain, paired_gain
 from anchorkit.data import Dataset
 from anchorkit.geometry.boxes import SIZE_BANDS, SIZE_EDGES
 from anchorkit.recipes.recipe import Recipe
+from anchorkit.tiling.views import Views
 
 # New anchors mean a new training run, so a gain must be large enough to be worth one.
 _LEAST_COVERAGE_GAIN = 0.005
@@ -50,8 +51,19 @@ def audited_coverage(audit: Audit) -> Coverage:
     test = audit.recipe.rule.test
     quality = (audit.shape_iou if test == "shape-iou" else audit.best_iou).astype(np.float64)
     if test == "side-ratio":
-        quality = _closed_form_coverage(audit.recipe, every_box(audit.dataset, audit.recipe)).quality
+        quality = _side_ratio_quality(audit)
     return Coverage(np.arange(audit.boxes), (audit.verdicts == "covered").astype(np.float64), quality)
+
+
+def _side_ratio_quality(audit: Audit) -> NDArray[np.float64]:
+    """Return each box's quality. On tiles it is that of the box's best piece."""
+    if audit.tiling is None:
+        return _closed_form_coverage(audit.recipe, every_box(audit.dataset, audit.recipe)).quality
+    views = Views(audit.dataset, audit.tiling)
+    pieces = _closed_form_coverage(audit.recipe, every_box(views.as_dataset(), audit.recipe))
+    quality = np.zeros(audit.boxes)
+    np.maximum.at(quality, views.objects.rows, pieces.quality)
+    return quality
 
 
 def jittered_coverage(dataset: Dataset, recipe: Recipe, scale_jitter: float, seed: int) -> Coverage:

@@ -2,13 +2,14 @@
 
 import math
 import statistics
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, Literal
 
 from anchorkit.analysis.statistics import Gain, unpaired_gain
 from anchorkit.recipes.recipe import Recipe
 from anchorkit.text import ap_points
+from anchorkit.tiling.plan import Tiling
 
 JSON_VERSION = 1
 
@@ -31,6 +32,7 @@ class Arm:
         trainer: whose trainer trained it.
         network: the network that was trained, in words.
         diverged: the seeds whose loss stopped being finite. They have no results, and the arm cannot win.
+        tiling: the tiles that it was trained and scored on, or None for whole images.
     """
 
     name: str
@@ -44,6 +46,7 @@ class Arm:
     trainer: TrainerName = "anchorkit"
     network: str = ""
     diverged: tuple[int, ...] = ()
+    tiling: Tiling | None = None
 
     @property
     def mean(self) -> float:
@@ -108,6 +111,7 @@ class Comparison:
                 "trainer": arm.trainer,
                 "network": arm.network,
                 "compute": arm.compute,
+                "tiles": arm.tiling and asdict(arm.tiling),
                 "epochs": arm.epochs,
                 "AP": arm.mean if arm.ap else None,
                 "AP_spread": arm.spread,

@@ -1,11 +1,12 @@
 """Fitting anchors to a dataset, and auditing the result on images that the search never saw."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from anchorkit import notebook
 from anchorkit.analysis.anchor_search.search import fit_anchors
-from anchorkit.analysis.audit.audit import Audit, audit
+from anchorkit.analysis.audit.audit import Audit, audit_on
+from anchorkit.analysis.audit.tiles import TileSummary
 from anchorkit.analysis.fitting import acceptance
 from anchorkit.analysis.fitting.candidates import Candidate
 from anchorkit.analysis.fitting.comparison import Comparison
@@ -14,6 +15,8 @@ from anchorkit.files import StrPath
 from anchorkit.outputs import write_output
 from anchorkit.progress import Progress
 from anchorkit.recipes.recipe import Recipe
+from anchorkit.tiling.plan import Tiling, same_tiles
+from anchorkit.tiling.views import Views, occupied_tiles
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -46,6 +49,15 @@ class Fit:
     trial: Comparison | None = None
     checkpoint: Path | None = None
 
+    @property
+    def tiles(self) -> TileSummary | None:
+        """The tiles on which to train and run `recipe`, or None for whole images."""
+        return self.after.tiles
+
+    def is_result(self, recipe: Recipe, tiling: Tiling | None) -> bool:
+        """Tell whether this recipe on these tiles is what the fit chose."""
+        return recipe == self.recipe and same_tiles(tiling, self.after.tiling)
+
     def save_report(self, path: StrPath) -> None:
         """Write the HTML page that `--report` writes."""
         write_output(path, self._page(), inputs=self.before.dataset.sources)
@@ -65,6 +77,7 @@ class Fit:
 def fit_on(
     images: FittingSplit,
     current: Recipe,
+    tiling: Tiling | None = None,
     *,
     anchors_per_cell: int | None = None,
     scale_jitter: float = 0.0,
@@ -73,7 +86,7 @@ def fit_on(
 ) -> Fit:
     """Fit only the anchors, and measure them on the validation images. `ak.fit` explains the arguments."""
     fitted = fit_anchors(
-        images.fitting,
+        occupied_tiles(images.fitting, tiling),
         current,
         anchors_per_cell=anchors_per_cell,
         scale_jitter=scale_jitter,
@@ -81,20 +94,27 @@ def fit_on(
         progress=progress,
     )
 
-    before = audit(images.validation, current, advice=False, progress=progress)
-    after = audit(images.validation, fitted, advice=False, progress=progress)
+    before = audit_on(images.validation, current, tiling, progress=progress)
+    after = audit_on(images.validation, fitted, tiling, progress=progress)
     old = acceptance.audited_coverage(before)
     new = acceptance.audited_coverage(after)
     changes = _changes(current, old, new)
     notes = [images.description]
+    units = images.units
+    if tiling:
+        notes.append(f"The anchors were fitted and measured on {tiling}.")
     if scale_jitter:
+        measured = images.validation
+        if tiling:
+            views = Views(images.validation, replace(tiling, whole_image=False))
+            measured = views.as_dataset()
+            units = units[views.objects.rows]
         old, new = (
-            acceptance.jittered_coverage(images.validation, one, scale_jitter, seed)
-            for one in (current, fitted)
+            acceptance.jittered_coverage(measured, one, scale_jitter, seed) for one in (current, fitted)
         )
         scales = f"{1 - scale_jitter:g} to {1 + scale_jitter:g}"
         notes.append(f"The audits are at one scale. Over scales of {scales}: {_changes(current, old, new)}.")
-    better = acceptance.is_better(old, new, images.units)
+    better = acceptance.is_better(old, new, units)
 
     kept = not better and fitted.generator.anchors_per_cell == current.generator.anchors_per_cell
     if kept:
@@ -111,7 +131,10 @@ def fit_on(
         kept_current=kept,
         held_out=images.held_out,
         summary=summary,
-        notes=(*notes, *acceptance.unneeded_anchors(images.whole, chosen, scale_jitter, seed)),
+        notes=(
+            *notes,
+            *acceptance.unneeded_anchors(occupied_tiles(images.whole, tiling), chosen, scale_jitter, seed),
+        ),
         warnings=() if kept else tuple(acceptance.regressions(before, after)),
     )
 

@@ -116,8 +116,8 @@ def tile_remarks(tiles: TileSummary, boxes: int) -> Iterator[str]:
     )
     if tiles.never_whole:
         yield (
-            f"No tile holds all of {counted(tiles.never_whole, 'box')} ({percent(tiles.never_whole, boxes)}), "
-            "so one of those passes is over the whole image."
+            f"No tile holds all of {counted(tiles.never_whole, 'box')} "
+            f"({percent(tiles.never_whole, boxes)}), so one of those passes is over the whole image."
         )
     else:
         yield "Every box is whole in some tile, so no pass over the whole image is needed."

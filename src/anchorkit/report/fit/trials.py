@@ -8,6 +8,7 @@ from anchorkit.analysis.fitting.fit import Fit
 from anchorkit.report.blocks import Blocks, bullets, paragraph, titled
 from anchorkit.report.tables import Row, Table
 from anchorkit.text import ap_points, percent, printable
+from anchorkit.tiling.plan import same_tiles
 
 
 def comparison_blocks(comparison: Comparison) -> Blocks:
@@ -27,11 +28,14 @@ def fit_tables(fit: Fit) -> Iterator[Table]:
 
 def _candidates(fit: Fit) -> Table:
     entries = [(one.name, one.recipe, one.compute, one.audit) for one in fit.candidates]
-    if all(one.recipe != fit.before.recipe for one in fit.candidates):
+    if all(
+        one.recipe != fit.before.recipe or not same_tiles(one.audit.tiling, fit.before.tiling)
+        for one in fit.candidates
+    ):
         entries.insert(0, ("as given", fit.before.recipe, 1.0, fit.before))
     rows = [
         Row(
-            f"{name} (chosen)" if recipe == fit.recipe else name,
+            f"{name} (chosen)" if fit.is_result(recipe, audit.tiling) else name,
             [f"×{compute:.2f}", percent(audit.overall.share("covered")), percent(audit.served.mean())],
             [{"amount": float(audit.served.mean())}],
         )

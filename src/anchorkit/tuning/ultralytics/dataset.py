@@ -12,7 +12,10 @@ from anchorkit.data import ANY_CLASS, Dataset
 from anchorkit.data.class_names import same_classes
 from anchorkit.data.write import write_yolo
 from anchorkit.runs.fingerprint import digest
+from anchorkit.tiling.plan import Tiling
+from anchorkit.tiling.write import write_tiles
 
+_TILES = "tiles"
 _WRITTEN = ".written"  # This file appears last, so an interrupted copy is made again.
 
 
@@ -59,7 +62,7 @@ def as_ignore_regions(dataset: Dataset, names: Sequence[str]) -> Dataset:
     )
 
 
-def yolo_copy(dataset: Dataset, parent: Path, ignored: Sequence[str]) -> Path:
+def yolo_copy(dataset: Dataset, parent: Path, ignored: Sequence[str], tiling: Tiling | None = None) -> Path:
     """Write the dataset in YOLO's layout below `parent`, unless it is there, and return its data.yaml.
 
     Ultralytics writes caches beside the labels that it reads, so it is never given the user's own files.
@@ -68,6 +71,7 @@ def yolo_copy(dataset: Dataset, parent: Path, ignored: Sequence[str]) -> Path:
     Args:
         ignored: the model's classes that stand for ignore regions. If its last class is one and has no boxes,
             the dataset's own ignore regions are written as that class, as `convert` writes them.
+        tiling: write these tiles in place of the images.
     """
     last = len(dataset.class_names) - 1
     ignore_class = None
@@ -77,7 +81,7 @@ def yolo_copy(dataset: Dataset, parent: Path, ignored: Sequence[str]) -> Path:
             dataset, class_names=dataset.class_names[:last], category_ids=dataset.category_ids[:last]
         )
     places = repr([str(path and path.resolve()) for path in dataset.image_paths])
-    layout = repr((dataset.class_names, ignore_class, dataset.image_listings, places)).encode(
+    layout = repr((dataset.class_names, ignore_class, dataset.image_listings, places, tiling)).encode(
         errors="backslashreplace"
     )
     labels = dataset.boxes, dataset.labels, dataset.offsets, dataset.crowd_boxes, dataset.image_sizes
@@ -86,6 +90,9 @@ def yolo_copy(dataset: Dataset, parent: Path, ignored: Sequence[str]) -> Path:
         if not (folder / _WRITTEN).exists():
             shutil.rmtree(folder, ignore_errors=True)
             folder.mkdir()
+            if tiling:
+                (folder / _TILES).mkdir()
+                dataset = write_tiles(dataset, tiling, folder / _TILES, lambda *_: None)
             write_yolo(dataset, folder, ignore_class=ignore_class, link_images=True)
             (folder / _WRITTEN).touch()
     return folder / "data.yaml"

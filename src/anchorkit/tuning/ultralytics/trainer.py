@@ -17,6 +17,7 @@ from anchorkit.inference.load import load_model
 from anchorkit.interop.ultralytics.checkpoint import load_checkpoint, save_checkpoint
 from anchorkit.runs.fingerprint import digest, weights_digest
 from anchorkit.text import counted, option
+from anchorkit.tiling.plan import Tiling
 from anchorkit.tuning.trainer import Score, Scoring, Task
 from anchorkit.tuning.ultralytics.arguments import MACHINE_ARGUMENTS, training_arguments
 from anchorkit.tuning.ultralytics.dataset import (
@@ -112,7 +113,9 @@ class UltralyticsTrainer:
         start, last, best = (folder / "weights" / name for name in ("start.pt", "last.pt", "best.pt"))
         if not best.exists():
             arguments = self._arguments | {
-                "data": str(yolo_copy(self._in_own_classes(task.dataset), folder.parent, self._ignored)),
+                "data": str(
+                    yolo_copy(self._in_own_classes(task.dataset), folder.parent, self._ignored, task.tiling)
+                ),
                 "imgsz": max(task.recipe.resize.input_size),
                 "seed": task.seed,
                 "device": task.device,
@@ -127,15 +130,28 @@ class UltralyticsTrainer:
         start.unlink(missing_ok=True)
         if not best.exists():
             return None
-        return self._score(best, task.dataset, task.device, seconds_trained(folder))
+        return self._score(best, task.dataset, task.device, seconds_trained(folder), task.tiling)
 
     def _in_own_classes(self, dataset: Dataset) -> Dataset:
         return in_classes_of_model(dataset, self._class_names, single_class=self.scoring.merges_classes)
 
-    def _score(self, checkpoint: Path, dataset: Dataset, device: str, seconds: float = 0.0) -> Score:
+    def _score(
+        self,
+        checkpoint: Path,
+        dataset: Dataset,
+        device: str,
+        seconds: float = 0.0,
+        tiling: Tiling | None = None,
+    ) -> Score:
         model = load_model(checkpoint, device=device)
         images = as_ignore_regions(self._in_own_classes(dataset), self._ignored)
         metrics = evaluate(
-            model, images, split="val", max_detections=self._max_detections, advice=False
+            model,
+            images,
+            split="val",
+            max_detections=self._max_detections,
+            tile=tiling and tiling.size,
+            overlap=tiling and tiling.overlap,
+            advice=False,
         ).metrics
         return Score(metrics["AP"], metrics["AP50"], seconds)
