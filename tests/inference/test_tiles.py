@@ -45,15 +45,17 @@ def test_a_given_cap_is_for_the_whole_image():
     assert len(found["boxes"]) == 7
 
 
-def test_an_image_is_released_before_the_third_is_opened():
+def test_a_large_image_is_released_before_the_next_is_opened(monkeypatch):
+    monkeypatch.setattr("anchorkit.inference.tiles._PIXELS_HELD_ALONE", 1000)
     alive = []
 
     def opened():
         for _ in range(4):
-            assert sum(reference() is not None for reference in alive) <= 1
+            assert all(reference() is None for reference in alive)
             image = Image.new("RGB", (260, 200))
             alive.append(weakref.ref(image))
             yield Origin("image.png"), image
+            del image
 
     for found in predict_each(PERFECT, DetectOptions(tiling=Tiling(64)), opened()):
         del found
@@ -61,11 +63,13 @@ def test_an_image_is_released_before_the_third_is_opened():
 
 
 @pytest.mark.slow
-def test_an_image_of_12000_pixels():
+def test_an_image_of_12000_pixels(tmp_path):
     image = Image.new("RGB", (12_000, 12_000))
     boxes = [(11_950, 11_960, 11_990, 11_999), (1_790, 6_000, 2_010, 6_030)]
     for box in boxes:
         image.paste((255, 0, 0), box)
+    image.save(tmp_path / "large.tif", compression="packbits")
+    del image
     sides = []
 
     def detect(images):
@@ -74,7 +78,7 @@ def test_an_image_of_12000_pixels():
             [view if view[0].max() and len(view[0]) == 2000 else view[:, :1, :1] for view in images]
         )
 
-    [found] = ak.load_model(detect, names=NAMES).predict(image, tile=2000, overlap=0.1)
+    [found] = ak.load_model(detect, names=NAMES).predict(tmp_path / "large.tif", tile=2000, overlap=0.1)
     assert as_set(found["boxes"]) == as_set(boxes)
     assert sides == [2000] * 49 + [4000]
 
@@ -134,6 +138,6 @@ def test_an_ultralytics_checkpoint_runs_on_tiles(tmp_path):
     model = ak.load_model(checkpoint)
     image = np.random.default_rng(0).integers(0, 255, (100, 140, 3), np.uint8)
     [low] = model.predict(image, tile=64, score_threshold=0.0)
-    threshold = float(low["scores"][20:22].mean())
+    threshold = float(low["scores"][20])
     [high] = model.predict(image, tile=64, score_threshold=threshold)
-    assert len(high["boxes"]) == 21
+    assert len(high["boxes"]) and as_set(high["boxes"]) == as_set(low["boxes"][low["scores"] > threshold])

@@ -15,7 +15,7 @@ def large():
 
 @pytest.mark.slow
 def test_anchors_are_fitted_to_the_scale_of_the_tiles(large):
-    fit = ak.fit(large, ak.preset("yolov3", image_size=128), tile=64, scale_jitter=0.1)
+    fit = ak.fit(large, ak.preset("yolov5", image_size=128), tile=64, scale_jitter=0.1)
     sides = [(anchor.width * anchor.height) ** 0.5 for anchor in fit.after.anchor_use if anchor.positives]
     assert 12 <= np.median(sides) <= 22  # The boxes are 6 to 11 px, and a tile is enlarged twice.
     assert fit.tiles.size == 64 and fit.after.boxes == fit.before.boxes == len(fit.after.dataset.boxes)

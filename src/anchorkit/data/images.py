@@ -38,6 +38,7 @@ _TO_UPRIGHT = {  # By EXIF orientation. From 5 on, height and width change place
     7: Image.Transpose.TRANSVERSE,
     8: Image.Transpose.ROTATE_90,
 }
+_PIXELS_NOT_COPIED = 2**24  # Converting a larger image that needs no change would double the peak memory.
 _UNSIGNED, _SIGNED, _FLOAT = 1, 2, 3  # TIFF's sample formats
 _NO_RIGHT_SCALE = (
     "so no one scale to 8 bits is right. Convert it to unsigned 8 or 16 bits, scaled as in training."
@@ -51,6 +52,12 @@ def open_image(path: StrPath) -> Image.Image:
     floating-point pixels are refused.
     """
     with _opened(path) as image:
+        is_large = image.width * image.height > _PIXELS_NOT_COPIED
+        is_plain = image.mode == "RGB" and image.format in ("JPEG", "PNG", "TIFF")
+        if is_large and is_plain and _orientation(image) not in _TO_UPRIGHT:
+            image.load()
+            image.info.clear()
+            return image
         return _upright_rgb(image, str(path))
 
 
@@ -129,7 +136,7 @@ def _reading(name: str) -> Iterator[None]:
         raise
     except Image.DecompressionBombError:
         raise AnchorkitError(
-            f"{name}: has more than the limit of {MAX_IMAGE_PIXELS:,} pixels. Cut it into tiles."
+            f"{name}: has more than the limit of {MAX_IMAGE_PIXELS:,} pixels. Cut it into parts."
         ) from None
     except (OSError, ValueError, SyntaxError, EOFError, ImportError, struct.error) as error:
         cause = (isinstance(error, OSError) and error.strerror) or "damaged, or not an image"

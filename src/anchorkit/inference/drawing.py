@@ -18,6 +18,7 @@ _MIN_PICTURE_SIDE = 640  # Smaller images are enlarged, so that the boxes do not
 _MAX_CAPTIONS = 40  # With more boxes than this, captions would hide the image.
 _MAX_CAPTION_LENGTH = 40
 _GOLDEN_RATIO = 0.618  # Stepping the hue by this keeps neighbouring classes far apart.
+_THICKEST_LINE = 0.1  # of a box, so that small objects in a large image stay visible
 _SHEET_COLUMNS = 4
 _TILE_SIDE = 480
 
@@ -48,7 +49,9 @@ def draw(
     pen = ImageDraw.Draw(picture)
     line_width = max(round(max(picture.size) / 400), 1)
     for box, _, label in shown:
-        pen.rectangle(box, outline=_colour(label), width=line_width)
+        shorter_side = min(box[2] - box[0], box[3] - box[1])
+        thickness = min(line_width, max(round(shorter_side * _THICKEST_LINE), 1))
+        pen.rectangle(box, outline=_colour(label), width=thickness)
     if len(shown) > _MAX_CAPTIONS:
         return picture
     for box, score, label in shown:

@@ -19,6 +19,7 @@ DetectViews = Callable[[Iterable[SourceImage], Sequence[DetectOptions]], Iterato
 """Yields the detections of each image or window under each variant, as `Model.detect` does."""
 
 _LOWEST_FLOOR = 0.001
+_PIXELS_HELD_ALONE = 2**22  # A larger image is finished before the next one is decoded.
 _LONGEST_WHOLE_VIEW = 4096  # A larger image is shrunk first, since some resizes copy it as floats.
 
 
@@ -28,7 +29,7 @@ def detect_in_tiles(
     variants: Sequence[DetectOptions],
     fixed_threshold: float | None = None,
 ) -> Iterator[list[dict[str, Tensor]]]:
-    """Yield each image's joined detections under each variant. Tiles of neighbouring images share batches.
+    """Yield each image's joined detections under each variant. Tiles run in batches.
 
     Args:
         variants: these share one `tiling`, and each states its `score_threshold` if the model has one.
@@ -38,23 +39,30 @@ def detect_in_tiles(
     if tiling is None:
         yield from detect(images, variants)
         return
+    remaining = iter(images)
     waiting: deque[tuple[Size, int]] = deque()
+    has_more = True
 
     def views() -> Iterator[SourceImage]:
-        for image in images:
+        nonlocal has_more
+        for image in remaining:
             waiting.append((image.size, int(tiling.passes(image.size)[0])))
             yield from _views(image, tiling)
-            del image  # Otherwise it would stay in memory while the next one is decoded.
+            if math.prod(image.image.size) > _PIXELS_HELD_ALONE:
+                return
+        has_more = False
 
-    by_view = []
-    for by_variant in detect(views(), [_for_one_tile(options, fixed_threshold) for options in variants]):
-        by_view.append(by_variant)
-        size, passes = waiting[0]
-        if len(by_view) == passes:
-            waiting.popleft()
-            parts = zip(variants, zip(*by_view, strict=True), strict=True)
-            yield [options.filter(_joined(found, tiling, size)) for options, found in parts]
-            by_view = []
+    for_tiles = [_for_one_tile(options, fixed_threshold) for options in variants]
+    while has_more:
+        by_view = []
+        for by_variant in detect(views(), for_tiles):
+            by_view.append(by_variant)
+            size, passes = waiting[0]
+            if len(by_view) == passes:
+                waiting.popleft()
+                parts = zip(variants, zip(*by_view, strict=True), strict=True)
+                yield [options.filter(_joined(found, tiling, size)) for options, found in parts]
+                by_view = []
 
 
 def _views(image: SourceImage, tiling: Tiling) -> Iterator[SourceImage]:

@@ -6,7 +6,7 @@ import os
 import warnings
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
-from itertools import islice
+from itertools import count, islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -89,9 +89,11 @@ class _Writer:
     def write(self, progress: Progress) -> Written:
         images = [file for file in self.names if not video.is_video(file)]
         videos = [file for file in self.names if video.is_video(file)]
-        for done, (found, image) in enumerate(predict_each(self.model, self.options, self._opened(images))):
-            progress("Detecting", done, len(images))
+        done = count()
+        for found, image in predict_each(self.model, self.options, self._opened(images)):
+            progress("Detecting", next(done), len(images))
             self.folder.write(self.drawn_names[found["path"]], drawing.as_jpeg(self._record(found, image)))
+            del image  # Otherwise it would stay in memory while the next one is decoded.
         for file in videos:
             progress(f"Detecting in {file.name}", 0, 0)
             self._write_video(file)
@@ -113,8 +115,8 @@ class _Writer:
             try:
                 if self.dataset is not None and file in self.indices:
                     height, width = self.dataset.image_sizes[self.indices[file]].tolist()
-                    image = open_dataset_image(self.dataset, self.indices[file])
-                    yield Origin(file, stated_size=(height, width)), image
+                    origin = Origin(file, stated_size=(height, width))
+                    yield origin, open_dataset_image(self.dataset, self.indices[file])
                 else:
                     yield Origin(file), to_rgb(file)
             except AnchorkitError as error:

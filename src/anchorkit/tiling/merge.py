@@ -19,7 +19,7 @@ LEAST_SAY = 0.1
 """A detection shapes a joined box only if it has this share of that box's confidence. So the result above a
 threshold does not depend on the detections below this share of the threshold."""
 
-_MIN_IOU = 0.5
+_MIN_IOU = 0.4
 _AREA_EXPONENT = 0.05
 _MIN_MARGIN = 3.0  # A box that ends within a margin of a seam may go on beyond it.
 _MARGIN_SHARE = 0.01  # of a tile's side
@@ -131,21 +131,8 @@ class _Grouping:
         starts, others, strengths = self.links
         for link in range(starts[member], starts[member + 1]):
             other = others[link]
-            if self.scores[other] < least:
-                heapq.heappush(offers, (0.0, other))
-            elif not (self.is_piece[member] and self._has_better(other, member, strengths[link], least)):
-                heapq.heappush(offers, (-strengths[link], other))
-
-    def _has_better(self, detection: int, member: int, strength: float, least: float) -> bool:
-        """Tell whether a detection agrees better with another free one in `member`'s view."""
-        starts, others, strengths = self.links
-        return any(
-            strengths[link] > strength
-            and self.views[others[link]] == self.views[member]
-            and self.scores[others[link]] >= least
-            and not self.taken[others[link]]
-            for link in range(starts[detection], starts[detection + 1])
-        )
+            priority = -strengths[link] if self.scores[other] >= least else 0.0
+            heapq.heappush(offers, (priority, other))
 
 
 def _neighbours(

@@ -198,3 +198,13 @@ def test_fit_spares_the_users_run(dots, best, options, message):
     before = files_in(".")
     assert message in run("fit", dots, "--recipe", "run", *options).error
     assert files_in(".") == before
+
+
+@pytest.mark.slow
+def test_a_trial_fine_tunes_on_tiles_and_scores_whole_images(dots, best):
+    fit = ak.fit(dots, best, tile=40, budget=1, trial="runs", epochs=1, seeds=1)
+    given, tiled, *_ = fit.trial.arms
+    assert given.tiling is None and tiled.compute == pytest.approx(4)
+    data = Path(yaml.safe_load((tiled.runs[0] / "args.yaml").read_text())["data"])
+    assert (ak.read_dataset(data).image_sizes == 40).all()
+    assert tiled.mean == ak.evaluate(tiled.runs[0], dots, split="val", tile=40, advice=False).metrics["AP"]
