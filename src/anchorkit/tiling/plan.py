@@ -142,7 +142,7 @@ def check_tile_options(tile: Any, overlap: Any) -> None:
         raise AnchorkitError(
             f"{option('tile')} must be a side in pixels, such as 640, or auto or none, not {tile!r}."
         )
-    if overlap is not None and not (isinstance(overlap, numbers.Real) and 0 <= overlap < 1):
+    if overlap is not None and not (isinstance(overlap, numbers.Real) and 0 <= float(overlap) < 1):
         raise AnchorkitError(
             f"{option('overlap')} must be a share from 0 to under 1, such as 0.2, not {overlap!r}."
         )

@@ -454,7 +454,9 @@ def audit(
     tiling = tiling_for(dataset, loaded, tile, overlap, trainer, progress)
     outcomes = measure_on_tiles(dataset, loaded, tiling, predictor, progress=progress, trainer=trainer)
     remedies = advise(dataset, loaded, trainer, progress, tiling) if advice and len(dataset.boxes) else None
-    return Audit(dataset, loaded, outcomes, trainer, remedies, tiling and TileSummary.of(dataset, tiling))
+    return Audit(
+        dataset, loaded, outcomes, trainer, remedies, TileSummary.of(dataset, tiling) if tiling else None
+    )
 
 
 def audit_on(

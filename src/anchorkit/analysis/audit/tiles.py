@@ -189,7 +189,7 @@ def _choose_size(
     shuffled = np.random.default_rng(0).permutation(np.flatnonzero(np.diff(dataset.offsets)))
     enough = np.searchsorted(np.cumsum(np.diff(dataset.offsets)[shuffled]), _SAMPLE_BOXES) + 1
     sample = dataset.subset(np.sort(shuffled[:enough]))
-    covered = {}
+    covered: dict[int, float] = {}
     for side in sides:
         if progress:
             progress("Choosing the tiles", len(covered), len(sides))

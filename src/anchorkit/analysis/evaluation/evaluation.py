@@ -51,7 +51,7 @@ class Evaluation:
     def tiles(self) -> TileSummary | None:
         """The tiles that the model ran on and their cost, or None for whole images."""
         tiling = self.scores.source.tiling
-        return tiling and TileSummary.of(self.scores.dataset, tiling)
+        return TileSummary.of(self.scores.dataset, tiling) if tiling else None
 
     @property
     def found(self) -> int:

@@ -150,8 +150,8 @@ class UltralyticsTrainer:
             images,
             split="val",
             max_detections=self._max_detections,
-            tile=tiling and tiling.size,
-            overlap=tiling and tiling.overlap,
+            tile=tiling.size if tiling else None,
+            overlap=tiling.overlap if tiling else None,
             advice=False,
         ).metrics
         return Score(metrics["AP"], metrics["AP50"], seconds)
