@@ -158,7 +158,7 @@ def _write_files(
         write_output(boxes, outcomes_csv(evaluation))
         say(f"Wrote {boxes}")
     if suspects:
-        from anchorkit.report.suspects import suspects_csv
+        from anchorkit.report.evaluation.suspects import suspects_csv
 
         write_output(suspects, suspects_csv(evaluation.scores, evaluation.suspects))
         say(f"Wrote {suspects}: {counted(len(evaluation.suspects), 'suspected label error')}.")

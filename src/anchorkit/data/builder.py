@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 from anchorkit.data.images import ImageFinder, ImagePaths, read_image_size
 from anchorkit.data.layout import LabelFile, examples, ordered_splits
 from anchorkit.data.screen import ANY_CLASS, Reason, Skipped, geometry_faults, overhanging
-from anchorkit.data.sizes import ImageRecord, review_sizes
+from anchorkit.data.sizes import ListedImage, review_sizes
 from anchorkit.data.text import number as parse_number
 from anchorkit.errors import AnchorkitError
 from anchorkit.limits import MAX_IMAGE_SIDE
@@ -65,7 +65,7 @@ class Builder:
     root: Path | None = None
     """Locations and warnings give paths relative to this folder."""
     default_image_size: tuple[int, int] | None = None
-    images: list[ImageRecord] = field(default_factory=list)
+    images: list[ListedImage] = field(default_factory=list)
     origins: list[str] = field(default_factory=list)
     class_names: list[str] = field(default_factory=list)
     labels: dict[str, int] = field(default_factory=dict)
@@ -101,7 +101,7 @@ class Builder:
     ) -> int:
         """Add an image and return its index. Without a usable size it takes its file's, or the default."""
         size = self._checked_size(name, height, width)
-        record = ImageRecord(name, size, place, (split,) if split else (), image_id, stated=size is not None)
+        record = ListedImage(name, size, place, (split,) if split else (), image_id, stated=size is not None)
         if size is None:
             self._measure(record)
         if record.size is None and self.default_image_size:
@@ -257,7 +257,7 @@ class Builder:
             return None
         return size
 
-    def _measure(self, record: ImageRecord) -> None:
+    def _measure(self, record: ListedImage) -> None:
         """Give an image the size of its file."""
         place = record.place
         searched = None

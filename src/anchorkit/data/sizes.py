@@ -17,7 +17,7 @@ Warn = Callable[[str, object], None]
 
 
 @dataclass(slots=True)
-class ImageRecord:
+class ListedImage:
     """An image, as a reader describes it to the builder."""
 
     name: str
@@ -44,7 +44,7 @@ def _see_images() -> str:
 
 
 def review_sizes(
-    images: list[ImageRecord],
+    images: list[ListedImage],
     owners: NDArray[np.int64],
     boxes: NDArray[np.float32],
     default: tuple[int, int] | None,
@@ -64,7 +64,7 @@ def review_sizes(
 
 
 def _undo_transposes(
-    images: list[ImageRecord],
+    images: list[ListedImage],
     sizes: NDArray[np.int64],
     reach: NDArray[np.float32],
     loses_boxes: NDArray[np.bool_],
@@ -98,7 +98,7 @@ def _undo_transposes(
             turn(index)
 
 
-def _upright_size(record: ImageRecord) -> tuple[int, int] | None:
+def _upright_size(record: ListedImage) -> tuple[int, int] | None:
     path = record.place.find(record.name) if isinstance(record.place, ImageFinder) else record.place
     try:
         return read_image_size(path) if path else None
@@ -107,7 +107,7 @@ def _upright_size(record: ImageRecord) -> tuple[int, int] | None:
 
 
 def _review_searched_files(
-    images: list[ImageRecord],
+    images: list[ListedImage],
     reach: NDArray[np.float32],
     lost: NDArray[np.int64],
     counts: NDArray[np.int64],

@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from anchorkit.tiling.plan import Tiling
 
 
-class Step(NamedTuple):
+class NextStep(NamedTuple):
     """A sentence that says what a command does, and the command."""
 
     purpose: str
@@ -37,13 +37,13 @@ def tile_flags(tiling: "Tiling | None") -> list[str]:
     return flags({"tile": tiling.size, "overlap": tiling.overlap}) if tiling else []
 
 
-def convert_to_tiles(data: Sequence[str], tiles: Sequence[str], trainer: str | None) -> Step:
+def convert_to_tiles(data: Sequence[str], tiles: Sequence[str], trainer: str | None) -> NextStep:
     """Return the step that writes tiles for another trainer. `data` and `tiles` are a command's words."""
     target = ["--to", "yolo" if trainer in ("ultralytics", "yolov5", "darknet") else "coco"]
     if trainer == "ultralytics":
         target += ["--ignore-class", "ignored-region"]
     convert = command("convert", *data, *target, *tiles, "--out", unused_name("tiles"))
-    return Step("This writes the tiles for your trainer:", convert)
+    return NextStep("This writes the tiles for your trainer:", convert)
 
 
 def unused_name(stem: str, suffix: str = "") -> str:

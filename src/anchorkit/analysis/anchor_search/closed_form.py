@@ -32,7 +32,7 @@ class CellPositions(NamedTuple):
     gaps: Floats  # the distance from the box's centre to the nearest cell's
 
 
-class Scoring(NamedTuple):
+class MatchMeasure(NamedTuple):
     """How a match is measured, and the weights of the objective's terms."""
 
     side_ratio: bool  # measure by the worse side's ratio, from 0 to 1, rather than by IoU
@@ -52,7 +52,7 @@ def match_boxes(
     sides: Floats,
     cells: CellPositions,
     survival: Floats,
-    scoring: Scoring,
+    scoring: MatchMeasure,
     qualities: Floats,
     scores: Floats,
 ) -> None:

@@ -18,8 +18,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from anchorkit.analysis.anchor_search.balance import expected_positives, imbalance
-from anchorkit.analysis.anchor_search.closed_form import CellPositions, Floats, Scoring, match_boxes
-from anchorkit.analysis.anchor_search.sample import Sample
+from anchorkit.analysis.anchor_search.closed_form import CellPositions, Floats, MatchMeasure, match_boxes
+from anchorkit.analysis.anchor_search.sample import BoxSample
 from anchorkit.analysis.match_rules import shape_iou
 from anchorkit.geometry.generators import GeneratorTraits, SSDPriors
 from anchorkit.part import declared
@@ -46,7 +46,7 @@ _NEIGHBOURS_COMPARED = 8  # Each box is compared with this many of the later box
 class Objective:
     """Scores candidates on one sample. A candidate is the (S, 2) anchor widths and heights, in pixels."""
 
-    def __init__(self, recipe: Recipe, sample: Sample, survival: Floats | None = None) -> None:
+    def __init__(self, recipe: Recipe, sample: BoxSample, survival: Floats | None = None) -> None:
         """Prepare the sample. `survival` is `survival_by_level` of the boxes that it was drawn from."""
         self.scoring = _scoring(recipe)
         self._sides = _contiguous(sample.sides)
@@ -109,7 +109,7 @@ def shapes_of(recipe: Recipe) -> tuple[Floats, NDArray[np.int64]]:
     return 2 * np.concatenate(cells)[:, 2:], np.repeat(np.arange(len(cells)), [len(cell) for cell in cells])
 
 
-def survival_by_level(recipe: Recipe, boxes: Sample, images: NDArray[np.int64]) -> Floats | None:
+def survival_by_level(recipe: Recipe, boxes: BoxSample, images: NDArray[np.int64]) -> Floats | None:
     """Return the (L, N) chances that no later box overwrites a box's anchor, or None if none ever can.
 
     In YOLOv3 two boxes in one cell collide if they pick the same anchor, which similar boxes tend to do.
@@ -129,15 +129,15 @@ def survival_by_level(recipe: Recipe, boxes: Sample, images: NDArray[np.int64]) 
     return survival
 
 
-def _scoring(recipe: Recipe) -> Scoring:
+def _scoring(recipe: Recipe) -> MatchMeasure:
     rule = recipe.rule
     threshold = 1 / rule.threshold if rule.test == "side-ratio" else rule.threshold
     bordered = recipe.border is not None and not matches_by_shape(recipe)
     numbers = map(np.float32, (threshold, _SOFTNESS * threshold, *_WEIGHTS[rule.test]))
-    return Scoring(rule.test == "side-ratio", bordered, *numbers)
+    return MatchMeasure(rule.test == "side-ratio", bordered, *numbers)
 
 
-def _cells(recipe: Recipe, sample: Sample) -> CellPositions:
+def _cells(recipe: Recipe, sample: BoxSample) -> CellPositions:
     generator = recipe.generator
     strides = np.array(generator.strides)[:, None, None]
     counts = -(-sample.padded // strides)

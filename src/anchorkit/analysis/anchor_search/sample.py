@@ -14,7 +14,7 @@ _SMALLEST_SIDE = 1e-3  # pixels; keeps every float32 area above zero
 
 
 @dataclass(frozen=True)
-class Sample:
+class BoxSample:
     """N boxes in input pixels. Arrays of shape (2, N) hold x and then y."""
 
     rows: NDArray[np.int64]  # (N,): each one's row in the dataset
@@ -26,19 +26,19 @@ class Sample:
     def __len__(self) -> int:
         return len(self.rows)
 
-    def take(self, indices: NDArray[np.int64] | slice) -> "Sample":
+    def take(self, indices: NDArray[np.int64] | slice) -> "BoxSample":
         """Return the boxes at these indices."""
-        return Sample(**{name: values[..., indices] for name, values in vars(self).items()})
+        return BoxSample(**{name: values[..., indices] for name, values in vars(self).items()})
 
 
-def every_box(dataset: Dataset, recipe: Recipe) -> Sample:
+def every_box(dataset: Dataset, recipe: Recipe) -> BoxSample:
     """Return all the dataset's boxes, in order, after the recipe's resize."""
     placement = recipe.resize.place(dataset.image_sizes)
     images = dataset.box_images
     corners = placement.to_input(dataset.boxes, images).T.astype(np.float64)
     low = corners[:2]
     high = corners[2:] + recipe.plus_one
-    return Sample(
+    return BoxSample(
         rows=np.arange(len(images)),
         centres=(low + high) / 2,
         sides=(high - low).clip(min=_SMALLEST_SIDE),
@@ -47,7 +47,9 @@ def every_box(dataset: Dataset, recipe: Recipe) -> Sample:
     )
 
 
-def draw(boxes: Sample, count: int, stride: int, scale_jitter: float, rng: np.random.Generator) -> Sample:
+def draw(
+    boxes: BoxSample, count: int, stride: int, scale_jitter: float, rng: np.random.Generator
+) -> BoxSample:
     """Return `count` of the boxes, jittered as in training. The boxes of a small dataset are repeated.
 
     Each moves by up to half the finest `stride`, so that anchors do not overfit to its position.

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from anchorkit.analysis.anchor_search.objective import Objective, matches_by_shape, shapes_of
-from anchorkit.analysis.anchor_search.sample import Sample, draw, every_box
+from anchorkit.analysis.anchor_search.sample import BoxSample, draw, every_box
 from anchorkit.analysis.audit.audit import Audit
 from anchorkit.analysis.statistics import Gain, paired_gain
 from anchorkit.data import Dataset
@@ -168,12 +168,12 @@ def _needed_groups(
     return kept
 
 
-def _sample(dataset: Dataset, recipe: Recipe, count: int, scale_jitter: float, seed: int) -> Sample:
+def _sample(dataset: Dataset, recipe: Recipe, count: int, scale_jitter: float, seed: int) -> BoxSample:
     finest_stride = recipe.generator.strides[0]
     return draw(every_box(dataset, recipe), count, finest_stride, scale_jitter, np.random.default_rng(seed))
 
 
-def _closed_form_coverage(recipe: Recipe, sample: Sample) -> Coverage:
+def _closed_form_coverage(recipe: Recipe, sample: BoxSample) -> Coverage:
     objective = Objective(recipe, sample)
     shapes, levels = shapes_of(recipe)
     quality = objective.matches(shapes[None], levels)[0][0]

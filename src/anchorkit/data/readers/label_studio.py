@@ -13,7 +13,7 @@ from anchorkit.data.images import IMAGE_SUFFIXES, ImageFinder
 from anchorkit.data.layout import examples, file_name
 from anchorkit.data.readers.attributes import class_attribute
 from anchorkit.data.readers.json_files import typed
-from anchorkit.data.readers.label_studio_tasks import Region, Task, read_tasks
+from anchorkit.data.readers.label_studio_tasks import LabellingTask, Region, read_tasks
 from anchorkit.data.readers.records import Record, UnusableRecord, add_record
 from anchorkit.data.readers.source import Source
 from anchorkit.data.screen import Reason
@@ -72,7 +72,7 @@ def read(files: list[Path], source: Source, builder: Builder) -> None:
     builder.sort_classes()
 
 
-def _images_of(task: Task) -> dict[str, list[str]]:
+def _images_of(task: LabellingTask) -> dict[str, list[str]]:
     """Return the paths of a task's images, by their key in its data. A key may hold a list of pages."""
     images = {}
     for key, value in task.data.items():
@@ -86,7 +86,7 @@ def _images_of(task: Task) -> dict[str, list[str]]:
 
 
 def _add_task(
-    task: Task,
+    task: LabellingTask,
     images: dict[str, list[str]],
     targets: list[str],
     choice: str | None,
@@ -115,7 +115,7 @@ def _add_task(
                 add_record(builder, parse, region, image, origin, number)
 
 
-def _image_keys(task: Task, keys: list[str], targets: list[str], builder: Builder) -> dict[str, str]:
+def _image_keys(task: LabellingTask, keys: list[str], targets: list[str], builder: Builder) -> dict[str, str]:
     """Return the key of the image that each target means.
 
     A project's template links the two, and the export leaves it out, so only their names can.

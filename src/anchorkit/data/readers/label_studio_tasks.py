@@ -44,7 +44,7 @@ class Region:
         return str(names[0]) if isinstance(names, list) and names else str(names or "")
 
 
-class Task(NamedTuple):
+class LabellingTask(NamedTuple):
     """One or more images, and the regions of one annotation of them."""
 
     data: dict[str, Any]
@@ -79,7 +79,7 @@ class _FullTask(msgspec.Struct):
     completions: list[_Annotation] = []  # Their name before version 1.
 
 
-def read_tasks(path: Path, split: str, builder: Builder) -> list[Task]:
+def read_tasks(path: Path, split: str, builder: Builder) -> list[LabellingTask]:
     """Return the tasks of an export. One that is malformed becomes a skipped record."""
     is_json = not is_table(path)
     prefix = f"{path}, task number" if is_json else f"{path}, line"
@@ -113,7 +113,7 @@ def read_tasks(path: Path, split: str, builder: Builder) -> list[Task]:
             continue
         if regions is not None:
             seen.add(key)
-        tasks.append(Task(data, regions, is_flat, place, origin, number))
+        tasks.append(LabellingTask(data, regions, is_flat, place, origin, number))
     return tasks
 
 

@@ -13,7 +13,7 @@ from anchorkit.data.layout import LabelFile
 from anchorkit.data.readers.source import Source
 from anchorkit.data.readers.table_layout import rows
 from anchorkit.data.readers.yolo_config import Config, find_configs, read_config
-from anchorkit.data.readers.yolo_layout import Sample, has_labels, list_samples
+from anchorkit.data.readers.yolo_layout import LabelledImage, has_labels, list_samples
 from anchorkit.data.readers.yolo_points import has_point_flags, kind_of_rows
 from anchorkit.data.readers.yolo_rows import RowReader
 from anchorkit.data.screen import Reason
@@ -99,7 +99,7 @@ def _without_keypoints(row: list[float], config: Config, has_keypoints: Callable
     return row
 
 
-def _shows_keypoints(samples: list[tuple[Sample, str]], builder: Builder) -> bool:
+def _shows_keypoints(samples: list[tuple[LabelledImage, str]], builder: Builder) -> bool:
     """Tell from the first long rows whether they are boxes with keypoints, which no config has declared."""
 
     def long_rows() -> Iterator[tuple[str, list[float]]]:
@@ -124,6 +124,6 @@ def _shows_keypoints(samples: list[tuple[Sample, str]], builder: Builder) -> boo
     return kind == "keypoints"
 
 
-def _name_of(sample: Sample, root: Path) -> str:
+def _name_of(sample: LabelledImage, root: Path) -> str:
     path = sample.image or sample.file.with_suffix("")
     return str(path).removeprefix(f"{root}{os.sep}").replace(os.sep, "/")

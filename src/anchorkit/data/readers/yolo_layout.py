@@ -36,7 +36,7 @@ _MIRRORED_NAMES = ("images", "labels", "jpegimages")
 _LABEL_ROW = re.compile(rb"(?m)^(\xef\xbb\xbf)?[ \t]*\d[\d.]*+([ \t,;]++[-\d.][-+\d.eE]*+){4}")
 
 
-class Sample(NamedTuple):
+class LabelledImage(NamedTuple):
     """An image and its label file, either of which may be absent."""
 
     file: Path
@@ -53,7 +53,7 @@ def has_labels(source: Source) -> bool:
     return any(map(has_label_rows, files))
 
 
-def list_samples(config: Config, source: Source, builder: Builder) -> Iterator[tuple[Sample, str]]:
+def list_samples(config: Config, source: Source, builder: Builder) -> Iterator[tuple[LabelledImage, str]]:
     """Yield each sample of the selected splits with its split, train first."""
     listed = _configured(config, source, builder)
     if not listed:
@@ -65,9 +65,9 @@ def list_samples(config: Config, source: Source, builder: Builder) -> Iterator[t
             yield from ((sample, split) for sample in listed[split])
 
 
-def _configured(config: Config, source: Source, builder: Builder) -> dict[str, list[Sample]]:
+def _configured(config: Config, source: Source, builder: Builder) -> dict[str, list[LabelledImage]]:
     """Return the samples of each split that the config names and that is there."""
-    listed: dict[str, list[Sample]] = defaultdict(list)
+    listed: dict[str, list[LabelledImage]] = defaultdict(list)
     if config.path is None:
         return listed
     unlabelled = []
@@ -150,7 +150,7 @@ def _dropped_folders(written: PurePosixPath, place: Path, base: Path) -> tuple[s
     return tuple(part for part in written.parts[: len(written.parts) - kept] if part != "..")
 
 
-def _unconfigured(config: Config, source: Source, builder: Builder) -> list[tuple[Sample, str]]:
+def _unconfigured(config: Config, source: Source, builder: Builder) -> list[tuple[LabelledImage, str]]:
     """Return the samples of a folder, a list of images or one label file, with the splits of their paths."""
     path = config.path.parent if config.path else source.path
     if path.is_dir():
@@ -163,18 +163,20 @@ def _unconfigured(config: Config, source: Source, builder: Builder) -> list[tupl
         images = [
             file for file in _with_mirror(path.parent, depth=0) if _key(file) == _key(path) and file != path
         ]
-        samples = [Sample(path, images[0] if images and not source.images else _search(path, source), path)]
+        samples = [
+            LabelledImage(path, images[0] if images and not source.images else _search(path, source), path)
+        ]
     return [(sample, split_of(sample.file.parent, source.root)) for sample in samples]
 
 
-def _read_list(path: Path, source: Source, builder: Builder) -> list[Sample]:
+def _read_list(path: Path, source: Source, builder: Builder) -> list[LabelledImage]:
     """Return the samples of a file that lists an image on each line."""
 
     def is_folder(place: Path) -> bool:
         return place.is_dir() or bool(_mirrors(place))
 
     @cache
-    def samples_in(written: PurePosixPath) -> dict[str, Sample]:
+    def samples_in(written: PurePosixPath) -> dict[str, LabelledImage]:
         folder = locate(written, path.parent, is_folder)
         folder = folder or locate_from_project(written, str(written), path.parent, is_folder) or path.parent
         samples = _pair(_with_mirror(folder, depth=0), source, builder, every_image=True)
@@ -191,7 +193,9 @@ def _read_list(path: Path, source: Source, builder: Builder) -> list[Sample]:
     return samples
 
 
-def _pair(files: Iterable[Path], source: Source, builder: Builder, every_image: bool = False) -> list[Sample]:
+def _pair(
+    files: Iterable[Path], source: Source, builder: Builder, every_image: bool = False
+) -> list[LabelledImage]:
     """Match labels to images. One without labels counts if its folder has some, or if `every_image`."""
     images: dict[tuple[str, str], Path] = {}
     texts = []
@@ -209,7 +213,7 @@ def _pair(files: Iterable[Path], source: Source, builder: Builder, every_image: 
         if path.parent not in label_folders and (_key(path) in images or has_label_rows(path)):
             label_folders.add(path.parent)
 
-    samples: dict[tuple[str, str], Sample] = {}
+    samples: dict[tuple[str, str], LabelledImage] = {}
     keys_with_text = set(map(_key, texts))
     for path in sorted(texts, key=lambda path: "labels" not in path.parts):
         key = _key(path)
@@ -219,7 +223,7 @@ def _pair(files: Iterable[Path], source: Source, builder: Builder, every_image: 
             found = _search(path, source) if source.images or key not in images else None
             if found and _key(found) in keys_with_text:  # It has the same name, but labels of its own.
                 found = None
-            samples[key] = Sample(path, found or images.get(key), path)
+            samples[key] = LabelledImage(path, found or images.get(key), path)
     searched = [sample.image for key, sample in samples.items() if key not in images]
     if not source.images and 2 * searched.count(None) >= len(searched):
         for path in filter(None, searched):
@@ -228,7 +232,9 @@ def _pair(files: Iterable[Path], source: Source, builder: Builder, every_image: 
     labelled = {folder for folder, _ in samples}
     unlabelled = {key: path for key, path in images.items() if key not in samples and path not in taken}
     samples |= {
-        key: Sample(path, path, None) for key, path in unlabelled.items() if every_image or key[0] in labelled
+        key: LabelledImage(path, path, None)
+        for key, path in unlabelled.items()
+        if every_image or key[0] in labelled
     }
     return [samples[key] for key in sorted(samples)]
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from anchorkit.errors import AnchorkitError
-from anchorkit.interop.configs.pickled import Record, head_of
+from anchorkit.interop.configs.pickled import PickledObject, head_of
 from anchorkit.interop.configs.ultralytics.network import ModelYaml
 from anchorkit.interop.configs.ultralytics.read import check_head, with_points
 from anchorkit.interop.configs.ultralytics.safety import check_config
@@ -28,7 +28,7 @@ def reading(path: Path) -> Iterator[None]:
         raise AnchorkitError(f"{path}: is not laid out as YOLO's checkpoints are ({cause}).") from None
 
 
-def to_recipe(model: Record, settings: dict[str, Any], path: Path) -> Recipe:
+def to_recipe(model: PickledObject, settings: dict[str, Any], path: Path) -> Recipe:
     """Return the recipe of a pickled model, at the input size that its training `settings` give."""
     head = head_of(model)
     strides = [int(stride) for stride in head["stride"].tolist()]
@@ -52,7 +52,7 @@ def to_recipe(model: Record, settings: dict[str, Any], path: Path) -> Recipe:
     return recipe.replace(name=path.stem, num_classes=head["nc"], image_size=-(-side // multiple) * multiple)
 
 
-def network_of(model: Record) -> ModelYaml | None:
+def network_of(model: PickledObject) -> ModelYaml | None:
     """Return the YAML that an Ultralytics model was built from, or None for YOLOv5's and YOLOv7's."""
     head = head_of(model)
     if has_anchor_boxes(head):
@@ -60,6 +60,6 @@ def network_of(model: Record) -> ModelYaml | None:
     return ModelYaml(dict(model["yaml"]), tuple(int(stride) for stride in head["stride"].tolist()))
 
 
-def has_anchor_boxes(head: Record) -> bool:
+def has_anchor_boxes(head: PickledObject) -> bool:
     """Return whether a head is YOLOv5's or YOLOv7's, and not Ultralytics' with its anchor points."""
     return head.get("na") is not None

@@ -28,7 +28,7 @@ _EXPECTED = (
 )
 
 
-class Record:
+class PickledObject:
     """Holds what was pickled of one object.
 
     Attributes:
@@ -41,9 +41,9 @@ class Record:
     kind: ClassVar[str]
     arguments: tuple[Any, ...]
 
-    def __new__(cls, *arguments: Any, **_: Any) -> "Record":
+    def __new__(cls, *arguments: Any, **_: Any) -> "PickledObject":
         if cls.origin == _RECONSTRUCTOR:
-            return Record.__new__(arguments[0])
+            return PickledObject.__new__(arguments[0])
         record = super().__new__(cls)
         record.arguments = arguments
         return record
@@ -65,9 +65,13 @@ class Record:
         return value
 
     @property
-    def children(self) -> dict[str, "Record"]:
+    def children(self) -> dict[str, "PickledObject"]:
         """Return a module's child modules, by name."""
-        return {name: child for name, child in self.get("_modules", {}).items() if isinstance(child, Record)}
+        return {
+            name: child
+            for name, child in self.get("_modules", {}).items()
+            if isinstance(child, PickledObject)
+        }
 
     @property
     def attributes(self) -> dict[str, Any]:
@@ -95,7 +99,7 @@ def pickled_names(path: Path) -> list[str]:
 
 
 def read_content(path: Path) -> dict[str, Any]:
-    """Return everything that a checkpoint holds, with a `Record` for each object."""
+    """Return everything that a checkpoint holds, with a `PickledObject` for each object."""
     with _unpickling(path), zipfile.ZipFile(path) as archive:
         if sum(entry.file_size for entry in archive.infolist()) > MAX_WEIGHTS_BYTES:
             raise AnchorkitError(f"{path}: is past the limit of {MAX_WEIGHTS_BYTES // 2**30} GiB.")
@@ -106,7 +110,8 @@ def read_content(path: Path) -> dict[str, Any]:
     if foreign := [name for name in names if not name.startswith(_EXPECTED)]:
         raise needs_code(path, foreign[0])
     records = [
-        (type("Record", (Record,), {"origin": name, "kind": name.rpartition(".")[2]}), name) for name in names
+        (type("PickledObject", (PickledObject,), {"origin": name, "kind": name.rpartition(".")[2]}), name)
+        for name in names
     ]
     with _unpickling(path), warnings.catch_warnings(action="ignore"):
         torch.serialization.add_safe_globals(list(records))
@@ -114,17 +119,17 @@ def read_content(path: Path) -> dict[str, Any]:
     return content if isinstance(content, dict) else {"model": content}
 
 
-def read_checkpoint(path: Path) -> tuple[Record, dict[str, Any]]:
+def read_checkpoint(path: Path) -> tuple[PickledObject, dict[str, Any]]:
     """Return the model, or its moving average if the file has one, and the arguments of its training."""
     content = read_content(path)
     settings = content.get("train_args") or content.get("opt")
     return model_of(content, path), settings if isinstance(settings, dict) else {}
 
 
-def model_of(content: dict[str, Any], path: Path) -> Record:
+def model_of(content: dict[str, Any], path: Path) -> PickledObject:
     """Return the model that its trainer would load: the moving average, if the checkpoint has one."""
     model = content.get("model") if content.get("ema") is None else content["ema"]
-    if not isinstance(model, Record) or not isinstance(model.get("model"), Record):
+    if not isinstance(model, PickledObject) or not isinstance(model.get("model"), PickledObject):
         raise AnchorkitError(
             f"{path}: holds no YOLOv5 or Ultralytics model. If it is a state dict, load it into its model "
             "and pass that to anchorkit.load_model."
@@ -164,7 +169,7 @@ def _unpickling(path: Path) -> Iterator[None]:
         torch.serialization.add_safe_globals(trusted)
 
 
-def head_of(model: Record) -> Record:
+def head_of(model: PickledObject) -> PickledObject:
     """Return a model's last layer, provided that it has strides, as a detection head does."""
     head = next(reversed(model["model"].children.values()), None)
     if head is None or not isinstance(head.get("stride"), Tensor):
@@ -172,7 +177,7 @@ def head_of(model: Record) -> Record:
     return head
 
 
-def names_of(model: Record) -> tuple[str, ...]:
+def names_of(model: PickledObject) -> tuple[str, ...]:
     """Return a model's class names, in the order of its outputs."""
     names = model.get("names", ())
     return tuple(map(str, names.values() if isinstance(names, dict) else names))

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 from torch import nn
 
-from anchorkit.interop.configs.pickled import Record, needs_code
+from anchorkit.interop.configs.pickled import PickledObject, needs_code
 from anchorkit.interop.configs.ultralytics.safety import is_layer
 
 # Classes of earlier releases, and those that Ultralytics loads them as.
@@ -32,7 +32,7 @@ class Reviver:
         self._path = path
         self._built: dict[int, Any] = {}
 
-    def model(self, record: Record, base: type) -> Any:
+    def model(self, record: PickledObject, base: type) -> Any:
         """Return the whole model, whose class must derive from `base`."""
         found = _find_class(record.origin)
         if not isinstance(found, type) or not issubclass(found, base):
@@ -45,7 +45,7 @@ class Reviver:
         """Return a value of the file's, with each record in it replaced by a layer or by plain data."""
         if id(value) in self._built:
             return self._built[id(value)]
-        if isinstance(value, Record):
+        if isinstance(value, PickledObject):
             built = self._object(value)
         elif isinstance(value, dict):
             kind = OrderedDict if isinstance(value, OrderedDict) else dict
@@ -59,7 +59,7 @@ class Reviver:
         self._built[id(value)] = built
         return built
 
-    def _object(self, record: Record) -> Any:
+    def _object(self, record: PickledObject) -> Any:
         if is_layer(found := _find_class(record.origin)):
             return self._module(record, found, record.attributes)
         package = record.origin.partition(".")[0]
@@ -74,7 +74,7 @@ class Reviver:
             return np.frombuffer(data, dtype.arguments[0]).item()
         raise needs_code(self._path, record.origin)
 
-    def _module(self, record: Record, kind: Any, state: dict[str, Any]) -> nn.Module:
+    def _module(self, record: PickledObject, kind: Any, state: dict[str, Any]) -> nn.Module:
         for name in state:  # Ultralytics itself shadows these two methods.
             if name not in ("forward", "type") and callable(getattr(kind, name, None)):
                 raise needs_code(self._path, f"{record.kind}.{name}")
@@ -87,7 +87,7 @@ class Reviver:
         """Return the forward method that fusing has bound to a layer."""
         if name not in ("forward", "forward_fuse"):
             raise needs_code(self._path, f"getattr {name}")
-        if not isinstance(owner, Record):
+        if not isinstance(owner, PickledObject):
             return None  # Early segmentation and pose heads hold Detect.forward, which nothing reads now.
         module = self.value(owner)
         return MethodType(getattr(type(module), name), module)

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from anchorkit.errors import AnchorkitError
 from anchorkit.files import read_bytes, read_text
 from anchorkit.interop.configs import load_recipe
-from anchorkit.interop.configs.darknet.cfg import Layer, config_beside, output_sizes, parse_cfg
+from anchorkit.interop.configs.darknet.cfg import CfgLayer, config_beside, output_sizes, parse_cfg
 from anchorkit.interop.configs.section import Section
 from anchorkit.interop.weights import graph
 from anchorkit.interop.weights.graph import Channels, Margin, Step
@@ -59,7 +59,7 @@ def load(path: Path, config: Path | None, *, partial: bool = False) -> Trained:
     return Trained(recipe, network, _PIXELS, "darknet")
 
 
-def _blueprint(sections: list[Layer], recipe: Recipe) -> tuple[graph.Blueprint, list[tuple[bool, int]]]:
+def _blueprint(sections: list[CfgLayer], recipe: Recipe) -> tuple[graph.Blueprint, list[tuple[bool, int]]]:
     """Return the network and, in the file's order, whether each convolution is a head, and its index."""
     (_, net), *rest = sections
     layers = [_translated(kind, options, number) for number, (kind, options) in enumerate(rest)]

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from anchorkit.errors import AnchorkitError
 from anchorkit.interop.configs import checkpoint
-from anchorkit.interop.configs.pickled import Record, head_of, names_of, read_checkpoint
+from anchorkit.interop.configs.pickled import PickledObject, head_of, names_of, read_checkpoint
 from anchorkit.interop.weights import graph
 from anchorkit.interop.weights.activations import SETTINGS
 from anchorkit.interop.weights.trained import Trained, yolo_pixels
@@ -57,11 +57,11 @@ class _Translation:
         self.layers: list[graph.AnyLayer] = []
         self.tensors: dict[str, Tensor] = {}
 
-    def network(self, model: Record, head: Record, recipe: Recipe) -> graph.Graph:
+    def network(self, model: PickledObject, head: PickledObject, recipe: Recipe) -> graph.Graph:
         """Return the whole network, with the checkpoint's weights."""
         outputs: list[int] = []
 
-        def sources(block: Record) -> list[int]:
+        def sources(block: PickledObject) -> list[int]:
             listed = block["f"] if isinstance(block["f"], list) else [block["f"]]
             return [outputs[source] if outputs else graph.IMAGE for source in listed]
 
@@ -94,7 +94,7 @@ class _Translation:
         network.load_state_dict(tensors, assign=True)
         return network
 
-    def add(self, layer: graph.AnyLayer, parts: dict[str, Record] | None = None) -> int:
+    def add(self, layer: graph.AnyLayer, parts: dict[str, PickledObject] | None = None) -> int:
         """Append a layer, with the tensors of each pickled module under that module's prefix."""
         if len(self.layers) == MAX_LAYERS:
             raise AnchorkitError(f"the network is past the limit of {MAX_LAYERS:,} layers")
@@ -106,13 +106,13 @@ class _Translation:
         self.layers.append(layer)
         return len(self.layers) - 1
 
-    def convolution(self, block: Record, source: int, activation: Any = "linear") -> int:
+    def convolution(self, block: PickledObject, source: int, activation: Any = "linear") -> int:
         """Append a block's "conv" with its "bn", which fusing may have removed."""
         norm = block.get("bn")
         parts = {"0.": block["conv"], "1.": norm} if norm else {"0.": block["conv"]}
         return self.add(_convolution(block["conv"], source, norm, activation), parts)
 
-    def block(self, block: Record, source: int, *others: int) -> int:
+    def block(self, block: PickledObject, source: int, *others: int) -> int:
         """Append the layers of one pickled module."""
         kind = block.kind
         if extra := set(block.children) - set(_CHILDREN.get(kind, " ".join(block.children)).split()):
@@ -186,7 +186,7 @@ class _Translation:
 
 
 def _convolution(
-    convolution: Record, source: int, norm: Record | None = None, activation: Any = "linear"
+    convolution: PickledObject, source: int, norm: PickledObject | None = None, activation: Any = "linear"
 ) -> graph.Convolution:
     return graph.Convolution(
         sources=(source,),
@@ -199,7 +199,7 @@ def _convolution(
     )
 
 
-def _plain_activation(block: Record) -> Any:
+def _plain_activation(block: PickledObject) -> Any:
     """Return the module's name as a `Layer.activation`, or None if it needs a layer of its own."""
     if block.kind == "LeakyReLU" and block.get("negative_slope") == 0.1:
         return "leaky"

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from anchorkit.analysis.audit.advice import Remedy, size_option
 from anchorkit.analysis.audit.audit import Audit
-from anchorkit.report.steps import Step, command, convert_to_tiles, flags, tile_flags, unused_name
+from anchorkit.report.steps import NextStep, command, convert_to_tiles, flags, tile_flags, unused_name
 
 
 class AuditRequest(NamedTuple):
@@ -41,7 +41,7 @@ def level_name(stride: int) -> str:
     return f"P{stride.bit_length() - 1}" if stride.bit_count() == 1 else f"stride-{stride}"
 
 
-def next_steps(audit: Audit, request: AuditRequest) -> Iterator[Step]:
+def next_steps(audit: Audit, request: AuditRequest) -> Iterator[NextStep]:
     """Yield the commands that act on the audit's best remedy. Each runs as printed."""
     remedy = audit.advice.best if audit.advice else None
     tiles = audit.tiles or (remedy and remedy.tiles)
@@ -54,27 +54,29 @@ def next_steps(audit: Audit, request: AuditRequest) -> Iterator[Step]:
     if audit.trainer == "ultralytics":
         yield from _ultralytics_steps(audit, remedy, request)
     elif remedy.kind == "fitted-anchors":
-        yield Step("Fit the anchors to your data:", _fit(request, "--out", unused_name("fitted", ".yaml")))
+        yield NextStep(
+            "Fit the anchors to your data:", _fit(request, "--out", unused_name("fitted", ".yaml"))
+        )
     else:
         search = _fit(request, "--budget", "2", "--out", unused_name("fitted", ".yaml"))
-        yield Step("Search for better levels and an input size, within twice the compute:", search)
+        yield NextStep("Search for better levels and an input size, within twice the compute:", search)
 
 
-def _tiles_step(audit: Audit, request: AuditRequest) -> Step:
+def _tiles_step(audit: Audit, request: AuditRequest) -> NextStep:
     is_preset = not Path(request.recipe).exists()
     if audit.trainer in (None, "anchorkit") or (is_preset and audit.trainer != "ultralytics"):
         recipe = "--recipe", request.recipe, *_options(request.changes, request.image_size)
         train = command("train", *request.data, *recipe, *request.tiles, "--out", unused_name("tiled"))
-        return Step("Train on these tiles:", train)
+        return NextStep("Train on these tiles:", train)
     return convert_to_tiles(request.data, request.tiles, audit.trainer)
 
 
-def _ultralytics_steps(audit: Audit, remedy: Remedy, request: AuditRequest) -> Iterator[Step]:
+def _ultralytics_steps(audit: Audit, remedy: Remedy, request: AuditRequest) -> Iterator[NextStep]:
     source = Path(request.recipe)
     is_trained = source.is_dir() or source.suffix.lower() == ".pt"
     if is_trained and any(audit.dataset.image_paths):
         trial = _fit(request, "--trial", "--out", unused_name("better", ".pt"))
-        yield Step("Fine-tune the model as it is and with other geometries, and keep the best:", trial)
+        yield NextStep("Fine-tune the model as it is and with other geometries, and keep the best:", trial)
 
     if remedy.image_size:
         options = _options(request.changes, size_option(remedy.image_size))
@@ -87,7 +89,7 @@ def _ultralytics_steps(audit: Audit, remedy: Remedy, request: AuditRequest) -> I
     out = unused_name(stem, ".pt" if is_trained else ".yaml")
     what = "a checkpoint that keeps the trained weights" if is_trained else "a model YAML"
     export = command("export", request.recipe, *options, "--to", "ultralytics", "--out", out)
-    yield Step(f"Write {what}, with {remedy_name(remedy, audit)}:", export)
+    yield NextStep(f"Write {what}, with {remedy_name(remedy, audit)}:", export)
 
 
 def _fit(request: AuditRequest, *words: str) -> str:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from anchorkit.analysis.evaluation.findings import Finding, Problem, Remedy
 from anchorkit.analysis.evaluation.request import EvaluationRequest
 from anchorkit.analysis.evaluation.split_detections import Setting
-from anchorkit.report.steps import Step, command, convert_to_tiles, flags, unused_name
+from anchorkit.report.steps import NextStep, command, convert_to_tiles, flags, unused_name
 
 if TYPE_CHECKING:
     from anchorkit.analysis.evaluation.evaluation import Evaluation
@@ -26,7 +26,7 @@ def findings_with_commands(evaluation: "Evaluation") -> list[Finding]:
     request = evaluation.request
     problems = evaluation.diagnosis.problems
     findings = {}
-    used: set[Step] = set()
+    used: set[NextStep] = set()
     # The anchors may need any change of geometry, so they choose first. Tiny boxes can take a P2 level.
     for problem in sorted(problems, key=lambda problem: (problem.kind != "anchors", problem.kind != "tiny")):
         if problem.setting:
@@ -57,7 +57,7 @@ def findings_to_show(evaluation: "Evaluation") -> Iterator[Finding]:
         shown.add(finding.command)
 
 
-def closing_step(evaluation: "Evaluation") -> Step | None:
+def closing_step(evaluation: "Evaluation") -> NextStep | None:
     """Return the trial that an Ultralytics user can run next, unless a finding has it already."""
     request = evaluation.request
     if request.trainer != "ultralytics" or not (request.has_training_images and request.has_paths):
@@ -65,7 +65,7 @@ def closing_step(evaluation: "Evaluation") -> Step | None:
     trial = _trial(request).command
     if any(finding.command == trial for finding in evaluation.findings):
         return None
-    return Step("To look for a better checkpoint by training, run a trial:", trial)
+    return NextStep("To look for a better checkpoint by training, run a trial:", trial)
 
 
 def _python_call(problem: Problem, request: EvaluationRequest) -> str:
@@ -78,7 +78,7 @@ def _python_call(problem: Problem, request: EvaluationRequest) -> str:
     return f"ak.evaluate({'results' if request.is_results else 'model'}, data, {keywords})"
 
 
-def _change_setting(setting: Setting, evaluation: "Evaluation") -> Step:
+def _change_setting(setting: Setting, evaluation: "Evaluation") -> NextStep:
     request = evaluation.request
     sentences = []
     if request.trainer == "ultralytics" and setting.name != "tile":
@@ -86,16 +86,16 @@ def _change_setting(setting: Setting, evaluation: "Evaluation") -> Step:
         sentences.append(f"In Ultralytics, pass {_ULTRALYTICS_NAMES[setting.name]}={value}.")
     if evaluation.split == "test" and evaluation.scores.source.sweep:
         sentences.append("This value was chosen on the test split, so confirm it on val.")
-    return Step(" ".join(sentences), _evaluate_again(request, {setting.name: setting.value}))
+    return NextStep(" ".join(sentences), _evaluate_again(request, {setting.name: setting.value}))
 
 
-def _steps(remedy: Remedy, evaluation: "Evaluation") -> Iterator[Step]:
+def _steps(remedy: Remedy, evaluation: "Evaluation") -> Iterator[NextStep]:
     """Yield the commands that apply a remedy for this user, the best first."""
     request = evaluation.request
     can_train = request.has_training_images
     if remedy == "check-labels" and "suspects" not in request.outputs:
         suspects = _evaluate_again(request, {"suspects": unused_name("suspects", ".csv")})
-        yield Step("This ranks the likely label errors:", suspects)
+        yield NextStep("This ranks the likely label errors:", suspects)
     elif remedy == "train-on-tiles" and can_train:
         yield _train_on_tiles(evaluation)
     elif request.trainer == "ultralytics" and remedy in ("change-geometry", "train-more"):
@@ -103,39 +103,41 @@ def _steps(remedy: Remedy, evaluation: "Evaluation") -> Iterator[Step]:
             yield _trial(request)
         yield from _ultralytics_steps(remedy, evaluation)
     elif remedy == "refit-anchors" and can_train:
-        yield Step("This fits the anchors to your data:", _fit(request))
+        yield NextStep("This fits the anchors to your data:", _fit(request))
     elif remedy == "change-geometry" and can_train:
-        yield Step("This looks for a better geometry within twice the compute:", _fit(request, "--budget", 2))
+        yield NextStep(
+            "This looks for a better geometry within twice the compute:", _fit(request, "--budget", 2)
+        )
     elif remedy == "train-more" and can_train and request.trainer in _FINE_TUNED_BY_TRAIN:
         words = "--weights", _source(request), *flags(request.model_options), "--out", unused_name("longer")
-        yield Step("This fine-tunes the model:", command("train", *_data(request), *words))
+        yield NextStep("This fine-tunes the model:", command("train", *_data(request), *words))
 
 
-def _train_on_tiles(evaluation: "Evaluation") -> Step:
+def _train_on_tiles(evaluation: "Evaluation") -> NextStep:
     request = evaluation.request
     if request.trainer == "anchorkit":
         words = "--weights", _source(request), "--tile", "auto", "--out", unused_name("tiled")
-        return Step("This fine-tunes the model on tiles:", command("train", *_data(request), *words))
+        return NextStep("This fine-tunes the model on tiles:", command("train", *_data(request), *words))
     return convert_to_tiles(_data(request), ["--tile", "auto", *_audited_recipe(request)], request.trainer)
 
 
-def _ultralytics_steps(remedy: Remedy, evaluation: "Evaluation") -> Iterator[Step]:
+def _ultralytics_steps(remedy: Remedy, evaluation: "Evaluation") -> Iterator[NextStep]:
     request = evaluation.request
     checkpoint = _source(request)
     if remedy == "change-geometry":
         recipe = evaluation.scores.source.recipe
         if recipe and min(recipe.generator.strides) == 8:
             words = "--set", "finer_level=true", "--to", "ultralytics", "--out", unused_name("p2", ".pt")
-            yield Step("This adds a P2 level to the checkpoint:", command("export", checkpoint, *words))
+            yield NextStep("This adds a P2 level to the checkpoint:", command("export", checkpoint, *words))
     elif request.has_training_images and _is_ultralytics_data(request) and not evaluation.tiles:
         train = command("yolo", "train", f"model={checkpoint}", f"data={request.data}")
-        yield Step("This fine-tunes the model in Ultralytics:", train)
+        yield NextStep("This fine-tunes the model in Ultralytics:", train)
 
 
-def _trial(request: EvaluationRequest) -> Step:
+def _trial(request: EvaluationRequest) -> NextStep:
     words = "--recipe", _source(request), *_tiles(request), "--trial", "--out", unused_name("better", ".pt")
     purpose = "This fine-tunes the model as it is and with other geometries, and keeps the best:"
-    return Step(purpose, command("fit", *_data(request), *words))
+    return NextStep(purpose, command("fit", *_data(request), *words))
 
 
 def _fit(request: EvaluationRequest, *words: object) -> str:
@@ -158,17 +160,17 @@ def _audited_recipe(request: EvaluationRequest) -> list[str]:
     return recipe
 
 
-def _inspect(request: EvaluationRequest) -> Step:
+def _inspect(request: EvaluationRequest) -> NextStep:
     """Return a command that shows the errors one by one, unless this evaluation has written such files."""
     if "report" not in request.outputs:
-        return Step(
+        return NextStep(
             "The report shows examples:", _evaluate_again(request, {"report": unused_name("eval", ".html")})
         )
     if "boxes" not in request.outputs:
-        return Step(
+        return NextStep(
             "This lists every box:", _evaluate_again(request, {"boxes": unused_name("boxes", ".csv")})
         )
-    return Step("The report shows examples.", "")
+    return NextStep("The report shows examples.", "")
 
 
 def _evaluate_again(request: EvaluationRequest, changes: Mapping[str, Any]) -> str:

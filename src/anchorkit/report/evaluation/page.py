@@ -11,8 +11,8 @@ from anchorkit.analysis.evaluation.scores import Scores
 from anchorkit.report.evaluation import summary, tables
 from anchorkit.report.evaluation.commands import closing_step, findings_to_show
 from anchorkit.report.evaluation.examples import galleries
+from anchorkit.report.evaluation.suspects import suspect_galleries
 from anchorkit.report.page import render
-from anchorkit.report.suspects import suspect_galleries
 from anchorkit.text import ap_points
 
 _COLOURS = {"found": "#2a9d9f", "undetected": "#c9283e", "label": "#19d3c5", "detection": "#ff8a1e"}

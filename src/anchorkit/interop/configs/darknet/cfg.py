@@ -33,16 +33,16 @@ _SAME_SIZE = (
 )
 
 
-class Layer(NamedTuple):
+class CfgLayer(NamedTuple):
     """Holds one section of a cfg."""
 
     kind: str  # the name between the brackets, in lower case
     options: Section
 
 
-def parse_cfg(text: str, path: Path) -> list[Layer]:
+def parse_cfg(text: str, path: Path) -> list[CfgLayer]:
     """Return the file's sections, [net] included. Values become numbers or lists where they can."""
-    layers: list[Layer] = []
+    layers: list[CfgLayer] = []
     options: dict[str, Any] = {}
     for number, raw in enumerate(text.lower().splitlines(), 1):
         line = raw.partition("#")[0].strip()
@@ -51,7 +51,7 @@ def parse_cfg(text: str, path: Path) -> list[Layer]:
         key, equals, value = (piece.strip() for piece in line.partition("="))
         if header := re.fullmatch(r"\[\s*(\w{1,40})\s*\]", line):
             options = {}
-            layers.append(Layer(header[1], Section(options, f"[{header[1]}] at line {number}: ")))
+            layers.append(CfgLayer(header[1], Section(options, f"[{header[1]}] at line {number}: ")))
         elif equals and key and layers:
             parsed = [*map(_scalar, value.removesuffix(",").split(","))] if key in _LISTS else _scalar(value)
             # darknet takes the first of two values and most ports the last, so neither can be trusted.
@@ -92,7 +92,7 @@ def _scalar(text: str) -> int | float | str:
     return float(text) if _FLOAT.fullmatch(text) else text
 
 
-def output_sizes(layers: list[Layer], input_size: Size) -> list[Size]:
+def output_sizes(layers: list[CfgLayer], input_size: Size) -> list[Size]:
     """Return each layer's rows and columns. `layers` does not include [net]."""
     sizes: list[Size] = []
     for layer in layers:
@@ -105,7 +105,7 @@ def output_sizes(layers: list[Layer], input_size: Size) -> list[Size]:
     return sizes
 
 
-def _output_size(layer: Layer, size: Size, earlier: list[Size]) -> Size:
+def _output_size(layer: CfgLayer, size: Size, earlier: list[Size]) -> Size:
     kind, options = layer
     if kind in _SAME_SIZE or options.get("maxpool_depth", bool, False):
         return size

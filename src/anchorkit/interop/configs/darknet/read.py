@@ -12,7 +12,7 @@ from anchorkit.geometry.coders import CellCoder, CentreScale
 from anchorkit.geometry.generators import ShapeAnchors
 from anchorkit.geometry.grid import Size
 from anchorkit.geometry.resize import Letterbox, Side, Stretch
-from anchorkit.interop.configs.darknet.cfg import Layer, output_sizes
+from anchorkit.interop.configs.darknet.cfg import CfgLayer, output_sizes
 from anchorkit.interop.configs.section import Section
 from anchorkit.losses.regression import DarknetBoxLoss, IoULoss
 from anchorkit.losses.yolo import DarknetLoss
@@ -37,7 +37,7 @@ _Shapes = tuple[tuple[float, float], ...]
 def read_darknet(config: Section) -> Recipe:
     """Return the recipe of a parsed cfg, whose layers are under the key "sections"."""
     layers = [
-        Layer(kind, dataclasses.replace(options, notes=config.notes))
+        CfgLayer(kind, dataclasses.replace(options, notes=config.notes))
         for kind, options in config.values["sections"]
     ]
     if not layers or layers[0].kind not in ("net", "network"):
@@ -116,7 +116,7 @@ def _shapes(heads: list[Section]) -> tuple[list[_Shapes], _Shapes | None]:
     return [tuple(pairs[index] for index in mask) for mask in masks], None if plain else unmasked
 
 
-def _strides(layers: list[Layer], size: Size) -> list[int]:
+def _strides(layers: list[CfgLayer], size: Size) -> list[int]:
     strides = []
     for (kind, options), (rows, columns) in zip(layers, output_sizes(layers, size), strict=True):
         if kind == "yolo":

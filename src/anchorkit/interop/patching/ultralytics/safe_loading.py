@@ -18,7 +18,7 @@ from ultralytics.nn import tasks
 
 from anchorkit.errors import AnchorkitError
 from anchorkit.interop.configs.checkpoint import reading
-from anchorkit.interop.configs.pickled import Record, pickled_names, read_content
+from anchorkit.interop.configs.pickled import PickledObject, pickled_names, read_content
 from anchorkit.interop.configs.ultralytics.safety import check_config
 from anchorkit.interop.patching.swap import shadowed
 from anchorkit.interop.ultralytics.unpickle import Reviver
@@ -71,7 +71,7 @@ def _revived(path: Path) -> dict[str, Any]:
     stored = read_content(path)
     with reading(path):
         for key, value in stored.items():
-            if key in ("model", "ema") and isinstance(value, Record):
+            if key in ("model", "ema") and isinstance(value, PickledObject):
                 if value.kind == "ClassificationModel":
                     raise AnchorkitError("it is a classifier, which has no anchors. Use yolo itself for it.")
                 content[key] = reviver.model(value, tasks.BaseModel)
