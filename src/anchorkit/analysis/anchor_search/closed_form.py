@@ -67,7 +67,8 @@ def match_boxes(
     count = sides.shape[1]
     scratch = np.empty((5, count), np.float32)
     # Rows are taken by index. Unpacked rows lose their contiguous type, which slows the loops tenfold.
-    matches, covering, kept, inner_gaps = scratch[0], scratch[1], scratch[2], scratch[3:]
+    matches, covering, kept = scratch[0], scratch[1], scratch[2]
+    inner_gaps = scratch[3:]
     start = scoring.threshold - _HALF * scoring.softness
     slope = _ONE / scoring.softness
     for candidate in range(len(candidates)):

@@ -39,27 +39,41 @@ def _match(
     crowded: Array,
     left_out: Array,
 ) -> None:
-    holders, held = np.full(total, -1), np.full(len(order), -1)
-    queue, came_from, seen_by = np.empty_like(held), np.empty_like(held), np.full(len(order), -1)
+    holders = np.full(total, -1)  # each anchor's box
+    held = np.full(len(order), -1)  # each box's anchor
+    queue = np.empty_like(held)
+    came_from = np.empty_like(held)
+    seen_by = np.full(len(order), -1)
     for image in range(len(offsets) - 1):
         boxes = order[offsets[image] : offsets[image + 1]]
         for newcomer in boxes[counts[boxes] > 0]:
-            queue[0], came_from[newcomer], seen_by[newcomer] = newcomer, -1, newcomer
-            done, length, free, box = 0, 1, -1, newcomer
+            queue[0] = box = newcomer
+            came_from[newcomer] = -1
+            seen_by[newcomer] = newcomer
+            done, length = 0, 1
+            free = -1
             while free < 0 and done < length:
-                box, done = queue[done], done + 1
+                box = queue[done]
+                done += 1
                 for anchor in _anchors(layout, windows[box]):
                     holder = holders[anchor]
                     if holder < 0:
                         free = anchor
                         break
                     if seen_by[holder] != newcomer and not crowded[holder]:
-                        queue[length], came_from[holder], seen_by[holder] = holder, box, newcomer
+                        queue[length] = holder
+                        came_from[holder] = box
+                        seen_by[holder] = newcomer
                         length += 1
             if free < 0:
-                crowded[queue[:length]], left_out[newcomer] = True, True
+                crowded[queue[:length]] = True
+                left_out[newcomer] = True
             while free >= 0:  # Each box on the path takes the anchor that the next one gives up.
-                holders[free], held[box], free, box = box, free, held[box], came_from[box]
+                given_up = held[box]
+                holders[free] = box
+                held[box] = free
+                free = given_up
+                box = came_from[box]
         for box in boxes:
             if held[box] >= 0:
                 holders[held[box]] = -1
