@@ -31,9 +31,18 @@ def test_only_an_empty_file_or_one_of_ours_may_be_replaced():
     with zipfile.ZipFile("trained.pt", "w") as archive:
         archive.writestr("data.pkl", CHECKPOINT_SIGNATURE)
     Path("notes.yaml").write_text("about: the anchorkit_recipe: key, written by anchorkit")
-    for name in ("trained.pt", "notes.yaml"):
-        with pytest.raises(ak.AnchorkitError, match=f"{name}: exists, and anchorkit did not write it"):
+    for name, reason in {"trained.pt": "may hold trained", "notes.yaml": "anchorkit did not write"}.items():
+        with pytest.raises(ak.AnchorkitError, match=f"{name}: exists, and {reason}"):
             check_outputs([name])
+
+
+def test_a_copy_may_be_replaced_while_its_original_stays():
+    for name, weights in {"original.pt": "1", "copy.pt": "1", "other.pt": "2"}.items():
+        Path(name).write_text(weights)
+    check_outputs(["copy.pt"], originals=[Path("original.pt")])
+    for name in ("original.pt", "other.pt"):
+        with pytest.raises(ak.AnchorkitError, match="may hold trained weights"):
+            check_outputs([name], originals=[Path("original.pt")])
 
 
 def test_two_outputs_need_two_files():

@@ -5,12 +5,13 @@
 - A folder that is written whole or not at all comes from `new_folder`.
 """
 
+import filecmp
 import hashlib
 import json
 import os
 import re
 import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
@@ -29,7 +30,7 @@ from anchorkit.files import (
 )
 
 CHECKPOINT_SIGNATURE = b"written by anchorkit"
-"""The zip comment of a .pt that anchorkit wrote. Training saves a new archive, which does not have it."""
+"""The zip comment of a .pt that can be made again. One that holds the result of a training never has it."""
 
 # How each kind of file that a user can name shows that anchorkit wrote it, within its first or last 64 KiB.
 _SIGNATURES_AT_START = re.compile(
@@ -54,21 +55,23 @@ _RUN_FILES = re.compile(
 _JOURNAL = ".anchorkit-files"
 
 
-def check_outputs(outputs: Iterable[StrPath | None], inputs: Iterable[StrPath] = ()) -> None:
+def check_outputs(
+    outputs: Iterable[StrPath | None], inputs: Iterable[StrPath] = (), originals: Sequence[Path] = ()
+) -> None:
     """Refuse the outputs that a command may not write. Call this before the work, so that none is lost.
 
     An output is refused if it is one of `inputs` or a file that the command has read, a file of a run folder,
-    an existing file that anchorkit did not write, or another of the outputs.
+    an existing file that anchorkit did not write, trained weights, or another of the outputs. A mere copy of
+    one of the `originals` may be replaced, since nothing is lost.
     """
     inputs = list(inputs)
     seen = set()
     for path in filter(None, outputs):
         _protect(path, inputs)
         target = Path(path).resolve()
-        if target.exists() and target.stat().st_size and not _is_signed(target):
-            raise AnchorkitError(
-                f"{path}: exists, and anchorkit did not write it. Choose another name, or remove the file."
-            )
+        if target.exists() and not _is_replaceable(target, originals):
+            reason = "may hold trained weights" if target.suffix == ".pt" else "anchorkit did not write it"
+            raise AnchorkitError(f"{path}: exists, and {reason}. Choose another name, or remove the file.")
         if target in seen:
             raise AnchorkitError(f"{path}: is named for two outputs. Give each its own file.")
         seen.add(target)
@@ -85,6 +88,14 @@ def _protect(path: StrPath, inputs: Iterable[StrPath]) -> None:
     target = Path(path).resolve()
     if _RUN_FILES.fullmatch(target.name) and b'"anchorkit_run"' in read_head(target.with_name("run.json")):
         raise AnchorkitError(f"{path}: belongs to the run in that folder. Choose another name or place.")
+
+
+def _is_replaceable(path: Path, originals: Sequence[Path]) -> bool:
+    if not path.stat().st_size or _is_signed(path):
+        return True
+    if any(path.samefile(original) for original in originals):
+        return False
+    return any(filecmp.cmp(path, original, shallow=False) for original in originals)
 
 
 def _is_signed(path: Path) -> bool:

@@ -137,6 +137,8 @@ def test_a_run_is_scored_only_on_images_that_it_was_not_trained_on(unsplit, run)
         assert "on 3 held-out images" in str(evaluation)
     with pytest.warns(UserWarning, match="trained on 17 of the 20"):
         assert "17 of which" in str(ak.evaluate(folder, labels, split="all", advice=False))
+    without_record = ak.load_model(ak.load_run(folder).predict, names=dataset.class_names)
+    assert "may include the model's training images" in str(ak.evaluate(without_record, labels))
 
 
 def test_a_function_is_scored_like_results_and_nothing_asks_for_its_anchors(shapes):

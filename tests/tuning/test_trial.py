@@ -31,6 +31,7 @@ class ScriptedTrainer:
     scores: dict
     settings: dict = field(default_factory=dict)
     tasks: list = field(default_factory=list)
+    untrained: tuple = ()  # the starting model's AP on its own input, and on the winner's
     name = "anchorkit"
     network = AreaNetwork()
     epochs = 4
@@ -43,8 +44,8 @@ class ScriptedTrainer:
     def trained_on(self, dataset):
         return None
 
-    def starting_score(self, dataset, device):
-        return None
+    def starting_score(self, dataset, device, image_size=None, tiling=None):
+        return Score(self.untrained[image_size is not None], 0) if self.untrained else None
 
     def has_weights(self, folder):
         return (folder / "weights").exists()
@@ -108,6 +109,21 @@ def test_a_diverged_arm_loses_and_is_not_trained_again(trial, stable):
         assert result.recipe.generator.strides[0] == stable and result.trial.best.epochs == 4
         assert "Training diverged for" in result.trial.verdict
     assert [task.epoch for task in trainer.tasks] == [1, 1, 2, 4]
+
+
+@pytest.mark.parametrize(
+    ("untrained", "sentence"),
+    [
+        ((0.1, 0.1), "Before fine-tuning, the model scored 10.0."),
+        ((0.1, 0.2), "the model scored 10.0, and 20.0 at 32 px."),
+        ((0.1, 0.4), "Keep the model that you have: it scores 40.0 validation mAP50-95 at 32 px,"),
+        ((0.4, 0.1), "Keep the model that you have: it scores 40.0 validation mAP50-95,"),
+    ],
+)
+def test_a_winner_must_beat_the_untrained_model_on_the_same_input(trial, untrained, sentence):
+    trainer = ScriptedTrainer({4: 0.3, 8: 0.2}, untrained=untrained)
+    trainer.delivers_weights = True
+    assert sentence in trial(trainer).summary
 
 
 def test_a_trial_in_which_every_arm_diverges_says_what_to_change(trial):

@@ -26,14 +26,17 @@ _COMMANDS = {
     "demo": ("demo", "Audit and fit a synthetic dataset, and write the report."),
     "show": ("show", "Print a recipe's levels, strides and anchors."),
     "audit": ("audit", "Say which boxes training will never see, and why."),
-    "fit": ("fit", "Fit a recipe's anchors to a dataset and, within a budget, its levels and input size."),
+    "fit": (
+        "fit",
+        "Find better anchors, levels and input size. --trial fine-tunes your model with them.",
+    ),
     "convert": ("convert", "Write a dataset as COCO or YOLO."),
-    "export": ("export", "Print a recipe's anchors as a framework's config, or write a model as ONNX."),
+    "export": ("export", "Write a framework's config, an Ultralytics checkpoint with other levels, or ONNX."),
     "train": ("train", "Train a detector."),
     "compare": ("compare", "Train several recipes alike, and say which is better."),
-    "eval": ("evaluate", "Measure a model's AP, and say why it misses each box that it misses."),
+    "eval": ("evaluate", "Measure a model's AP, explain its errors, and say what to change."),
     "predict": ("predict", "Draw a trained model's detections, and write them as JSON."),
-    "yolo": ("yolo", "Run Ultralytics' yolo command, patched."),
+    "yolo": ("yolo", "Run Ultralytics' yolo command with anchorkit's faster loss."),
     "check": ("check", "Test every kernel on a device, beside the reference."),
 }
 
@@ -41,7 +44,7 @@ _COMMANDS = {
 def _app(arguments: Sequence[str] = ()) -> App:
     app = App(
         name="anchorkit",
-        help="The anchor engine for object detection: audit a dataset, fit anchors to it, and train.",
+        help="Find out why a detector misses objects, change its geometry, and measure the gain.",
         version=__version__,
         help_format="plaintext",
         default_parameter=Parameter(negative=()),

@@ -185,7 +185,10 @@ def _print_next_step(model: Path, data: Path | None, arguments: dict[str, Any]) 
 
     words = [f"model={model}", f"data={data or _NO_DATA}"]
     words += [f"{key}={value}" for key, value in arguments.items() if value != []]
-    print("Next, train it:" if data else f"Next, train it, with your dataset in place of {_NO_DATA}:")
+    if data:
+        print("Next, train it on the dataset that its checkpoint names, or on another:")
+    else:
+        print(f"Next, train it, with your dataset in place of {_NO_DATA}:")
     print(printable(f"  {command('yolo', 'train', *words)}"))
 
 

@@ -104,7 +104,6 @@ def fit(
         seed: The same seed gives the same anchors.
         verbose: Also print coverage by size and by class, and the anchors.
     """
-    check_outputs([out, report], [data, recipe])
     side = parse_tile(tile, overlap)
     given = training.given()
     if given and not trial:
@@ -112,6 +111,8 @@ def fit(
         flag = option(name, flag="--device" if name == "devices" else None)
         raise AnchorkitError(f"{flag} is for a trial. Add --trial, or leave it out.")
     runs = given.pop("runs", out.with_name(f"{out.stem}-trial"))
+    earlier_winners = list(runs.glob("*/weights/best.pt"))
+    check_outputs([out, report], [data, recipe], originals=earlier_winners)
     with terminal_progress() as progress:
         progress("Reading", 0, 0)
         dataset = reading.read(data)
@@ -119,7 +120,7 @@ def fit(
         from anchorkit.tuning.sources import Source
 
         source = Source.of(recipe, changes or (), parse_size(image_size))
-        check_outputs([out, report], source.files, dataset)
+        check_outputs([out, report], source.files, dataset, earlier_winners)
         wants_checkpoint = out.suffix.lower() == ".pt"
         if wants_checkpoint and not (trial and source.is_ultralytics):
             raise AnchorkitError(
@@ -154,6 +155,8 @@ def fit(
 
     network = source.name if source.model_yaml else None
     deliver(result, data.absolute().name, out, report, verbose=verbose, network=network)
+    if result.trial:
+        say(f"The trial's runs are in {runs}.")
     tiles = tile_flags(result.after.tiling)
     if tiles:
         say(f"{out} does not hold its tiles, so give {' '.join(tiles)} wherever you use it.")

@@ -2,7 +2,7 @@
 
 import re
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -179,7 +179,10 @@ def open_recipe(source: str, image_size: str | None = None, changes: list[str] |
 
 
 def check_outputs(
-    named: Iterable[Path | None], inputs: Iterable[StrPath], dataset: "Dataset | None" = None
+    named: Iterable[Path | None],
+    inputs: Iterable[StrPath],
+    dataset: "Dataset | None" = None,
+    originals: Sequence[Path] = (),
 ) -> None:
     """Refuse the outputs that the command may not write, given its inputs and any dataset that it read."""
     paths = [path for path in named if path]
@@ -188,7 +191,7 @@ def check_outputs(
         inputs += [
             file for path in paths if path.exists() for file in _files_of(dataset, path.resolve().name)
         ]
-    outputs.check_outputs(paths, inputs)
+    outputs.check_outputs(paths, inputs, originals)
 
 
 def _files_of(dataset: "Dataset", name: str) -> Iterator[Path]:

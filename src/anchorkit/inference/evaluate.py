@@ -105,7 +105,8 @@ def evaluate(
         chosen = opened.find_split(dataset, chosen)
     chosen = chosen or evaluation_splits(dataset)[0]
     part = select_split(dataset, chosen)
-    trained = np.any([opened.trained_on(dataset, chosen) for opened in sources], axis=0)
+    records = [opened.trained_on(dataset, chosen) for opened in sources]
+    trained = np.any([np.zeros(len(part), bool), *(mask for mask in records if mask is not None)], axis=0)
     images = images_to_evaluate(part, trained, split)
     if images.trained_on:
         warnings.warn(images.description, stacklevel=2)
@@ -143,6 +144,7 @@ def evaluate(
         recipe=_path_of(recipe),
         is_results=isinstance(sources[0], ResultsSource),
         trainer=sources[0].trainer,
+        knows_training_images=records[0] is not None,
         has_training_images=not {"val", "test"}.issuperset(dataset.image_splits),
         settings={
             "split": split,
@@ -176,7 +178,7 @@ def _open(
 def _audit(
     dataset: Dataset, opened: Opened, given: Recipe | None, tiling: Tiling | None, progress: Progress | None
 ) -> Audit | None:
-    """Return what training offered each box, under the given recipe or else the model's own."""
+    """Return the audit of the scored boxes, under the given recipe or else the model's own."""
     if given:
         return audit_on(dataset, given, tiling, opened.trainer, progress)
     if opened.recipe:

@@ -93,8 +93,8 @@ class EvaluatedModel:
         """Return `split` as it is, since a model can run on any."""
         return split
 
-    def trained_on(self, dataset: Dataset, split: str) -> NDArray[np.bool_]:
-        """Return the (N,) images of a split that the model is known to have been trained on."""
+    def trained_on(self, dataset: Dataset, split: str) -> NDArray[np.bool_] | None:
+        """Return the (N,) images of a split that the model was trained on, or None if it cannot tell."""
         return self.model.trained_on(dataset, split)
 
     def detect(self, part: Dataset, images: NDArray[np.bool_], cap: int) -> SplitDetections:

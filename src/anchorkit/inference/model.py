@@ -14,7 +14,6 @@ from torch import Tensor
 
 from anchorkit.analysis.audit.tiles import SIDE_WITHOUT_RECIPE, input_side, under_options
 from anchorkit.data import Dataset
-from anchorkit.data.splits import split_mask
 from anchorkit.errors import AnchorkitError
 from anchorkit.extras import require_packages
 from anchorkit.files import StrPath
@@ -107,9 +106,9 @@ class Model(ABC):
             pixels, "scores" (k,) float32 and "labels" (k,) int64.
         """
 
-    def trained_on(self, dataset: Dataset, split: str = "all") -> NDArray[np.bool_]:
-        """Return which images of a split the model is known to have trained on. Only our runs record that."""
-        return np.zeros(split_mask(dataset, split).sum(), bool)
+    def trained_on(self, dataset: Dataset, split: str = "all") -> NDArray[np.bool_] | None:
+        """Return which images of a split the model trained on, or None. Only our runs record that."""
+        return None
 
     def live_network(self) -> LiveNetwork:
         """Return the network for an audit. Only a model with a recipe has one."""
@@ -247,10 +246,8 @@ class Run(Model):
         recipes = [options.applied_to(self.recipe) for options in variants]
         return detect_in_images(self.detector, recipes, images)
 
-    def trained_on(self, dataset: Dataset, split: str = "all") -> NDArray[np.bool_]:
-        if self.images is None:
-            return super().trained_on(dataset, split)
-        return self.images.trained_on(dataset, split)
+    def trained_on(self, dataset: Dataset, split: str = "all") -> NDArray[np.bool_] | None:
+        return None if self.images is None else self.images.trained_on(dataset, split)
 
     def live_network(self) -> LiveNetwork:
         detector = self.detector

@@ -20,6 +20,7 @@ from anchorkit.runs.fingerprint import digest, weights_digest
 from anchorkit.runs.folder import RunFolder
 from anchorkit.settings import checked_settings
 from anchorkit.text import option
+from anchorkit.tiling.plan import Tiling
 from anchorkit.training.loop import Pause
 from anchorkit.training.setup import POOR_ANCHORS
 from anchorkit.training.train import train_until
@@ -74,7 +75,9 @@ class OwnTrainer:
         start = self._open_weights()
         return None if start is None else start.trained_on(dataset)
 
-    def starting_score(self, dataset: Dataset, device: str) -> None:
+    def starting_score(
+        self, dataset: Dataset, device: str, image_size: int | None = None, tiling: Tiling | None = None
+    ) -> None:
         return None
 
     def has_weights(self, folder: Path) -> bool:

@@ -198,7 +198,10 @@ class Runs:
                 f"Training diverged in every arm. Lower {option('learning_rate')} or give "
                 f"{option('precision', 'float32')}, and use a new folder in place of {self.folder}."
             )
-        comparison = Comparison(tuple(arms), (*self._notes, _SEED_NOISE))
+        notes = list(self._notes)
+        if any(len(arm.ap) > 1 for arm in arms):
+            notes.append(_SEED_NOISE)
+        comparison = Comparison(tuple(arms), tuple(notes))
         self._record.save_results(comparison.to_dict())
         return comparison
 

@@ -87,8 +87,13 @@ class Trainer(Protocol):
     def trained_on(self, dataset: Dataset) -> Mask | None:
         """Return which images the starting weights are known to have been trained on."""
 
-    def starting_score(self, dataset: Dataset, device: str) -> Score | None:
-        """Return the score of a delivered model before any training, if it can be compared with the runs'."""
+    def starting_score(
+        self, dataset: Dataset, device: str, image_size: int | None = None, tiling: Tiling | None = None
+    ) -> Score | None:
+        """Return the score of a delivered model before any training, if it can be compared with the runs'.
+
+        By default the model runs at its own input size, on whole images.
+        """
 
     def has_weights(self, folder: Path) -> bool:
         """Return whether a run's folder holds any training that could be continued or scored."""

@@ -159,18 +159,29 @@ class Trial:
 
     def _with_checkpoint(self, fit: Fit, chosen: Arm) -> Fit:
         """Add the checkpoint of the winner's best seed, and say how it compares with the starting model."""
+        fit = replace(fit, checkpoint=find_checkpoint(chosen.best_run))
+        runs = self.runs
+        [start] = runs.starting_scores.values()
+        if start is None:
+            return fit
+        # A larger input or tiles can help without any training, and the winner has to beat that too.
+        baselines = {"": start.ap}
+        size = max(chosen.recipe.resize.input_size)
+        same_input = self._trainer.starting_score(runs.dataset, runs.devices[0], size, chosen.tiling)
+        if same_input and same_input.ap != start.ap:
+            baselines[" on the winner's tiles" if chosen.tiling else f" at {size} px"] = same_input.ap
+
         best_ap = max(chosen.ap)
-        summary = fit.summary
-        [start] = self.runs.starting_scores.values()
-        if start is not None and best_ap > start.ap:
-            summary += f" Before fine-tuning, the model scored {ap_points(start.ap)}."
-        elif start is not None:
-            summary = (
-                f"Keep the model that you have: it scores {ap_points(start.ap)} mAP50-95 on validation, and "
-                f"the trial's winner, {chosen.name}, only {ap_points(best_ap)}. More epochs or a lower "
-                "learning rate may help."
-            )
-        return replace(fit, summary=summary, checkpoint=find_checkpoint(chosen.best_run))
+        how = max(baselines, key=baselines.__getitem__)
+        if best_ap > baselines[how]:
+            scores = ", and ".join(f"{ap_points(ap)}{where}" for where, ap in baselines.items())
+            return replace(fit, summary=f"{fit.summary} Before fine-tuning, the model scored {scores}.")
+        summary = (
+            f"Keep the model that you have: it scores {ap_points(baselines[how])} validation mAP50-95{how}, "
+            f"and the trial's winner, {chosen.name}, only {ap_points(best_ap)}. More epochs or a lower "
+            "learning rate may help."
+        )
+        return replace(fit, summary=summary)
 
 
 def _choose(best: Arm, given: Arm | None, accepts_clear_gap: bool) -> tuple[Arm, list[str]]:

@@ -76,3 +76,8 @@ def test_the_printed_commands_lead_to_a_better_checkpoint(dots, tmp_path, monkey
     scores = json.loads(run(*last[:3], "--split", "val", "--json").out)
     assert winner["name"] in trial.out and scores["AP"] == max(winner["AP_by_seed"])
     assert YOLO("better.pt").names == YOLO("best.pt").names
+
+    # Only the trial itself may replace its winner.
+    refused = run("export", "best.pt", "--to", "ultralytics", "--out", "better.pt")
+    assert refused.code == 1 and "may hold trained weights" in refused.err
+    assert run("fit", dots, "--recipe", "best.pt", "--trial", "--out", "better.pt").code == 0

@@ -174,7 +174,7 @@ def _geometry_problems(scores: Scores, audit: Audit) -> tuple[list[Problem], Mas
         unexplained &= ~tiny_boxes
 
     if anchors in problems:
-        verdict = f"The {_anchor_word(audit)} cause some of the errors."
+        verdict = f"The {_anchor_word(audit)} cause some of the errors, so a better geometry should help."
     elif tiny in problems:
         verdict = f"The stride-{stride} grid is too coarse for the smallest objects."
     else:
@@ -202,10 +202,10 @@ def _anchor_errors(scores: Scores, audit: Audit, attribution: Attribution) -> _E
     text = f"The {_anchor_word(audit)} fit some objects badly, which leaves about {_boxes(boxes)} undetected."
     if attribution.significant.any() and attribution.recalls:
         covered, others = map(percent, attribution.recalls)
-        text += f" At equal size, recall is {covered} for well anchored boxes and {others} for the rest."
+        text += f" At equal size, recall is {covered} for covered boxes and {others} for the rest."
     if attribution.likely.any():
         text += (
-            f" For {_boxes(attribution.likely)}, too few well anchored boxes have the same size to compare "
+            f" For {_boxes(attribution.likely)}, too few covered boxes have the same size to compare "
             "with, so size may be part of the cause."
         )
     can_refit = not audit.recipe.has_points and audit.recipe.fitted_size is None
@@ -219,14 +219,14 @@ def _anchor_errors(scores: Scores, audit: Audit, attribution: Attribution) -> _E
 
 
 def _anchors_ok_message(audit: Audit, attribution: Attribution, at_stake: float) -> str:
-    start = f"The {_anchor_word(audit)} are not the trouble"
+    start = f"The {_anchor_word(audit)} are not the cause"
     if audit.covered == audit.boxes:
         return f"{start}: they cover every box."
     if at_stake >= NOTABLE_GAIN:
         return f"{start}: better ones would add at most {ap_points(at_stake)} mAP50."
     if attribution.recalls and not attribution.significant.any():
-        return f"{start}: at equal size, poorly anchored boxes do not have a significantly lower recall."
-    return f"{start}: very few of the undetected boxes are poorly anchored."
+        return f"{start}: at equal size, uncovered boxes do not have a significantly lower recall."
+    return f"{start}: very few of the undetected boxes are uncovered."
 
 
 def _other_errors(scores: Scores, unexplained: Mask, measured_kinds: set[str]) -> Iterator[_Errors]:

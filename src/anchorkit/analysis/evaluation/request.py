@@ -13,6 +13,7 @@ class EvaluationRequest:
         source, against, data, recipe: the paths or names, as given.
         is_results: whether the source is a results file rather than a model.
         trainer: the trainer that the model belongs to, as in `Model.trainer`.
+        knows_training_images: false for a model that does not record which images it was trained on.
         has_training_images: whether the data has images beyond its val and test splits.
         settings: the keywords of `evaluate` that were given, such as `split`.
         recipe_changes: the NAME=VALUE changes to `recipe`.
@@ -26,6 +27,7 @@ class EvaluationRequest:
     recipe: str | None = None
     is_results: bool = False
     trainer: str | None = None
+    knows_training_images: bool = True
     has_training_images: bool = False
     settings: Mapping[str, Any] = field(default_factory=dict)
     recipe_changes: tuple[str, ...] = ()

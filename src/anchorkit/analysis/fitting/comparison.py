@@ -140,7 +140,7 @@ class Comparison:
         tied = self._tied_with_best()
         rival = (tied or others)[0]
         lead = best.lead_over(rival)
-        margin = f"leads {rival.name} by {ap_points(lead.change)} mAP50-95"
+        margin = f'leads "{rival.name}" by {ap_points(lead.change)} mAP50-95'
         if len(best.ap) + len(rival.ap) < 3:
             return f"Undecided: {best.name} {margin}, but with one seed that may be luck. Use more seeds."
         margin += f", where seed noise explains up to {ap_points(lead.noise)}"

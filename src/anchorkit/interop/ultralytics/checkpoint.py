@@ -93,8 +93,12 @@ def load_checkpoint(source: StrPath) -> Checkpoint:
     return Checkpoint(model, train_args, path, dtype, provenance)
 
 
-def save_checkpoint(checkpoint: Checkpoint, path: StrPath) -> None:
-    """Write a checkpoint as Ultralytics writes a finished run's. It loads without anchorkit."""
+def save_checkpoint(checkpoint: Checkpoint, path: StrPath, *, replaceable: bool = True) -> None:
+    """Write a checkpoint as Ultralytics writes a finished run's. It loads without anchorkit.
+
+    Args:
+        replaceable: whether a later command may write over it. The result of a training is not.
+    """
     content = {
         **checkpoint.provenance,
         **dict.fromkeys(("best_fitness", "ema", "updates", "optimizer")),
@@ -104,8 +108,9 @@ def save_checkpoint(checkpoint: Checkpoint, path: StrPath) -> None:
     }
     buffer = io.BytesIO()
     torch.save(content, buffer)
-    with zipfile.ZipFile(buffer, "a") as archive:
-        archive.comment = CHECKPOINT_SIGNATURE
+    if replaceable:
+        with zipfile.ZipFile(buffer, "a") as archive:
+            archive.comment = CHECKPOINT_SIGNATURE
     write_output(Path(path), buffer.getvalue(), inputs=[checkpoint.path])
 
 

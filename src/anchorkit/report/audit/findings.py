@@ -93,6 +93,11 @@ def remarks(audit: Audit) -> Iterator[str]:
     yield from _importance(audit)
     yield from _main_causes(audit)
     yield from _best_remedy(audit)
+    if audit.counted == "candidates":
+        yield (
+            "The audit counts candidates, which are the cells that a box may be assigned to. In training, "
+            "predictions and augmentation decide among them, and can leave more boxes unassigned."
+        )
     rule = audit.rule
     if rule.test == "none" and not rule.reads_predictions:
         close = int((audit.best_iou >= rule.threshold).sum())
@@ -133,12 +138,7 @@ def details(audit: Audit) -> Iterator[str]:
     if goes_by_centres(audit):
         anchors = f"The finest cells are {audit.recipe.generator.strides[0]} px apart."
     yield f"After resizing, 90% of the boxes are {low:.0f} to {high:.0f} px in size (√area). {anchors}"
-    if audit.counted == "candidates":
-        yield (
-            "The audit counts candidates, which are the cells that a box may be assigned to. In training, "
-            "the predictions decide which of them become positives."
-        )
-    elif audit.recipe.rule.reads_predictions:
+    if audit.recipe.rule.reads_predictions:
         yield "The model was run, so these are the positives under its current weights, without augmentation."
     by_shape = int((audit.shape_iou >= audit.rule.threshold).sum())
     if audit.rule.test == "iou" and by_shape - audit.covered >= _MANY_UNASSIGNED * audit.boxes:
@@ -175,7 +175,7 @@ def _main_causes(audit: Audit) -> Iterator[str]:
             some = "all" if counts[cause] == total else f"{counts[cause]:,}"
             word = VERDICT_WORDS[verdict]
             boxes = f"{some} of the {total:,} {word} boxes" if total > 1 else f"the {word} box"
-            yield f"For {boxes}, the cause is: {CAUSES[cause]}."
+            yield f"The cause for {boxes}: {CAUSES[cause]}."
 
 
 def _best_remedy(audit: Audit) -> Iterator[str]:
@@ -186,7 +186,7 @@ def _best_remedy(audit: Audit) -> Iterator[str]:
         if best.tiles:
             price = f"{best.tiles.passes_per_image:.1f} network passes per image"
         yield (
-            f"With {remedy_name(best, audit)}, the share of well-covered boxes rises from "
+            f"With {remedy_name(best, audit)}, the share of covered boxes rises from "
             f"{percent(now.tally.share('covered'))} to {percent(best.tally.share('covered'))}, for {price}."
         )
 

@@ -4,6 +4,8 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from anchorkit.analysis.evaluation.findings import Finding, Problem, Remedy
 from anchorkit.analysis.evaluation.request import EvaluationRequest
 from anchorkit.analysis.evaluation.split_detections import Setting
@@ -22,13 +24,13 @@ _FINE_TUNED_BY_TRAIN = "anchorkit", "yolov5", "darknet"
 
 
 def findings_with_commands(evaluation: "Evaluation") -> list[Finding]:
-    """Give each problem its best command. A command that trains or fits goes to one problem only."""
+    """Give each problem its best command. A command that trains or fits is not repeated for another cause."""
     request = evaluation.request
     problems = evaluation.diagnosis.problems
     findings = {}
     used: set[NextStep] = set()
-    # The anchors may need any change of geometry, so they choose first. Tiny boxes can take a P2 level.
-    for problem in sorted(problems, key=lambda problem: (problem.kind != "anchors", problem.kind != "tiny")):
+    # The problems of geometry choose first, the larger one before the other.
+    for problem in sorted(problems, key=lambda problem: problem.kind not in ("anchors", "tiny")):
         if problem.setting:
             step = _change_setting(problem.setting, evaluation)
             measured = problem.at_stake
@@ -37,7 +39,7 @@ def findings_with_commands(evaluation: "Evaluation") -> list[Finding]:
                 step
                 for remedy in problem.remedies
                 for step in _steps(remedy, evaluation)
-                if step not in used or remedy == "check-labels"
+                if step not in used or remedy == "check-labels" or problem.kind == "anchors"
             )
             step = next(steps, _inspect(request))
             measured = None
@@ -85,7 +87,7 @@ def _change_setting(setting: Setting, evaluation: "Evaluation") -> NextStep:
         value = list(setting.value) if isinstance(setting.value, tuple) else setting.value
         sentences.append(f"In Ultralytics, pass {_ULTRALYTICS_NAMES[setting.name]}={value}.")
     if evaluation.split == "test" and evaluation.scores.source.sweep:
-        sentences.append("This value was chosen on the test split, so confirm it on val.")
+        sentences.append("This gain is optimistic, since the value was chosen on the test split.")
     return NextStep(" ".join(sentences), _evaluate_again(request, {setting.name: setting.value}))
 
 
@@ -127,15 +129,19 @@ def _ultralytics_steps(remedy: Remedy, evaluation: "Evaluation") -> Iterator[Nex
     if remedy == "change-geometry":
         recipe = evaluation.scores.source.recipe
         if recipe and min(recipe.generator.strides) == 8:
-            words = "--set", "finer_level=true", "--to", "ultralytics", "--out", unused_name("p2", ".pt")
+            words = ["--set", "finer_level=true", *_image_size(request), "--to", "ultralytics"]
+            words += ["--out", unused_name("p2", ".pt")]
             yield NextStep("This adds a P2 level to the checkpoint:", command("export", checkpoint, *words))
     elif request.has_training_images and _is_ultralytics_data(request) and not evaluation.tiles:
         train = command("yolo", "train", f"model={checkpoint}", f"data={request.data}")
+        if size := request.settings.get("image_size"):
+            train += f" imgsz={np.max(size)}"
         yield NextStep("This fine-tunes the model in Ultralytics:", train)
 
 
 def _trial(request: EvaluationRequest) -> NextStep:
-    words = "--recipe", _source(request), *_tiles(request), "--trial", "--out", unused_name("better", ".pt")
+    words = ["--recipe", _source(request), *_image_size(request), *_tiles(request)]
+    words += ["--trial", "--out", unused_name("better", ".pt")]
     purpose = "This fine-tunes the model as it is and with other geometries, and keeps the best:"
     return NextStep(purpose, command("fit", *_data(request), *words))
 
@@ -143,6 +149,10 @@ def _trial(request: EvaluationRequest) -> NextStep:
 def _fit(request: EvaluationRequest, *words: object) -> str:
     out = unused_name("fitted", ".yaml")
     return command("fit", *_data(request), *_audited_recipe(request), *_tiles(request), *words, "--out", out)
+
+
+def _image_size(request: EvaluationRequest) -> list[str]:
+    return flags({"image_size": request.settings.get("image_size")})
 
 
 def _tiles(request: EvaluationRequest) -> list[str]:
@@ -153,7 +163,7 @@ def _audited_recipe(request: EvaluationRequest) -> list[str]:
     if request.recipe:
         recipe = _recipe(request)
         if request.is_results:
-            recipe += flags({"image_size": request.settings.get("image_size")})
+            recipe += _image_size(request)
     else:
         own = request.model_options.get("config") or request.source
         recipe = ["--recipe", "RECIPE" if request.is_results or not own else own]

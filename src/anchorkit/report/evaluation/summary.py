@@ -9,7 +9,7 @@ from anchorkit.text import ap_points, counted, option, percent, printable
 
 GAINS_NOTE = (
     'Gains are in mAP50. "Measured" is what the command gives. "At most" is an upper bound, reached only if '
-    "every such error disappeared. Gains do not add up."
+    "every such error disappeared. Each error counts in one finding only, and gains do not add up."
 )
 _FILTERED_CONFIDENCE = 0.1  # Detections for AP usually go down to 0.001 or 0.05.
 _ENOUGH_TO_TELL = 20  # detections
@@ -23,6 +23,8 @@ def headline(evaluation: Evaluation) -> str:
         where += f" of the {evaluation.split} split"
     if images.trained_on:
         where += f", {images.trained_on:,} of which the model was trained on"
+    elif evaluation.split in ("all", "train", "trainval") and not evaluation.request.knows_training_images:
+        where += ", which may include the model's training images"
     return f"mAP50-95 is {ap_points(metrics['AP'])} and mAP50 is {ap_points(metrics['AP50'])}, on {where}."
 
 

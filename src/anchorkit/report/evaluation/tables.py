@@ -73,9 +73,9 @@ def other_side(change: Change) -> str:
 def turnover(change: Change) -> Iterator[Table]:
     """Yield the boxes gained and lost, by class, by size and by the audit's verdict."""
     own, other = printable(change.own_name), printable(change.other_name)
-    verdicts = f"What training offered each box. An arrow leads from {other} to {own}."
+    verdicts = f"Each box's verdict in the audit. An arrow leads from {other} to {own}."
     if not (change.own.audit and change.other.audit):
-        verdicts = f"What the recipe of {own if change.own.audit else other} offered each box in training."
+        verdicts = f"Each box's verdict in the audit of {own if change.own.audit else other}."
     notes = {
         "class": f"A box is gained if only {own} detects it, and lost if only {other} does.",
         "verdict": verdicts,
@@ -136,7 +136,7 @@ def _by_size(evaluation: Evaluation, data: PlainData) -> Table:
     note = "Sizes are in the images' own pixels."
     if audit := evaluation.scores.audit:
         meanings = verdict_meanings(audit)
-        note = "Sizes are in input pixels. The last columns give the recall by what training offered a box."
+        note = "Sizes are in input pixels. The last columns give the recall by the audit's verdict."
         for verdict in verdicts:
             note += f" {_in_words(verdict).capitalize()}: {meanings[verdict]}."
     return Table(
@@ -152,7 +152,7 @@ def _by_cause(data: PlainData) -> Table:
         if tally["boxes"] >= _FEWEST_BOXES
     ]
     note = f"Each is beside the covered boxes of its size. Groups under {_FEWEST_BOXES} boxes are left out."
-    return Table("Recall of poorly anchored boxes", ("size and cause", "recall", "if covered"), rows, note)
+    return Table("Recall of uncovered boxes", ("size and cause", "recall", "if covered"), rows, note)
 
 
 def _settings_tried(sweep: SettingsSweep) -> Table:

@@ -13,7 +13,7 @@ from anchorkit.text import printable
 def fit_blocks(fit: Fit, source: str, *, verbose: bool = False) -> Blocks:
     """Yield the outcome and the table that decided it. `verbose` adds the other tables and the anchors."""
     audits = [fit.before] if fit.kept_current else [fit.before, fit.after]
-    yield Text(f"{printable(fit.before.recipe.name)} fitted to {printable(source)}", "dim")
+    yield Text(f"Recipe: {printable(fit.before.recipe.name)}. Data: {printable(source)}.", "dim")
     yield from paragraph(printable(fit.summary), "bold")
     yield bullets(fit.notes)
     deciding, *details = [*trials.fit_tables(fit), tables.before_and_after(audits)]

@@ -142,7 +142,7 @@ def _save_finished(draft: Path, best: Path) -> None:
     arguments = {name: value for name, value in checkpoint.train_args.items() if name in DEFAULT_CFG_DICT}
     arguments |= {name: DEFAULT_CFG_DICT[name] for name in (*FIXED, "resume", "exist_ok")}
     checkpoint.model.args = arguments
-    save_checkpoint(replace(checkpoint, train_args=arguments), best)
+    save_checkpoint(replace(checkpoint, train_args=arguments), best, replaceable=False)
 
 
 @contextlib.contextmanager

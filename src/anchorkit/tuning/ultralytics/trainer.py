@@ -84,7 +84,9 @@ class UltralyticsTrainer:
     def trained_on(self, dataset: Dataset) -> None:
         return None  # A checkpoint does not list its training images.
 
-    def starting_score(self, dataset: Dataset, device: str) -> Score | None:
+    def starting_score(
+        self, dataset: Dataset, device: str, image_size: int | None = None, tiling: Tiling | None = None
+    ) -> Score | None:
         is_merged = self.scoring.merges_classes
         if is_merged and len(self._class_names) > 1:
             return None
@@ -98,7 +100,7 @@ class UltralyticsTrainer:
         with tempfile.TemporaryDirectory() as folder:
             copy = Path(folder, "start.pt")  # The user's file may have changed since it was loaded.
             save_checkpoint(self.network.checkpoint, copy)
-            return self._score(copy, dataset, device)
+            return self._score(copy, dataset, device, tiling=tiling, image_size=image_size)
 
     def has_weights(self, folder: Path) -> bool:
         return any((folder / "weights" / name).exists() for name in ("last.pt", "best.pt"))
@@ -142,6 +144,7 @@ class UltralyticsTrainer:
         device: str,
         seconds: float = 0.0,
         tiling: Tiling | None = None,
+        image_size: int | None = None,
     ) -> Score:
         model = load_model(checkpoint, device=device)
         images = as_ignore_regions(self._in_own_classes(dataset), self._ignored)
@@ -150,6 +153,7 @@ class UltralyticsTrainer:
             images,
             split="val",
             max_detections=self._max_detections,
+            image_size=image_size,
             tile=tiling.size if tiling else None,
             overlap=tiling.overlap if tiling else None,
             advice=False,
