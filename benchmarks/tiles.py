@@ -120,8 +120,11 @@ def main():
     parser.add_argument("run")
     parser.add_argument("data")
     parser.add_argument("--split", default="val")
+    parser.add_argument("--nms-threshold", type=float, help="of the model itself, under every tool")
     options = parser.parse_args()
-    model = ak.load_model(options.run, device="cpu")
+    recipe = detect.for_inference(ak.load_recipe(options.run), nms_threshold=options.nms_threshold)
+    model = ak.load_run(options.run, device="cpu")
+    model.detector.recipe = recipe
     dataset = ak.read_dataset(options.data, split=options.split)
     in_use, seconds = run(model, dataset, TOOLS | {"unbatched": unbatched}, IN_USE)
     for_ap, _ = run(model, dataset, TOOLS, FOR_AP)

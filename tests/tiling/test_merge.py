@@ -13,7 +13,7 @@ PAIR = Tiling(100, 0.2), (100, 180)  # two tiles that share x from 80 to 100; vi
 def merged(*rows, tiling=PAIR[0], size=PAIR[1], labels=None):
     views, boxes, scores = zip(*rows, strict=True)
     found = merge(Detections.from_arrays(views, boxes, scores, labels or [0] * len(rows)), tiling, size)
-    return list(zip(found.boxes.tolist(), found.scores.tolist(), strict=True))
+    return list(zip(found.boxes.round(6).tolist(), found.scores.tolist(), strict=True))
 
 
 def crowd(seed, count=150, size=(300, 400)):
@@ -52,9 +52,13 @@ def test_classes_are_never_merged():
     assert len(merged((0, [85, 10, 95, 40], 0.9), (1, [85, 10, 95, 40], 0.8), labels=[0, 1])) == 2
 
 
-def test_the_whole_image_counts_only_for_large_boxes_and_yields_to_a_tile():
-    found = merged((2, [5, 5, 15, 15], 0.9), (2, [20, 20, 62, 62], 0.8), (0, [20, 20, 60, 60], 0.7))
-    assert found == [([20, 20, 60, 60], 0.8)]
+def test_the_whole_image_counts_only_for_boxes_that_no_tile_holds():
+    assert merged((2, [5, 5, 60, 60], 0.9), (2, [50, 70, 150, 90], 0.8)) == [([50, 70, 150, 90], 0.8)]
+    assert merged((2, [20, 20, 104, 62], 0.8), (0, [20, 20, 90, 60], 0.7)) == [([20, 20, 90, 60], 0.8)]
+
+
+def test_boxes_that_two_tiles_saw_whole_are_averaged_by_confidence():
+    assert merged((0, [84, 10, 95, 40], 0.75), (1, [84, 14, 95, 40], 0.25)) == [([84, 11, 95, 40], 0.75)]
 
 
 def test_nothing_gives_nothing():

@@ -23,6 +23,7 @@ _MIN_IOU = 0.4
 _AREA_EXPONENT = 0.05
 _MIN_MARGIN = 3.0  # A box that ends within a margin of a seam may go on beyond it.
 _MARGIN_SHARE = 0.01  # of a tile's side
+_OUTWARDS = np.array([-1, -1, 1, 1])
 
 
 class _Links(NamedTuple):
@@ -38,20 +39,19 @@ def merge(found: Detections, tiling: Tiling, size: Size) -> Detections:
 
     Args:
         found: boxes in the image's pixels. Its `images` number the views: the tiles row by row, and then the
-            whole image, whose boxes count only if they are larger than the overlap.
+            whole image, whose boxes count only if no tile holds them.
     """
     windows = np.concatenate([tiling.windows(size), [[0, 0, size[1], size[0]]]])
     whole_view = len(windows) - 1
-    found = found[(found.images != whole_view) | tiling.is_large(found.boxes)]
+    margin = max(_MIN_MARGIN, _MARGIN_SHARE * tiling.size)
+    found = _without_those_for_tiles(found, tiling, size, margin)
     found = found[np.argsort(-found.scores, kind="stable")]
 
-    margin = max(_MIN_MARGIN, _MARGIN_SHARE * tiling.size)
-    outwards = np.array([-1, -1, 1, 1])
     seams = seams_of(windows, size)[found.images]
-    is_cut = (seams - found.boxes) * outwards <= margin
+    is_cut = (seams - found.boxes) * _OUTWARDS <= margin
     # Growing the boxes lets slivers agree despite a pixel or two of noise.
-    grown = found.boxes + outwards * margin / 2
-    limits = np.where(is_cut, seams + outwards * margin / 2, outwards * np.inf)
+    grown = found.boxes + _OUTWARDS * margin / 2
+    limits = np.where(is_cut, seams + _OUTWARDS * margin / 2, _OUTWARDS * np.inf)
     if tiling.overlap_pixels < margin:  # The tiles share nothing, so pieces can only meet at the seam.
         grown = np.where(is_cut, limits, grown)
     first, second = _neighbours(found, grown, tiling, size, windows)
@@ -69,9 +69,21 @@ def merge(found: Detections, tiling: Tiling, size: Size) -> Detections:
             kept[leader] = False
         elif len(sources) == 1:
             boxes[leader] = found.boxes[sources[0]]
+        elif grouping.is_piece[sources[0]]:
+            boxes[leader] = (found.boxes[sources] * _OUTWARDS).max(axis=0) * _OUTWARDS
         else:
-            boxes[leader] = (found.boxes[sources] * outwards).max(axis=0) * outwards
+            weights = np.abs(found.scores[sources]) + 1e-12
+            boxes[leader] = weights @ found.boxes[sources] / weights.sum()
     return Detections(np.zeros_like(found.images), boxes, found.scores, found.labels)[kept]
+
+
+def _without_those_for_tiles(found: Detections, tiling: Tiling, size: Size, margin: float) -> Detections:
+    """Drop the whole image's detections that lie clear of the seams in some tile, which saw more detail."""
+    of_whole = np.flatnonzero(found.images == tiling.counts(size)[0])
+    boxes = found.boxes[of_whole]
+    rows, _, windows = tiling.pieces(boxes, size)
+    is_held = ((seams_of(windows, size) - boxes[rows]) * _OUTWARDS > margin).all(axis=1)
+    return found[np.delete(np.arange(len(found)), of_whole[rows[is_held]])]
 
 
 class _Grouping:
@@ -91,8 +103,8 @@ class _Grouping:
         """Take the free detections of `leader`'s object, at most one from each view.
 
         Returns:
-            Those whose union is the object's box: one that saw it whole, or else its pieces. There are none
-            if the object has been reported already.
+            Those that make the object's box: all that saw it whole, or else its pieces. There are none if the
+            object has been reported already.
         """
         if self.taken[leader]:
             return []
@@ -123,8 +135,8 @@ class _Grouping:
         if whole is None:
             return [] if is_leftover and len(voices) == 1 else voices
         # A tile sees an object at a higher resolution than the whole image does.
-        wholes = (member for member in voices if not self.is_piece[member])
-        return [min(wholes, key=lambda member: (self.views[member] == self.whole_view, member))]
+        wholes = [member for member in voices if not self.is_piece[member]]
+        return [member for member in wholes if self.views[member] != self.whole_view] or wholes
 
     def _offer(self, offers: list[tuple[float, int]], member: int, least: float) -> None:
         """Queue a member's links: the strongest first, and then those with no say, by confidence."""
