@@ -91,8 +91,11 @@ def targets(command, files):
     # A recipe file or a config that anchorkit wrote may be replaced, unless it is an input.
     others = sorted(set(files) - {Path("recipe.yaml"), Path("base.yaml")})
     folders = sorted(path for path in Path().iterdir() if path.is_dir())
-    if command.startswith("demo"):  # It works in any folder where its own names are free, and takes seconds.
+    # These take seconds in any folder where their own names are free, so they get those where names clash.
+    if command.startswith("demo"):
         folders = [Path("showcase"), Path("harbour"), Path("run")]
+    elif "--seeds" in words:
+        folders = [Path("study"), Path("experiment"), Path("ultralytics"), Path("run"), Path("data")]
     return dict.fromkeys([*inputs, *random.Random(command).sample(others, FILES_PER_COMMAND), *folders])
 
 
