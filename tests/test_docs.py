@@ -20,6 +20,7 @@ def empty_folder(tmp_path, monkeypatch):
     monkeypatch.setattr("sys.argv", ["example"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", [page for page in PAGES if python_of(page)], ids=lambda page: page.name)
 def test_the_pages_code_runs(page):
     Path("page.py").write_text(python_of(page), encoding="utf-8")
@@ -47,4 +48,4 @@ def test_the_picture_of_positives():
 def test_the_own_parts_example(capsys):
     runpy.run_path(str(ROOT / "examples" / "own_parts.py"), run_name="__main__")
     # The small box lies between the cell centres 132 and 140, but holds 136, a centre of stride 16.
-    assert "2 boxes: 2 covered, 0 fallback, 0 missed" in capsys.readouterr().out
+    assert "2 boxes: 2 covered, 0 fallback, 0 unassigned" in capsys.readouterr().out

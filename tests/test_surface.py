@@ -9,6 +9,8 @@ import inspect
 import re
 from pathlib import Path
 
+import pytest
+
 import anchorkit as ak
 from anchorkit.analysis.fitting.comparison import Arm, Comparison
 from anchorkit.analysis.selfcheck import Checkup, Verdict
@@ -115,6 +117,7 @@ def _member(line):
     return found[1] if found else ""
 
 
+@pytest.mark.slow
 def test_the_surface_is_as_recorded():
     recorded = set(RECORD.read_text(encoding="utf-8").splitlines())
     # A released member stays public, even if a later manual no longer shows it.

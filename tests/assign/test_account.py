@@ -38,6 +38,7 @@ def test_counts_by_hand(device, tmp_path):
     assert rows == [("1", "'=a"), ("1", "c"), ("2", "'=a"), ("2", "c")]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["retinanet", "faster-rcnn", "yolov3", "yolov5", "yolo26"])
 def test_it_counts_the_pairs_that_train(name, fast_device):
     recipe, size = small_preset(name)

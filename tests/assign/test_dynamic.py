@@ -41,6 +41,7 @@ def test_simota_takes_as_many_anchors_as_its_ious_add_up_to(device):
     assert assignment.quality[0, [1, 5]].tolist() == [1, 0.75]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "keywords"),
     [

@@ -21,6 +21,7 @@ def read_csv(path):
         return list(csv.DictReader(file))
 
 
+@pytest.mark.slow
 def test_json_is_what_python_returns_and_nothing_vanishes(data):
     result = run("audit", data, "--json")
     printed = json.loads(result.out)
@@ -37,6 +38,7 @@ def test_json_is_what_python_returns_and_nothing_vanishes(data):
     assert "Auditing" in result.err
 
 
+@pytest.mark.slow
 def test_the_terminal_names_the_neighbour_and_leads_with_the_next_step(data):
     shown = run("audit", data, "--verbose").out
     assert "Training never sees 1 of 3 boxes (33.3%)" in shown

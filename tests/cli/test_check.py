@@ -23,6 +23,7 @@ def two_presets(monkeypatch):
     monkeypatch.setattr(selfcheck, "presets", lambda: ["retinanet", "ssd300"])
 
 
+@pytest.mark.slow
 def test_every_operator_and_preset_passes():
     result = run("check", "--device", "cpu", "--json")
     found = json.loads(result.out)

@@ -11,6 +11,7 @@ import anchorkit as ak
 COMMANDS = ["demo", "show", "audit", "fit", "export", "train", "eval", "predict", "check"]
 
 
+@pytest.mark.slow
 def test_help_lists_the_commands_and_does_not_import_torch():
     script = f"""
 import sys
@@ -23,6 +24,7 @@ assert not {{"torch", "numba", "matplotlib"}} & set(sys.modules)
     assert all(f"anchorkit {name}" in done.stdout for name in COMMANDS)
 
 
+@pytest.mark.slow
 def test_a_closed_pipe_ends_quietly():
     read, write = os.pipe()
     os.close(read)

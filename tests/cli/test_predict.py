@@ -72,6 +72,7 @@ def test_a_folders_videos_are_drawn_and_a_damaged_one_is_skipped():
     assert frame_times("out/clip.mkv.mp4") == pytest.approx([0, 0.04, 0.44, 0.84])
 
 
+@pytest.mark.slow
 def test_a_full_disk_while_writing_a_video_gets_one_line():
     write_video(Path("clip.mkv"), range(0, 800, 40))
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)

@@ -1,6 +1,9 @@
+import pytest
+
 import anchorkit as ak
 
 
+@pytest.mark.slow
 def test_results_show_themselves_in_a_notebook(run, shapes, tmp_path):
     found = run.predict(shapes.parent)
     assert "data:image/jpeg" in found._repr_html_() and found[0]._repr_jpeg_().startswith(b"\xff\xd8")

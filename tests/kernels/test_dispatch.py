@@ -152,6 +152,7 @@ def test_a_forward_mode_derivative_is_not_dropped():
     torch.testing.assert_close(tangent, gradient.sum(), rtol=1e-4, atol=0)
 
 
+@pytest.mark.slow
 def test_the_operators_show_in_a_profile_unless_the_reference_runs():
     recipe, anchors, targets, maps = step("retinanet")
     for backend, expected in (

@@ -89,6 +89,7 @@ def test_an_operators_file_has_one_name_in_every_backend():
         assert f"def {name}(" in (Path(cpu.__file__).parents[1] / "gpu" / f"{stem}.py").read_text("utf-8")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", dispatch.REFERENCES)
 def test_each_kernel_passes_its_case_and_a_blank_result_does_not(name, fast_device):
     plain = dispatch.REFERENCES[name]

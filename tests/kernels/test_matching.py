@@ -38,6 +38,7 @@ def seeds(request):
     return range(12 if request.node.callspec.params["fast_device"] == "numba" else 1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("grid", GRIDS)
 @pytest.mark.parametrize("promotion", ["ties", "claim-ties", "claim-first", "none"])
 def test_match_iou(grid, promotion, fast_device, request):
@@ -56,6 +57,7 @@ def counts_by_backend(shared, only_compiled):
     return pytest.mark.parametrize(("count", "fast_device"), runs, indirect=["fast_device"])
 
 
+@pytest.mark.slow
 @counts_by_backend([1, 7, 150], [2000])
 def test_match_iou_in_a_crowd(count, fast_device):
     tables, targets = scene("detectron2", (count,), count, fast_device, size=(256, 320))
@@ -105,6 +107,7 @@ def test_best_anchors_claims_and_crowds(grid, fast_device, request):
         agree(operators.ignore_crowds, matched, tables, targets)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("grid", GRIDS)
 def test_nearest_anchors(grid, fast_device, request):
     for seed in seeds(request):

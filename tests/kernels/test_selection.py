@@ -22,6 +22,7 @@ def tied_values(*shape):
     return values
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("planes", [False, True])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
 def test_select_top(planes, dtype, fast_device):

@@ -62,6 +62,7 @@ def assert_same_step(found, expected):
     torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-6, check_device=False)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("setting", "layout"), list(zip(SETTINGS, ["flat", "maps", "maps"] * 2, strict=True))
 )

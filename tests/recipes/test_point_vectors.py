@@ -25,6 +25,7 @@ def recording(name, device):
     return recipe, recipe.anchors(arrays["image_size"].tolist(), device=device), outputs, under
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", ["empty", "crowded", "extreme", "overlapping"])
 def test_losses_and_gradients(name, case, device):
     recipe, anchors, outputs, under = recording(name, device)

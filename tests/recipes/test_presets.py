@@ -40,6 +40,7 @@ def test_decoding_undoes_encoding(name):
     )
 
 
+@pytest.mark.slow
 def test_a_batch_without_boxes_gives_finite_gradients_to_every_output(name, device):
     recipe, size = small_preset(name)
     anchors = recipe.anchors(size, device=device)
@@ -52,6 +53,7 @@ def test_a_batch_without_boxes_gives_finite_gradients_to_every_output(name, devi
     assert recipe.assign(anchors, targets).matched.max() == -1
 
 
+@pytest.mark.slow
 def test_free_outputs_trained_under_loss_come_back_from_detect(name):
     recipe, size = small_preset(name)
     anchors, targets = recipe.anchors(size), one_image(*boxes_for(size), labels=[2, 0])
@@ -81,6 +83,7 @@ def test_free_outputs_trained_under_loss_come_back_from_detect(name):
     assert found["labels"][confident][order].tolist() == ([0, 0] if recipe.box_head else [2, 0])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("dtype", "layout"),
     [
@@ -154,6 +157,7 @@ def test_a_bad_box_is_named_on_the_cpu(name, box, label, complaint, backend):
         recipe.assign(recipe.anchors(size), targets)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fast_device", ["triton"], indirect=True)
 def test_bad_boxes_are_left_out_on_a_gpu(name, fast_device, monkeypatch):
     # As when the targets are on the device already. tests/assign/test_targets.py has the errors.

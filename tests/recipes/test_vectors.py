@@ -75,6 +75,7 @@ def test_anchors_are_bit_exact(path):
     assert torch.equal(recorded.anchors.boxes, recorded["anchors"])
 
 
+@pytest.mark.slow
 @on_backends([path for path in FILES if not path.stem.endswith("nooverlap")])
 def test_assignment_losses_and_gradients(path, device):
     recorded = Recording(path, device)
@@ -137,6 +138,7 @@ def test_a_box_outside_the_image_takes_nothing_and_changes_nothing(path, device)
         assert torch.equal(assignment.matched[1].long(), recorded["matched"][1])
 
 
+@pytest.mark.slow
 @on_backends(FILES)
 def test_detections(path, device):
     recorded = Recording(path, device)

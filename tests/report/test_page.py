@@ -49,6 +49,7 @@ def page(tmp_path_factory):
     )
 
 
+@pytest.mark.slow
 def test_the_audits_page_is_whole_and_offline(page):
     assert panels(page) == PANELS | {"advice", "next", "label-problems"}
     assert re.search(r"<h1>Training never sees \d+ of 52 boxes", page)

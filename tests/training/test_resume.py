@@ -31,6 +31,7 @@ def held_out(run, data):
     return set(np.array(dataset.image_names)[~ak.load_run(run).trained_on(dataset)].tolist())
 
 
+@pytest.mark.slow
 def test_fine_tuning_validates_on_no_image_that_its_source_trained_on(first, tmp_path):
     data, source = first
     ak.train(data, weights=source, out=tmp_path / "same", seed=1, epochs=1, batch_size=20)

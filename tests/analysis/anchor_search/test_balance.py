@@ -9,6 +9,7 @@ from anchorkit.analysis.anchor_search.balance import expected_positives, imbalan
 from anchorkit.analysis.anchor_search.objective import shapes_of
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("threshold", [0.35, 0.5, 0.7])
 @pytest.mark.parametrize("sides", [(21, 28), (33, 31), (70, 24), (55, 90)])
 def test_expected_positives_equal_the_mean_count_on_the_real_grid(sides, threshold):

@@ -12,6 +12,7 @@ def specks(images, side=14):
     return ak.Dataset.from_arrays(np.dstack([corners, corners + side]), (256, 256))
 
 
+@pytest.mark.slow
 def test_remedies_for_small_boxes_with_their_gain_and_cost():
     dataset = specks(30)
     found = ak.audit(dataset, ak.preset("retinanet", image_size=256)).advice
@@ -30,6 +31,7 @@ def test_remedies_for_small_boxes_with_their_gain_and_cost():
     assert cost["larger-input"] == 1.5**2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ak.presets())
 def test_every_preset_gets_remedies_that_an_audit_bears_out(name):
     dataset = scattered([(120, 200)] * 2, per_image=8)
@@ -41,6 +43,7 @@ def test_every_preset_gets_remedies_that_an_audit_bears_out(name):
         assert ak.audit(dataset, remedy.recipe, advice=False).overall == remedy.tally
 
 
+@pytest.mark.slow
 def test_the_sample_is_bounded_and_seeded(monkeypatch):
     monkeypatch.setattr(advice, "SAMPLE_IMAGES", 5)
     first, second = (ak.audit(specks(12), "yolov5").advice for _ in range(2))

@@ -69,6 +69,7 @@ def by_definition(dataset, recipe):
     return verdicts, positives, best
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [*ak.presets(), *VARIANTS])
 def test_verdicts_follow_the_recipes_own_assignment(name):
     recipe = ak.preset("retinanet", **VARIANTS[name]) if name in VARIANTS else ak.preset(name)
@@ -91,6 +92,7 @@ def test_verdicts_follow_the_recipes_own_assignment(name):
             assert sum(getattr(row, verdict) for row in table.values()) == verdicts.count(verdict)
 
 
+@pytest.mark.slow
 def test_counts_equal_torchvisions_own_transform_anchors_and_matcher():
     from torchvision.models.detection import RetinaNet
 

@@ -97,6 +97,7 @@ def test_the_reports_call_candidates_by_their_name():
     assert (row["positives"], row["candidates"], row["cell_centres"]) == ("", "4", "0")
 
 
+@pytest.mark.slow
 def test_points_have_no_anchors_to_count():
     with pytest.raises(ak.AnchorkitError, match="has anchor points"):
         ak.fit(scattered([(120, 200)] * 2), "yolov8", anchors_per_cell=3)

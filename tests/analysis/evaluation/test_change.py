@@ -13,6 +13,7 @@ CAT = 1
 BOX = CAT, 100, 100, 100, 100
 
 
+@pytest.mark.slow
 def test_against_counts_the_boxes_gained_and_lost(tmp_path):
     images = scattered()
     labels, every = write_labels(tmp_path / "labels.json", images), perfect(images)

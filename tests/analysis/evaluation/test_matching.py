@@ -40,6 +40,7 @@ def crowded_case(folder):
     return file, np.array([*rows, [0, 5, 5, 50, 50, 0.99, 0]])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("cap", [100, 300])
 def test_ap_is_that_of_pycocotools(cap, tmp_path):
     file, rows = crowded_case(tmp_path)

@@ -28,6 +28,7 @@ def small_wide_boxes():
     return scattered(lognormal_sides(400, 40, ratio=0.2))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", BOX_PRESETS)
 def test_every_preset_gains_on_images_that_it_did_not_see(brief, small_wide_boxes, name):
     recipe = ak.preset(name, image_size=320) if "ssd" not in name else ak.preset(name)
@@ -89,6 +90,7 @@ def test_fitting_again_keeps_the_fitted_anchors(brief, small_wide_boxes):
     assert ak.fit(small_wide_boxes, fitted, seed=1).kept_current
 
 
+@pytest.mark.slow
 def test_the_same_seed_gives_the_same_answer_and_global_state_is_untouched(small_wide_boxes):
     np.random.seed(1)
     first = fit_briefly(small_wide_boxes, "retinanet", seed=3)
@@ -96,6 +98,7 @@ def test_the_same_seed_gives_the_same_answer_and_global_state_is_untouched(small
     assert fit_briefly(small_wide_boxes, "retinanet", seed=3) == first
 
 
+@pytest.mark.slow
 def test_the_search_travels_far_minds_the_stride_and_leaves_unused_levels_alone():
     tiny = scattered(np.full((200, 2), 6), image_size=800)
     fitted = search.fit_anchors(tiny, "retinanet", effort=search.QUICK)

@@ -74,6 +74,7 @@ def test_a_file_past_the_size_limit_is_refused(write, refusal):
     assert "1 MiB" in refusal(write("big.cfg", "#" * 2**21))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", SAMPLES)
 def test_a_damaged_config_gives_a_recipe_or_one_line(sample, write, name):
     pieces = ["", "0", "-1", "1e99", "nan", "None", "[]", "()", "{}", "''", "True", "[[1]]", "\n", "é", "\0"]

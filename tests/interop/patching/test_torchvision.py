@@ -126,6 +126,7 @@ CHANGES = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("family", "changes"), CHANGES, ids=[f"{f}-{'-'.join(c)}" for f, c in CHANGES])
 def test_a_change_after_patching_takes_effect(family, changes):
     stock, patched = twins(family)

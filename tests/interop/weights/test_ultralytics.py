@@ -66,6 +66,7 @@ def test_a_live_model_predicts_with_the_head_that_it_is_set_to(nms, tmp_path):
         assert_predicts_alike(model, theirs, nms=nms)
 
 
+@pytest.mark.slow
 def test_a_single_class_checkpoint_says_that_it_merges_classes(tmp_path):
     from ultralytics.nn.tasks import DetectionModel
 

@@ -39,6 +39,7 @@ def report():
     return json.loads(result.stdout)
 
 
+@pytest.mark.slow
 def test_every_operator_and_kernel_compiles(report):
     names = {name for name in vars(operators) if hasattr(torch.ops.anchorkit, name) and name[0] != "_"}
     assert names <= {call["operator"] for call in report["runs"][0]} == set(gpu.__all__)

@@ -6,6 +6,7 @@ import torch
 from anchorkit.kernels import reference
 
 
+@pytest.mark.slow
 def test_subsample_settles_ties_across_spans(run):
     generator = torch.Generator().manual_seed(0)
     matched = torch.randint(-2, 2, (1, 203), generator=generator, dtype=torch.int32)
@@ -33,6 +34,7 @@ def test_nms_follows_a_chain_through_a_whole_chunk(run):
     assert keep.tolist() == [True, False] * 35
 
 
+@pytest.mark.slow
 def test_nms_across_slabs(run):
     generator = torch.Generator().manual_seed(0)
     corners = torch.randint(0, 90, (1100, 2), generator=generator)

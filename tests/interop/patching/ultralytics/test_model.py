@@ -29,6 +29,7 @@ def model():
     return tiny_model()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("head", "keywords", "case", "report"),
     [
@@ -51,6 +52,7 @@ def test_a_step_is_the_same(head, keywords, case, report):
     assert ak.account(patched).overall.boxes == len(batch["cls"])
 
 
+@pytest.mark.slow
 def test_autocast_and_validation(model):
     batch, patched = batch_of("typical"), copy.deepcopy(model)
     ak.patch(patched)

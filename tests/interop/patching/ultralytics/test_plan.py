@@ -156,6 +156,7 @@ def with_criterion(**keywords):
     return model
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CHANGES)
 def test_a_change_is_honoured_before_and_after_patching(name):
     change, share = CHANGES[name]
