@@ -182,10 +182,12 @@ def _read_annotations(
             record, problem = _recover(raw, str(error))
         has_id = type(record.id) is int and abs(record.id) < 2**63
         origin, number = (by_id, record.id) if has_id else (by_position, position)
-        image = images.get(_plain_id(record.image_id))
-        category = _plain_id(record.category_id)
+        image_id, category = record.image_id, record.category_id
+        if type(image_id) is str or type(category) is str:
+            image_id, category = _plain_id(image_id), _plain_id(category)
+        image = images.get(image_id)
         label = labels.get(category)
-        ignore = bool(record.iscrowd) or is_set(record.ignore)
+        ignore = bool(record.iscrowd) or (record.ignore is not None and is_set(record.ignore))
         if ignore and is_set(record.all_classes):  # It is repeated for each class, for pycocotools' sake.
             if (image, record.bbox) in regions_for_all_classes:
                 continue
@@ -201,12 +203,14 @@ def _read_annotations(
         elif label is None:
             builder.skip(Reason.UNKNOWN_CLASS, f"category_id {record.category_id!r}", origin, number, image)
         else:
-            kind = kind_of(ignore, is_set(record.difficult))
+            kind = kind_of(ignore, record.difficult is not None and is_set(record.difficult))
             builder.add_box(image, label, _box_of(record, raw), origin, number, kind, _area_of(record))
 
 
 def _area_of(record: _Annotation) -> float | None:
     """Return the stated area. Converters that do not know it write 0, -1 or null, which count as none."""
+    if record.area is None:
+        return None
     try:
         area = float(record.area)
     except (TypeError, ValueError, OverflowError):
