@@ -9,7 +9,8 @@ from anchorkit.text import ap_points, counted, option, percent, printable
 
 GAINS_NOTE = (
     'Gains are in mAP50. "Measured" is what the command gives. "At most" is an upper bound, reached only if '
-    "every such error disappeared. Each error counts in one finding only, and gains do not add up."
+    "every such error disappeared. Gains do not add up. Errors that the anchors or the grid explain are left "
+    "out of the other reasons' counts."
 )
 _FILTERED_CONFIDENCE = 0.1  # Detections for AP usually go down to 0.001 or 0.05.
 _ENOUGH_TO_TELL = 20  # detections
