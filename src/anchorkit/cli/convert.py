@@ -104,8 +104,8 @@ def convert(
         written.append(counted(regions, "ignore region"))
     print(printable(f"Wrote {', '.join(written)} to {out}"))
     if ignore_class is not None:
-        print("Train with this command. Other trainers would learn to detect the regions as objects.")
-        print(f"  {printable(_training_command(out, ignore_class, input_size))}")
+        print("Train with this command. Other trainers would learn to detect the ignore regions as objects.")
+        print(f"  {printable(_training_command(out, recipe, ignore_class, input_size))}")
     elif regions and to == "yolo":
         print(
             f"YOLO trainers will take its {counted(regions, 'ignore region')} for background. To prevent "
@@ -131,8 +131,11 @@ def _choose_tiles(
     return tiling, max(recipe.resize.input_size)
 
 
-def _training_command(folder: Path, ignore_class: str, input_size: int | None) -> str:
-    arguments = ["model=yolo11n.pt", f"data={folder / 'data.yaml'}"]
+def _training_command(folder: Path, recipe: str, ignore_class: str, input_size: int | None) -> str:
+    """Return the command that trains the user's own checkpoint, if `recipe` is one, or else a YOLO11n."""
+    from anchorkit.interop.ultralytics.checkpoint import find_checkpoint
+
+    arguments = [f"model={find_checkpoint(recipe) or 'yolo11n.pt'}", f"data={folder / 'data.yaml'}"]
     if input_size:
         arguments.append(f"imgsz={input_size}")
     # Another name might be parsed as a list or a number. The trainer also finds it in data.yaml.
