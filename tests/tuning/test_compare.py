@@ -131,7 +131,7 @@ def test_a_trial_survives_its_time_limit_and_an_interruption_and_writes_the_winn
         assert run(*command).code == 130
 
     finished = run(*command, "--report", tmp_path / "fit.html")
-    assert finished.code == 0 and "time limit" not in finished.err and "In training" in finished.out
+    assert finished.code == 0 and "time limit" not in finished.err and "After training" in finished.out
     arms = json.loads((tmp_path / "fitted-trial" / "compare.json").read_text())["arms"]
     assert any("ATSS" in one["name"] for one in arms) and arms[0]["name"] == GIVEN
     best = max(arms, key=lambda one: (one["epochs"], one["AP"]))

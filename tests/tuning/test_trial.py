@@ -47,6 +47,9 @@ class ScriptedTrainer:
     def starting_score(self, dataset, device, image_size=None, tiling=None):
         return Score(self.untrained[image_size is not None], 0) if self.untrained else None
 
+    def starting_checkpoint(self, run, image_size):
+        return run.with_name(f"start-at-{image_size}.pt")
+
     def has_weights(self, folder):
         return (folder / "weights").exists()
 
@@ -116,14 +119,19 @@ def test_a_diverged_arm_loses_and_is_not_trained_again(trial, stable):
     [
         ((0.1, 0.1), "Before fine-tuning, the model scored 10.0."),
         ((0.1, 0.2), "the model scored 10.0, and 20.0 at 32 px."),
-        ((0.1, 0.4), "Keep the model that you have: it scores 40.0 validation mAP50-95 at 32 px,"),
-        ((0.4, 0.1), "Keep the model that you have: it scores 40.0 validation mAP50-95,"),
+        ((0.1, 0.4), "keeps your weights. They score 40.0 validation mAP50-95 at 32 px,"),
+        ((0.4, 0.1), "keeps your weights. They score 40.0 validation mAP50-95,"),
     ],
 )
+@pytest.mark.filterwarnings("ignore:The data has no val split")
 def test_a_winner_must_beat_the_untrained_model_on_the_same_input(trial, untrained, sentence):
     trainer = ScriptedTrainer({4: 0.3, 8: 0.2}, untrained=untrained)
     trainer.delivers_weights = True
-    assert sentence in trial(trainer).summary
+    result = trial(trainer)
+    assert sentence in result.summary
+    if max(untrained) > 0.3:
+        assert result.checkpoint.name == ("start-at-32.pt" if untrained[1] > 0.3 else "start-at-None.pt")
+        assert result.recipe.generator.strides[0] == 8
 
 
 def test_a_trial_in_which_every_arm_diverges_says_what_to_change(trial):

@@ -32,5 +32,5 @@ def yolo(*arguments: Annotated[str, Parameter(allow_leading_hyphen=True)]) -> No
     run = None if model is None else finished_run(model.trainer)
     # `eval` knows only the ignore regions that the dataset declares, and would count others as objects.
     if run is not None and not run.ignore:
-        command = shlex.join(["anchorkit", "eval", str(run.checkpoint), run.data])
+        command = shlex.join(["anchorkit", "eval", str(run.checkpoint), run.data, "--split", "val"])
         say(f"To see which objects it does not detect, and why: {command}")

@@ -80,6 +80,9 @@ class OwnTrainer:
     ) -> None:
         return None
 
+    def starting_checkpoint(self, run: Path, image_size: int | None) -> None:
+        return None
+
     def has_weights(self, folder: Path) -> bool:
         return RunFolder(folder).stage in ("checkpointed", "finished")
 

@@ -95,6 +95,9 @@ class Trainer(Protocol):
         By default the model runs at its own input size, on whole images.
         """
 
+    def starting_checkpoint(self, run: Path, image_size: int | None) -> Path | None:
+        """Save a delivered model as it was before any training, beside a finished run. Return its file."""
+
     def has_weights(self, folder: Path) -> bool:
         """Return whether a run's folder holds any training that could be continued or scored."""
 

@@ -158,30 +158,37 @@ class Trial:
         return self._with_checkpoint(fit, chosen) if self._trainer.delivers_weights else fit
 
     def _with_checkpoint(self, fit: Fit, chosen: Arm) -> Fit:
-        """Add the checkpoint of the winner's best seed, and say how it compares with the starting model."""
+        """Add the checkpoint of the winner's best seed, or the starting model's if that scores higher."""
         fit = replace(fit, checkpoint=find_checkpoint(chosen.best_run))
         runs = self.runs
         [start] = runs.starting_scores.values()
         if start is None:
             return fit
         # A larger input or tiles can help without any training, and the winner has to beat that too.
-        baselines = {"": start.ap}
         size = max(chosen.recipe.resize.input_size)
-        same_input = self._trainer.starting_score(runs.dataset, runs.devices[0], size, chosen.tiling)
-        if same_input and same_input.ap != start.ap:
-            baselines[" on the winner's tiles" if chosen.tiling else f" at {size} px"] = same_input.ap
-
-        best_ap = max(chosen.ap)
-        how = max(baselines, key=baselines.__getitem__)
-        if best_ap > baselines[how]:
-            scores = ", and ".join(f"{ap_points(ap)}{where}" for where, ap in baselines.items())
+        same_input = self._trainer.starting_score(runs.dataset, runs.devices[0], size, chosen.tiling) or start
+        on_that_input = " on the winner's tiles" if chosen.tiling else f" at {size} px"
+        if max(chosen.ap) >= max(start.ap, same_input.ap):
+            scores = ap_points(start.ap)
+            if same_input.ap != start.ap:
+                scores += f", and {ap_points(same_input.ap)}{on_that_input}"
             return replace(fit, summary=f"{fit.summary} Before fine-tuning, the model scored {scores}.")
+
+        input_helps = same_input.ap > start.ap
+        recipe = fit.before.recipe.replace(image_size=size) if input_helps else fit.before.recipe
+        tiling = chosen.tiling if input_helps else None
+        score = f"{ap_points(max(start.ap, same_input.ap))} validation mAP50-95"
+        if input_helps:
+            score += on_that_input
         summary = (
-            f"Keep the model that you have: it scores {ap_points(baselines[how])} validation mAP50-95{how}, "
-            f"and the trial's winner, {chosen.name}, only {ap_points(best_ap)}. More epochs or a lower "
-            "learning rate may help."
+            f"Fine-tuning did not help, so the result keeps your weights. They score {score}, and the best "
+            f"fine-tuned ones only {ap_points(max(chosen.ap))}. Try more epochs or a lower learning rate."
         )
-        return replace(fit, summary=summary)
+        return replace(
+            with_choice(fit, recipe, audit_on(fit.before.dataset, recipe, tiling, self._trainer.name)),
+            summary=summary,
+            checkpoint=self._trainer.starting_checkpoint(chosen.best_run, size if input_helps else None),
+        )
 
 
 def _choose(best: Arm, given: Arm | None, accepts_clear_gap: bool) -> tuple[Arm, list[str]]:

@@ -73,7 +73,8 @@ def _coverage(audit: Audit) -> str:
     if audit.missed:
         learner = "The RPN" if audit.recipe.box_head else "Training"  # A second stage is given the labels.
         share = percent(audit.missed, total)
-        sentences.append(f"{learner} never sees {audit.missed:,} of {counted(total, 'box')} ({share}).")
+        count = f"at least {audit.missed:,}" if audit.counted == "candidates" else f"{audit.missed:,}"
+        sentences.append(f"{learner} never sees {count} of {counted(total, 'box')} ({share}).")
     if audit.fallback:
         share = percent(audit.fallback, total)
         subject = f"Another {share}" if audit.missed else f"{share} of the boxes"

@@ -55,7 +55,10 @@ def findings_to_show(evaluation: "Evaluation") -> Iterator[Finding]:
     for finding, problem in zip(evaluation.findings, evaluation.diagnosis.problems, strict=True):
         if not evaluation.request.has_paths:
             finding = finding._replace(text=problem.text, command=_python_call(problem, evaluation.request))
-        yield finding._replace(command="") if finding.command in shown else finding
+        if finding.command and finding.command in shown:
+            yield finding._replace(text=f"{problem.text} A command above covers this too.", command="")
+        else:
+            yield finding
         shown.add(finding.command)
 
 

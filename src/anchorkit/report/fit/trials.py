@@ -61,7 +61,7 @@ def _arms(comparison: Comparison) -> Table:
     if len(comparison.finalists) < len(stable):
         note += " Arms with fewer epochs were dropped then, so their AP is an early one."
     headers = "arm", "compute", "epochs", "seeds", "mAP50-95", "spread", "mAP50"
-    return Table("In training", headers, rows, note)
+    return Table("After training", headers, rows, note)
 
 
 def _row(arm: Arm, highest: float) -> Row:

@@ -4,6 +4,7 @@ import numbers
 import tempfile
 import warnings
 from collections.abc import Callable
+from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -101,6 +102,16 @@ class UltralyticsTrainer:
             copy = Path(folder, "start.pt")  # The user's file may have changed since it was loaded.
             save_checkpoint(self.network.checkpoint, copy)
             return self._score(copy, dataset, device, tiling=tiling, image_size=image_size)
+
+    def starting_checkpoint(self, run: Path, image_size: int | None) -> Path:
+        start = self.network.checkpoint
+        # Only the runs' copy of the dataset is sure to know which images were held out.
+        arguments = start.train_args | {"data": load_checkpoint(run).train_args["data"]}
+        if image_size:
+            arguments["imgsz"] = image_size
+        file = run.with_name("not-fine-tuned") / "weights" / "best.pt"
+        save_checkpoint(replace(start, train_args=arguments), file, replaceable=False)
+        return file
 
     def has_weights(self, folder: Path) -> bool:
         return any((folder / "weights" / name).exists() for name in ("last.pt", "best.pt"))
