@@ -53,7 +53,7 @@ def test_it_trains_patched_resumes_and_puts_ultralytics_back(tmp_path, settings,
     assert "anchorkit eval" not in capsys.readouterr().err
     assert main(["yolo", "train", "model=run/weights/best.pt", "epochs=1", *settings, "name=second"]) == 0
     assert (
-        f"anchorkit eval {tmp_path}/second/weights/best.pt '{tmp_path}/my data/data.yaml'"
+        f"anchorkit eval {tmp_path}/second/weights/best.pt '{tmp_path}/my data/data.yaml' --split val"
         in capsys.readouterr().err
     )
 
