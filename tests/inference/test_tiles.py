@@ -126,6 +126,16 @@ def test_tiles_are_a_finding_whose_gain_comes_true(tmp_path):
     assert findings["train-on-tiles"].command.startswith("anchorkit train DATA --weights MODEL --tile auto")
 
 
+@pytest.mark.parametrize(("side", "is_advised"), [(10, True), (40, False)])
+def test_training_on_tiles_is_not_advised_where_auto_would_cut_nothing(side, is_advised):
+    # The input shrinks these to 3.2 and 12.8 px. Only the larger ones always hold a centre of stride 8.
+    boxes = [[x, y, x + side, y + side] for x in (3, 75, 147) for y in (3, 75, 147)]
+    dataset = ak.Dataset.from_arrays([boxes], (200, 200))
+    found = {"image_id": dataset.image_names[0], "category_id": 0, "bbox": [3, 3, side, side], "score": 0.9}
+    evaluation = ak.evaluate([found], dataset, recipe=ak.preset("yolov8", image_size=64))
+    assert ("train-on-tiles" in [finding.kind for finding in evaluation.findings]) == is_advised
+
+
 @pytest.mark.slow
 def test_an_ultralytics_checkpoint_runs_on_tiles(tmp_path):
     from support import ultralytics_models

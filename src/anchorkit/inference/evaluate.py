@@ -156,7 +156,7 @@ def evaluate(
             "overlap": overlap,
         },
     )
-    return Evaluation(scores, change, chosen, images, request)
+    return Evaluation(scores, change, chosen, images, request, training_labels(dataset))
 
 
 def _open(

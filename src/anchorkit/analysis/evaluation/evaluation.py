@@ -16,6 +16,7 @@ from anchorkit.analysis.evaluation.matching import IGNORED
 from anchorkit.analysis.evaluation.reasons import KINDS, REASONS
 from anchorkit.analysis.evaluation.request import EvaluationRequest
 from anchorkit.analysis.evaluation.scores import Scores
+from anchorkit.data import Dataset
 from anchorkit.data.splits import EvaluationImages
 from anchorkit.files import StrPath
 from anchorkit.outputs import write_output
@@ -41,6 +42,7 @@ class Evaluation:
     split: str
     images: EvaluationImages
     request: EvaluationRequest
+    _training: Dataset
 
     @property
     def metrics(self) -> dict[str, Any]:
@@ -78,7 +80,7 @@ class Evaluation:
     @cached_property
     def diagnosis(self) -> Diagnosis:
         """The findings as data, without their commands."""
-        return diagnose(self.scores)
+        return diagnose(self.scores, self._training)
 
     @property
     def anchors(self) -> str:
