@@ -87,6 +87,12 @@ def convert(
             if tiling:
                 from anchorkit.tiling.write import write_tiles
 
+                if tiling.counts(dataset.image_sizes).max(initial=0) == 1:
+                    warnings.warn(
+                        f"Every image fits in one tile of {tiling.size:,} px, so none is cut. To cut them, "
+                        "give a smaller --tile.",
+                        stacklevel=1,
+                    )
                 dataset = write_tiles(dataset, tiling, Path(scratch), progress)
             progress("Writing", 0, 0)
             if to == "coco":
