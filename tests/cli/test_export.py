@@ -108,7 +108,7 @@ def test_a_missing_dataset_gets_a_placeholder(trained):
 @pytest.mark.parametrize(
     ("arguments", "reason"),
     [
-        (["train", *FINER, "--out", "train/weights/best.pt"], "did not write it"),
+        (["train", *FINER, "--out", "train/weights/best.pt"], "may hold trained weights"),
         (["train", *FINER, "--set", "num_classes=5", "--out", "a.pt"], "has nc=2"),
         (["yolo11n", *FINER, "--out", "a.pt"], "no Ultralytics weights"),
         (["yolo11s", *FINER, "--out", "yolo11n-p2.yaml"], "the model's scale is 's'"),

@@ -160,7 +160,10 @@ class EvaluatedModel:
         assert self.recipe is not None
         if self.tiling or not are_images_large(passes.dataset, current.applied_to(self.recipe)):
             return {}
-        tiling = self.model.tiling or self._chosen_tiling(None)
+        try:
+            tiling = self.model.tiling or self._chosen_tiling(None)
+        except AnchorkitError:  # Choosing needs the assigner, and a run folder only names a user's own.
+            return {}
         if tiling is None or tiling.counts(part.image_sizes).max() == 1:
             return {}
         tiled = self._on_tiles(current, part, tiling)

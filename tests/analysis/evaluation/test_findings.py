@@ -30,7 +30,7 @@ def test_anchors_are_blamed_only_where_covered_boxes_of_the_size_fare_better(mis
     results = [one for number, one in enumerate(perfect(thin_and_square())) if not lost(number)]
     labels = write_labels(tmp_path / "labels.json", thin_and_square())
     result = ak.evaluate(results, labels, recipe="retinanet", image_size=1000)
-    assert (result.findings[0].kind == "anchors") == blamed == ("not the trouble" not in result.anchors)
+    assert (result.findings[0].kind == "anchors") == blamed == ("not the cause" not in result.anchors)
     assert result.to_dict()["by_verdict"]["covered"]["boxes"] == 40
 
 
@@ -43,7 +43,7 @@ def test_small_boxes_that_are_found_as_seldom_when_covered_do_not_blame_the_anch
     )
     recalls = {name: row["recall"] for name, row in result.to_dict()["by_verdict"].items()}
     assert recalls == {"covered": 50 / 80, "fallback": 10 / 40}
-    assert "not the trouble" in result.anchors
+    assert "not the cause" in result.anchors
 
 
 def test_a_report_that_asks_for_a_finer_level_does_not_clear_the_anchor_points(tmp_path):
@@ -53,7 +53,7 @@ def test_a_report_that_asks_for_a_finer_level_does_not_clear_the_anchor_points(t
     evaluation = ak.evaluate(results, labels, recipe="yolov8", image_size=992)
     [finding] = evaluation.findings
     assert (finding.kind, finding.measured) == ("tiny", None)
-    assert "not the trouble" not in str(evaluation)
+    assert "not the cause" not in str(evaluation)
     assert "P2 level" in str(evaluation) and "evaluation.save_report(" in str(evaluation)
 
 

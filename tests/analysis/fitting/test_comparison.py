@@ -13,8 +13,8 @@ def arm(name, *ap, diverged=()):
     ("other", "winner", "words"),
     [
         # Student's t for 4 degrees is 2.776, and the difference's standard error is 0.01 × √(2 / 3).
-        ((0.26, 0.27, 0.28), "a", "a is best: it leads b by 3.0 mAP50-95"),
-        ((0.27, 0.28, 0.29), None, "No difference: a leads b by 2.0 mAP50-95"),
+        ((0.26, 0.27, 0.28), "a", 'a is best: it leads "b" by 3.0 mAP50-95'),
+        ((0.27, 0.28, 0.29), None, 'No difference: a leads "b" by 2.0 mAP50-95'),
     ],
 )
 def test_a_lead_must_exceed_seed_noise(other, winner, words):
