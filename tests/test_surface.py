@@ -41,6 +41,7 @@ RESULTS = {
 }
 # A member is public only if the manual shows it, in code type or in an example.
 MANUAL = "\n".join(page.read_text(encoding="utf-8") for page in (ROOT / "docs").glob("*.md"))
+MANUAL = re.sub(r"(?s)```console.*?```", "", MANUAL)  # A command's output shows no member.
 DOCUMENTED = set(re.findall(r"\w+", " ".join(re.findall(r"(?s)```.*?```|`[^`]*`", MANUAL))))
 
 
