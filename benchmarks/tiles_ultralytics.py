@@ -23,6 +23,7 @@ class Trainer(DetectionTrainer):
     """The stock trainer, without its validation."""
 
     def validate(self):
+        self.best_fitness = 0.0  # So that every epoch is also saved as best.pt.
         return {}, 0.0
 
     def final_eval(self):
