@@ -7,8 +7,9 @@ from support.commands import run
 
 import anchorkit as ak
 from anchorkit.analysis import selfcheck
-from anchorkit.kernels import cpu, dispatch
+from anchorkit.kernels import dispatch
 from anchorkit.kernels.cases import SMALL, Scale
+from anchorkit.kernels.cpu import focal, matching
 
 
 @pytest.fixture(autouse=True)
@@ -41,9 +42,11 @@ def broken_kernels(monkeypatch, two_presets):
     def no_compiler(*_):
         raise RuntimeError("Failed to find [bold]C compiler")
 
-    sound = cpu.focal_loss_backward
-    monkeypatch.setattr(cpu, "focal_loss_backward", lambda *given: [1.001 * level for level in sound(*given)])
-    monkeypatch.setattr(cpu, "best_anchors", no_compiler)
+    sound = focal.focal_loss_backward
+    monkeypatch.setattr(
+        focal, "focal_loss_backward", lambda *given: [1.001 * level for level in sound(*given)]
+    )
+    monkeypatch.setattr(matching, "best_anchors", no_compiler)
 
 
 def test_broken_kernels_are_caught(broken_kernels):

@@ -5,7 +5,6 @@ import subprocess
 import sys
 import warnings
 from contextlib import contextmanager, nullcontext
-from pathlib import Path
 
 import pytest
 import torch
@@ -13,7 +12,7 @@ from support.scenes import ONE_GRAPH, awkward_targets, head_outputs, seeded, sma
 from torch.utils.checkpoint import checkpoint
 
 import anchorkit as ak
-from anchorkit.kernels import cpu, dispatch, guard, operators, reference
+from anchorkit.kernels import dispatch, guard, operators
 from anchorkit.kernels.cases import CASES, SMALL, Scene
 from anchorkit.kernels.verify import difference, map_tensors
 
@@ -32,8 +31,9 @@ def replace(monkeypatch):
     """Puts `fault(sound_kernel, *arguments)` in a CPU kernel's place, and returns the list of its calls."""
 
     def install(name, fault):
-        sound, calls = getattr(cpu, name), []
-        monkeypatch.setattr(cpu, name, lambda *arguments: calls.append(arguments) or fault(sound, *arguments))
+        module = guard.kernel_module("numba", dispatch.REFERENCES[name])
+        sound, calls = getattr(module, name), []
+        monkeypatch.setattr(module, name, lambda *given: calls.append(given) or fault(sound, *given))
         return calls
 
     return install
@@ -82,19 +82,12 @@ def test_every_operator_has_a_case():
     assert set(CASES) == {name.removesuffix("_backward") for name in registered}
 
 
-def test_an_operators_file_has_one_name_in_every_backend():
-    for name in reference.__all__:
-        stem = getattr(reference, name).__module__.rpartition(".")[2]
-        assert getattr(cpu, name).__module__ == f"anchorkit.kernels.cpu.{stem}"
-        assert f"def {name}(" in (Path(cpu.__file__).parents[1] / "gpu" / f"{stem}.py").read_text("utf-8")
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize("name", dispatch.REFERENCES)
 def test_each_kernel_passes_its_case_and_a_blank_result_does_not(name, fast_device):
     plain = dispatch.REFERENCES[name]
     case = plain.case(Scene(SMALL))
-    kernel, expected = guard.load_kernel(dispatch.backend_for(fast_device), name), plain(*case)
+    kernel, expected = guard.load_kernel(dispatch.backend_for(fast_device), plain), plain(*case)
     assert difference(kernel(*map_tensors(case, lambda tensor: tensor.to(fast_device))), expected) is None
     for blank in (0, -1, 1):
         assert difference(map_tensors(expected, lambda x, blank=blank: torch.full_like(x, blank)), expected)

@@ -112,7 +112,7 @@ def _operator(plain: ReferenceKernel, scene: Scene, backend: str, device: torch.
     expected = reference.result if device == _CPU else plain(*case)
     if backend == "reference":
         return Verdict(plain.name, difference(reference.result, expected), None, reference.milliseconds)
-    fast = _timed(partial(load_kernel(backend, plain.name), *moved), device)
+    fast = _timed(partial(load_kernel(backend, plain), *moved), device)
     return Verdict(plain.name, difference(fast.result, expected), fast.milliseconds, reference.milliseconds)
 
 

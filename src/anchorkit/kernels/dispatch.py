@@ -146,13 +146,14 @@ def _chosen(device: torch.device) -> str:
 def operator(reference: Function, fake: Callable[..., Any], *, gradients: int = 0) -> Function:
     """Register `anchorkit::NAME`, and return a dispatcher with the signature of `reference`.
 
-    The fast backends each export a function of the same name. Arguments are positional.
+    Each fast backend has a function of the same name, in a file of the same name. Arguments are
+    positional.
 
     Args:
         reference: the plain PyTorch function. It runs outside the dispatcher, so autograd differentiates it.
         fake: given the same arguments, returns empty outputs of the right shapes.
         gradients: for an operator that is differentiable in its first argument, the `Maps`, its count of
-            outputs. The backends then also export `NAME_backward(*output_gradients, *arguments)`, which
+            outputs. The backends then also have `NAME_backward(*output_gradients, *arguments)`, which
             returns the maps' gradients, each laid out as `torch.empty_like` lays it out.
     """
     parameters = typing.get_type_hints(reference)
@@ -211,7 +212,7 @@ def _execute(chosen: str, plain: ReferenceKernel, arguments: list[Any]) -> Any:
         return _guard.run(_BY_DEVICE[device.type], plain, device, arguments)
     if chosen == "numba" and device.type != "cpu":
         raise AnchorkitError(f"The numba backend needs CPU tensors, and these are on {device}.")
-    return load_kernel(chosen, plain.name)(*arguments)
+    return load_kernel(chosen, plain)(*arguments)
 
 
 def _executor() -> Callable[..., Any]:

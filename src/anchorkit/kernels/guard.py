@@ -7,6 +7,7 @@ registered operator, so it does not break a compiled graph.
 import importlib
 import warnings
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -20,9 +21,15 @@ _OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "not enough memory")
 _LONGEST_CAUSE = 300
 
 
-def load_kernel(backend: str, name: str) -> Callable[..., Any]:
+def kernel_module(backend: str, plain: ReferenceKernel) -> ModuleType:
+    """Import the backend's file that has the name of the reference's."""
+    stem = plain.reference.__module__.rpartition(".")[2]
+    return importlib.import_module(f"{_PACKAGES[backend]}.{stem}")
+
+
+def load_kernel(backend: str, plain: ReferenceKernel) -> Callable[..., Any]:
     """Return a backend's function. Numba and Triton are slow to import, so neither is loaded before this."""
-    return getattr(importlib.import_module(_PACKAGES[backend]), name)
+    return getattr(kernel_module(backend, plain), plain.name)
 
 
 class Guard:
@@ -61,12 +68,12 @@ class Guard:
         self, backend: str, plain: ReferenceKernel, device: torch.device, arguments: list[Any]
     ) -> Callable[..., Any]:
         if _is_capturing(device):  # Reading a value would end the capture. The next plain call is checked.
-            return load_kernel(backend, plain.name)
+            return load_kernel(backend, plain)
         # Use the caller's dtype, so that the kernel under test is one that must be compiled anyway.
         maps = arguments[plain.gradients]
         scene = Scene(SMALL, maps[0].dtype if isinstance(maps, list) else torch.float32)
         try:
-            kernel, case = load_kernel(backend, plain.name), plain.case(scene)
+            kernel, case = load_kernel(backend, plain), plain.case(scene)
             expected = plain(*case)
             cause = difference(kernel(*map_tensors(case, lambda tensor: tensor.to(device))), expected)
         except Exception as error:

@@ -17,7 +17,7 @@ from triton.runtime.jit import JITFunction
 
 from anchorkit.geometry.generators import SizeRatioAnchors
 from anchorkit.geometry.layout import anchor_grid
-from anchorkit.kernels import gpu
+from anchorkit.kernels import dispatch, guard, operators  # noqa: F401 (`operators` fills the registry)
 from anchorkit.kernels.types import Targets
 from anchorkit.kernels.yolo import CellCoding, LinkedPairs, YoloRule
 
@@ -215,7 +215,7 @@ def main():
         for name, *arguments in calls(batch, count, size, shift, "--all" in sys.argv):
             launched.clear()
             with Host() as host:
-                getattr(gpu, name)(*arguments)
+                guard.load_kernel("triton", dispatch.REFERENCES[name])(*arguments)
             kernels = [f"{kernel.src.fn.__module__}.{kernel.name}:{kernel.hash}" for kernel in launched]
             for key, kernel in zip(kernels, launched, strict=True):
                 report["ptx"][key], report["ttgir"][key] = kernel.asm["ptx"], kernel.asm["ttgir"]

@@ -3,7 +3,7 @@ import importlib.util
 import pytest
 import torch
 
-from anchorkit.kernels import reference
+from anchorkit.kernels import dispatch, guard, operators  # noqa: F401 (`operators` fills the registry)
 
 collect_ignore_glob = [] if importlib.util.find_spec("triton") else ["test_*.py"]
 
@@ -28,11 +28,16 @@ def moved(value, device):
 @pytest.fixture
 def run(monkeypatch, quick_interpreter):
     """Calls a Triton operator by name on CPU arguments, always with the block sizes that a GPU gets."""
-    from anchorkit.kernels import gpu
+    from anchorkit.kernels.gpu import launch
 
-    monkeypatch.setattr(gpu.launch, "WIDE_BLOCKS", False)
+    monkeypatch.setattr(launch, "WIDE_BLOCKS", False)
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    return lambda name, *arguments: moved(getattr(gpu, name)(*moved(arguments, device)), torch.device("cpu"))
+
+    def call(name, *arguments):
+        kernel = guard.load_kernel("triton", dispatch.REFERENCES[name])
+        return moved(kernel(*moved(arguments, device)), torch.device("cpu"))
+
+    return call
 
 
 @pytest.fixture
@@ -41,7 +46,7 @@ def assert_matches_autograd(run):
 
     def check(name, upstream, maps, *rest):
         leaves = [view.detach().requires_grad_() for view in maps]
-        expected = getattr(reference, name)(leaves, *rest)
+        expected = dispatch.REFERENCES[name].reference(leaves, *rest)
         torch.testing.assert_close(run(name, maps, *rest), expected, rtol=1e-5, atol=1e-5)
         gradients = run(f"{name}_backward", *upstream, maps, *rest)
         for view, found, wanted in zip(

@@ -11,7 +11,8 @@ import pytest
 import torch
 
 from anchorkit.errors import AnchorkitError
-from anchorkit.kernels import gpu, operators
+from anchorkit.kernels import dispatch, gpu
+from anchorkit.kernels.gpu import launch, softmax
 
 # The kernels of these operators decide integers from floats, so each rounding must be the reference's.
 EXACT = {
@@ -41,8 +42,7 @@ def report():
 
 @pytest.mark.slow
 def test_every_operator_and_kernel_compiles(report):
-    names = {name for name in vars(operators) if hasattr(torch.ops.anchorkit, name) and name[0] != "_"}
-    assert names <= {call["operator"] for call in report["runs"][0]} == set(gpu.__all__)
+    assert {call["operator"] for call in report["runs"][0]} == set(dispatch.REFERENCES)
     declared = {
         f"anchorkit.kernels.gpu.{path.stem}.{name}"
         for path in Path(gpu.__file__).parent.glob("*.py")
@@ -118,6 +118,6 @@ def test_a_step_takes_few_launches_however_many_levels(report):
 
 
 def test_cpu_tensors_without_the_interpreter_get_a_clear_error(monkeypatch):
-    monkeypatch.setattr(gpu.launch, "INTERPRETED", False)
+    monkeypatch.setattr(launch, "INTERPRETED", False)
     with pytest.raises(AnchorkitError, match="needs CUDA tensors"):
-        gpu.background_loss([torch.zeros(1, 1, 1, 2)])
+        softmax.background_loss([torch.zeros(1, 1, 1, 2)])
