@@ -1,0 +1,62 @@
+"""Oriented boxes as tensors: (cx, cy, w, h, angle), in pixels and radians clockwise on the screen.
+
+Every function broadcasts and is differentiable. `oriented` has the same geometry for NumPy.
+"""
+
+import torch
+from torch import Tensor
+
+from anchorkit.geometry import rotated_formulas as formulas
+
+
+def corners(boxes: Tensor) -> Tensor:
+    """Return the (..., 4, 2) x, y corners of (..., 5) boxes: clockwise, from the top left at angle 0."""
+    return formulas.corners(torch, boxes)
+
+
+def enclosing(boxes: Tensor) -> Tensor:
+    """Return the (..., 4) xyxy boxes that enclose (..., 5) boxes."""
+    return formulas.enclosing(torch, boxes)
+
+
+def regularized(boxes: Tensor) -> Tensor:
+    """Return the same (..., 5) rectangles, written with w ≥ h and the angle in [−π/4, 3π/4)."""
+    return formulas.regularized(torch, boxes)
+
+
+def transformed(boxes: Tensor, matrix: Tensor) -> Tensor:
+    """Return regularized (..., 5) boxes after a (..., 2, 3) affine map, as `oriented.transformed` does."""
+    return formulas.transformed(torch, boxes, matrix)
+
+
+def intersection(first: Tensor, second: Tensor) -> Tensor:
+    """Return the (...) area that (..., 5) boxes share, in square pixels."""
+    shared = formulas.intersection(torch, _widened(first), _widened(second))
+    return shared.to(_result_type(first, second))
+
+
+def exact_iou(first: Tensor, second: Tensor) -> Tensor:
+    """Return the (...) IoU of (..., 5) boxes. As for upright boxes, it is NaN if neither has an area."""
+    result_type = _result_type(first, second)
+    first, second = _widened(first), _widened(second)
+    shared = formulas.intersection(torch, first, second)
+    return (shared / (formulas.area(first) + formulas.area(second) - shared)).to(result_type)
+
+
+def probiou(first: Tensor, second: Tensor, added_variance: float = 0.0) -> Tensor:
+    """Return the (...) ProbIoU of (..., 5) boxes, with Ultralytics' epsilons: equal boxes score 0.9995.
+
+    Each box is a Gaussian with variances w²/12 and h²/12 along its axes, and ProbIoU is 1 minus their
+    Hellinger distance. `added_variance` is added to both variances, as Ultralytics' loss adds 0.01.
+    """
+    result_type = _result_type(first, second)
+    return formulas.probiou(torch, first.to(result_type), second.to(result_type), added_variance)
+
+
+def _result_type(first: Tensor, second: Tensor) -> torch.dtype:
+    return torch.promote_types(torch.promote_types(first.dtype, second.dtype), torch.float32)
+
+
+def _widened(boxes: Tensor) -> Tensor:
+    """In float32, rounding moves the end of a long thin box by a fair share of its width. MPS has no more."""
+    return boxes.float() if boxes.device.type == "mps" else boxes.double()
