@@ -1,9 +1,11 @@
 from dataclasses import replace
 
 import numpy as np
+import pytest
 import torch
 
 from anchorkit.detections import Detections
+from anchorkit.errors import AnchorkitError
 
 FOUR = Detections.from_arrays([1, 0, 1, 1], np.arange(16), [0.2, 0.5, 0.9, 0.7], [0, 0, 1, 1])
 
@@ -31,3 +33,19 @@ def test_a_models_dict_comes_back_from_its_image():
     columns = {"boxes": torch.ones(2, 4), "scores": torch.tensor([0.5, 0.25]), "labels": torch.tensor([3, 1])}
     back = Detections.concatenate([FOUR, Detections.from_image(7, columns)]).in_image(7)
     assert all(back[name].tolist() == values.tolist() for name, values in columns.items())
+
+
+def test_five_columns_come_back_and_are_enclosed():
+    columns = {"boxes": [[10, 20, 8, 2, np.pi / 2]], "scores": [0.5], "labels": [3]}
+    nothing = Detections.from_arrays(0, [], [], [])
+    joined = Detections.concatenate([nothing, Detections.from_image(7, columns)])
+    assert joined.in_image(7)["boxes"].tolist() == columns["boxes"]
+    assert joined.in_image(0)["boxes"].shape == (0, 5)
+    np.testing.assert_allclose(joined.upright().own_boxes, [[9, 16, 11, 24]])
+
+
+def test_upright_and_oriented_detections_are_not_joined():
+    oriented = Detections.from_arrays(0, [[10, 20, 8, 2, 1]], [0.5], [0])
+    assert Detections.concatenate([FOUR, oriented[:0]]).oriented_boxes is None
+    with pytest.raises(AnchorkitError, match="five columns"):
+        Detections.concatenate([FOUR, oriented])

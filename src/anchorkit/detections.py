@@ -7,6 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from anchorkit.errors import AnchorkitError
+
 
 @dataclass(frozen=True, eq=False)
 class Detections:
@@ -31,13 +33,19 @@ class Detections:
     def from_arrays(
         images: ArrayLike, boxes: ArrayLike, scores: ArrayLike, labels: ArrayLike
     ) -> "Detections":
-        """Build detections from lists, arrays or CPU tensors. `images` may be one index for all of them."""
+        """Build detections from lists, arrays or CPU tensors. `images` may be one index for all of them.
+
+        `boxes` are (D, 4) xyxy, or (D, 5) oriented boxes.
+        """
         confidences = np.asarray(scores, np.float64)
+        values = np.asarray(boxes, np.float64)
+        is_oriented = values.ndim == 2 and values.shape[1] == 5
         return Detections(
             np.full(len(confidences), images, np.int64),
-            np.asarray(boxes, np.float64).reshape(-1, 4),
+            _enclosing(values) if is_oriented else values.reshape(-1, 4),
             confidences,
             np.asarray(labels, np.int64),
+            values if is_oriented else None,
         )
 
     @staticmethod
@@ -47,29 +55,45 @@ class Detections:
 
     @staticmethod
     def concatenate(parts: Iterable["Detections"]) -> "Detections":
-        """Join any number of parts in order. They must be all upright or all oriented."""
+        """Join parts in order. Those that are not empty must be all upright or all oriented."""
         listed = list(parts) or [Detections.from_arrays([], [], [], [])]
-        oriented = [part.oriented_boxes for part in listed if part.oriented_boxes is not None]
+        turned = [part.oriented_boxes for part in listed if part.oriented_boxes is not None]
+        if any(len(part) and part.oriented_boxes is None for part in listed):
+            if any(map(len, turned)):
+                raise AnchorkitError(
+                    "Some detections are oriented, with five columns, and others are upright, with four. "
+                    "Give one kind for every image."
+                )
+            turned = []
         return Detections(
             np.concatenate([part.images for part in listed]),
             np.concatenate([part.boxes for part in listed]),
             np.concatenate([part.scores for part in listed]),
             np.concatenate([part.labels for part in listed]),
-            np.concatenate(oriented) if oriented else None,
+            np.concatenate(turned) if turned else None,
         )
+
+    @property
+    def own_boxes(self) -> NDArray[np.float64]:
+        """The boxes as the source gave them: (D, 5) if they are oriented, and otherwise (D, 4)."""
+        return self.boxes if self.oriented_boxes is None else self.oriented_boxes
+
+    def upright(self) -> "Detections":
+        """Return the same detections with only their enclosing boxes."""
+        return replace(self, oriented_boxes=None)
 
     def __len__(self) -> int:
         return len(self.scores)
 
     def __getitem__(self, rows: NDArray[Any] | slice) -> "Detections":
         """Return the detections that a mask, an array of indices or a slice selects."""
-        oriented = None if self.oriented_boxes is None else self.oriented_boxes[rows]
-        return Detections(self.images[rows], self.boxes[rows], self.scores[rows], self.labels[rows], oriented)
+        turned = None if self.oriented_boxes is None else self.oriented_boxes[rows]
+        return Detections(self.images[rows], self.boxes[rows], self.scores[rows], self.labels[rows], turned)
 
     def in_image(self, image: int) -> dict[str, Any]:
         """Return one image's detections as a dict of "boxes", "scores" and "labels"."""
         own = self[self.images == image]
-        return {"boxes": own.boxes, "scores": own.scores, "labels": own.labels}
+        return {"boxes": own.own_boxes, "scores": own.scores, "labels": own.labels}
 
     def renumbered(
         self, *, images: NDArray[np.int64] | None = None, labels: NDArray[np.int64] | None = None
@@ -93,3 +117,9 @@ class Detections:
         order = np.lexsort([-self.scores, groups])
         ranks = np.arange(len(order)) - np.searchsorted(groups[order], groups[order])
         return self[order[ranks < min(count, len(order))]]
+
+
+def _enclosing(boxes: NDArray[np.float64]) -> NDArray[np.float64]:
+    cos, sin = np.abs(np.cos(boxes[:, 4:])), np.abs(np.sin(boxes[:, 4:]))
+    reach = (boxes[:, 2:4] * cos + boxes[:, [3, 2]] * sin) / 2
+    return np.hstack([boxes[:, :2] - reach, boxes[:, :2] + reach])
