@@ -1,6 +1,6 @@
 """The reader of plain arrays, behind `Dataset.from_arrays`."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -9,6 +9,7 @@ from numpy.typing import ArrayLike, NDArray
 from anchorkit.data.builder import Builder, kind_of
 from anchorkit.data.layout import canonical_split
 from anchorkit.data.screen import Reason
+from anchorkit.data.shapes import around_oriented
 from anchorkit.errors import AnchorkitError
 from anchorkit.files import StrPath
 from anchorkit.limits import MAX_CLASSES
@@ -44,13 +45,8 @@ def read_arrays(
     builder = Builder()
     known = range(MAX_CLASSES if class_names is None else len(class_names))
     class_count = 0
-    for i, entry in enumerate(boxes):
-        corners = _numbers(f"boxes[{i}]", entry)
-        if corners.size and corners.shape[1:] != (4,):
-            raise AnchorkitError(
-                f"boxes[{i}] has shape {corners.shape}. Give one (n, 4) array for each image."
-            )
-        count = corners.size // 4
+    for i, rows in enumerate(_checked_boxes(boxes)):
+        count = len(rows)
         classes = _per_box("labels", labels, i, count)
         crowds = _per_box("iscrowd", iscrowd, i, count)
         path = None if image_paths is None else image_paths[i]
@@ -60,14 +56,39 @@ def read_arrays(
         height, width = sizes if sizes.ndim == 1 else sizes[i]
         builder.add_image(name, height, width, Path(path) if path else None, split)
         origin = builder.add_origin(f"boxes[{i}], row")
-        for row, (box, label, crowd) in enumerate(zip(corners.tolist(), classes, crowds, strict=False)):
+        for row, (values, label, crowd) in enumerate(zip(rows.tolist(), classes, crowds, strict=True)):
             if label.is_integer() and int(label) in known:
-                builder.add_box(i, int(label), box, origin, row, kind_of(ignore=bool(crowd)))
+                oriented = values if len(values) == 5 else ()
+                box = around_oriented(*oriented) if oriented else values
+                kind = kind_of(ignore=bool(crowd))
+                builder.add_box(i, int(label), box, origin, row, kind, oriented=oriented)
                 class_count = max(class_count, int(label) + 1)
             else:
                 builder.skip(Reason.UNKNOWN_CLASS, f"label {label:g}", origin, row, i)
     builder.class_names = list(map(str, range(class_count) if class_names is None else class_names))
     return builder
+
+
+def _checked_boxes(boxes: Sequence[ArrayLike]) -> Iterator[NDArray[np.float64]]:
+    """Yield each image's boxes, which have four columns in every image or else five."""
+    first_with: dict[int, int] = {}
+    for i, entry in enumerate(boxes):
+        rows = _numbers(f"boxes[{i}]", entry)
+        if not rows.size:
+            yield rows.reshape(0, 4)
+            continue
+        if rows.shape[1:] not in ((4,), (5,)):
+            raise AnchorkitError(
+                f"boxes[{i}] has shape {rows.shape}. Give one (n, 4) array for each image, or (n, 5) for "
+                "oriented boxes."
+            )
+        first_with.setdefault(rows.shape[1], i)
+        if len(first_with) > 1:
+            raise AnchorkitError(
+                f"boxes[{first_with[4]}] has four columns (upright, xyxy) and boxes[{first_with[5]}] has "
+                "five (oriented: cx, cy, w, h, angle). Give one kind for all images."
+            )
+        yield rows
 
 
 def _per_box(name: str, column: Sequence[ArrayLike] | None, image: int, count: int) -> list[float]:

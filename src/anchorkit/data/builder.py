@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 
 from anchorkit.data.images import ImageFinder, ImagePaths, read_image_size
 from anchorkit.data.layout import LabelFile, examples, ordered_splits
+from anchorkit.data.orientations import Orientations
 from anchorkit.data.screen import ANY_CLASS, Reason, Skipped, geometry_faults, overhanging
 from anchorkit.data.sizes import ListedImage, review_sizes
 from anchorkit.data.text import number as parse_number
@@ -84,6 +85,7 @@ class Builder:
     """Five integers for each box: image, label, origin, number and kind."""
     _area_rows: "array[int]" = field(default_factory=lambda: array("q"))
     _stated_areas: "array[float]" = field(default_factory=lambda: array("d"))
+    _orientations: Orientations = field(default_factory=Orientations)
 
     def add_origin(self, prefix: str) -> int:
         """Register the start of a location, such as "a.txt, line", which a box's number completes."""
@@ -159,8 +161,15 @@ class Builder:
         number: int,
         kind: Kind = Kind.BOX,
         area: float | None = None,
+        oriented: Sequence[float] = (),
     ) -> None:
-        """Add a box in pixels. `number` is its line or id in `origin`, and `area` is its stated area."""
+        """Add a box in pixels. `number` is its line or id in `origin`, and `area` is its stated area.
+
+        `oriented` is the (cx, cy, w, h, angle) or the outline that `xyxy` encloses. If any box has one, the
+        dataset is oriented.
+        """
+        if oriented:
+            self._orientations.add(len(self._corners) // 4, oriented)
         if area is not None:
             self._area_rows.append(len(self._corners) // 4)
             self._stated_areas.append(area)
@@ -195,7 +204,8 @@ class Builder:
             review_sizes(self.images, image, corners, self.default_image_size, self.warn)
         self._mark_copies(corners, label, order, _offsets(image, len(self.images)))
         sizes = np.array([record.size or (0, 0) for record in self.images], np.int64).reshape(-1, 2)
-        usable, crowd = self._screen(corners, attributes, sizes.astype(np.float32)[image])
+        oriented = self._orientations.boxes(corners)
+        usable, crowd = self._screen(corners, oriented, attributes, sizes.astype(np.float32)[image])
         self._skipped.sort(key=lambda entry: entry[:2])
         rows = order[usable[order]]
         crowd_rows = order[crowd[order]]
@@ -218,6 +228,7 @@ class Builder:
             "image_listings": tuple(record.splits for record in records),
             "areas": self._areas(corners)[rows],
             "boxes": corners[rows],
+            "oriented_boxes": None if oriented is None else oriented[rows],
             "labels": label[rows],
             "difficult": kind[rows] == Kind.DIFFICULT,
             "offsets": _offsets(new_index[image[rows]], len(kept)),
@@ -296,14 +307,18 @@ class Builder:
                     self.list_again(first, "".join(record.splits))
 
     def _screen(
-        self, corners: NDArray[np.float32], attributes: NDArray[np.int64], sizes: NDArray[np.float32]
+        self,
+        corners: NDArray[np.float32],
+        oriented: NDArray[np.float32] | None,
+        attributes: NDArray[np.int64],
+        sizes: NDArray[np.float32],
     ) -> tuple[NDArray[np.bool_], NDArray[np.bool_]]:
         """Skip each faulty box for its first fault, and return masks of usable boxes and ignore regions."""
         image, label, origin, number, kind = attributes.T
         faults = {
             Reason.REPEATED_IMAGE: np.array([record.repeated for record in self.images], bool)[image],
             Reason.NO_IMAGE_SIZE: sizes[:, 0] == 0,
-            **geometry_faults(corners, sizes),
+            **geometry_faults(corners, sizes, oriented),
             Reason.CROWD: kind == Kind.IGNORE_REGION,
         }
         usable = np.ones(len(corners), bool)
@@ -311,7 +326,8 @@ class Builder:
             mask &= usable
             usable &= ~mask
             for row in np.flatnonzero(mask).tolist():
-                box = ", ".join(f"{value:g}" for value in corners[row].tolist())
+                values = corners[row] if oriented is None else oriented[row]
+                box = ", ".join(f"{value:g}" for value in values.tolist())
                 name = "ignore region" if label[row] == ANY_CLASS else self.class_names[label[row]]
                 detail = size_advice() if reason is Reason.NO_IMAGE_SIZE else f"{name} at [{box}]"
                 self.skip(reason, detail, int(origin[row]), int(number[row]), int(image[row]))

@@ -38,7 +38,7 @@ class Dataset:
     """All the splits that list each image."""
 
     boxes: NDArray[np.float32]
-    """(G, 4): xyxy in the image's pixels, finite and of positive size."""
+    """(G, 4): xyxy in the image's pixels, finite and of positive size. They enclose any oriented labels."""
     labels: NDArray[np.int64]
     """(G,): indices into `class_names`."""
     offsets: NDArray[np.int64]
@@ -73,8 +73,15 @@ class Dataset:
     """(G,): the area in square pixels by which AP sizes each box: COCO's `area`, or else the box's own."""
     difficult: NDArray[np.bool_] = field(default_factory=lambda: np.zeros(0, bool), kw_only=True)
     """(G,): the boxes that VOC or DOTA marks as difficult. They are trained on, but AP ignores them."""
+    oriented_boxes: NDArray[np.float32] | None = field(default=None, kw_only=True)
+    """(G, 5): cx, cy, w, h in pixels and an angle in clockwise radians, or None if labels have no angles."""
 
     def __post_init__(self) -> None:
+        if self.oriented_boxes is not None and len(self.oriented_boxes) != len(self.boxes):
+            raise AnchorkitError(
+                f"oriented_boxes has {len(self.oriented_boxes)} rows for {len(self.boxes)} boxes. Give one "
+                "for each, or None."
+            )
         if len(self.areas) != len(self.boxes):
             sides = self.boxes[:, 2:].astype(np.float64) - self.boxes[:, :2]
             object.__setattr__(self, "areas", sides.prod(axis=1))
@@ -96,7 +103,7 @@ class Dataset:
         """Build a dataset from one array of boxes for each image. Bad boxes are skipped, as in a file.
 
         Args:
-            boxes: For each image, (n, 4) xyxy in pixels.
+            boxes: For each image, (n, 4) xyxy in pixels, or (n, 5) oriented boxes.
             image_sizes: (N, 2) heights and widths in pixels, or one pair for all images.
             labels: For each image, (n,) classes counted from 0. By default every box is of class 0.
             class_names: The name of each label. By default it is the label's number.
@@ -112,7 +119,8 @@ class Dataset:
         return len(self.image_names)
 
     def __repr__(self) -> str:
-        counts = f"{len(self)} images, {len(self.boxes)} boxes, {len(self.class_names)} classes"
+        kind = "boxes" if self.oriented_boxes is None else "oriented boxes"
+        counts = f"{len(self)} images, {len(self.boxes)} {kind}, {len(self.class_names)} classes"
         return f"Dataset({counts}, {len(self.skipped)} skipped)"
 
     @cached_property
@@ -169,6 +177,7 @@ class Dataset:
             image_sizes=self.image_sizes[chosen],
             image_listings=pick(self.image_listings),
             boxes=self.boxes[rows],
+            oriented_boxes=None if self.oriented_boxes is None else self.oriented_boxes[rows],
             labels=self.labels[rows],
             areas=self.areas[rows],
             difficult=self.difficult[rows],
@@ -190,6 +199,7 @@ class Dataset:
         return replace(
             self,
             boxes=self.boxes[keep],
+            oriented_boxes=None if self.oriented_boxes is None else self.oriented_boxes[keep],
             labels=self.labels[keep],
             areas=self.areas[keep],
             difficult=self.difficult[keep],

@@ -33,6 +33,7 @@ from anchorkit.data.readers import (
     voc,
     wider,
     yolo,
+    yolo_obb,
 )
 from anchorkit.data.readers.box_format import BOX_FORMATS
 from anchorkit.data.readers.source import Source
@@ -77,7 +78,8 @@ _SPECIFIC: dict[str, Reader] = {
     "mot": mot,
     "ndjson": ndjson,
 }
-_READERS = _GENERAL | _SPECIFIC
+_ONLY_BY_NAME: dict[str, Reader] = {"yolo-obb": yolo_obb}
+_READERS = _GENERAL | _SPECIFIC | _ONLY_BY_NAME
 FORMATS = tuple(_READERS)
 """The names that `read_dataset` takes as its `format`."""
 ANNOTATION_SUFFIXES = frozenset({".gz"}.union(*(reader.SUFFIXES for reader in _READERS.values())))
@@ -238,7 +240,8 @@ def _checked_box_format(box_format: str | None) -> str | None:
 
 
 def _checked_format(format: str) -> str:
-    if (name := re.sub(r"[\s_-]", "", format.lower())) not in _READERS:
+    names = {name.replace("-", ""): name for name in FORMATS}
+    if (name := names.get(re.sub(r"[\s_-]", "", format.lower()))) is None:
         raise AnchorkitError(f"There is no {option('format')} {format!r}. {suggest(format, FORMATS)}")
     return name
 

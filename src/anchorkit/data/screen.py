@@ -30,13 +30,14 @@ class Reason(StrEnum):
 
 
 def geometry_faults(
-    boxes: NDArray[np.float32], sizes: NDArray[np.float32]
+    boxes: NDArray[np.float32], sizes: NDArray[np.float32], oriented: NDArray[np.float32] | None = None
 ) -> dict[Reason, NDArray[np.bool_]]:
     """Return a (G,) mask for each fault, the most serious first.
 
     Args:
         boxes: (G, 4) xyxy in pixels.
         sizes: (G, 2) height and width of each box's image.
+        oriented: (G, 5) oriented boxes that `boxes` enclose, if the labels have angles.
     """
     x1, y1, x2, y2 = boxes.T
     image_height, image_width = sizes.T
@@ -45,13 +46,19 @@ def geometry_faults(
         area = width * height
     # Fractions of the image, read as pixels, make a sub-pixel box in its top left corner.
     sub_pixel = (width <= 1) & (height <= 1) & (area < 1) & (x1 < 1) & (y1 < 1) & (x2 > 0) & (y2 > 0)
-    return {
+    faults = {
         Reason.NON_FINITE: ~np.isfinite(area),
         Reason.REVERSED: (width < 0) | (height < 0),
         Reason.ZERO_SIZE: area == 0,
         Reason.NORMALISED_VALUES: sub_pixel & (image_width > 1),
         Reason.OUTSIDE_IMAGE: (x2 <= 0) | (y2 <= 0) | (x1 >= image_width) | (y1 >= image_height),
     }
+    if oriented is not None:
+        shorter = oriented[:, 2:4].min(axis=1)
+        faults[Reason.NON_FINITE] |= ~np.isfinite(oriented).all(axis=1)
+        faults[Reason.REVERSED] |= shorter < 0
+        faults[Reason.ZERO_SIZE] |= shorter == 0  # The box around a diagonal line has an area.
+    return faults
 
 
 def overhanging(boxes: NDArray[np.float32], sizes: NDArray[np.float32]) -> NDArray[np.bool_]:

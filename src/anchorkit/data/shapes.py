@@ -39,6 +39,11 @@ def around_rotated(box: Box, degrees: float, pivot: tuple[float, float] | None =
     return around([v for x, y in offsets for v in (x0 + x * cos - y * sin, y0 + x * sin + y * cos)])
 
 
+def around_oriented(x: float, y: float, width: float, height: float, radians: float) -> Box:
+    """Return the box around an oriented box."""
+    return around_rotated(from_centre(x, y, width, height), math.degrees(radians))
+
+
 def around_ellipse(x: float, y: float, radius_x: float, radius_y: float, degrees: float = 0) -> Box:
     """Return the box around a rotated ellipse whose centre is (x, y)."""
     cos, sin = _direction(degrees)

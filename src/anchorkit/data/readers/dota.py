@@ -39,7 +39,7 @@ def find(source: Source) -> list[Path]:
 
 
 def read(files: list[Path], source: Source, builder: Builder) -> None:
-    """Add each file's image, and the upright box around each row's four corners."""
+    """Add each file's image, and the box of each row's four corners."""
     configs = [path for path in files if suffix_of(path) in CONFIG_SUFFIXES]
     declared = read_config(configs, source, builder).class_names if configs else []
     for name in declared:
@@ -60,7 +60,11 @@ def _parse(fields: list[str]) -> Record:
     difficulty = number(words.pop()) if len(words) > 1 and is_number(words[-1]) else 0
     if len(words) > 1 and is_number(words[0]):
         raise ValueError("more than 8 coordinates")
-    box = around([number(field) for field in fields[:8]])
+    corners = [number(field) for field in fields[:8]]
     return Record(
-        " ".join(words), box, ignore=difficulty == _CUT_BY_TILING, difficult=difficulty == _DIFFICULT
+        " ".join(words),
+        around(corners),
+        ignore=difficulty == _CUT_BY_TILING,
+        difficult=difficulty == _DIFFICULT,
+        oriented=corners,
     )

@@ -92,4 +92,4 @@ def _read_file(path: Path, file_split: str, source: Source, builder: Builder) ->
             if key == "obb" and len(row) != 9:
                 builder.skip(Reason.MALFORMED, "a rotated box needs four corners", origin, number, image)
             else:
-                rows.add(row[:5] if key == "pose" else row, image, origin, number)
+                rows.add(row[:5] if key == "pose" else row, image, origin, number, oriented=key == "obb")

@@ -1,6 +1,6 @@
 """Records that name their class, parsed one at a time so that a bad record costs only itself."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeVar
 
 import msgspec
@@ -23,6 +23,8 @@ class Record(NamedTuple):
     box: Box
     ignore: bool = False
     difficult: bool = False
+    oriented: Sequence[float] = ()
+    """The (cx, cy, w, h, angle) or the outline that `box` encloses, if the annotation has an angle."""
 
 
 class UnusableRecord(ValueError):
@@ -38,14 +40,15 @@ def add_record(
 ) -> None:
     """Add the box that `parse` makes of `raw`, or else a skipped record that says why it failed."""
     try:
-        class_name, box, ignore, difficult = parse(raw)
+        class_name, box, ignore, difficult, oriented = parse(raw)
     except UnusableRecord as error:
         builder.skip(error.reason, str(error), origin, number, image)
     except BAD_VALUE as error:
         builder.skip(Reason.MALFORMED, str(error), origin, number, image)
     else:
         if class_name and (name := class_name.strip()):
-            builder.add_box(image, builder.label_of(name), box, origin, number, kind_of(ignore, difficult))
+            kind = kind_of(ignore, difficult)
+            builder.add_box(image, builder.label_of(name), box, origin, number, kind, oriented=oriented)
         elif class_name is None or ignore:
             builder.add_box(image, ANY_CLASS, box, origin, number, Kind.IGNORE_REGION)
         else:

@@ -2,7 +2,7 @@
 
 import os
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from functools import cache
 from itertools import islice
@@ -14,12 +14,13 @@ from anchorkit.data.readers.source import Source
 from anchorkit.data.readers.table_layout import rows
 from anchorkit.data.readers.yolo_config import Config, find_configs, read_config
 from anchorkit.data.readers.yolo_layout import LabelledImage, has_labels, list_samples
-from anchorkit.data.readers.yolo_points import has_point_flags, kind_of_rows
+from anchorkit.data.readers.yolo_points import RowKind, has_point_flags, kind_of_rows
 from anchorkit.data.readers.yolo_rows import RowReader
 from anchorkit.data.screen import Reason
 from anchorkit.data.text import file_lines, lines, split_row
 from anchorkit.files import read_text
 from anchorkit.limits import MAX_DATASET_BYTES, MAX_LABEL_BYTES
+from anchorkit.text import option
 
 SUFFIXES = (".txt", ".yaml", ".yml", ".data")
 
@@ -37,8 +38,11 @@ def find(source: Source) -> list[Path]:
     return find_configs(source) or ([source.path] if has_labels(source) else [])
 
 
-def read(files: list[Path], source: Source, builder: Builder) -> None:
-    """Add every image of the selected splits, with the rows of its label file."""
+def read(files: list[Path], source: Source, builder: Builder, oriented: bool = False) -> None:
+    """Add every image of the selected splits, with the rows of its label file.
+
+    If `oriented`, every polygon is read as an oriented box. Otherwise the rows show what they are.
+    """
     config = read_config(files, source, builder)
     builder.class_names = list(config.class_names)
     samples = list(list_samples(config, source, builder))
@@ -53,7 +57,7 @@ def read(files: list[Path], source: Source, builder: Builder) -> None:
     regions_origin = builder.add_origin(f"{UNSCORED_FILE}, line") if regions else 0
 
     reader = RowReader(builder, len(config.class_names), config.ignored_labels)
-    has_keypoints = cache(lambda: _shows_keypoints(samples, builder))
+    long_rows = cache(lambda: "oriented" if oriented else _kind_of_long_rows(samples, builder))
 
     def add_row(text: str, image: int, origin: int, line: int, kind: Kind) -> None:
         try:
@@ -61,8 +65,11 @@ def read(files: list[Path], source: Source, builder: Builder) -> None:
         except ValueError:
             builder.skip(Reason.MALFORMED, f"{text.strip()!r} is not a row of numbers", origin, line, image)
             return
+        is_long = len(row) > 6
+        if config.has_keypoints or (is_long and (long_rows() == "keypoints" or has_point_flags(row[1:]))):
+            row = row[:5]
         if row:
-            reader.add(_without_keypoints(row, config, has_keypoints), image, origin, line, kind)
+            reader.add(row, image, origin, line, kind, oriented=len(row) > 6 and long_rows() == "oriented")
 
     images: dict[Path, int] = {}
     for sample, split in samples:
@@ -92,15 +99,8 @@ def _side_table(config: Config, name: str, builder: Builder) -> Iterator[tuple[P
                 yield path.parent / cells[0], line, cells[1:]
 
 
-def _without_keypoints(row: list[float], config: Config, has_keypoints: Callable[[], bool]) -> list[float]:
-    is_long = len(row) > 6
-    if config.has_keypoints or (is_long and (has_keypoints() or has_point_flags(row[1:]))):
-        return row[:5]
-    return row
-
-
-def _shows_keypoints(samples: list[tuple[LabelledImage, str]], builder: Builder) -> bool:
-    """Tell from the first long rows whether they are boxes with keypoints, which no config has declared."""
+def _kind_of_long_rows(samples: list[tuple[LabelledImage, str]], builder: Builder) -> RowKind:
+    """Tell from the first long rows what they hold, which no config has declared."""
 
     def long_rows() -> Iterator[tuple[str, list[float]]]:
         for path in filter(None, (sample.label for sample, _ in samples)):
@@ -111,7 +111,7 @@ def _shows_keypoints(samples: list[tuple[LabelledImage, str]], builder: Builder)
 
     sampled = dict(islice(long_rows(), _ROWS_SAMPLED))
     if not sampled:
-        return False
+        return "polygons"
     kind = kind_of_rows(list(sampled.values()))
     first = next(iter(sampled))
     if kind == "keypoints":
@@ -121,7 +121,13 @@ def _shows_keypoints(samples: list[tuple[LabelledImage, str]], builder: Builder)
             "Long rows are read as polygons. If they are a box and keypoints, add kpt_shape to data.yaml",
             first,
         )
-    return kind == "keypoints"
+    elif kind == "quadrilaterals":
+        builder.warn(
+            "Rows of four corners are read as polygons, since most are not rectangles. If they are oriented "
+            f"boxes, give {option('format', 'yolo-obb')}",
+            first,
+        )
+    return kind
 
 
 def _name_of(sample: LabelledImage, root: Path) -> str:

@@ -1,14 +1,19 @@
-"""Tests that tell the two kinds of long YOLO row apart: a polygon, and a box followed by keypoints.
+"""Tests that tell the kinds of long YOLO row apart: an oriented box, a polygon, and a box with keypoints.
 
 A row's values here are those after its class.
 """
 
+import math
 from collections import Counter
 from collections.abc import Sequence
 from typing import Literal
 
 _MARGIN = 0.75  # In box sizes from its centre. A landmark may lie a little outside, such as an ear.
 _NEARLY_ALL = 0.9
+_SKEW = 0.1  # How far apart the midpoints of a rectangle's diagonals may be drawn, as a share of a diagonal.
+
+RowKind = Literal["oriented", "quadrilaterals", "polygons", "keypoints", "either"]
+"""What long rows hold. Quadrilaterals are not rectangles, and "either" may be polygons or keypoints."""
 
 
 def has_point_flags(values: Sequence[float]) -> bool:
@@ -21,8 +26,31 @@ def has_point_flags(values: Sequence[float]) -> bool:
     return len(rest) % 2 == 0 and (-1, -1) in zip(rest[::2], rest[1::2], strict=True)
 
 
-def kind_of_rows(rows: Sequence[Sequence[float]]) -> Literal["polygons", "keypoints", "either"]:
-    """Return what a sample of a dataset's long rows holds.
+def kind_of_rows(rows: Sequence[Sequence[float]]) -> RowKind:
+    """Return what a sample of a dataset's long rows holds."""
+    # A score or a track's id may follow the four corners.
+    quadrilaterals = [row[:8] for row in rows if len(row) in (8, 9) and not has_point_flags(row)]
+    if len(quadrilaterals) < _NEARLY_ALL * len(rows):
+        return _polygons_or_keypoints(rows)
+    if 2 * sum(map(_is_parallelogram, quadrilaterals)) >= len(quadrilaterals):
+        return "oriented"
+    kind = _polygons_or_keypoints(rows)
+    return "quadrilaterals" if kind == "polygons" else kind
+
+
+def _is_parallelogram(values: Sequence[float]) -> bool:
+    """Tell whether four points, in any order, could be a rectangle in fractions of an image of any shape."""
+    first, *others = zip(values[::2], values[1::2], strict=True)
+    for index, opposite in enumerate(others):
+        left, right = others[:index] + others[index + 1 :]
+        gap = math.hypot(*((first[i] + opposite[i] - left[i] - right[i]) / 2 for i in (0, 1)))
+        if gap <= _SKEW * max(math.dist(first, opposite), math.dist(left, right)):
+            return True
+    return False
+
+
+def _polygons_or_keypoints(rows: Sequence[Sequence[float]]) -> RowKind:
+    """Tell polygons from boxes that are followed by keypoints.
 
     Every row has the same number of keypoints, and they lie in the box that the first four values make. A
     small polygon can pass that test too, so the rows must also show that the size is not a vertex.

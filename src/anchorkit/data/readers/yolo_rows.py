@@ -3,6 +3,8 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import cycle
+from operator import mul
 
 from anchorkit.data.builder import Builder, Kind
 from anchorkit.data.screen import ANY_CLASS, Reason
@@ -23,11 +25,23 @@ class RowReader:
     ignored_labels: frozenset[int] = frozenset()
     """The classes whose boxes are ignore regions."""
 
-    def add(self, row: Sequence[float], image: int, origin: int, number: int, kind: Kind = Kind.BOX) -> None:
-        """Add a row that has no keypoints, as a box or as a skipped record."""
+    def add(
+        self,
+        row: Sequence[float],
+        image: int,
+        origin: int,
+        number: int,
+        kind: Kind = Kind.BOX,
+        oriented: bool = False,
+    ) -> None:
+        """Add a row that has no keypoints, as a box or as a skipped record.
+
+        If `oriented`, the row's points are those of an oriented box.
+        """
         builder = self.builder
         label, *values = row or [math.nan]
-        if len(values) == 5 and values[4].is_integer():  # A whole number is a track's id, and not a score.
+        has_one_more = len(values) == (9 if oriented else 5)
+        if has_one_more and values[-1].is_integer():  # A whole number is a track's id, and not a score.
             values.pop()
         if len(values) == 4:
             x1, y1, x2, y2 = from_centre(*values)
@@ -35,9 +49,10 @@ class RowReader:
             x1, y1, x2, y2 = around(values)
         else:
             problem = f"{len(row)} values, where a box has 5 and a polygon an odd number from 7"
-            builder.skip(
-                Reason.PREDICTION if len(values) == 5 else Reason.MALFORMED, problem, origin, number, image
-            )
+            if oriented:
+                problem = f"{len(row)} values, where an oriented box has 9"
+            reason = Reason.PREDICTION if has_one_more else Reason.MALFORMED
+            builder.skip(reason, problem, origin, number, image)
             return
 
         if label in self.ignored_labels or (label == ANY_CLASS and kind is Kind.IGNORE_REGION):
@@ -53,4 +68,5 @@ class RowReader:
             builder.class_names.append(str(len(builder.class_names)))
         height, width = builder.images[image].size or (1, 1)
         box = x1 * width, y1 * height, x2 * width, y2 * height
-        builder.add_box(image, int(label), box, origin, number, kind)
+        outline = list(map(mul, values, cycle((width, height)))) if oriented else ()
+        builder.add_box(image, int(label), box, origin, number, kind, oriented=outline)
