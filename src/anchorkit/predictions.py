@@ -41,6 +41,7 @@ class Predictions:
         logits: (B, A, C) class logits. A softmax head has C + 1 columns, with background first.
         deltas: (B, A, 4) box outputs, or as many as the coder's `box_channels`.
         objectness: (B, A) logits: YOLO's objectness, or FCOS's centre-ness.
+        angles: (B, A): an oriented coder's last delta, from a head that gives it apart from the others.
         one_to_one: the outputs of a second head that needs no NMS, as in YOLO26.
     """
 
@@ -50,6 +51,7 @@ class Predictions:
         deltas: Tensor,
         objectness: Tensor | None = None,
         *,
+        angles: Tensor | None = None,
         one_to_one: "Predictions | None" = None,
     ) -> None:
         logits, deltas = _checked("logits", logits, 3), _checked("deltas", deltas, 3)
@@ -58,12 +60,17 @@ class Predictions:
         self.logit_maps: Maps = [logits[:, :, None]]
         self.delta_maps: Maps = [deltas[:, :, None]]
         self.objectness_maps: Maps | None = None
+        self._angle_maps: Maps = []
         self._whole: Maps | None = None  # YOLO's maps, of which the three above are slices
         self.grid_sizes: list[Size] | None = None
         if objectness is not None:
             objectness = _checked("objectness", objectness, 2)
             _expect("objectness", objectness, tuple(logits.shape[:2]), logits)
             self.objectness_maps = [objectness[:, :, None, None]]
+        if angles is not None:
+            angles = _checked("angles", angles, 2)
+            _expect("angles", angles, tuple(logits.shape[:2]), logits)
+            self._angle_maps = [angles[:, :, None, None]]
 
     @classmethod
     def from_maps(
@@ -94,6 +101,7 @@ class Predictions:
             raise AnchorkitError("from_maps takes lists, with one map for each level.")
         self = cls.__new__(cls)
         self.objectness_maps = self._whole = None
+        self._angle_maps = []
         self.one_to_one = one_to_one
         if deltas is None:
             maps = [_yolo_map(level, num_classes) for level in logits]
@@ -123,7 +131,14 @@ class Predictions:
     @property
     def deltas(self) -> Tensor:
         """(B, A, `box_channels`). Made from maps, this is a copy."""
+        if self._angle_maps:
+            return torch.cat([_flat(self.delta_maps), _flat(self._angle_maps)], dim=2)
         return _flat(self.delta_maps)
+
+    @property
+    def box_maps(self) -> Maps:
+        """The maps of deltas, and then any of angles that were given apart, as `box_parts` takes them."""
+        return [*self.delta_maps, *self._angle_maps]
 
     @property
     def objectness(self) -> Tensor | None:
@@ -144,7 +159,7 @@ class Predictions:
 
     @property
     def box_channels(self) -> int:
-        return self.delta_maps[0].shape[3]
+        return self.delta_maps[0].shape[3] + bool(self._angle_maps)
 
     def rows(self, images: Tensor, anchors: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
         """Return the (P, C) logits and the deltas of P anchors, and any (B, A) objectness; all float32.
@@ -172,7 +187,11 @@ class Predictions:
 
     def delta_rows(self, images: Tensor, anchors: Tensor) -> Tensor:
         """Return the (P, `box_channels`) float32 deltas of P anchors."""
-        return operators.gather_rows(self.delta_maps, images.contiguous(), anchors.contiguous(), -1)[0]
+        images, anchors = images.contiguous(), anchors.contiguous()
+        rows = operators.gather_rows(self.delta_maps, images, anchors, -1)[0]
+        if self._angle_maps:
+            return torch.cat([rows, operators.gather_rows(self._angle_maps, images, anchors, -1)[0]], dim=1)
+        return rows
 
     def check(self, anchors: AnchorGrid, head: HeadSpec) -> None:
         """Refuse outputs whose shapes do not match these anchors and this head. The kernels rely on this."""

@@ -74,7 +74,7 @@ def grid_arrays(grid: GridTables) -> GridArrays:
 
 def batch_arrays(targets: Targets) -> TargetArrays:
     """Return the targets as arrays."""
-    boxes, labels, images, roles, offsets, bounds, _ = targets
+    boxes, labels, images, roles, offsets, bounds, *_ = targets
     limits = _NO_BOUNDS if bounds is None else array(bounds)
     return TargetArrays(array(boxes), array(labels), array(images), array(roles), array(offsets), limits)
 
