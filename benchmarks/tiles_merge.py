@@ -3,7 +3,8 @@
     python benchmarks/tiles_merge.py visdrone2019_val.json.gz --tile 640 320
 
 The detector reports every labelled box that a view shows at least a pixel of, clipped to the view, with a
-random confidence. Noise moves each edge by up to that many pixels, independently in each view.
+random confidence. Noise moves each edge by up to that many pixels, independently in each view. Of an
+oriented box, the detector reports the least rectangle at the box's angle around the part that it sees.
 """
 
 import argparse
@@ -15,6 +16,7 @@ import anchorkit as ak
 from anchorkit.analysis.evaluation.ground_truth import GroundTruth
 from anchorkit.analysis.evaluation.matching import TRUE_POSITIVE, match
 from anchorkit.detections import Detections
+from anchorkit.geometry.clipping import clipped
 from anchorkit.tiling.merge import merge
 from anchorkit.tiling.plan import Tiling, clip_to_windows
 
@@ -22,11 +24,28 @@ from anchorkit.tiling.plan import Tiling, clip_to_windows
 def simulate(boxes, labels, windows, noise, random):
     """Return the detections in each window."""
     views = np.repeat(np.arange(len(windows)), len(boxes))
-    pieces = clip_to_windows(np.tile(boxes.astype(float), (len(windows), 1)), windows[views])
+    errors = random.uniform(-noise, noise, (len(views), 4))
+    detect = oriented_pieces if boxes.shape[1] == 5 else upright_pieces
+    pieces, seen = detect(np.tile(boxes.astype(float), (len(windows), 1)), windows[views], errors)
+    scores = random.uniform(0.3, 1, len(views))
+    return Detections.from_arrays(views, pieces, scores, np.tile(labels, len(windows)))[seen]
+
+
+def upright_pieces(boxes, windows, errors):
+    """Return what each window shows of its box, with errors on the edges, and whether it shows a pixel."""
+    pieces = clip_to_windows(boxes, windows)
+    noisy = clip_to_windows(pieces + errors, windows)
     seen = (pieces[:, 2:] - pieces[:, :2] >= 1).all(axis=1)
-    noisy = clip_to_windows(pieces + random.uniform(-noise, noise, pieces.shape), windows[views])
-    corners = np.sort(noisy.reshape(-1, 2, 2), axis=1).reshape(-1, 4)
-    return Detections(views, corners, random.uniform(0.3, 1, len(views)), np.tile(labels, len(windows)))[seen]
+    return np.sort(noisy.reshape(-1, 2, 2), axis=1).reshape(-1, 4), seen
+
+
+def oriented_pieces(boxes, windows, errors):
+    """Do as `upright_pieces` does, for five columns."""
+    pieces, _ = clipped(boxes, windows)
+    seen = (pieces[:, 2:4] >= 1).all(axis=1)
+    pieces[:, :2] += (errors[:, :2] + errors[:, 2:]) / 2
+    pieces[:, 2:4] = np.abs(pieces[:, 2:4] + errors[:, 2:] - errors[:, :2])
+    return pieces, seen
 
 
 def run(dataset, tiling, noise):
@@ -34,17 +53,18 @@ def run(dataset, tiling, noise):
     random = np.random.default_rng(0)
     parts = []
     seconds = 0.0
+    boxes = dataset.boxes if dataset.oriented_boxes is None else dataset.oriented_boxes
     for index, (height, width) in enumerate(dataset.image_sizes.tolist()):
         rows = slice(*dataset.offsets[index : index + 2])
         windows = np.array([[0, 0, width, height]])
         if tiling:
             windows = np.concatenate([tiling.windows((height, width)), windows[: int(tiling.whole_image)]])
-        found = simulate(dataset.boxes[rows], dataset.labels[rows], windows, noise, random)
+        found = simulate(boxes[rows], dataset.labels[rows], windows, noise, random)
         if tiling:
             start = time.process_time()
             found = merge(found, tiling, (height, width))
             seconds += time.process_time() - start
-        parts.append(Detections.from_arrays(index, found.boxes, found.scores, found.labels))
+        parts.append(Detections.from_arrays(index, found.own_boxes, found.scores, found.labels))
     detections = Detections.concatenate(parts)
     hits = (match(GroundTruth.of(dataset), detections, len(detections)).states_at_50 == TRUE_POSITIVE).sum()
     return hits / len(dataset.boxes), hits / len(detections), seconds

@@ -1,9 +1,13 @@
+import math
+
 import numpy as np
 import pytest
 from support.tiles import as_set
 from tiles_merge import simulate
 
 from anchorkit.detections import Detections
+from anchorkit.geometry import oriented
+from anchorkit.geometry.clipping import clipped
 from anchorkit.tiling.merge import LEAST_SAY, merge
 from anchorkit.tiling.plan import Tiling
 
@@ -13,7 +17,7 @@ PAIR = Tiling(100, 0.2), (100, 180)  # two tiles that share x from 80 to 100; vi
 def merged(*rows, tiling=PAIR[0], size=PAIR[1], labels=None):
     views, boxes, scores = zip(*rows, strict=True)
     found = merge(Detections.from_arrays(views, boxes, scores, labels or [0] * len(rows)), tiling, size)
-    return list(zip(found.boxes.round(6).tolist(), found.scores.tolist(), strict=True))
+    return list(zip(found.own_boxes.round(6).tolist(), found.scores.tolist(), strict=True))
 
 
 def crowd(seed, count=150, size=(300, 400)):
@@ -87,3 +91,32 @@ def test_the_result_above_a_threshold_does_not_depend_on_far_weaker_detections(t
     fewer = merge(found[found.scores > LEAST_SAY * threshold], tiling, (300, 400))
     expected = as_set(everything.boxes[everything.scores > threshold])
     assert expected and as_set(fewer.boxes[fewer.scores > threshold]) == expected
+
+
+def test_oriented_boxes_that_cross_are_two_objects_though_one_upright_box_encloses_both():
+    rising = [90, 50, 16, 3, -0.75]
+    falling = [90, 50, 16, 3, 0.75]
+    assert merged((0, rising, 0.9), (1, falling, 0.8)) == [(rising, 0.9), (falling, 0.8)]
+
+
+def test_oriented_boxes_are_averaged_whichever_side_each_calls_its_width():
+    [(box, _)] = merged((0, [90, 50, 12, 6, 0.1], 0.5), (1, [90, 52, 6, 10, 0.3 + math.pi / 2], 0.5))
+    assert box == pytest.approx([90, 51, 11, 6, 0.2])
+
+
+def test_oriented_pieces_that_only_meet_at_the_seam_are_joined():
+    bar = [100, 50, 80, 8, 0.5]
+    tiling = Tiling(100, 0)
+    pieces, _ = clipped([bar, bar], tiling.windows((100, 200)))
+    assert merged((0, pieces[0], 0.7), (1, pieces[1], 0.8), tiling=tiling, size=(100, 200)) == [(bar, 0.8)]
+
+
+@pytest.mark.parametrize("whole_image", [True, False])
+def test_a_perfect_detector_gives_back_its_oriented_boxes(whole_image):
+    random = np.random.default_rng(0)
+    tiling = Tiling(100, 0.2, whole_image)
+    boxes = random.uniform([80, 80, 12, 6, -1], [420, 320, 150, 12, 2], (30, 5))
+    windows = np.array([*tiling.windows((400, 500)), [0, 0, 500, 400]])[: tiling.passes((400, 500))[0]]
+    found = merge(simulate(boxes, np.zeros(30, int), windows, 0, random), tiling, (400, 500))
+    assert len(found) == 30
+    assert oriented.iou(found.oriented_boxes[:, None], boxes).max(axis=0).min() > 0.9

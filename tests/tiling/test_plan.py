@@ -58,3 +58,16 @@ def test_a_badly_cut_box_is_an_ignore_region_and_a_large_one_is_seen_whole():
     assert tiles.crowd_boxes.tolist() == [[95, 10, 100, 20], [60, 50, 100, 60], *boxes[:2]]
     assert tiles.crowd_offsets.tolist() == [0, 2, 2, 4]
     assert views.never_whole.tolist() == [False, False, True]
+
+
+def test_an_oriented_box_is_cut_along_its_own_length_and_skips_the_tiles_that_it_only_passes():
+    # The bar runs from (36, 16) to (156, 136), and so misses the tile at the bottom left.
+    bar = [96, 76, 120 * 2**0.5, 4, np.pi / 4]
+    dataset = ak.Dataset.from_arrays([[bar]], (200, 200))
+    views = Views(dataset, Tiling(100, 0, whole_image=False))
+    assert views.objects.views.tolist() == [0]
+    assert views.objects.visible == pytest.approx([64 / 120], abs=1e-6)
+    assert views.ignored.views.tolist() == [1, 3]
+    [piece] = views.as_dataset().oriented_boxes
+    # The seam cuts the bar at 45°, so one of its edges is half its thickness longer than its middle.
+    assert piece[2:] == pytest.approx([64 * 2**0.5 + 2, 4, np.pi / 4])

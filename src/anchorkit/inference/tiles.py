@@ -93,7 +93,7 @@ def _joined(by_view: Sequence[dict[str, Tensor]], tiling: Tiling, size: Size) ->
     parts = (Detections.from_image(view, found) for view, found in enumerate(by_view))
     merged = merge(Detections.concatenate(parts), tiling, size)
     return {
-        "boxes": torch.from_numpy(merged.boxes).float(),
+        "boxes": torch.from_numpy(merged.own_boxes).float(),
         "scores": torch.from_numpy(merged.scores).float(),
         "labels": torch.from_numpy(merged.labels),
     }

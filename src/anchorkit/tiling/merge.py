@@ -13,7 +13,8 @@ from numpy.typing import NDArray
 
 from anchorkit.detections import Detections
 from anchorkit.geometry.grid import Size
-from anchorkit.tiling.plan import Floats, Ints, Tiling, areas_of, clip_to_windows, expand, seams_of
+from anchorkit.tiling.plan import Floats, Ints, Tiling, clip_to_windows, expand, seams_of
+from anchorkit.tiling.shapes import ORIENTED, OUTWARDS, UPRIGHT
 
 LEAST_SAY = 0.1
 """A detection shapes a joined box only if it has this share of that box's confidence. So the result above a
@@ -23,7 +24,6 @@ _MIN_IOU = 0.4
 _AREA_EXPONENT = 0.05
 _MIN_MARGIN = 3.0  # A box that ends within a margin of a seam may go on beyond it.
 _MARGIN_SHARE = 0.01  # of a tile's side
-_OUTWARDS = np.array([-1, -1, 1, 1])
 
 
 class _Links(NamedTuple):
@@ -38,8 +38,8 @@ def merge(found: Detections, tiling: Tiling, size: Size) -> Detections:
     """Return one detection for each object of an image of this (height, width), best first.
 
     Args:
-        found: boxes in the image's pixels. Its `images` number the views: the tiles row by row, and then the
-            whole image, whose boxes count only if no tile holds them.
+        found: upright or oriented boxes in the image's pixels. Its `images` number the views: the tiles row
+            by row, and then the whole image, whose boxes count only if no tile holds them.
     """
     windows = np.concatenate([tiling.windows(size), [[0, 0, size[1], size[0]]]])
     whole_view = len(windows) - 1
@@ -47,34 +47,39 @@ def merge(found: Detections, tiling: Tiling, size: Size) -> Detections:
     found = _without_those_for_tiles(found, tiling, size, margin)
     found = found[np.argsort(-found.scores, kind="stable")]
 
+    shape = UPRIGHT if found.oriented_boxes is None else ORIENTED
+    seen = found.own_boxes
+
     seams = seams_of(windows, size)[found.images]
-    is_cut = (seams - found.boxes) * _OUTWARDS <= margin
+    gaps = (seams - found.boxes) * OUTWARDS
+    is_cut = gaps <= margin
     # Growing the boxes lets slivers agree despite a pixel or two of noise.
-    grown = found.boxes + _OUTWARDS * margin / 2
-    limits = np.where(is_cut, seams + _OUTWARDS * margin / 2, _OUTWARDS * np.inf)
+    growth = np.full(gaps.shape, margin / 2)
     if tiling.overlap_pixels < margin:  # The tiles share nothing, so pieces can only meet at the seam.
-        grown = np.where(is_cut, limits, grown)
-    first, second = _neighbours(found, grown, tiling, size, windows)
-    agree, strengths = _compare(
-        clip_to_windows(grown[first], limits[second]), clip_to_windows(grown[second], limits[first])
+        growth += np.where(is_cut, gaps.clip(min=0), 0)
+    grown = shape.grown(seen, growth)
+    limits = np.where(is_cut, seams + OUTWARDS * margin / 2, OUTWARDS * np.inf)
+    first, second = _neighbours(found, UPRIGHT.grown(found.boxes, growth), tiling, size, windows)
+    shared, union = shape.areas_within(
+        grown[first], grown[second], clip_to_windows(limits[first], limits[second])
     )
-    links = _links(first[agree], second[agree], strengths[agree], len(found))
+    links = _links(first, second, shared, union, len(found))
 
     kept = np.ones(len(found), bool)
-    boxes = found.boxes.copy()
+    boxes = seen.copy()
     grouping = _Grouping(found, is_cut.any(axis=1), links, whole_view)
     for leader in np.flatnonzero(np.diff(links.starts)).tolist():
         sources = grouping.claim(leader)
         if not sources:
             kept[leader] = False
         elif len(sources) == 1:
-            boxes[leader] = found.boxes[sources[0]]
+            boxes[leader] = seen[sources[0]]
         elif grouping.is_piece[sources[0]]:
-            boxes[leader] = (found.boxes[sources] * _OUTWARDS).max(axis=0) * _OUTWARDS
+            boxes[leader] = shape.united(seen[sources])
         else:
             weights = np.abs(found.scores[sources]) + 1e-12
-            boxes[leader] = weights @ found.boxes[sources] / weights.sum()
-    return Detections(np.zeros_like(found.images), boxes, found.scores, found.labels)[kept]
+            boxes[leader] = shape.averaged(seen[sources], weights / weights.sum())
+    return Detections.from_arrays(0, boxes, found.scores, found.labels)[kept]
 
 
 def _without_those_for_tiles(found: Detections, tiling: Tiling, size: Size, margin: float) -> Detections:
@@ -82,7 +87,7 @@ def _without_those_for_tiles(found: Detections, tiling: Tiling, size: Size, marg
     of_whole = np.flatnonzero(found.images == tiling.counts(size)[0])
     boxes = found.boxes[of_whole]
     rows, _, windows = tiling.pieces(boxes, size)
-    is_held = ((seams_of(windows, size) - boxes[rows]) * _OUTWARDS > margin).all(axis=1)
+    is_held = ((seams_of(windows, size) - boxes[rows]) * OUTWARDS > margin).all(axis=1)
     return found[np.delete(np.arange(len(found)), of_whole[rows[is_held]])]
 
 
@@ -177,25 +182,23 @@ def _neighbours(
     earlier, places = expand(counts)
     first = rows[order[earlier]]
     second = rows[order[earlier + places + 1]]
-    apart = found.images[first] != found.images[second]
-    return first[apart], second[apart]
+    touch = (boxes[first, :2] <= boxes[second, 2:]) & (boxes[second, :2] <= boxes[first, 2:])
+    wanted = touch.all(axis=1) & (found.images[first] != found.images[second])
+    return first[wanted], second[wanted]
 
 
-def _compare(first: Floats, second: Floats) -> tuple[NDArray[np.bool_], Floats]:
-    """Return which pairs of clipped boxes agree, and how strongly.
+def _links(first: Ints, second: Ints, shared: Floats, union: Floats, count: int) -> _Links:
+    """Link the pairs that agree, given the areas of their intersection and union where both views see them.
 
     Any two boxes that fill the corner that their tiles share have an IoU of 1, so a larger area counts too.
     """
-    shared = areas_of(clip_to_windows(first, second))
-    iou = shared / np.maximum(areas_of(first) + areas_of(second) - shared, 1e-9)
-    return iou >= _MIN_IOU, iou * shared**_AREA_EXPONENT
-
-
-def _links(first: Ints, second: Ints, strengths: Floats, count: int) -> _Links:
-    owners = np.concatenate([first, second])
+    iou = shared / np.maximum(union, 1e-9)
+    agree = iou >= _MIN_IOU
+    strengths = (iou * shared**_AREA_EXPONENT)[agree]
+    owners = np.concatenate([first[agree], second[agree]])
     order = np.argsort(owners, kind="stable")
     return _Links(
         np.searchsorted(owners[order], np.arange(count + 1)).tolist(),
-        np.concatenate([second, first])[order].tolist(),
+        np.concatenate([second[agree], first[agree]])[order].tolist(),
         np.tile(strengths, 2)[order].tolist(),
     )

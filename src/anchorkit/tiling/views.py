@@ -7,6 +7,8 @@ from numpy.typing import NDArray
 
 from anchorkit.data import Dataset
 from anchorkit.errors import AnchorkitError
+from anchorkit.geometry.clipping import clipped
+from anchorkit.geometry.oriented import enclosing
 from anchorkit.limits import MAX_TILE_PIECES
 from anchorkit.text import option
 from anchorkit.tiling.plan import (
@@ -32,9 +34,11 @@ class Cut:
     rows: Ints  # (P,) the box that each is a piece of
     boxes: NDArray[np.float32]  # (P, 4) xyxy in the view's pixels
     visible: Floats  # (P,) the share of the box that the view holds
+    oriented_boxes: NDArray[np.float32] | None  # (P, 5) in the view's pixels, where the labels have angles
 
     def __getitem__(self, chosen: NDArray[np.bool_] | Ints) -> "Cut":
-        return Cut(self.views[chosen], self.rows[chosen], self.boxes[chosen], self.visible[chosen])
+        turned = None if self.oriented_boxes is None else self.oriented_boxes[chosen]
+        return Cut(self.views[chosen], self.rows[chosen], self.boxes[chosen], self.visible[chosen], turned)
 
 
 class Views:
@@ -67,7 +71,7 @@ class Views:
         self.windows = tiling.windows_of(sizes[self.images], numbers)
         self.windows[self.is_whole] = np.pad(sizes[self.images[self.is_whole], ::-1], ((0, 0), (2, 0)))
 
-        pieces = self._cut(dataset.boxes, dataset.offsets)
+        pieces = self._cut(dataset.boxes, dataset.offsets, dataset.oriented_boxes)
         suits_whole = small_boxes_in_whole | tiling.is_large(dataset.boxes)[pieces.rows]
         is_object = np.where(self.is_whole[pieces.views], suits_whole, pieces.visible >= MIN_VISIBLE)
         self.objects = pieces[is_object]
@@ -119,6 +123,7 @@ class Views:
             bare.subset(self.images),
             image_sizes=(self.windows[:, 2:] - self.windows[:, :2])[:, ::-1].copy(),
             boxes=objects.boxes,
+            oriented_boxes=objects.oriented_boxes,
             labels=source.labels[objects.rows],
             areas=source.areas[objects.rows] * objects.visible,
             difficult=source.difficult[objects.rows],
@@ -129,7 +134,7 @@ class Views:
             crowd_offsets=np.searchsorted(region_views[order], np.arange(len(self) + 1)),
         )
 
-    def _cut(self, boxes: NDArray[np.float32], offsets: Ints) -> Cut:
+    def _cut(self, boxes: Floats, offsets: Ints, oriented_boxes: Floats | None = None) -> Cut:
         images = np.repeat(np.arange(len(self.dataset)), np.diff(offsets))
         sizes = self.dataset.image_sizes[images]
         rows, numbers, _ = self.tiling.pieces(boxes, sizes)
@@ -141,9 +146,21 @@ class Views:
         windows = self.windows[views]
         whole = boxes[rows].astype(np.float64)
         # Only seams cut, so a box that overhangs its image is treated as it is without tiles.
-        pieces = clip_to_windows(whole, seams_of(windows, sizes[rows]))
+        seams = seams_of(windows, sizes[rows])
+        pieces = clip_to_windows(whole, seams)
+        visible = areas_of(pieces) / areas_of(whole)
+        turned = None
+        if oriented_boxes is not None:
+            is_cut = visible < 1
+            turned = oriented_boxes[rows].astype(np.float64)
+            turned[is_cut], visible[is_cut] = clipped(turned[is_cut], seams[is_cut])
+            pieces[is_cut] = clip_to_windows(enclosing(turned[is_cut]), pieces[is_cut])
+            turned[:, :2] -= windows[:, :2]
+            turned = turned.astype(np.float32)
         moved = (pieces - windows[:, [0, 1, 0, 1]]).astype(np.float32)
-        return Cut(views, rows, moved, areas_of(pieces) / areas_of(whole))[np.lexsort([rows, views])]
+        order = np.lexsort([rows, views])
+        # A tile may touch the enclosing box of an oriented box, and hold none of the box itself.
+        return Cut(views, rows, moved, visible, turned)[order[visible[order] > 0]]
 
 
 def occupied_tiles(dataset: Dataset, tiling: Tiling | None) -> Dataset:

@@ -12,6 +12,7 @@ from anchorkit.data.images import ImagePaths
 from anchorkit.data.write.image_files import file_names
 from anchorkit.data.write.yolo import trainer_splits
 from anchorkit.errors import AnchorkitError
+from anchorkit.geometry.oriented import transformed
 from anchorkit.preprocess import dataset_image
 from anchorkit.progress import Progress
 from anchorkit.tiling.plan import Ints, Tiling
@@ -102,9 +103,13 @@ def _shrunk(tiles: Dataset, tiling: Tiling) -> Dataset:
     sizes = _fitted(tiles.image_sizes, tiling)
     scale = (sizes / tiles.image_sizes)[:, [1, 0, 1, 0]].astype(np.float32)
     box_scale = scale[tiles.box_images]
+    turned = tiles.oriented_boxes
+    if turned is not None:
+        turned = transformed(turned, box_scale[:, :2, None] * np.eye(2, 3)).astype(np.float32)
     return replace(
         tiles,
         image_sizes=sizes,
+        oriented_boxes=turned,
         boxes=tiles.boxes * box_scale,
         areas=tiles.areas * box_scale[:, 0] * box_scale[:, 1],
         crowd_boxes=tiles.crowd_boxes * np.repeat(scale, np.diff(tiles.crowd_offsets), axis=0),
