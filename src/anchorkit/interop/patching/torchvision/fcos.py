@@ -28,9 +28,7 @@ class FCOSPatch(Patch, theirs.FCOS):
 
     @staticmethod
     def check(module: Any) -> None:
-        require_stock(module, theirs.FCOS, "forward")
-        for training in (True, False):
-            _read(module, 1, training)
+        _FAMILY.check(module)
 
     @staticmethod
     def describe(module: Any, owner: Any) -> Recipe:

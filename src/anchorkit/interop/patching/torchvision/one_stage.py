@@ -9,7 +9,7 @@ from torch import Tensor
 from anchorkit.detect.postprocess import DetectionDicts
 from anchorkit.errors import AnchorkitError
 from anchorkit.interop.patching.settings import named_losses, pack_for, result_dtype, summarize_targets
-from anchorkit.interop.patching.stock import has_hooks, require_stock_class
+from anchorkit.interop.patching.stock import has_hooks, require_stock, require_stock_class
 from anchorkit.interop.patching.swap import account_for, leave_to_framework, outside_graphs
 from anchorkit.interop.patching.torchvision.parts import Probe, anchors_under_head, feature_maps, probe
 from anchorkit.predictions import Predictions
@@ -46,6 +46,12 @@ class OneStage(NamedTuple):
     first_label: int
     loss_names: dict[str, str]
     new_head: str  # as `anchors_under_head` takes it
+
+    def check(self, model: Any) -> None:
+        """Raise an error if the patch would skip a part of the model's training or inference."""
+        require_stock(model, self.base, "forward")
+        for training in (True, False):
+            self.read(model, 1, training)
 
     def probe(self, model: Any) -> Probe:
         return probe(model, lambda features, _: self.run_head(model.head, feature_maps(features)).num_logits)

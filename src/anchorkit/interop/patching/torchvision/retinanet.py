@@ -22,9 +22,7 @@ class RetinaNetPatch(Patch, theirs.RetinaNet):
 
     @staticmethod
     def check(module: Any) -> None:
-        require_stock(module, theirs.RetinaNet, "forward")
-        for training in (True, False):
-            _read(module, 1, training)
+        _FAMILY.check(module)
 
     @staticmethod
     def describe(module: Any, owner: Any) -> Recipe:
