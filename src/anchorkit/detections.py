@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from anchorkit.errors import AnchorkitError
+from anchorkit.geometry import oriented
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,7 +43,7 @@ class Detections:
         is_oriented = values.ndim == 2 and values.shape[1] == 5
         return Detections(
             np.full(len(confidences), images, np.int64),
-            _enclosing(values) if is_oriented else values.reshape(-1, 4),
+            oriented.enclosing(values) if is_oriented else values.reshape(-1, 4),
             confidences,
             np.asarray(labels, np.int64),
             values if is_oriented else None,
@@ -117,9 +118,3 @@ class Detections:
         order = np.lexsort([-self.scores, groups])
         ranks = np.arange(len(order)) - np.searchsorted(groups[order], groups[order])
         return self[order[ranks < min(count, len(order))]]
-
-
-def _enclosing(boxes: NDArray[np.float64]) -> NDArray[np.float64]:
-    cos, sin = np.abs(np.cos(boxes[:, 4:])), np.abs(np.sin(boxes[:, 4:]))
-    reach = (boxes[:, 2:4] * cos + boxes[:, [3, 2]] * sin) / 2
-    return np.hstack([boxes[:, :2] - reach, boxes[:, :2] + reach])

@@ -11,10 +11,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from anchorkit.analysis.audit.ceiling import roomy_cap
 from anchorkit.analysis.evaluation.findings import NOTABLE_GAIN, is_improvement
 from anchorkit.analysis.evaluation.ground_truth import GroundTruth
-from anchorkit.analysis.evaluation.matching import match
+from anchorkit.analysis.evaluation.matching import match, roomy_cap
 from anchorkit.analysis.evaluation.precision import MeanAP, mean_ap
 from anchorkit.analysis.evaluation.split_detections import (
     Setting,

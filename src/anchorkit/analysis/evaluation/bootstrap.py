@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from anchorkit.analysis.evaluation.matching import FALSE_POSITIVE, TRUE_POSITIVE, MatchedDetections
-from anchorkit.analysis.evaluation.precision import RECALLS, ClassRanking, recall_level
+from anchorkit.analysis.evaluation.precision import RECALLS, ClassRanking
 from anchorkit.data import Dataset
 from anchorkit.kernels.cpu.compiler import Array, kernel
 
@@ -48,7 +48,7 @@ def ap_difference_interval(
 
 def _ranked(dataset: Dataset, matched: MatchedDetections) -> _RankedStates:
     ranking = ClassRanking.of(dataset, matched.detections)
-    states = np.ascontiguousarray(matched.states[ranking.rows, 0])
+    states = np.ascontiguousarray(matched.states[0][:, ranking.rows].T)
 
     def any_in_class(flags: NDArray[np.bool_]) -> NDArray[np.bool_]:
         totals = np.pad(np.cumsum(flags, axis=0), [(1, 0), (0, 0)])
@@ -81,10 +81,17 @@ def _resampled_ap(ranked: _RankedStates, repeats: Array, box_counts: Array) -> f
             elif states[index, step] == TRUE_POSITIVE and weight:
                 true += weight
                 precisions[count] = true / (true + false)
-                levels[count] = recall_level(true / box_counts[label])
+                levels[count] = _recall_level(true / box_counts[label])
                 count += 1
         best = 0.0
         for index in range(count - 1, -1, -1):
             best = max(best, precisions[index])
             total += curves[curve, 2] * best * (levels[index] - (levels[index - 1] if index else -1))
     return float(total / (np.count_nonzero(box_counts) * states.shape[1] * len(RECALLS)))
+
+
+@kernel
+def _recall_level(recall: float) -> int:
+    """Return the index of the last of `RECALLS` that `recall` reaches, rounding as pycocotools does."""
+    level = min(int(recall * (len(RECALLS) - 1) + 0.5), len(RECALLS) - 1)
+    return level if RECALLS[level] <= recall else level - 1

@@ -1,5 +1,6 @@
 """`Evaluation`: the AP of a model or a results file, a reason for each error, and what to change."""
 
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -13,7 +14,7 @@ from anchorkit.analysis.audit.tiles import TileSummary
 from anchorkit.analysis.evaluation.change import Change
 from anchorkit.analysis.evaluation.findings import Diagnosis, Finding, diagnose
 from anchorkit.analysis.evaluation.matching import IGNORED
-from anchorkit.analysis.evaluation.reasons import KINDS, REASONS
+from anchorkit.analysis.evaluation.reasons import KINDS, OUTCOMES, REASONS
 from anchorkit.analysis.evaluation.request import EvaluationRequest
 from anchorkit.analysis.evaluation.scores import Scores
 from anchorkit.data import Dataset
@@ -68,7 +69,7 @@ class Evaluation:
     @property
     def false_detections(self) -> dict[str, int]:
         """The number of false positives of each kind, at or above the confidence threshold."""
-        return {kind: int(self.scores.false_positives(kind).sum()) for kind in KINDS}
+        return {kind: int(self.scores.false_positives(kind).sum()) for kind in self._possible(KINDS)}
 
     @cached_property
     def findings(self) -> list[Finding]:
@@ -179,8 +180,11 @@ class Evaluation:
         return evaluation_page(self)
 
     def _undetected(self, rows: Any) -> dict[str, int]:
-        counts = np.bincount(self.scores.explanation.outcomes[rows], minlength=1 + len(REASONS))
-        return dict(zip(REASONS, counts[1:].tolist(), strict=True))
+        counts = np.bincount(self.scores.explanation.outcomes[rows], minlength=len(OUTCOMES))
+        return {reason: int(counts[OUTCOMES.index(reason)]) for reason in self._possible(REASONS)}
+
+    def _possible(self, errors: Iterable[str]) -> list[str]:
+        return [name for name in errors if self.scores.oriented or name != "wrong-angle"]
 
     def _tally(self, rows: Any) -> dict[str, Any]:
         found = self.scores.found[rows]

@@ -265,9 +265,17 @@ def _other_errors(scores: Scores, unexplained: Mask, measured_kinds: set[str]) -
     yield _Errors("wrong-class", f"{text} Check the labels.", ("check-labels", "train-more"), boxes, false)
 
     boxes = undetected("misplaced")
-    false = _near_misses(scores, unexplained | scores.found)
+    false = _near_misses(scores, unexplained | scores.found, ("misplaced",))
     text = f"Poor localisation causes {_cost(boxes, false)}. More training or more exact labels may help."
     yield _Errors("misplaced", text, ("train-more", "check-labels"), boxes, false)
+
+    boxes = undetected("wrong-angle")
+    false = _near_misses(scores, unexplained | scores.found, ("wrong-angle",))
+    text = (
+        f"Wrong angles cause {_cost(boxes, false)}. Training with random rotation may help, as may labels "
+        "whose angles follow one rule."
+    )
+    yield _Errors("wrong-angle", text, ("train-more", "check-labels"), boxes, false)
 
     false = scores.false_positives("background")
     text = f"No labelled box explains {_false(false)}. The most confident may be unlabelled objects."
@@ -301,9 +309,10 @@ def _nms_errors(scores: Scores, merged: Mask, measured_kinds: set[str]) -> Itera
     yield _Errors("duplicate", duplicate_text, ("inspect",), None, duplicates)
 
 
-def _near_misses(scores: Scores, boxes: Mask) -> Mask:
-    """Return (D,) the misplaced detections near these (G,) boxes. Detecting the boxes would remove them."""
-    return np.asarray(scores.false_positives("misplaced") & boxes[scores.explanation.targets])
+def _near_misses(scores: Scores, boxes: Mask, kinds: tuple[str, ...] = ("misplaced", "wrong-angle")) -> Mask:
+    """Return (D,) the false positives near these (G,) boxes. Detecting the boxes would remove them."""
+    false = np.any([scores.false_positives(kind) for kind in kinds], axis=0)
+    return np.asarray(false & boxes[scores.explanation.targets])
 
 
 def _anchor_word(audit: Audit) -> str:

@@ -5,17 +5,17 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from anchorkit.analysis.audit.ceiling import roomy_cap
-from anchorkit.analysis.evaluation.ground_truth import (
-    GroundTruth,
-    SortedBoxes,
-    area,
-    intersection,
-    overlapping,
+from anchorkit.analysis.evaluation.ground_truth import GroundTruth
+from anchorkit.analysis.evaluation.pairs import (
+    MATCHING_IOU,
+    Pairs,
+    are_oriented,
+    areas,
+    compared_boxes,
+    region_shares,
 )
-from anchorkit.data import ANY_CLASS, Dataset
+from anchorkit.data import Dataset
 from anchorkit.detections import Detections
-from anchorkit.kernels.cpu.compiler import Array, kernel
 from anchorkit.tiling.plan import Tiling
 from anchorkit.tiling.views import occupied_tiles
 
@@ -29,13 +29,20 @@ class MatchedDetections(NamedTuple):
     """The D detections that count, and the result of matching each."""
 
     detections: Detections
-    states: NDArray[np.int8]  # (D, area ranges, IoU thresholds): TRUE_POSITIVE, FALSE_POSITIVE or IGNORED
+    states: NDArray[np.int8]  # (area ranges, IoU thresholds, D): TRUE_POSITIVE, FALSE_POSITIVE or IGNORED
     boxes: NDArray[np.int64]  # (D,) the row of the box that each is matched with at IoU 0.5, or -1
+    box_areas: NDArray[np.float64]  # (G,) the areas that decide between small, medium and large
+    nearby: Pairs  # every box, of any class, with which a detection has an IoU of at least 0.1
 
     @property
     def states_at_50(self) -> NDArray[np.int8]:
         """(D,) the states at IoU 0.5, over boxes of all sizes."""
-        return self.states[:, 0, 0]
+        return self.states[0, 0]
+
+
+def roomy_cap(boxes: int) -> int:
+    """Return the first of 100, 300, 1,000, 3,000 and so on that holds this many."""
+    return int(next(cap for power in range(2, 12) for cap in (10**power, 3 * 10**power) if cap >= boxes))
 
 
 def detection_cap(dataset: Dataset, at_least: int | None = None) -> int:
@@ -62,79 +69,72 @@ def evaluation_caps(
 
 
 def match(truth: GroundTruth, detections: Detections, cap: int) -> MatchedDetections:
-    """Match the `cap` most confident detections of each image and class, as pycocotools does."""
+    """Match the `cap` most confident detections of each image and class, as pycocotools does.
+
+    The IoU is that of the oriented boxes if both sides have them, and otherwise that of the enclosing ones.
+    """
     dataset = truth.dataset
     kept = detections.top(cap, per_class=True)
-    columns = kept.images, kept.boxes, kept.labels
-    regions = dataset.crowd_boxes.astype(np.float64), dataset.crowd_labels, dataset.crowd_offsets
-    ignored_overlaps = _ignored_overlaps(truth.difficult, *regions, *columns)
-    states, boxes = _match(truth.boxes, *columns, ignored_overlaps)
-    return MatchedDetections(kept, states, boxes)
+    nearby = truth.boxes.overlapping(kept)
+    pairs = nearby.select((nearby.ious >= MATCHING_IOU) & nearby.same_class(kept, dataset))
+    # A detection prefers a box within the area range, then the higher IoU, and then the later box.
+    pairs = pairs.select(np.lexsort([-pairs.boxes, -pairs.ious, pairs.detections]))
+    ignored_overlaps = _ignored_overlaps(truth, kept)
+    excused = np.flatnonzero(ignored_overlaps >= MATCHING_IOU)
+    detected, labelled = compared_boxes(dataset, kept)
+    own_areas = areas(detected)
+    box_areas = areas(labelled) if are_oriented(dataset, kept) else dataset.areas
+
+    states = np.empty((len(AREA_RANGES), len(IOU_THRESHOLDS), len(kept)), np.int8)
+    matched_boxes = np.full(len(kept), -1)
+    for size, (low, high) in enumerate(AREA_RANGES):
+        in_range = (box_areas >= low) & (box_areas <= high)
+        # A box outside the range is ignored too, so it competes by IoU with the other things that are.
+        wishes = pairs.select(in_range[pairs.boxes] | (pairs.ious >= ignored_overlaps[pairs.detections]))
+        wishes = wishes.select(np.argsort(2 * wishes.detections + ~in_range[wishes.boxes], kind="stable"))
+        states[size] = np.where((own_areas >= low) & (own_areas <= high), FALSE_POSITIVE, IGNORED).astype(
+            np.int8
+        )
+        for step, threshold in enumerate(IOU_THRESHOLDS):
+            wishes = wishes.select(np.flatnonzero(wishes.ious >= threshold))
+            claims = claim_in_turn(wishes, len(in_range))
+            states[size, step, excused[ignored_overlaps[excused] >= threshold]] = IGNORED
+            states[size, step, claims.detections] = np.where(in_range[claims.boxes], TRUE_POSITIVE, IGNORED)
+            if size == 0 and step == 0:
+                matched_boxes[claims.detections] = claims.boxes
+    return MatchedDetections(kept, states, matched_boxes, box_areas, nearby)
 
 
-@kernel
-def _ignored_overlaps(
-    difficult: SortedBoxes,
-    regions: Array,
-    region_labels: Array,
-    region_offsets: Array,
-    images: Array,
-    boxes: Array,
-    labels: Array,
-) -> Array:
+def claim_in_turn(wishes: Pairs, box_count: int) -> Pairs:
+    """Return the pairs that result when each detection in turn takes the first free box that it wishes for.
+
+    All detections ask at once. A box keeps the earliest, and those that it turns away ask for their next
+    wish. This deferred acceptance ends as taking turns would, and looks at each wish at most once.
+
+    Args:
+        wishes: ordered by the detections' turns, and then by their preference.
+    """
+    nobody = len(wishes.boxes)
+    holders = np.full(box_count, nobody)
+    is_first_wish = np.diff(wishes.detections, prepend=-1, append=-1) != 0
+    asking = np.flatnonzero(is_first_wish[:-1])
+    while len(asking):
+        boxes = wishes.boxes[asking]
+        before = holders[boxes]
+        np.minimum.at(holders, boxes, asking)
+        accepted = holders[boxes] == asking
+        next_wishes = np.append(asking[~accepted], before[accepted & (before != nobody)]) + 1
+        asking = next_wishes[~is_first_wish[next_wishes]]
+    return wishes.select(holders[holders != nobody])
+
+
+def _ignored_overlaps(truth: GroundTruth, detections: Detections) -> NDArray[np.float64]:
     """Return each detection's (D,) largest overlap with something that is ignored for its class.
 
     That is the IoU with a difficult box, or the share of the detection's area inside an ignore region.
     """
-    places = np.empty(len(difficult.rows), np.int64)
-    ious = np.empty(len(difficult.rows))
-    overlaps = np.zeros(len(images))
-    for index, image in enumerate(images):
-        box = boxes[index]
-        for near in range(overlapping(difficult, image, box, IOU_THRESHOLDS[0], places, ious)):
-            if difficult.labels[places[near]] == labels[index]:
-                overlaps[index] = max(overlaps[index], ious[near])
-        for region in range(region_offsets[image], region_offsets[image + 1]):
-            shared = intersection(box, regions[region])
-            if shared > 0 and region_labels[region] in (labels[index], ANY_CLASS):
-                overlaps[index] = max(overlaps[index], shared / area(box))
+    overlaps = region_shares(truth.dataset, detections)
+    pairs = truth.difficult.overlapping(detections, MATCHING_IOU)
+    pairs = pairs.select(pairs.same_class(detections, truth.difficult.dataset))
+    np.maximum.at(overlaps, pairs.detections, pairs.ious)
     return overlaps
-
-
-@kernel
-def _match(
-    truth: SortedBoxes, images: Array, boxes: Array, labels: Array, ignored_overlaps: Array
-) -> tuple[Array, Array]:
-    """Return the `states` and `boxes` of `MatchedDetections`. A class's best detections come first."""
-    states = np.empty((len(images), len(AREA_RANGES), len(IOU_THRESHOLDS)), np.int8)
-    matched_rows = np.full(len(images), -1)
-    taken = np.zeros((len(truth.rows), len(AREA_RANGES), len(IOU_THRESHOLDS)), np.bool_)
-    places = np.empty(len(truth.rows), np.int64)
-    ious = np.empty(len(truth.rows))
-    for index, image in enumerate(images):
-        count = overlapping(truth, image, boxes[index], IOU_THRESHOLDS[0], places, ious)
-        own_area = area(boxes[index])
-        for size in range(len(AREA_RANGES)):
-            low, high = AREA_RANGES[size, 0], AREA_RANGES[size, 1]
-            for step, threshold in enumerate(IOU_THRESHOLDS):
-                # A box within the area range comes first, then the higher IoU, and then the later box.
-                choice = -1
-                best = (False, max(ignored_overlaps[index], threshold), -1)
-                for near in range(count):
-                    place = places[near]
-                    is_free = truth.labels[place] == labels[index] and not taken[place, size, step]
-                    if is_free and ious[near] >= threshold:
-                        merit = low <= truth.areas[place] <= high, ious[near], truth.rows[place]
-                        if merit > best:
-                            choice, best = place, merit
-                if choice >= 0:
-                    taken[choice, size, step] = True
-                    if size == 0 and step == 0:
-                        matched_rows[index] = truth.rows[choice]
-                if best[0]:
-                    states[index, size, step] = TRUE_POSITIVE
-                elif choice >= 0 or ignored_overlaps[index] >= threshold or not low <= own_area <= high:
-                    states[index, size, step] = IGNORED
-                else:
-                    states[index, size, step] = FALSE_POSITIVE
-    return states, matched_rows

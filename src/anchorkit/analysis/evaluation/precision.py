@@ -9,12 +9,14 @@ from numpy.typing import NDArray
 from anchorkit.analysis.evaluation.matching import (
     AREA_RANGES,
     FALSE_POSITIVE,
+    IGNORED,
     TRUE_POSITIVE,
     MatchedDetections,
 )
 from anchorkit.data import Dataset
 from anchorkit.detections import Detections
-from anchorkit.kernels.cpu.compiler import Array, kernel
+
+Array = NDArray[Any]
 
 RECALLS = np.linspace(0, 1, 101)
 _IOU_50, _IOU_75 = 0, 5  # in IOU_THRESHOLDS
@@ -53,11 +55,29 @@ class ClassRanking(NamedTuple):
         """Return (C, T, 101) precisions at `RECALLS` and (C, T) recalls; NaN for a class with no box.
 
         Args:
-            states: (D, T) the state of each detection at T IoU thresholds.
+            states: (T, D) the state of each detection at T IoU thresholds.
             box_labels: the labels of the boxes that count.
         """
         box_counts = np.bincount(box_labels, minlength=self.classes.max(initial=0) + 1)[self.classes]
-        precision, recall = _interpolated_curves(states[self.rows], self.offsets, box_counts)
+        precision = np.zeros((len(box_counts), len(states), len(RECALLS)))
+        recall = np.zeros((len(box_counts), len(states)))
+        for step, unranked in enumerate(states):
+            # A curve has its corners at the true positives, so only those are visited.
+            ranked = unranked[self.rows]
+            counted = np.flatnonzero(ranked != IGNORED)
+            class_starts = np.searchsorted(counted, self.offsets)
+            hits = np.flatnonzero(ranked[counted] == TRUE_POSITIVE)
+            first_hits = np.searchsorted(hits, class_starts)
+            found = np.diff(first_hits)
+            classes = np.repeat(np.arange(len(found)), found)
+            true = np.arange(1, len(hits) + 1) - first_hits[classes]
+            levels = np.searchsorted(RECALLS, true / box_counts[classes], "right") - 1
+            corners = np.zeros((len(found), len(RECALLS)))
+            np.maximum.at(
+                corners.ravel(), classes * len(RECALLS) + levels, true / (hits + 1 - class_starts[classes])
+            )
+            precision[:, step] = np.maximum.accumulate(corners[:, ::-1], axis=1)[:, ::-1]
+            recall[:, step] = found / box_counts.clip(1)
         precision[box_counts == 0] = np.nan
         recall[box_counts == 0] = np.nan
         return precision, recall
@@ -81,7 +101,7 @@ class MeanAP(NamedTuple):
 
 def mean_ap(dataset: Dataset, matched: MatchedDetections) -> MeanAP:
     """Return the two headline figures of `coco_metrics` alone. The dataset must have a box."""
-    precision, _ = ClassRanking.of(dataset, matched.detections).curves(matched.states[:, 0], dataset.labels)
+    precision, _ = ClassRanking.of(dataset, matched.detections).curves(matched.states[0], dataset.labels)
     return MeanAP(float(precision.mean()), float(precision[:, _IOU_50].mean()))
 
 
@@ -95,8 +115,8 @@ def coco_metrics(dataset: Dataset, matched: MatchedDetections, classes: Array) -
 
     def curves(size: int) -> tuple[Array, Array]:
         low, high = AREA_RANGES[size]
-        in_range = (dataset.areas >= low) & (dataset.areas <= high)
-        return ranking.curves(matched.states[:, size], dataset.labels[in_range])
+        in_range = (matched.box_areas >= low) & (matched.box_areas <= high)
+        return ranking.curves(matched.states[size], dataset.labels[in_range])
 
     def summary(table: Array) -> dict[str, float | None]:
         return {"AP": _mean(table), "AP50": _mean(table[:, _IOU_50]), "AP75": _mean(table[:, _IOU_75])}
@@ -143,33 +163,3 @@ def _best_threshold(scores: Array, states: Array, boxes: int) -> float:
 def _mean(values: Array) -> float | None:
     measured = values[~np.isnan(values)]
     return float(measured.mean()) if measured.size else None
-
-
-@kernel
-def _interpolated_curves(states: Array, offsets: Array, box_counts: Array) -> tuple[Array, Array]:
-    """Return the best precision at or beyond each of `RECALLS`, and the final recall, for `curves`."""
-    precision = np.zeros((len(box_counts), states.shape[1], len(RECALLS)))
-    recall = np.zeros((len(box_counts), states.shape[1]))
-    for label in range(len(box_counts)):
-        for step in range(states.shape[1]):
-            curve = precision[label, step]
-            true = false = 0.0
-            level = 0
-            for index in range(offsets[label], offsets[label + 1]):
-                if states[index, step] == FALSE_POSITIVE:
-                    false += 1
-                elif states[index, step] == TRUE_POSITIVE:
-                    true += 1
-                    level = recall_level(true / box_counts[label])
-                    curve[level] = max(curve[level], true / (true + false))
-            for lower in range(level - 1, -1, -1):
-                curve[lower] = max(curve[lower], curve[lower + 1])
-            recall[label, step] = true / box_counts[label]
-    return precision, recall
-
-
-@kernel
-def recall_level(recall: float) -> int:
-    """Return the index of the last of `RECALLS` that `recall` reaches, rounding as pycocotools does."""
-    level = min(int(recall * (len(RECALLS) - 1) + 0.5), len(RECALLS) - 1)
-    return level if RECALLS[level] <= recall else level - 1

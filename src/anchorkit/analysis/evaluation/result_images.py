@@ -12,8 +12,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from anchorkit.analysis.evaluation.ground_truth import SortedBoxes, best_overlaps
-from anchorkit.analysis.evaluation.reasons import MATCHING_IOU, NEARBY_IOU
+from anchorkit.analysis.evaluation.pairs import MATCHING_IOU, NEARBY_IOU, BoxIndex, strongest
 from anchorkit.data import Dataset
 from anchorkit.data.class_names import listed
 from anchorkit.data.layout import canonical_split
@@ -69,13 +68,15 @@ class _Probes:
         self.images = results.images[self.rows]
         self._results = results
         self._dataset = dataset
-        self._truth = SortedBoxes.of(dataset)
+        self._truth = BoxIndex(dataset)
 
     def against(self, images: Indices, xywh: Boxes, least: float) -> tuple[Indices, NDArray[np.float64]]:
         """Return the row and the IoU of each probe's best box, if the probes are these (n, 4) boxes."""
         own = images[self.images]
         corners = _corners(xywh, self._dataset.image_sizes[own], self._results.normalised)
-        return best_overlaps(self._truth, own, corners, least)
+        pairs = self._truth.overlapping(Detections(own, corners, self._results.scores[self.rows], own), least)
+        ious, rows = strongest(pairs.detections, pairs.ious, pairs.boxes, len(own))
+        return rows, ious
 
     def best_layout(self, images: Indices) -> tuple[Boxes, NDArray[np.float64]]:
         """Return the reading of the results' boxes that fits the labels best, and the probes' IoUs."""

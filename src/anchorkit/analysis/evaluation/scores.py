@@ -11,12 +11,14 @@ from numpy.typing import NDArray
 from anchorkit.analysis.audit.audit import Audit
 from anchorkit.analysis.evaluation.ground_truth import GroundTruth
 from anchorkit.analysis.evaluation.matching import IGNORED, TRUE_POSITIVE, MatchedDetections, match
+from anchorkit.analysis.evaluation.pairs import are_oriented, areas, compared_boxes
 from anchorkit.analysis.evaluation.precision import (
     ClassRanking,
     OperatingPoint,
     coco_metrics,
     operating_point,
 )
+from anchorkit.analysis.evaluation.probiou import probiou_metrics
 from anchorkit.analysis.evaluation.reasons import DETECTION_KINDS, FOUND, OUTCOMES, Explanation, explain
 from anchorkit.analysis.evaluation.split_detections import SplitDetections
 from anchorkit.data import Dataset
@@ -59,6 +61,21 @@ class Scores:
         """The images and boxes that are scored."""
         return self.truth.dataset
 
+    @property
+    def oriented(self) -> bool:
+        """Whether IoU is that of oriented boxes. Otherwise any angles gave way to the enclosing boxes."""
+        return are_oriented(self.dataset, self.source.detections)
+
+    @cached_property
+    def labelled_boxes(self) -> NDArray[np.float64]:
+        """The ground truth as it is scored: (G, 5) if `oriented`, and otherwise (G, 4) xyxy."""
+        return compared_boxes(self.dataset, self.detections)[1]
+
+    @cached_property
+    def detected_boxes(self) -> NDArray[np.float64]:
+        """The boxes of `detections`, in the same form."""
+        return compared_boxes(self.dataset, self.detections)[0]
+
     @cached_property
     def matched_for_ap(self) -> MatchedDetections:
         """The validation output, matched."""
@@ -66,8 +83,9 @@ class Scores:
 
     @cached_property
     def metrics(self) -> dict[str, Any]:
-        """COCO's figures, as `coco_metrics` gives them."""
-        return coco_metrics(self.dataset, self.matched_for_ap, self.source.classes)
+        """COCO's figures, as `coco_metrics` gives them, and those of `probiou_metrics`."""
+        figures = coco_metrics(self.dataset, self.matched_for_ap, self.source.classes)
+        return figures | probiou_metrics(self.truth.labelled, self.source.detections)
 
     @cached_property
     def matched(self) -> MatchedDetections:
@@ -140,8 +158,7 @@ class Scores:
     @cached_property
     def sizes(self) -> NDArray[np.float32]:
         """(G,) √area, in input pixels if the recipe is known, and otherwise in the image's own."""
-        boxes = self.dataset.boxes
-        return self.audit.sizes if self.audit else np.sqrt((boxes[:, 2:] - boxes[:, :2]).prod(axis=1))
+        return self.audit.sizes if self.audit else np.sqrt(areas(self.labelled_boxes.astype(np.float32)))
 
     @cached_property
     def by_class(self) -> Groups:
@@ -172,9 +189,7 @@ class Scores:
         states = np.where(ignored, IGNORED, self.matched.states_at_50)
         states = np.append(states, np.full(len(rows), TRUE_POSITIVE)).astype(np.int8)
         labels = self.dataset.labels
-        precision, _ = self._ranking.led_by(labels[rows], len(self.detections)).curves(
-            states[:, None], labels
-        )
+        precision, _ = self._ranking.led_by(labels[rows], len(self.detections)).curves(states[None], labels)
         return precision[:, 0]
 
     @cached_property

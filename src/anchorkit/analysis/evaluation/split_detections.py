@@ -6,8 +6,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from anchorkit.analysis.audit.ceiling import roomy_cap
-from anchorkit.analysis.evaluation.matching import COCO_CAP
+from anchorkit.analysis.evaluation.matching import COCO_CAP, roomy_cap
 from anchorkit.analysis.evaluation.precision import MeanAP
 from anchorkit.data import Dataset
 from anchorkit.detections import Detections
