@@ -19,20 +19,26 @@ class NMS(Part):
 
     Attributes:
         distance_exponent: makes it DIoU-NMS, which first subtracts DIoU's penalty to this power from the IoU.
-            As in darknet, the penalty is measured in fractions of the input's width and height.
+            As in darknet, the penalty is measured in fractions of the input's width and height. It is for
+            upright boxes only.
     """
 
     iou_threshold: Fraction = 0.5
     distance_exponent: Positive | None = None
 
     def keep(self, boxes: Tensor, groups: Tensor, offsets: Tensor, limit: int, input_size: Size) -> Tensor:
-        """Return (n,) bool. The arguments are those of `kernels.reference.nms`."""
+        """Return (n,) bool. The arguments are those of `kernels.reference.nms`, or of `oriented_nms`."""
+        oriented = boxes.shape[1] == 5
+        if self.distance_exponent and oriented:
+            raise AnchorkitError("DIoU-NMS is for upright boxes. For oriented ones, unset distance_exponent.")
         if self.distance_exponent:
             boxes = boxes / constant(input_size[::-1] * 2, boxes)
         # torchvision compares a float32 IoU with a float64 threshold, which is the same as rounding it down.
         threshold = np.float32(self.iou_threshold)
         if float(threshold) > self.iou_threshold:
             threshold = np.nextafter(threshold, np.float32(0))
+        if oriented:
+            return operators.oriented_nms(boxes, groups, offsets, float(threshold), limit)
         return operators.nms(boxes, groups, offsets, float(threshold), self.distance_exponent or 0.0, limit)
 
 
@@ -47,16 +53,20 @@ def nms(
     """Return the (k,) int64 indices that greedy NMS keeps, by descending score and then by index.
 
     Args:
-        boxes: (n, 4) xyxy. Those that are not finite, or whose score is NaN, are dropped.
+        boxes: (n, 4) xyxy, or (n, 5) oriented: cx, cy, w, h and radians clockwise, which go by their exact
+            IoU. Those that are not finite, or whose score is NaN, are dropped.
         scores: (n,).
         iou_threshold: a box suppresses lower-scoring ones whose IoU with it is above this.
         groups: (n,) integers, such as classes. Boxes suppress only within their group.
         limit: stop after keeping this many.
     """
     columns = [scores] if groups is None else [scores, groups]
-    if scores.ndim != 1 or boxes.shape != (len(scores), 4) or columns[-1].shape != scores.shape:
+    is_table = boxes.ndim == 2 and boxes.shape[1] in (4, 5)
+    if not is_table or any(column.shape != boxes.shape[:1] for column in columns):
         shapes = ", ".join(str(tuple(tensor.shape)) for tensor in (boxes, *columns))
-        raise AnchorkitError(f"nms needs boxes (n, 4), scores (n,) and any groups (n,), not {shapes}.")
+        raise AnchorkitError(
+            f"nms needs boxes (n, 4) or oriented boxes (n, 5), scores (n,) and any groups (n,), not {shapes}."
+        )
     if any(column.device != boxes.device for column in columns):
         raise AnchorkitError("nms needs its boxes, scores and groups on one device.")
     boxes = boxes.detach().float()

@@ -31,16 +31,18 @@ def transformed(boxes: Tensor, matrix: Tensor) -> Tensor:
 
 def intersection(first: Tensor, second: Tensor) -> Tensor:
     """Return the (...) area that (..., 5) boxes share, in square pixels."""
-    shared = formulas.intersection(torch, _widened(first), _widened(second))
+    shared = formulas.intersection(torch, widened(first), widened(second))
     return shared.to(_result_type(first, second))
 
 
 def exact_iou(first: Tensor, second: Tensor) -> Tensor:
-    """Return the (...) IoU of (..., 5) boxes. As for upright boxes, it is NaN if neither has an area."""
+    """Return the (...) IoU of (..., 5) boxes. It is NaN if either is not finite, or neither has an area."""
     result_type = _result_type(first, second)
-    first, second = _widened(first), _widened(second)
+    first, second = widened(first), widened(second)
     shared = formulas.intersection(torch, first, second)
-    return (shared / (formulas.area(first) + formulas.area(second) - shared)).to(result_type)
+    iou = shared / (formulas.area(first) + formulas.area(second) - shared)
+    finite = first.isfinite().all(dim=-1) & second.isfinite().all(dim=-1)
+    return iou.where(finite, torch.nan).to(result_type)
 
 
 def probiou(first: Tensor, second: Tensor, added_variance: float = 0.0) -> Tensor:
@@ -53,10 +55,19 @@ def probiou(first: Tensor, second: Tensor, added_variance: float = 0.0) -> Tenso
     return formulas.probiou(torch, first.to(result_type), second.to(result_type), added_variance)
 
 
+def widened(boxes: Tensor) -> Tensor:
+    """Return boxes in float64, or in float32 on MPS, which has no more.
+
+    In float32, rounding moves the end of a long thin box by a fair share of its width.
+    """
+    return boxes.float() if boxes.device.type == "mps" else boxes.double()
+
+
+def with_direction(boxes: Tensor) -> Tensor:
+    """Return (n, 5) boxes as the kernels read them: (6, n) float64 cx, cy, w / 2, h / 2, cos and sin."""
+    x, y, width, height, angle = boxes.double().unbind(1)
+    return torch.stack([x, y, width / 2, height / 2, angle.cos(), angle.sin()])
+
+
 def _result_type(first: Tensor, second: Tensor) -> torch.dtype:
     return torch.promote_types(torch.promote_types(first.dtype, second.dtype), torch.float32)
-
-
-def _widened(boxes: Tensor) -> Tensor:
-    """In float32, rounding moves the end of a long thin box by a fair share of its width. MPS has no more."""
-    return boxes.float() if boxes.device.type == "mps" else boxes.double()

@@ -1,5 +1,6 @@
 """Greedy NMS. Each box is compared only with the kept boxes of its group, and an image stops at its limit."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -9,11 +10,20 @@ from torch import Tensor
 
 from anchorkit.kernels.cpu.compiler import Array, inline, kernel
 from anchorkit.kernels.cpu.floats import HALF
+from anchorkit.kernels.cpu.rotated_iou import (
+    Rectangle,
+    exact_iou,
+    may_exceed,
+    reach_of,
+    rectangle_at,
+    rectangles,
+)
 from anchorkit.kernels.cpu.threads import KernelJob, run
 from anchorkit.kernels.cpu.views import array
 from anchorkit.kernels.cpu.windows import Box, box_at, iou_of
 
 _BLOCK = 256  # kept boxes that one vectorised test covers
+_CELL_COST = 1.0  # of visiting a cell of oriented boxes, over that of testing one box
 
 
 def nms(
@@ -105,3 +115,118 @@ def _centre_distance(first: Box, second: Box) -> Any:
     width = max(first[2], second[2]) - min(first[0], second[0])
     height = max(first[3], second[3]) - min(first[1], second[1])
     return (x * x + y * y) / (width * width + height * height)
+
+
+def oriented_nms(boxes: Tensor, groups: Tensor, offsets: Tensor, threshold: float, limit: int) -> Tensor:
+    """Compute `reference.oriented_nms` with Numba.
+
+    An exact IoU is dear, so each group's kept boxes are filed by their centres in a coarse grid. A box visits
+    only the cells whose boxes reach it, and computes the IoU only where a cheap bound is above the threshold.
+    """
+    keep = np.zeros(len(boxes), np.bool_)
+    arguments = rectangles(boxes), array(groups), array(offsets), float32(threshold), limit, keep
+    run(KernelJob(_suppress_oriented, len(offsets) - 1, 300 * len(keep), arguments))
+    return torch.from_numpy(keep)
+
+
+@kernel
+def _suppress_oriented(
+    start: int,
+    stop: int,
+    boxes: Array,
+    groups: Array,
+    offsets: Array,
+    threshold: Any,
+    limit: int,
+    keep: Array,
+) -> None:
+    for image in range(start, stop):
+        first = offsets[image]
+        last = offsets[image + 1]
+        if first == last:
+            continue
+        cells, group_cells, starts = _file_in_cells(boxes, groups, first, last, limit)
+        # Each cell's kept boxes lie side by side, and `extents` holds the upright box around them.
+        stops = starts.copy()
+        kept = np.empty((6, last - first))
+        extents = np.empty((len(starts), 4))
+        close = np.empty(last - first, np.bool_)
+        kept_count = 0
+
+        for index in range(first, last):
+            if kept_count >= limit:
+                break
+            box = rectangle_at(boxes, index)
+            reach_x, reach_y = reach_of(box)
+            edges = box[0] - reach_x, box[1] - reach_y, box[0] + reach_x, box[1] + reach_y
+            own = cells[index - first]
+            # A duplicate most often meets its better in its own cell, so that comes first.
+            suppressed = _overlaps_any(box, kept, starts[own], stops[own], threshold, close)
+            for cell in range(group_cells[groups[index]], group_cells[groups[index] + 1]):
+                if suppressed:
+                    break
+                if _meets(edges, extents, cell) & (cell != own) & (starts[cell] < stops[cell]):
+                    suppressed = _overlaps_any(box, kept, starts[cell], stops[cell], threshold, close)
+            if not suppressed:
+                for side in range(4):
+                    if starts[own] == stops[own] or (edges[side] < extents[own, side]) == (side < 2):
+                        extents[own, side] = edges[side]
+                for column in range(6):
+                    kept[column, stops[own]] = box[column]
+                stops[own] += 1
+                keep[index] = True
+                kept_count += 1
+
+
+@inline
+def _file_in_cells(
+    boxes: Array, groups: Array, first: int, last: int, limit: int
+) -> tuple[Array, Array, Array]:
+    """Return the cell of each box of an image, each group's first cell, and each cell's first place."""
+    group_count = 0
+    left = right = boxes[0, first]
+    top = bottom = boxes[1, first]
+    for index in range(first, last):
+        group_count = max(group_count, groups[index] + 1)
+        left, right = min(left, boxes[0, index]), max(right, boxes[0, index])
+        top, bottom = min(top, boxes[1, index]), max(bottom, boxes[1, index])
+    sides = np.zeros(group_count, np.int64)
+    for index in range(first, last):
+        sides[groups[index]] += 1
+    group_cells = np.zeros(group_count + 1, np.int64)
+    for group in range(group_count):
+        # About √n cells of √n boxes make the least work in all. An empty group has none.
+        sides[group] = math.ceil(math.sqrt(math.sqrt(min(sides[group], max(limit, 1)) / _CELL_COST)))
+        group_cells[group + 1] = group_cells[group] + sides[group] * sides[group]
+
+    cells = np.zeros(last - first, np.int64)
+    starts = np.zeros(group_cells[-1] + 1, np.int64)
+    for index in range(first, last):
+        side = sides[groups[index]]
+        column = min(int(side * (boxes[0, index] - left) / (right - left + 1)), side - 1)
+        row = min(int(side * (boxes[1, index] - top) / (bottom - top + 1)), side - 1)
+        cells[index - first] = group_cells[groups[index]] + row * side + column
+        starts[cells[index - first] + 1] += 1
+    for cell in range(1, len(starts)):
+        starts[cell] += starts[cell - 1]
+    return cells, group_cells, starts
+
+
+@inline
+def _meets(edges: Box, extents: Array, cell: int) -> bool:
+    at = np.uint64(cell)
+    across = (edges[0] <= extents[at, 2]) & (extents[at, 0] <= edges[2])
+    return across & (edges[1] <= extents[at, 3]) & (extents[at, 1] <= edges[3])
+
+
+@inline
+def _overlaps_any(box: Rectangle, kept: Array, start: int, stop: int, threshold: Any, close: Array) -> bool:
+    any_close = False
+    for place in range(stop - start):
+        close[place] = may_exceed(box, rectangle_at(kept, start + place), threshold)
+        any_close |= close[place]
+    if any_close:
+        for place in range(stop - start):
+            if close[place] and float32(exact_iou(box, rectangle_at(kept, start + place))) > threshold:
+                return True
+    return False

@@ -1,5 +1,6 @@
 """Greedy non-maximum suppression."""
 
+from collections.abc import Callable
 from itertools import pairwise
 
 import numpy as np
@@ -7,6 +8,7 @@ import torch
 from torch import Tensor
 
 from anchorkit.geometry.iou import centre_distance, overlap
+from anchorkit.geometry.rotated import exact_iou
 
 _FEW_BOXES = 256  # For up to this many, NMS is not worth the second that importing torchvision takes.
 _SLAB = 1024  # boxes that NMS compares with each other at a time
@@ -25,31 +27,62 @@ def nms(
         groups: (n,) contiguous int64, small and not negative: classes or levels.
         offsets: (B + 1,) int64: where each image's boxes start.
     """
+
+    def exceeds(earlier: Tensor, later: Tensor) -> Tensor:
+        score = overlap(earlier[:, None], later)
+        if exponent:
+            score = score - centre_distance(earlier[:, None], later) ** exponent
+        return score > threshold
+
     keep = torch.zeros_like(groups, dtype=torch.bool)
     for start, stop in pairwise(offsets.tolist()):
         image = slice(start, stop)
         if exponent or stop - start <= _FEW_BOXES:
-            kept = _kept_by_matrices(boxes[image], groups[image], threshold, exponent, limit)
+            kept = _kept_by_matrices(boxes[image], groups[image], exceeds, limit)
         else:
             kept = _kept_by_torchvision(boxes[image], groups[image], threshold)
         keep[image].index_fill_(0, kept[:limit], True)
     return keep
 
 
-def _kept_by_matrices(boxes: Tensor, groups: Tensor, threshold: float, exponent: float, limit: int) -> Tensor:
-    """Return the rising indices of one image's kept boxes, or at least the first `limit` of them."""
+def oriented_nms(boxes: Tensor, groups: Tensor, offsets: Tensor, threshold: float, limit: int) -> Tensor:
+    """Return what `nms` does, for (n, 5) oriented boxes, by their exact IoU rounded to float32."""
+
+    def exceeds(earlier: Tensor, later: Tensor) -> Tensor:
+        # Only boxes whose circumscribed circles meet can overlap. The margin is for rounding.
+        radii = 0.501 * (earlier[:, None, 2:4].norm(dim=2) + later[:, 2:4].norm(dim=1))
+        table = torch.hypot(earlier[:, None, 0] - later[:, 0], earlier[:, None, 1] - later[:, 1]) <= radii
+        rows, columns = table.nonzero(as_tuple=True)
+        table[rows, columns] = exact_iou(earlier[rows], later[columns]) > threshold
+        return table
+
+    keep = torch.zeros_like(groups, dtype=torch.bool)
+    for start, stop in pairwise(offsets.tolist()):
+        image = slice(start, stop)
+        kept = _kept_by_matrices(boxes[image], groups[image], exceeds, limit)
+        keep[image].index_fill_(0, kept[:limit], True)
+    return keep
+
+
+def _kept_by_matrices(
+    boxes: Tensor, groups: Tensor, exceeds: Callable[[Tensor, Tensor], Tensor], limit: int
+) -> Tensor:
+    """Return the rising indices of one image's kept boxes, or at least the first `limit` of them.
+
+    `exceeds` takes n and m boxes, and returns (n, m) bool: which pairs overlap by more than the threshold.
+    """
 
     def suppresses(earlier: Tensor, later: Tensor) -> Tensor:
-        score = overlap(boxes[earlier, None], boxes[later])
-        if exponent:
-            score = score - centre_distance(boxes[earlier, None], boxes[later]) ** exponent
-        return (score > threshold) & (groups[earlier, None] == groups[later]) & (earlier[:, None] < later)
+        rivals = (groups[earlier, None] == groups[later]) & (earlier[:, None] < later)
+        return rivals & exceeds(boxes[earlier], boxes[later])
 
     kept = groups[:0]
     for slab in torch.arange(len(boxes), device=boxes.device).split(_SLAB):
         if len(kept) >= limit:
             break
-        spared = ~suppresses(kept, slab).any(dim=0)
+        spared = torch.ones_like(slab, dtype=torch.bool)
+        for earlier in kept.split(_SLAB):
+            spared &= ~suppresses(earlier, slab).any(dim=0)
         within = suppresses(slab, slab)
         # A box is kept if no kept box suppresses it. Each round settles one more link of every such chain.
         alive = spared
