@@ -162,22 +162,36 @@ class Builder:
         kind: Kind = Kind.BOX,
         area: float | None = None,
         oriented: Sequence[float] = (),
+        polygon: Sequence[float] = (),
     ) -> None:
         """Add a box in pixels. `number` is its line or id in `origin`, and `area` is its stated area.
 
         `oriented` is the (cx, cy, w, h, angle) or the outline that `xyxy` encloses. If any box has one, the
-        dataset is oriented.
+        dataset is oriented, and then a `polygon` gives an oriented box too.
         """
         if oriented:
             self._orientations.add(len(self._corners) // 4, oriented)
+        elif polygon:
+            self._orientations.add_polygon(len(self._corners) // 4, polygon)
         if area is not None:
             self._area_rows.append(len(self._corners) // 4)
             self._stated_areas.append(area)
         self._corners.extend(xyxy)
         self._attributes.extend((image, label, origin, number, kind))
 
-    def add_boxes(self, xyxy: NDArray[np.float32], attributes: NDArray[np.int64]) -> None:
-        """Add (G, 4) boxes. Each row of (G, 5) `attributes` is an image, label, origin, number and kind."""
+    def add_boxes(
+        self,
+        xyxy: NDArray[np.float32],
+        attributes: NDArray[np.int64],
+        oriented: NDArray[np.float64] | None = None,
+    ) -> None:
+        """Add (G, 4) boxes. Each row of (G, 5) `attributes` is an image, label, origin, number and kind.
+
+        `oriented` has a row for each box, as `add_box` takes it.
+        """
+        if oriented is not None:
+            for row, shape in enumerate(oriented, len(self._corners) // 4):
+                self._orientations.add(row, shape.tolist())
         self._corners.frombytes(xyxy.tobytes())
         self._attributes.frombytes(attributes.tobytes())
 

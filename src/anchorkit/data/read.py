@@ -89,7 +89,8 @@ ANNOTATION_SUFFIXES = frozenset({".gz"}.union(*(reader.SUFFIXES for reader in _R
 _MISREADS = {
     Reason.PIXEL_VALUES: "are in pixels, but fractions of the image are needed. Divide them by its size.",
     Reason.NORMALISED_VALUES: "are normalised, but pixels are needed. Multiply them by the image size.",
-    Reason.PREDICTION: "have a score, as a detector's results do. Give the labels instead.",
+    Reason.PREDICTION: "have a score, as a detector's results do. Give the labels instead. If it is an "
+    "angle, write each box as four corners.",
 }
 
 

@@ -6,6 +6,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from anchorkit.geometry.oriented import from_upright, intersection
+
 ANY_CLASS = -1
 """The label of an ignore region that has no class, and so applies to every class."""
 
@@ -58,7 +60,19 @@ def geometry_faults(
         faults[Reason.NON_FINITE] |= ~np.isfinite(oriented).all(axis=1)
         faults[Reason.REVERSED] |= shorter < 0
         faults[Reason.ZERO_SIZE] |= shorter == 0  # The box around a diagonal line has an area.
+        faults[Reason.OUTSIDE_IMAGE] |= _misses_image(oriented, sizes)
     return faults
+
+
+def _misses_image(oriented: NDArray[np.float32], sizes: NDArray[np.float32]) -> NDArray[np.bool_]:
+    """Return a (G,) mask of the oriented boxes that lie wholly outside, as one can beside a corner."""
+    extents = sizes[:, ::-1]
+    centres = oriented[:, :2]
+    misses = ((centres < 0) | (centres > extents)).any(axis=1)
+    images = from_upright(np.pad(extents[misses], ((0, 0), (2, 0))))
+    with np.errstate(all="ignore"):
+        misses[misses] = intersection(oriented[misses], images) == 0
+    return misses
 
 
 def overhanging(boxes: NDArray[np.float32], sizes: NDArray[np.float32]) -> NDArray[np.bool_]:

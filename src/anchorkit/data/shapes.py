@@ -1,4 +1,4 @@
-"""The upright box around each shape that people draw. Boxes are xyxy, and angles are clockwise degrees."""
+"""The upright box around each shape that people draw, as xyxy. Angles are clockwise on the screen."""
 
 import math
 from collections.abc import Sequence
@@ -37,6 +37,19 @@ def around_rotated(box: Box, degrees: float, pivot: tuple[float, float] | None =
     cos, sin = _direction(degrees)
     offsets = [(x - x0, y - y0) for x in (x1, x2) for y in (y1, y2)]
     return around([v for x, y in offsets for v in (x0 + x * cos - y * sin, y0 + x * sin + y * cos)])
+
+
+def rotated(box: Box, degrees: float, pivot: tuple[float, float] | None = None) -> tuple[float, ...]:
+    """Return the (cx, cy, w, h, radians) of the same rotated rectangle, or () if it is not rotated."""
+    if not degrees:
+        return ()
+    x1, y1, x2, y2 = box
+    x = (x1 + x2) / 2
+    y = (y1 + y2) / 2
+    x0, y0 = pivot or (x, y)
+    cos, sin = _direction(degrees)
+    centre = x0 + (x - x0) * cos - (y - y0) * sin, y0 + (x - x0) * sin + (y - y0) * cos
+    return *centre, x2 - x1, y2 - y1, math.radians(degrees)
 
 
 def around_oriented(x: float, y: float, width: float, height: float, radians: float) -> Box:

@@ -9,7 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from anchorkit.data.builder import Builder, Kind
+from anchorkit.data.readers.table_angles import clockwise_radians
 from anchorkit.errors import AnchorkitError
+from anchorkit.geometry.oriented import enclosing, from_upright
 from anchorkit.text import option
 
 BOX_FORMATS = {
@@ -30,6 +32,11 @@ class PendingBoxes:
     """The box formats that the header allows."""
     usual: str | None = None
     """The format that such files have by convention. It is used unless the values speak against it."""
+    angle_heading: str = ""
+    angles: "array[float]" = field(default_factory=lambda: array("d"))
+    """Each box's value under `angle_heading`, if there is such a column."""
+    corners: "array[float]" = field(default_factory=lambda: array("d"))
+    """The eight coordinates that each box encloses, if the table gives four corners."""
     _values: "array[float]" = field(default_factory=lambda: array("d"))
     _attributes: "array[int]" = field(default_factory=lambda: array("q"))
 
@@ -48,7 +55,15 @@ class PendingBoxes:
         attributes = np.frombuffer(self._attributes, np.int64).reshape(-1, 5)
         with np.errstate(all="ignore"):
             box_format = box_format or self._infer_format(values, attributes[:, 0], builder)
-            builder.add_boxes(_as_corners(values, box_format).astype(np.float32), attributes)
+            boxes = _as_corners(values, box_format)
+            oriented = np.frombuffer(self.corners).reshape(-1, 8) if self.corners else None
+            radians = clockwise_radians(
+                np.frombuffer(self.angles), self.angle_heading, box_format == "cxcywh", self.path, builder
+            )
+            if radians is not None:
+                oriented = np.column_stack([from_upright(boxes)[:, :4], radians])
+                boxes = enclosing(oriented)
+            builder.add_boxes(boxes.astype(np.float32), attributes, oriented)
 
     def _infer_format(self, values: NDArray[np.float64], images: NDArray[np.int64], builder: Builder) -> str:
         count = len(values)

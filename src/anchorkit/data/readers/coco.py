@@ -14,7 +14,7 @@ from anchorkit.data.images import ImageFinder
 from anchorkit.data.readers.json_files import load_large_json
 from anchorkit.data.readers.source import Source
 from anchorkit.data.screen import ANY_CLASS, Reason
-from anchorkit.data.shapes import Box, around_rotated, from_xywh
+from anchorkit.data.shapes import around_rotated, from_xywh, rotated
 from anchorkit.data.text import is_number, is_set
 from anchorkit.errors import AnchorkitError
 from anchorkit.files import read_head
@@ -204,7 +204,12 @@ def _read_annotations(
             builder.skip(Reason.UNKNOWN_CLASS, f"category_id {record.category_id!r}", origin, number, image)
         else:
             kind = kind_of(ignore, record.difficult is not None and is_set(record.difficult))
-            builder.add_box(image, label, _box_of(record, raw), origin, number, kind, _area_of(record))
+            box = from_xywh(*record.bbox)
+            degrees = _rotation_of(record, raw)
+            enclosing = around_rotated(box, degrees)
+            builder.add_box(
+                image, label, enclosing, origin, number, kind, _area_of(record), rotated(box, degrees)
+            )
 
 
 def _area_of(record: _Annotation) -> float | None:
@@ -218,13 +223,12 @@ def _area_of(record: _Annotation) -> float | None:
     return area if 0 < area <= _LARGEST_AREA else None
 
 
-def _box_of(record: _Annotation, raw: msgspec.Raw) -> Box:
-    """Return the xyxy box. CVAT writes a rotated rectangle's bbox as it was before the rotation."""
-    box = from_xywh(*record.bbox)
+def _rotation_of(record: _Annotation, raw: msgspec.Raw) -> float:
+    """Return the degrees by which to turn the bbox. CVAT writes a rectangle's as it was before it turned."""
     rotation = record.attributes.get("rotation") if isinstance(record.attributes, dict) else None
     if rotation and is_number(str(rotation)) and not _HAS_OUTLINE.search(raw):
-        return around_rotated(box, float(str(rotation).replace(",", ".")))
-    return box
+        return float(str(rotation).replace(",", "."))
+    return 0
 
 
 def _recover(raw: msgspec.Raw, problem: str) -> tuple[_Annotation, str]:

@@ -1,6 +1,7 @@
 """The reader of CVAT's XML, for images and for video."""
 
 import re
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 from xml.etree.ElementTree import Element
@@ -13,7 +14,7 @@ from anchorkit.data.readers.cvat_video import add_frames, read_videos, subset_of
 from anchorkit.data.readers.records import Record, UnusableRecord, add_record
 from anchorkit.data.readers.source import Source
 from anchorkit.data.screen import Reason
-from anchorkit.data.shapes import around, around_ellipse, around_rotated, from_xywh
+from anchorkit.data.shapes import around, around_ellipse, around_rotated, from_xywh, rotated
 from anchorkit.data.text import is_set, marks_ignore, number
 from anchorkit.errors import AnchorkitError
 from anchorkit.files import read_bytes, read_head
@@ -81,16 +82,22 @@ def _parse(class_name: str, shape: Element) -> Record:
         return [number(shape.attrib[key]) for key in keys]
 
     rotation = number(shape.get("rotation") or "0")
+    oriented: Sequence[float] = ()
+    polygon: Sequence[float] = ()
     if shape.tag == "box":
         x1, y1, x2, y2 = values("xtl", "ytl", "xbr", "ybr")
         box = around_rotated((x1, y1, x2, y2), rotation)
+        oriented = rotated((x1, y1, x2, y2), rotation)
     elif shape.tag == "polygon":
-        box = around([number(value) for value in re.findall(r"[^\s,;]+", shape.get("points", ""))])
+        polygon = [number(value) for value in re.findall(r"[^\s,;]+", shape.get("points", ""))]
+        box = around(polygon)
     elif shape.tag == "ellipse":
-        box = around_ellipse(*values("cx", "cy", "rx", "ry"), degrees=rotation)  # type: ignore[misc]
+        x, y, radius_x, radius_y = values("cx", "cy", "rx", "ry")
+        box = around_ellipse(x, y, radius_x, radius_y, rotation)
+        oriented = rotated(around_ellipse(x, y, radius_x, radius_y), rotation)
     elif shape.tag == "mask":
         box = from_xywh(*values("left", "top", "width", "height"))
     else:
         raise UnusableRecord(Reason.NOT_A_BOX, f"a <{shape.tag}>")
     attributes = {child.get("name", ""): child.text for child in shape.iterfind("attribute")}
-    return Record(class_name, box, marks_ignore(attributes))
+    return Record(class_name, box, marks_ignore(attributes), oriented=oriented, polygon=polygon)

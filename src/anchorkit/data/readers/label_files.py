@@ -1,7 +1,7 @@
 """The layout that VisDrone, DOTA and KITTI share: a text file for each image, with a line for each object."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from itertools import groupby, islice
 from pathlib import Path
@@ -40,8 +40,12 @@ def read_label_files(
     builder: Builder,
     parse: Callable[[list[str]], Record],
     heading: re.Pattern[str] | None = None,
+    sizes: Mapping[Path, Sequence[str]] | None = None,
 ) -> None:
-    """Add each file's image, and a record for each line that is not blank or a `heading`."""
+    """Add each file's image, and a record for each line that is not blank or a `heading`.
+
+    `sizes` gives the height and width of absent images, by their label files.
+    """
     finder_in = cache(lambda folder: source.finder(_images_beside(folder), split_of(folder, source.root)))
     label_of: dict[Path, Path] = {}
     for path in files:
@@ -51,7 +55,8 @@ def read_label_files(
         if file and label_of.setdefault(file, path) != path:
             raise AnchorkitError(f"{label_of[file]} and {path} both describe {file.name}. Give one folder.")
         builder.sources.append(path)
-        image = builder.add_image(file.name if file else stem, None, None, finder, finder.split)
+        height, width = sizes[path] if sizes and path in sizes and not file else (None, None)
+        image = builder.add_image(file.name if file else stem, height, width, finder, finder.split)
         origin = builder.add_origin(f"{path}, line")
         for line, text in enumerate(lines(read_text(path, MAX_LABEL_BYTES)), 1):
             if (fields := split_row(text)) and not (heading and heading.match(text)):

@@ -2,6 +2,7 @@
 
 import re
 from collections import defaultdict
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path, PurePosixPath
 from urllib.parse import unquote
@@ -17,7 +18,7 @@ from anchorkit.data.readers.label_studio_tasks import LabellingTask, Region, rea
 from anchorkit.data.readers.records import Record, UnusableRecord, add_record
 from anchorkit.data.readers.source import Source
 from anchorkit.data.screen import Reason
-from anchorkit.data.shapes import around, around_ellipse, around_rotated, from_xywh
+from anchorkit.data.shapes import around, around_ellipse, around_rotated, from_xywh, rotated
 from anchorkit.errors import AnchorkitError
 from anchorkit.files import read_head
 
@@ -162,20 +163,27 @@ def _local_name(path: str, finder: ImageFinder) -> str:
 def _parse(image_size: tuple[int, int], choice: str | None, region: Region) -> Record:
     shape = typed(region.value, _Shape)
     y_scale, x_scale = (side / 100 for side in image_size)
+    rotation = shape.rotation or 0
+    oriented: Sequence[float] = ()
+    polygon: Sequence[float] = ()
     if shape.points is not None:
-        box = around([value for x, y in shape.points for value in (x * x_scale, y * y_scale)])
+        polygon = [value for x, y in shape.points for value in (x * x_scale, y * y_scale)]
+        box = around(polygon)
     elif "keypointlabels" in region.value or not region.value.keys() & {"x", "y"}:
         raise UnusableRecord(Reason.NOT_A_BOX, "a keypoint, a brush stroke or a video's track")
     elif shape.x is None or shape.y is None:
         raise ValueError("no x or y")
     elif shape.radius_x is not None and shape.radius_y is not None:
-        radii = shape.radius_x * x_scale, shape.radius_y * y_scale
-        box = around_ellipse(shape.x * x_scale, shape.y * y_scale, *radii, shape.rotation or 0)
+        ellipse = shape.x * x_scale, shape.y * y_scale, shape.radius_x * x_scale, shape.radius_y * y_scale
+        box = around_ellipse(*ellipse, rotation)
+        oriented = rotated(around_ellipse(*ellipse), rotation)
     elif shape.width is None or shape.height is None:
         raise ValueError("no width or height")
     else:
         box = from_xywh(shape.x * x_scale, shape.y * y_scale, shape.width * x_scale, shape.height * y_scale)
-        box = around_rotated(box, shape.rotation or 0, pivot=box[:2])
-    if region.label is not None:
-        return Record(region.label, box)
-    return Record("object" if choice is None else region.choices.get(choice, ""), box)
+        oriented = rotated(box, rotation, pivot=box[:2])
+        box = around_rotated(box, rotation, pivot=box[:2])
+    class_name = region.label
+    if class_name is None:
+        class_name = "object" if choice is None else region.choices.get(choice, "")
+    return Record(class_name, box, oriented=oriented, polygon=polygon)

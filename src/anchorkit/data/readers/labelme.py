@@ -22,7 +22,8 @@ from anchorkit.limits import MAX_LABEL_BYTES
 SUFFIXES = (".json",)
 
 _KEYS = re.compile(rb'"shapes"\s*:\s*\[\s*\{|"image(Path|Data)"\s*:')
-_AREAS = ("rectangle", "polygon", "mask", "oriented_rectangle", "rotation")
+_ORIENTED = ("oriented_rectangle", "rotation")  # The second is X-AnyLabeling's.
+_AREAS = ("rectangle", "polygon", "mask", *_ORIENTED)
 
 
 class _Document(msgspec.Struct, rename="camel"):
@@ -98,11 +99,18 @@ def _parse(shape: _Shape) -> Record:
     kind = _kind(shape)
     if name == "_background_":
         raise UnusableRecord(Reason.NOT_A_BOX, name)
+    points = [value for point in shape.points for value in point]
     if kind == "circle" and len(shape.points) == 2:
         radius = math.dist(*shape.points)
         box = around_ellipse(*shape.points[0], radius, radius)
     elif kind in _AREAS:  # A rectangle's corners are in the order in which it was dragged.
-        box = around([value for point in shape.points for value in point])
+        box = around(points)
     else:
         raise UnusableRecord(Reason.NOT_A_BOX, f"a {kind}")
-    return Record(None if name == "__ignore__" else name, box, marks_ignore(shape.flags or {}))
+    return Record(
+        None if name == "__ignore__" else name,
+        box,
+        marks_ignore(shape.flags or {}),
+        oriented=points if kind in _ORIENTED else (),
+        polygon=points if kind == "polygon" else (),
+    )

@@ -25,6 +25,8 @@ class Record(NamedTuple):
     difficult: bool = False
     oriented: Sequence[float] = ()
     """The (cx, cy, w, h, angle) or the outline that `box` encloses, if the annotation has an angle."""
+    polygon: Sequence[float] = ()
+    """The outline of a shape that has no angle of its own."""
 
 
 class UnusableRecord(ValueError):
@@ -40,7 +42,7 @@ def add_record(
 ) -> None:
     """Add the box that `parse` makes of `raw`, or else a skipped record that says why it failed."""
     try:
-        class_name, box, ignore, difficult, oriented = parse(raw)
+        class_name, box, ignore, difficult, oriented, polygon = parse(raw)
     except UnusableRecord as error:
         builder.skip(error.reason, str(error), origin, number, image)
     except BAD_VALUE as error:
@@ -48,7 +50,8 @@ def add_record(
     else:
         if class_name and (name := class_name.strip()):
             kind = kind_of(ignore, difficult)
-            builder.add_box(image, builder.label_of(name), box, origin, number, kind, oriented=oriented)
+            label = builder.label_of(name)
+            builder.add_box(image, label, box, origin, number, kind, oriented=oriented, polygon=polygon)
         elif class_name is None or ignore:
             builder.add_box(image, ANY_CLASS, box, origin, number, Kind.IGNORE_REGION)
         else:

@@ -10,6 +10,7 @@ from anchorkit.data.images import ImageFinder
 from anchorkit.data.layout import suffix_of, walk
 from anchorkit.data.readers.box_format import PendingBoxes
 from anchorkit.data.readers.source import Source
+from anchorkit.data.readers.table_angles import parse_angle
 from anchorkit.data.readers.table_layout import DELIMITERS, Layout, head_of, layout_of, read_layout, rows
 from anchorkit.data.screen import ANY_CLASS, Reason
 from anchorkit.data.shapes import around
@@ -37,14 +38,18 @@ def find(source: Source) -> list[Path]:
 def read(files: list[Path], source: Source, builder: Builder) -> None:
     """Add every image and box. A class list beside the tables gives the classes' order and ids."""
     splits = source.with_splits(files)
-    layouts = {path: _checked_layout(path, builder) for path in splits}
+    layouts = {path: _checked_layout(path) for path in splits}
     declared = _declare_classes(files[0].parent, layouts, builder)
     by_header: dict[object, PendingBoxes] = {}  # Files with the same columns mean the same by them.
     for path, split in splits.items():
         builder.sources.append(path)
         layout = layouts[path]
-        boxes = PendingBoxes(path, layout.box_formats, usual=None if layout.header else "xyxy")
-        boxes = by_header.setdefault((boxes.possible, boxes.usual, len(layout.box_columns)), boxes)
+        usual = None if layout.header else "xyxy"
+        angle_heading = layout.cell(layout.header or [], "angle") if len(layout.box_columns) <= 4 else ""
+        boxes = by_header.setdefault(
+            (layout.box_formats, usual, len(layout.box_columns), angle_heading),
+            PendingBoxes(path, layout.box_formats, usual, angle_heading),
+        )
         if source.box_format not in (None, "xyxy") and len(layout.box_columns) > 4:
             raise AnchorkitError(
                 f"{path}: its columns are a polygon's points. Omit the {option('box_format')} option."
@@ -58,7 +63,7 @@ def read(files: list[Path], source: Source, builder: Builder) -> None:
         builder.use_numbers_as_ids()
 
 
-def _checked_layout(path: Path, builder: Builder) -> Layout:
+def _checked_layout(path: Path) -> Layout:
     layout = read_layout(path, MAX_DATASET_BYTES)
     if layout is None:
         raise AnchorkitError(f"{path}: has no columns of box corners, or of x, y, w and h. {_EXPECTED}")
@@ -66,10 +71,6 @@ def _checked_layout(path: Path, builder: Builder) -> Layout:
         raise AnchorkitError(
             f"{path}, line {layout.first_line}: has boxes, but no image column among "
             f"{', '.join(layout.header or ())[:200]}. Call that column filename."
-        )
-    if "angle" in layout.columns:
-        builder.warn(
-            "These files have a column of angles, which is not read, so their boxes are not rotated", path
         )
     return layout
 
@@ -119,6 +120,10 @@ def _read_rows(
             if known or (ignore and not class_name):
                 label = builder.label_of(class_name) if known else ANY_CLASS
                 boxes.add(image, label, box, origin, line, kind_of(ignore))
+                if layout.has_four_corners:
+                    boxes.corners.extend(map(number, fields))
+                elif boxes.angle_heading:
+                    boxes.angles.append(parse_angle(layout.cell(cells, "angle")))
             else:
                 builder.skip(Reason.UNKNOWN_CLASS, f"class {class_name!r}", origin, line, image)
 

@@ -24,9 +24,9 @@ _HEADINGS = {  # In lower case and without punctuation, the likeliest first.
     "width": "imagewidth imgwidth imagew imgw width",
     "height": "imageheight imgheight imageh imgh height",
     "crowd": "iscrowd ignore isgroupof",
-    "angle": "angle rotation theta",
     "score": "score confidence conf scores confidencescore detectionscore probability prob",
 }
+_ANGLE = re.compile(r"(b?box)?(angle|rotation|theta)(deg(rees?)?|rad(ians?)?|c?cw)*")
 _WIDTHS = "w bboxwidth boxwidth bboxw boxw width"
 _HEIGHTS = "h bboxheight boxheight bboxh boxh height"
 _FOUR_COLUMNS = {  # The headings of a box's four values, and the box formats that they allow.
@@ -60,7 +60,7 @@ class Layout(NamedTuple):
 
     delimiter: str
     columns: dict[str, int]
-    """The index of each column that the table has, by its key in `_HEADINGS`."""
+    """The index of each column that the table has, by its key in `_HEADINGS` or "angle"."""
     box_columns: list[int]
     """One that holds whole boxes, the four of a box's values, or those of a polygon's points."""
     box_formats: tuple[str, ...]
@@ -75,6 +75,11 @@ class Layout(NamedTuple):
         """Return a row's cell in the column `key`, or "" if it has none."""
         at = self.columns.get(key, len(cells))
         return cells[at] if at < len(cells) else ""
+
+    @property
+    def has_four_corners(self) -> bool:
+        """Whether the columns are those of an oriented box's corners."""
+        return len(self.box_columns) == 8
 
 
 def rows(path: Path, text_lines: Iterable[str], delimiter: str) -> Iterator[tuple[int, list[str]]]:
@@ -157,6 +162,8 @@ def _from_header(cells: list[str], delimiter: str, line: int) -> Layout | None:
         return None
     others = ["" if at in box_columns else heading for at, heading in enumerate(headings)]
     columns = {key: at for key, names in _HEADINGS.items() if (at := _first(names, others)) is not None}
+    if angles := [at for at, heading in enumerate(headings) if _ANGLE.fullmatch(heading)]:
+        columns["angle"] = angles[0]
     return Layout(delimiter, columns, box_columns, box_formats, len(cells), cells, line)
 
 

@@ -11,9 +11,10 @@ from anchorkit.data.builder import Builder, kind_of
 from anchorkit.data.images import ImageFinder
 from anchorkit.data.layout import split_of
 from anchorkit.data.readers.source import Source
+from anchorkit.data.readers.voc_shapes import shape_of
 from anchorkit.data.readers.voc_splits import read_image_sets
 from anchorkit.data.screen import Reason
-from anchorkit.data.text import is_set, number
+from anchorkit.data.text import is_set
 from anchorkit.errors import AnchorkitError
 from anchorkit.files import read_bytes, read_head
 from anchorkit.limits import MAX_LABEL_BYTES
@@ -68,21 +69,29 @@ def _read_file(path: Path, finder: ImageFinder, splits: list[str], builder: Buil
     holders = [root, *(child for child in root if _tag(child) == "objects")]
     objects = [child for holder in holders for child in holder if _tag(child) == "object"]
     for position, element in enumerate(objects, 1):
-        corners = _texts(_children(element).get("bndbox"))
+        parts = _children(element)
+        robndbox = _texts(parts.get("robndbox"))
         try:
-            box = [number(corners[tag]) for tag in ("xmin", "ymin", "xmax", "ymax")]
-        except KeyError as error:
-            builder.skip(Reason.MALFORMED, f"no <{error.args[0]}> in a <bndbox>", origin, position, image)
+            box, oriented = shape_of(_texts(parts.get("bndbox")), robndbox, _rotation(parts))
         except ValueError as error:
             builder.skip(Reason.MALFORMED, str(error), origin, position, image)
         else:
             texts = _texts(element)
             if class_name := texts.get("name"):
                 kind = kind_of(difficult=is_set(texts.get("difficult")))
-                builder.add_box(image, builder.label_of(class_name), box, origin, position, kind)
+                label = builder.label_of(class_name)
+                builder.add_box(image, label, box, origin, position, kind, oriented=oriented)
+                if oriented and not robndbox:
+                    builder.warn("These files' boxes are turned by CVAT's rotation attribute", path)
             else:
                 builder.skip(Reason.UNKNOWN_CLASS, "no <name>", origin, position, image)
     return ""
+
+
+def _rotation(parts: dict[str, Element]) -> str:
+    """Return the value of the attribute in which CVAT's export gives an object's rotation, or ""."""
+    attributes = map(_texts, parts.get("attributes", ()))
+    return next((texts.get("value", "") for texts in attributes if texts.get("name") == "rotation"), "")
 
 
 def _tag(element: Element) -> str:

@@ -10,25 +10,19 @@ from pathlib import Path
 
 from anchorkit.data.builder import Builder, Kind
 from anchorkit.data.layout import LabelFile
+from anchorkit.data.readers.side_tables import UNSCORED_FILE, side_table, stated_sizes
 from anchorkit.data.readers.source import Source
-from anchorkit.data.readers.table_layout import rows
-from anchorkit.data.readers.yolo_config import Config, find_configs, read_config
+from anchorkit.data.readers.yolo_config import find_configs, read_config
 from anchorkit.data.readers.yolo_layout import LabelledImage, has_labels, list_samples
 from anchorkit.data.readers.yolo_points import RowKind, has_point_flags, kind_of_rows
 from anchorkit.data.readers.yolo_rows import RowReader
 from anchorkit.data.screen import Reason
-from anchorkit.data.text import file_lines, lines, split_row
+from anchorkit.data.text import lines, split_row
 from anchorkit.files import read_text
-from anchorkit.limits import MAX_DATASET_BYTES, MAX_LABEL_BYTES
+from anchorkit.limits import MAX_LABEL_BYTES
 from anchorkit.text import option
 
 SUFFIXES = (".txt", ".yaml", ".yml", ".data")
-
-# `convert` writes these beside the config, for what YOLO's labels cannot hold. Trainers do not read them.
-SIZES_FILE = "image_sizes.csv"
-"""Rows of label,height,width, for the images that are absent."""
-UNSCORED_FILE = "unscored.csv"
-"""Rows of label,kind,row: an "ignore" region, or a row of the label file that is a "difficult" box."""
 
 _ROWS_SAMPLED = 1000
 
@@ -46,10 +40,10 @@ def read(files: list[Path], source: Source, builder: Builder, oriented: bool = F
     config = read_config(files, source, builder)
     builder.class_names = list(config.class_names)
     samples = list(list_samples(config, source, builder))
-    sizes = {label: values for label, _, values in _side_table(config, SIZES_FILE, builder)}
+    sizes = stated_sizes(config.folder, builder)
     regions = defaultdict(list)
     difficult = defaultdict(set)
-    for label, line, (kind, row) in _side_table(config, UNSCORED_FILE, builder):
+    for label, line, (kind, row) in side_table(config.folder, UNSCORED_FILE, builder):
         if kind == "difficult":
             difficult[label].add(row)
         else:
@@ -88,15 +82,6 @@ def read(files: list[Path], source: Source, builder: Builder, oriented: bool = F
                 add_row(text, image, origin, line, Kind.DIFFICULT if text.strip() in marked else Kind.BOX)
             for line, text in regions.get(path, []):
                 add_row(text, image, regions_origin, line, Kind.IGNORE_REGION)
-
-
-def _side_table(config: Config, name: str, builder: Builder) -> Iterator[tuple[Path, int, list[str]]]:
-    """Yield the label file, the line and the other two cells of each row of a table beside the config."""
-    if config.folder and (path := config.folder / name).is_file():
-        builder.sources.append(path)
-        for line, cells in rows(path, file_lines(path, MAX_DATASET_BYTES), ","):
-            if len(cells) == 3:
-                yield path.parent / cells[0], line, cells[1:]
 
 
 def _kind_of_long_rows(samples: list[tuple[LabelledImage, str]], builder: Builder) -> RowKind:

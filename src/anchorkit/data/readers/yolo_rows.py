@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import cycle
 from operator import mul
 
@@ -24,6 +24,7 @@ class RowReader:
     """The number of declared classes, or 0 if they are known only by number."""
     ignored_labels: frozenset[int] = frozenset()
     """The classes whose boxes are ignore regions."""
+    _track_ids: set[tuple[int, float, float]] = field(default_factory=set)
 
     def add(
         self,
@@ -42,6 +43,8 @@ class RowReader:
         label, *values = row or [math.nan]
         has_one_more = len(values) == (9 if oriented else 5)
         if has_one_more and values[-1].is_integer():  # A whole number is a track's id, and not a score.
+            if not oriented:
+                self._check_track_id(label, values[-1], image, origin, number)
             values.pop()
         if len(values) == 4:
             x1, y1, x2, y2 = from_centre(*values)
@@ -70,3 +73,13 @@ class RowReader:
         box = x1 * width, y1 * height, x2 * width, y2 * height
         outline = list(map(mul, values, cycle((width, height)))) if oriented else ()
         builder.add_box(image, int(label), box, origin, number, kind, oriented=outline)
+
+    def _check_track_id(self, label: float, value: float, image: int, origin: int, number: int) -> None:
+        """Warn of a sixth value that two objects of one class in one image share, as no track's id is."""
+        if value > 0 and (image, label, value) in self._track_ids:
+            self.builder.warn(
+                "A sixth value is taken for a track's id and left out, but it repeats in an image. If it is "
+                "an angle, write each box as four corners",
+                f"{self.builder.origins[origin]} {number}",
+            )
+        self._track_ids.add((image, label, value))

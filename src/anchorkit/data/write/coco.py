@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from anchorkit.data.dataset import Dataset
+from anchorkit.data.oriented import enclosing_notice
 from anchorkit.data.screen import ANY_CLASS
 from anchorkit.data.write.image_files import copy_images, file_names
 from anchorkit.text import counted
@@ -47,6 +48,8 @@ def write_coco(dataset: Dataset, folder: Path) -> list[str]:
         (folder / f"{stem}.json").write_text(json.dumps(content), encoding="utf-8")
 
     warnings = copy_images(dataset, files, [folder / "images" / name for name in names])
+    if notice := enclosing_notice(dataset, "COCO"):
+        warnings.append(notice)
     if count := int(dataset.difficult.sum()):
         warnings.append(
             f'{counted(count, "box")} got "difficult": 1. anchorkit leaves such boxes out of AP, but '

@@ -1,9 +1,11 @@
-"""The names and the copies of a converted dataset's images."""
+"""The names and the copies of a converted dataset's images, and the tables that go with them."""
 
+import csv
 import os
 import re
 import shutil
 from collections import Counter
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -56,6 +58,13 @@ def copy_images(
     if not absent:
         return []
     return [f"These images were not found or copied (see the {option('images')} option): {examples(absent)}."]
+
+
+def write_table(path: Path, header: list[str], rows: Sequence[Sequence[object]]) -> None:
+    """Write a CSV file, unless it would have no rows."""
+    if rows:
+        with path.open("w", encoding="utf-8", newline="") as file:
+            csv.writer(file).writerows([header, *rows])
 
 
 def _is_unfinished_jpeg(path: Path) -> bool:

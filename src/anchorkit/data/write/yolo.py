@@ -1,31 +1,37 @@
 """The writer of YOLO labels, in Ultralytics' layout."""
 
-import csv
-from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 import yaml
-from numpy.typing import NDArray
 
 from anchorkit.data.dataset import Dataset
 from anchorkit.data.layout import examples
-from anchorkit.data.readers.yolo import SIZES_FILE, UNSCORED_FILE
+from anchorkit.data.oriented import boxes_for, enclosing_notice
+from anchorkit.data.readers.side_tables import SIZES_FILE, UNSCORED_FILE
 from anchorkit.data.splits import split_for_training
-from anchorkit.data.write.image_files import copy_images, file_names
+from anchorkit.data.write.image_files import copy_images, file_names, write_table
+from anchorkit.data.write.yolo_rows import label_rows
 from anchorkit.errors import AnchorkitError
+from anchorkit.geometry.oriented import from_upright
 from anchorkit.text import counted, option
 
 _YOLO_SPLITS = ("train", "val", "test")
 
 
 def write_yolo(
-    dataset: Dataset, folder: Path, *, ignore_class: str | None = None, link_images: bool = False
+    dataset: Dataset,
+    folder: Path,
+    *,
+    oriented: bool = False,
+    ignore_class: str | None = None,
+    link_images: bool = False,
 ) -> list[str]:
     """Write data.yaml, labels/SPLIT/ and images/SPLIT/ into an existing folder, and return warnings.
 
     Args:
+        oriented: Write each box's four corners, for Ultralytics' OBB task.
         ignore_class: The name of one more class, as whose boxes the ignore regions are written. Without it
             they go to a side file that only anchorkit reads.
         link_images: Link to the images instead of copying them, where that is safe.
@@ -40,11 +46,15 @@ def write_yolo(
         (folder / "images" / split).mkdir(parents=True)
         (folder / "labels" / split).mkdir(parents=True)
 
-    box_rows, clipped = _rows(dataset.boxes, dataset.labels, dataset.offsets, dataset.image_sizes)
+    if not oriented and (notice := enclosing_notice(dataset, "YOLO's detection format")):
+        warnings.append(notice)
+    boxes = boxes_for(dataset, oriented)
+    box_rows, clipped = label_rows(boxes, dataset.labels, dataset.offsets, dataset.image_sizes)
+    region_boxes = from_upright(dataset.crowd_boxes) if oriented else dataset.crowd_boxes
     region_labels = dataset.crowd_labels
     if ignore_class:
         region_labels = np.full_like(region_labels, class_names.index(ignore_class))
-    region_rows, _ = _rows(dataset.crowd_boxes, region_labels, dataset.crowd_offsets, dataset.image_sizes)
+    region_rows, _ = label_rows(region_boxes, region_labels, dataset.crowd_offsets, dataset.image_sizes)
     sizes = []
     unscored = []
     for index, place in enumerate(places):
@@ -60,8 +70,8 @@ def write_yolo(
         (folder / label).write_text("".join(f"{row}\n" for row in rows))
         if files[index] is None:
             sizes.append([label, *dataset.image_sizes[index].tolist()])
-    _write_table(folder / SIZES_FILE, ["label", "height", "width"], sizes)
-    _write_table(folder / UNSCORED_FILE, ["label", "kind", "row"], unscored)
+    write_table(folder / SIZES_FILE, ["label", "height", "width"], sizes)
+    write_table(folder / UNSCORED_FILE, ["label", "kind", "row"], unscored)
 
     entries = _write_splits(listings, places, folder)
     for split in ("train", "val"):
@@ -124,34 +134,6 @@ def _class_names(dataset: Dataset, ignore_class: str | None) -> list[str]:
             f"The dataset has boxes of the class {ignore_class!r}. Give {option('ignore_class')} a new name."
         )
     return names
-
-
-def _rows(
-    boxes: NDArray[np.float32],
-    labels: NDArray[np.int64],
-    offsets: NDArray[np.int64],
-    sizes: NDArray[np.int64],
-) -> tuple[list[str], NDArray[np.int64]]:
-    """Return YOLO's row for each xyxy box, and the indices of those that had to be clipped."""
-
-    def centred(corners: NDArray[np.float64]) -> NDArray[np.float64]:
-        return np.hstack([(corners[:, :2] + corners[:, 2:]) / 2, corners[:, 2:] - corners[:, :2]])
-
-    corners = boxes / np.tile(np.repeat(sizes[:, ::-1], np.diff(offsets), axis=0), 2)
-    values = centred(corners)
-    clipped = np.flatnonzero(((values < 0) | (values > 1)).any(axis=1))
-    values[clipped] = centred(corners[clipped].clip(0, 1))
-    rows = [
-        f"{label} {x:.10g} {y:.10g} {width:.10g} {height:.10g}"
-        for label, (x, y, width, height) in zip(labels.tolist(), values.tolist(), strict=True)
-    ]
-    return rows, clipped
-
-
-def _write_table(path: Path, header: list[str], rows: Sequence[Sequence[object]]) -> None:
-    if rows:
-        with path.open("w", encoding="utf-8", newline="") as file:
-            csv.writer(file).writerows([header, *rows])
 
 
 def _write_splits(listings: list[list[str]], places: list[str], folder: Path) -> dict[str, str]:
