@@ -40,6 +40,21 @@ def scene(num_classes: int) -> SampleTargets:
 
 
 @contextlib.contextmanager
+def isolated() -> Iterator[None]:
+    """Run in float32 on the reference backend, which needs no compiling, and leave the random state alone."""
+    with (
+        torch.random.fork_rng([]),
+        torch.inference_mode(False),
+        torch.enable_grad(),
+        torch.autocast("cpu", enabled=False),
+        torch.device("cpu"),
+        backend("reference"),
+    ):
+        torch.default_generator.manual_seed(0)
+        yield
+
+
+@contextlib.contextmanager
 def stock_copy(module: nn.Module) -> Iterator[Any]:
     """Yield an unpatched float32 copy on the CPU, in training mode. The user's random state is left alone.
 

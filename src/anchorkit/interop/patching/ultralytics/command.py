@@ -55,7 +55,7 @@ def _patching(kind: type, name: str, options: PatchOptions, patched: list[Any]) 
         try:
             patch(model, ignore=options.ignore, steer=options.steer)
         except AnchorkitError as error:
-            if name == "val" and not options.ignore:  # Validation needs the patch only for ignore regions.
+            if name == "val" and not options.ignore:  # Only ignore regions need the patch.
                 return stock(model, *arguments, **keywords)
             raise AnchorkitError(f"{error} The plain yolo command runs it unpatched.") from None
         patched.append(model)

@@ -4,10 +4,9 @@ A part is replaced only if its code is Ultralytics' own, our kernels can take it
 same numbers on a small scene. The last test catches edits to Ultralytics' source, and new releases.
 """
 
-import contextlib
 import copy
 import enum
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -29,7 +28,6 @@ from anchorkit.interop.patching.ultralytics.reading import (
     tensor_values,
 )
 from anchorkit.interop.patching.ultralytics.stock_code import replaced_code
-from anchorkit.kernels.dispatch import backend
 from anchorkit.recipes.presets import cached_preset
 
 # Our kernels read these at every call, or Ultralytics uses them as scratch space.
@@ -126,7 +124,7 @@ def _difference(compare: Callable[[Any], None], criterion: Any) -> str | None:
         if len(_verdicts) >= _MOST_VERDICTS:
             _verdicts.clear()
         try:
-            with _isolated():
+            with verify.isolated():
                 compare(criterion)
             _verdicts[key] = None
         except AnchorkitError as error:
@@ -147,21 +145,6 @@ def _settings(part: Any) -> tuple[Any, ...]:
         elif isinstance(value, Tensor):
             settings.append((name, tensor_values(value), value.requires_grad))
     return tuple(settings)
-
-
-@contextlib.contextmanager
-def _isolated() -> Iterator[None]:
-    """Run in float32 on the reference backend, which needs no compiling, and leave the random state alone."""
-    with (
-        torch.random.fork_rng([]),
-        torch.inference_mode(False),
-        torch.enable_grad(),
-        torch.autocast("cpu", enabled=False),
-        torch.device("cpu"),
-        backend("reference"),
-    ):
-        torch.default_generator.manual_seed(0)
-        yield
 
 
 def _copy_without_hooks(assigner: Any) -> Any:

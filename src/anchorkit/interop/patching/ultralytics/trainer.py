@@ -31,6 +31,7 @@ from anchorkit.interop.patching.ultralytics.model import ModelPatch, current_pla
 from anchorkit.interop.patching.ultralytics.plan import Share
 from anchorkit.interop.patching.ultralytics.run_options import RunOptions
 from anchorkit.interop.patching.ultralytics.safe_loading import is_loading_safely, safe_loading, writing_own
+from anchorkit.interop.patching.ultralytics.suppression import with_our_nms
 from anchorkit.interop.patching.ultralytics.validation import dataset_regions, ignoring_regions, load_regions
 
 _PREFIX = "Patched_"
@@ -89,7 +90,8 @@ class _Patching:
         _patch_models(self, self.model)
 
     def get_validator(self: Any) -> Any:
-        return ignoring_regions(super().get_validator(), self._anchorkit_run.ignore)  # type: ignore[misc]
+        validator = super().get_validator()  # type: ignore[misc]
+        return with_our_nms(ignoring_regions(validator, self._anchorkit_run.ignore))
 
     def validate(self: Any) -> Any:
         result = super().validate()  # type: ignore[misc]

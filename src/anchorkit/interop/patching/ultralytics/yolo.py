@@ -27,6 +27,7 @@ from anchorkit.interop.patching.swap import (
     unpatched_class,
 )
 from anchorkit.interop.patching.ultralytics.model import ModelPatch
+from anchorkit.interop.patching.ultralytics.suppression import with_our_nms
 from anchorkit.interop.patching.ultralytics.trainer import patched_trainer
 from anchorkit.interop.patching.ultralytics.validation import ignoring_regions
 
@@ -76,7 +77,7 @@ class YoloPatch(Portable, Patch, Model):
         kind = validator or self._smart_load("validator")
 
         def make_validator(**arguments: Any) -> Any:
-            return ignoring_regions(kind(**arguments), options.ignore)
+            return with_our_nms(ignoring_regions(kind(**arguments), options.ignore))
 
         return super().val(make_validator, **keywords)
 
