@@ -37,6 +37,7 @@ class ScriptedTrainer:
     epochs = 4
     description = "Training nothing."
     delivers_weights = False
+    starting_size = None
 
     def inputs(self):
         return self.settings
@@ -132,6 +133,13 @@ def test_a_winner_must_beat_the_untrained_model_on_the_same_input(trial, untrain
     if max(untrained) > 0.3:
         assert result.checkpoint.name == ("start-at-32.pt" if untrained[1] > 0.3 else "start-at-None.pt")
         assert result.recipe.generator.strides[0] == 8
+
+
+@pytest.mark.filterwarnings("ignore:The data has no val split")
+def test_the_untrained_model_is_scored_once_if_the_winner_keeps_its_input(trial):
+    trainer = ScriptedTrainer({4: 0.3, 8: 0.2}, untrained=(0.1,))  # A second score would be an IndexError.
+    trainer.delivers_weights, trainer.starting_size = True, 32
+    assert "Before fine-tuning, the model scored 10.0." in trial(trainer).summary
 
 
 def test_a_trial_in_which_every_arm_diverges_says_what_to_change(trial):

@@ -55,9 +55,9 @@ def compare(
     from anchorkit.report.blocks import print_blocks
     from anchorkit.report.fit.trials import comparison_blocks
     from anchorkit.tuning.compare import compare as run_compare
-    from anchorkit.tuning.sources import Source
+    from anchorkit.tuning.sources import GivenModel
 
-    sources = {name: Source.of(name, changes or (), size) for name in recipe}
+    sources = {name: GivenModel.of(name, changes or (), size) for name in recipe}
     given = settings.given()
     if weights:
         given["weights"] = weights

@@ -117,9 +117,9 @@ def fit(
         progress("Reading", 0, 0)
         dataset = reading.read(data)
         from anchorkit.tuning.fit import fit as run_fit
-        from anchorkit.tuning.sources import Source
+        from anchorkit.tuning.sources import GivenModel
 
-        source = Source.of(recipe, changes or (), parse_size(image_size))
+        source = GivenModel.of(recipe, changes or (), parse_size(image_size))
         check_outputs([out, report], source.files, dataset, earlier_winners)
         wants_checkpoint = out.suffix.lower() == ".pt"
         if wants_checkpoint and not (trial and source.is_ultralytics):

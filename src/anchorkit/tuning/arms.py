@@ -15,7 +15,7 @@ from anchorkit.recipes.recipe import Recipe
 from anchorkit.settings import Settings
 from anchorkit.text import option
 from anchorkit.tuning.own_trainer import OwnTrainer
-from anchorkit.tuning.sources import Source
+from anchorkit.tuning.sources import GivenModel
 from anchorkit.tuning.trainer import Trainer
 from anchorkit.tuning.ultralytics.arguments import OWN_SETTINGS
 from anchorkit.tuning.ultralytics.network import UltralyticsNetwork
@@ -26,7 +26,7 @@ _SIZE_CHANGES = ("imgsz", "image_size")
 _OWN_KEYWORDS = {"workers", *(setting.name for setting in fields(Settings))}
 
 
-def arms_of(sources: Sequence[Source], settings: dict[str, Any]) -> list[tuple[Recipe, Trainer]]:
+def arms_of(sources: Sequence[GivenModel], settings: dict[str, Any]) -> list[tuple[Recipe, Trainer]]:
     """Return each source's recipe and trainer. An Ultralytics model is fine-tuned in Ultralytics' trainer.
 
     Args:
@@ -37,7 +37,7 @@ def arms_of(sources: Sequence[Source], settings: dict[str, Any]) -> list[tuple[R
             f"The runs take the seeds 0, 1 and so on. Give their count, as {option('seeds')}."
         )
     weights = settings.get("weights")
-    if weights is not None and Source(weights).is_ultralytics:
+    if weights is not None and GivenModel(weights).is_ultralytics:
         raise AnchorkitError(
             f"To fine-tune an Ultralytics model, give it as the recipe, and leave {option('weights')} out."
         )
@@ -66,7 +66,7 @@ def arms_of(sources: Sequence[Source], settings: dict[str, Any]) -> list[tuple[R
     return arms
 
 
-def _ultralytics_arm(source: Source, settings: dict[str, Any]) -> tuple[Recipe, Trainer]:
+def _ultralytics_arm(source: GivenModel, settings: dict[str, Any]) -> tuple[Recipe, Trainer]:
     """Sort the changes into those of the geometry and those that are arguments of the trainer."""
     arguments = dict(settings)
     level_changes = []

@@ -16,14 +16,14 @@ from anchorkit.recipes.recipe import Recipe
 from anchorkit.settings import Settings
 from anchorkit.tuning.arms import arms_of
 from anchorkit.tuning.runs import Job, Log, Runs, check_seeds
-from anchorkit.tuning.sources import Source
+from anchorkit.tuning.sources import GivenModel
 
 _ULTRALYTICS_CAP = 300  # detections per image
 
 
 def compare(
     data: Dataset | StrPath,
-    recipes: Sequence[RecipeSource] | Mapping[str, RecipeSource | Source],
+    recipes: Sequence[RecipeSource] | Mapping[str, RecipeSource | GivenModel],
     *,
     out: StrPath,
     seeds: int = 3,
@@ -56,9 +56,9 @@ def compare(
         raise AnchorkitError("There is nothing to compare. Give two or more recipes.")
     if isinstance(recipes, Mapping):
         names = list(recipes)
-        sources = [Source.of(given) for given in recipes.values()]
+        sources = [GivenModel.of(given) for given in recipes.values()]
     else:
-        sources = [Source.of(given) for given in recipes]
+        sources = [GivenModel.of(given) for given in recipes]
         names = [" ".join([source.name, *source.changes]) for source in sources]
     dataset = data if isinstance(data, Dataset) else read_dataset(data)
     defaults = {"epochs": Settings.epochs}

@@ -19,14 +19,14 @@ from anchorkit.progress import Progress, notebook_progress
 from anchorkit.settings import Settings
 from anchorkit.text import option
 from anchorkit.tiling.plan import TileSize
-from anchorkit.tuning.sources import Source
+from anchorkit.tuning.sources import GivenModel
 
 MAX_BUDGET = 64
 
 
 def fit(
     data: Dataset | StrPath,
-    recipe: RecipeSource | Source = "retinanet",
+    recipe: RecipeSource | GivenModel = "retinanet",
     *,
     budget: float | None = None,
     trial: StrPath | bool = False,
@@ -75,7 +75,7 @@ def fit(
     """
     check_settings(anchors_per_cell, scale_jitter, seed)
     _check_arguments(budget, held_out, settings, bool(trial))
-    source = Source.of(recipe)
+    source = GivenModel.of(recipe)
     own_tiles = tiling_of(source.origin)
     tiles = under_options(own_tiles, tile, overlap)
     progress = progress or notebook_progress()
@@ -114,7 +114,7 @@ def fit(
 
 def _fit_to_labels(
     data: Dataset | StrPath,
-    source: Source,
+    source: GivenModel,
     budget: float | None,
     held_out: float | None,
     tiles: TileOptions,

@@ -14,11 +14,11 @@ from anchorkit.interop.configs.ultralytics.safety import check_config
 from anchorkit.interop.ultralytics.checkpoint import Checkpoint, import_tasks
 from anchorkit.runs.folder import RunFolder
 from anchorkit.tuning.compute import DetectorNetwork, Network
-from anchorkit.tuning.sources import Source
+from anchorkit.tuning.sources import GivenModel
 from anchorkit.tuning.ultralytics.network import UltralyticsNetwork
 
 
-def network_of(source: Source, num_classes: int) -> Network:
+def network_of(source: GivenModel, num_classes: int) -> Network:
     """Return the user's own network if the source has one whose levels can change, or else our default."""
     with suppress(AnchorkitError):  # A model that cannot be loaded here still gives its recipe.
         if source.is_ultralytics:

@@ -39,6 +39,7 @@ class OwnTrainer:
 
     name: TrainerName = "anchorkit"
     delivers_weights = False
+    starting_size = None
 
     def __init__(self, given: dict[str, Any]) -> None:
         require_extra()

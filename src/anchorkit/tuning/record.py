@@ -51,7 +51,7 @@ class _Content(_Versioned):
     runs: dict[str, RunEntry]
 
 
-class Record:
+class RunsRecord:
     """The two files that a comparison keeps beside its runs: runs.json and compare.json.
 
     Attributes:

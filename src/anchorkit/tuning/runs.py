@@ -28,7 +28,7 @@ from anchorkit.text import ap_points, counted, option
 from anchorkit.tiling.plan import Tiling
 from anchorkit.tuning.compute import cost_of_image
 from anchorkit.tuning.images import check_images, sampled, with_fixed_split
-from anchorkit.tuning.record import Record, RunEntry
+from anchorkit.tuning.record import RunEntry, RunsRecord
 from anchorkit.tuning.time_left import TimeLeft
 from anchorkit.tuning.trainer import Score, Task, Trainer
 from anchorkit.tuning.workers import Outcome, carry_out
@@ -92,7 +92,7 @@ class Runs:
         self.folder = Path(folder)
         if self.folder.is_file() or RunFolder(folder).stage != "none" or checkpoint_in(self.folder):
             raise AnchorkitError(f"{folder}: is a file or a run. Give a folder that can hold several runs.")
-        self._record = Record(self.folder)
+        self._record = RunsRecord(self.folder)
         self.log = log or (print if in_notebook() else lambda _: None)
         self._progress = progress
         every_gpu = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
@@ -143,7 +143,7 @@ class Runs:
     def opened(self, seeds: int) -> Iterator[None]:
         """Lock the folder, and refuse it if it holds runs of these arms that were trained otherwise."""
         with _locked(self.folder):
-            self._record = Record(self.folder)  # Another process may have changed it before the lock.
+            self._record = RunsRecord(self.folder)  # Another process may have changed it before the lock.
             for name in self._entrants:
                 for seed in range(seeds):
                     self._claim(Job(name, seed, self._entrants[name].trainer.epochs))

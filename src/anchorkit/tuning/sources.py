@@ -23,7 +23,7 @@ _BEFORE_A_CHANGE = re.compile(r"\s+(?=[\w.-]+=)")
 
 
 @dataclass(frozen=True, eq=False)
-class Source:
+class GivenModel:
     """A recipe or a model as the user gave it, with any changes to it.
 
     Attributes:
@@ -38,15 +38,17 @@ class Source:
 
     @staticmethod
     def of(
-        given: "Source | RecipeSource", changes: Sequence[str] = (), size: int | tuple[int, int] | None = None
-    ) -> "Source":
+        given: "GivenModel | RecipeSource",
+        changes: Sequence[str] = (),
+        size: int | tuple[int, int] | None = None,
+    ) -> "GivenModel":
         """Return the source that `given` names. In text, changes may follow: "best.pt finer_level=true"."""
-        if isinstance(given, Source):
+        if isinstance(given, GivenModel):
             return given
         if isinstance(given, str) and not os.path.exists(given):  # noqa: PTH110 - It may be a very long name.
             origin, *own_changes = _BEFORE_A_CHANGE.split(given.strip())
-            return Source(origin, (*changes, *own_changes), size)
-        return Source(given, changes, size)
+            return GivenModel(origin, (*changes, *own_changes), size)
+        return GivenModel(given, changes, size)
 
     @property
     def name(self) -> str:

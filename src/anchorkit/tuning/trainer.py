@@ -75,6 +75,10 @@ class Trainer(Protocol):
         """Whether the trained weights are what the user wants. Otherwise a run only ranks its recipe."""
 
     @property
+    def starting_size(self) -> int | None:
+        """The side of the square input that a delivered model was trained on, if it is known."""
+
+    @property
     def scoring(self) -> Scoring:
         """How its runs are scored."""
 

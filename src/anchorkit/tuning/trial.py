@@ -166,7 +166,11 @@ class Trial:
             return fit
         # A larger input or tiles can help without any training, and the winner has to beat that too.
         size = max(chosen.recipe.resize.input_size)
-        same_input = self._trainer.starting_score(runs.dataset, runs.devices[0], size, chosen.tiling) or start
+        same_input = start
+        if chosen.tiling or size != self._trainer.starting_size:
+            same_input = (
+                self._trainer.starting_score(runs.dataset, runs.devices[0], size, chosen.tiling) or start
+            )
         on_that_input = " on the winner's tiles" if chosen.tiling else f" at {size} px"
         if max(chosen.ap) >= max(start.ap, same_input.ap):
             scores = ap_points(start.ap)

@@ -53,6 +53,8 @@ class UltralyticsTrainer:
                 "checkpoint that training wrote."
             )
         self.network = network
+        size = network.checkpoint.train_args.get("imgsz")
+        self.starting_size = size if isinstance(size, int) else None
         given = dict(given)
         self._max_detections = given.pop("max_detections", None)
         self.epochs = given["epochs"]
