@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+from torch.nn import functional
 
 from anchorkit.assign.assignment import Assignment
 from anchorkit.files import StrPath, read_text, write_atomically
@@ -62,6 +63,8 @@ class Account:
         if assignment.shares_anchors:
             pairs = assignment.trained_pairs(targets)
             paired = torch.where(pairs.anchors >= 0, pairs.boxes, -1)
+        if targets.oriented_boxes is not None:  # Its size is its own, and not that of the box around it.
+            targets = targets._replace(boxes=functional.pad(targets.sides, (2, 0)))
         self.add_counts(operators.tally_positives(assignment.matched, paired, targets, num_classes))
 
     def add_counts(self, counts: Tensor) -> None:

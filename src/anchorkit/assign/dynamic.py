@@ -10,12 +10,14 @@ from torch import Tensor
 
 from anchorkit.assign.assigner import MatchRule, in_range
 from anchorkit.assign.assignment import Assignment, may_count
-from anchorkit.assign.windows import Windows
+from anchorkit.assign.windows import OrientedWindows, Windows
 from anchorkit.errors import AnchorkitError
 from anchorkit.geometry.coders import BoxCoder
 from anchorkit.geometry.grid import AnchorGrid
-from anchorkit.geometry.points import DistanceCoder
+from anchorkit.geometry.points import DistanceCoder, OrientedCoder
 from anchorkit.kernels import operators
+from anchorkit.kernels.reference.oriented_aligned import match_oriented
+from anchorkit.kernels.reference.oriented_distances import decode_oriented
 from anchorkit.kernels.types import Maps, Targets
 from anchorkit.part import NonNegative, Part, Positive
 from anchorkit.predictions import Predictions
@@ -36,26 +38,38 @@ class TaskAlignedAssigner(Part):
     Attributes:
         anchors_per_box: how many anchors each box picks (top-k).
         score_power, iou_power: the papers' α and β.
-        iou_kind: "ciou", clamped at 0, as in Ultralytics; or "iou", as in TOOD.
+        iou_kind: "ciou", clamped at 0, as in Ultralytics; "iou", as in TOOD; or "probiou", which is for
+            oriented boxes. Their candidates lie inside the rotated box, or on its edge.
         min_side: a box looks for anchor centres as if its sides were at least this many pixels. Ultralytics
             takes its second level's stride; before 8.4 it took 0.
         widen_below: only sides under this many pixels are widened. By default `min_side`.
         keep_best: once conflicts are resolved, a box keeps only its best anchor, as in a one-to-one head.
+        drop_below: an oriented box with a side under this many pixels gets no anchor. Ultralytics takes 2.
     """
 
     anchors_per_box: AnchorCount = 10
     score_power: NonNegative = 0.5
     iou_power: Positive = 6.0
-    iou_kind: Literal["ciou", "iou"] = "ciou"
+    iou_kind: Literal["ciou", "iou", "probiou"] = "ciou"
     min_side: NonNegative = 16.0
     widen_below: NonNegative | None = None
     keep_best: bool = False
+    drop_below: NonNegative | None = None
 
     rule = _RULE
+
+    @property
+    def oriented(self) -> bool:
+        """Whether it assigns oriented boxes."""
+        return self.iou_kind == "probiou"
 
     def candidates(self, anchors: AnchorGrid, targets: Targets) -> Windows:
         """Return the anchors whose centres lie inside each box, once its short sides are widened."""
         below = self.min_side if self.widen_below is None else min(self.widen_below, self.min_side)
+        if self.oriented:
+            return OrientedWindows.of_outlines(
+                anchors, targets, below, self.min_side, drop_below=self.drop_below or 0.0
+            )
         return Windows(
             operators.centre_windows(anchors.tables, targets, True, below, self.min_side, math.inf, False)
         )
@@ -77,6 +91,10 @@ class TaskAlignedAssigner(Part):
     def with_levels(self, kept: slice) -> Self:
         """Return the assigner for a model that keeps only these levels."""
         return self._scaled(2 ** (kept.start or 0))
+
+    def _check(self) -> None:
+        if self.drop_below and not self.oriented:
+            raise AnchorkitError("drop_below is for oriented boxes. Leave it out, or set iou_kind='probiou'.")
 
     def _scaled(self, factor: float) -> Self:
         widen_below = None if self.widen_below is None else self.widen_below * factor
@@ -146,20 +164,16 @@ def match_task_aligned(
         targets: the ground truth of B images.
         windows: each box's candidates.
         logit_maps: the predicted class logits.
-        boxes: (B, A, 4) contiguous float32 xyxy pixels, the predicted boxes. Only candidates are read.
+        boxes: the predicted boxes, as `predicted_boxes` gives them. Only candidates are read.
     """
-    matched, quality = operators.match_aligned(
-        [view.detach() for view in logit_maps],
-        boxes,
-        anchors.tables,
-        targets,
-        windows.cells,
-        assigner.anchors_per_box,
-        assigner.score_power,
-        assigner.iou_power,
-        assigner.iou_kind == "ciou",
-        assigner.keep_best,
-    )
+    inputs = [view.detach() for view in logit_maps], boxes, anchors.tables, targets, windows.cells
+    alignment = assigner.anchors_per_box, assigner.score_power, assigner.iou_power
+    if assigner.oriented:
+        assert isinstance(windows, OrientedWindows)
+        matched, quality = match_oriented(*inputs, windows.outlines, *alignment, assigner.keep_best)
+    else:
+        complete = assigner.iou_kind == "ciou"
+        matched, quality = operators.match_aligned(*inputs, *alignment, complete, assigner.keep_best)
     most_per_box = 1 if assigner.keep_best else assigner.anchors_per_box
     return Assignment(matched, quality=quality, most_positives=targets.boxes.shape[0] * most_per_box)
 
@@ -176,16 +190,22 @@ def _require_predictions(assigner: Part, predictions: Predictions | None) -> Pre
 def predicted_boxes(
     predictions: Predictions, anchors: AnchorGrid, targets: Targets, windows: Windows, coder: BoxCoder
 ) -> Tensor:
-    """Decode the predicted boxes as (B, A, 4) float32 xyxy pixels. Those outside `windows` may be zeros."""
+    """Decode the predicted boxes: (B, A, 4) xyxy or (B, A, 5) oriented, contiguous float32 pixels.
+
+    Those outside `windows` may be zeros.
+    """
     # This tests for the exact type, because a subclass may have changed the formula that the kernel repeats.
-    fused = type(coder) is DistanceCoder
+    fused = type(coder) in (DistanceCoder, OrientedCoder)
     if not fused and not may_count(anchors.device):
         return coder.decode(predictions.deltas.float(), anchors.take()).float().contiguous()
-    wanted = operators.mark_windows(anchors.tables, targets, windows.cells)
+    wanted = windows.marked(anchors, targets)
+    if type(coder) is OrientedCoder:
+        maps = [view.detach() for view in predictions.box_maps]
+        return decode_oriented(maps, wanted, anchors.tables, coder.angle == "sigmoid")
     if fused:
         return operators.decode_distances(
             [view.detach() for view in predictions.delta_maps], wanted, anchors.tables
         )
     images, indices = wanted.nonzero(as_tuple=True)
     boxes = coder.decode(predictions.delta_rows(images, indices), anchors.take(indices)).float()
-    return boxes.new_zeros(*wanted.shape, 4).index_put_((images, indices), boxes)
+    return boxes.new_zeros(*wanted.shape, boxes.shape[1]).index_put_((images, indices), boxes)

@@ -62,7 +62,7 @@ def check_targets(
     """Raise an error for an invalid box or label: now for CPU tensors, and otherwise at a later step.
 
     Args:
-        boxes, labels, crowds, offsets: as `screen_boxes` takes them.
+        boxes, labels, crowds, offsets: as `screen_boxes` takes them. The boxes may also be (N, 5) oriented.
         owner: the model whose later steps raise the error. With None, the CPU waits for the device instead.
 
     Returns:
@@ -79,10 +79,10 @@ def check_targets(
 def check_rows(
     images: Tensor, labels: Tensor, boxes: Tensor, batch_size: int, num_classes: int, owner: object
 ) -> None:
-    """Do what `check_targets` does, for the (N,) images, (N,) labels and (N, 4) boxes of a YOLO trainer.
+    """Do what `check_targets` does, for the (N,) images, (N,) labels and the boxes of a YOLO trainer.
 
     Those trainers skip a box that has no area or is not finite, so such a box gives a warning and not an
-    error, once for each model. A box of four zeros is padding.
+    error, once for each model. A box of zeros is padding.
     """
     if is_traced(boxes):
         return
@@ -198,9 +198,11 @@ def _first(mask: np.ndarray) -> int | None:
     return int(mask.argmax()) if mask.any() else None
 
 
-def _valid_boxes(corners: np.ndarray) -> np.ndarray:
-    in_range = (np.abs(corners) <= MAX_COORDINATE).all(axis=1)
-    return in_range & (corners[:, 2] > corners[:, 0]) & (corners[:, 3] > corners[:, 1])
+def _valid_boxes(boxes: np.ndarray) -> np.ndarray:
+    in_range = (np.abs(boxes) <= MAX_COORDINATE).all(axis=1)
+    if boxes.shape[1] == 5:
+        return in_range & (boxes[:, 2] > 0) & (boxes[:, 3] > 0)
+    return in_range & (boxes[:, 2] > boxes[:, 0]) & (boxes[:, 3] > boxes[:, 1])
 
 
 def _valid_labels(labels: np.ndarray, num_classes: int) -> np.ndarray:

@@ -17,12 +17,14 @@ from anchorkit.geometry.grid import Size
 from anchorkit.geometry.layout import as_size
 from anchorkit.kernels import operators
 from anchorkit.kernels.dispatch import backend_for
+from anchorkit.kernels.reference.oriented_windows import outline_boxes
 from anchorkit.kernels.types import MAX_COORDINATE, Targets
 from anchorkit.part import NonNegative, Part
 
 TargetDicts = Sequence[Mapping[str, Any]]
 
 _OFF_IMAGE = -2.0, -2.0, -1.0, -1.0
+_OFF_IMAGE_ORIENTED = -1.5, -1.5, 1.0, 1.0, 0.0
 
 
 @dataclass(frozen=True)
@@ -53,6 +55,7 @@ def pack_targets(
     class_agnostic: bool = False,
     border: Border | None = None,
     plus_one: bool = False,
+    oriented: bool = False,
     owner: object = None,
 ) -> Targets:
     """Pack a batch's targets onto `device`, and raise an error for an invalid box or label.
@@ -62,12 +65,13 @@ def pack_targets(
             (G,) and "image_size", the unpadded (height, width).
         default_size: the size of an image that gives none.
         class_agnostic: labels are optional, and all become 0.
+        oriented: the boxes are (G, 5) instead: cx, cy, w, h and the angle.
         owner: the model that is being trained. If the targets are on a GPU, the error comes at one of this
             model's later steps, so that the CPU never waits. With None, the CPU waits and it comes now.
     """
     if isinstance(targets, Mapping) or not len(targets) or not all(isinstance(t, Mapping) for t in targets):
         raise AnchorkitError('Targets are a list with one {"boxes": ..., "labels": ...} dict for each image.')
-    boxes = [_boxes(target, image) for image, target in enumerate(targets)]
+    boxes = [_boxes(target, image, oriented) for image, target in enumerate(targets)]
     labels = _column(targets, boxes, "labels", torch.int64, required=not class_agnostic)
     has_crowds = any(target.get("iscrowd") is not None for target in targets)
     crowds = _column(targets, boxes, "iscrowd", torch.bool, required=False) if has_crowds else None
@@ -78,7 +82,8 @@ def pack_targets(
     sizes = _stacked([default_size if size is None else size for size in given]) if has_sizes else None
 
     from_cpu = all(column is None or column.device.type == "cpu" for column in (packed, labels, crowds))
-    screening_raises = device.type == "cpu" and backend_for(device) != "triton"
+    # Screening sees only the enclosing box, so its error would not show what the user gave.
+    screening_raises = device.type == "cpu" and backend_for(device) != "triton" and not oriented
     if from_cpu and not screening_raises:
         offsets = check_targets(packed, labels, crowds, offsets, num_classes, None)
     offsets, labels, packed, sizes, crowds = _move_together([offsets, labels, packed, sizes, crowds], device)
@@ -109,7 +114,13 @@ def screened(
     border: Border | None = None,
     plus_one: bool = False,
 ) -> Targets:
-    """Return `Targets` for boxes that are already joined. The tensors are those of `screen_boxes`."""
+    """Return `Targets` for boxes that are already joined.
+
+    The tensors are those of `screen_boxes`, but the boxes may also be (N, 5) oriented ones.
+    """
+    oriented_boxes = None
+    if boxes.shape[1] == 5:
+        oriented_boxes, boxes = outline_boxes(boxes, 0.0, 0.0, 0.0, 0.0)
     boxes, labels, images, roles = operators.screen_boxes(
         boxes, labels, crowds, offsets, image_sizes, num_classes
     )
@@ -121,23 +132,29 @@ def screened(
         offsets,
         border.bounds(image_sizes, plus_one) if border else None,
         crowds is not None,
+        oriented_boxes,
     )
 
 
 def off_image_unless_valid(boxes: Tensor, valid: Tensor | None = None) -> Tensor:
-    """Move the (N, 4) xyxy boxes that have no area, are not finite or are not `valid` off the image.
+    """Move the boxes that have no area, are not finite or are not `valid` off the image.
 
-    There they take no anchors and raise no error, and the other boxes keep their indices.
+    There they take no anchors and raise no error, and the other boxes keep their indices. They are (N, 4)
+    xyxy or (N, 5) oriented.
     """
-    near, far = boxes[:, :2], boxes[:, 2:]
+    oriented = boxes.shape[1] == 5
+    # The box around an oriented one is what is screened, and it has no area if that one is invalid.
+    corners = outline_boxes(boxes, 0.0, 0.0, 0.0, 0.0)[1] if oriented else boxes
+    near, far = corners[:, :2], corners[:, 2:]
     usable = ((far > near) & (far <= MAX_COORDINATE) & (near >= -MAX_COORDINATE)).all(dim=1)
     usable = usable if valid is None else usable & valid
-    return torch.where(usable[:, None], boxes, constant(_OFF_IMAGE, boxes))
+    off_image = constant(_OFF_IMAGE_ORIENTED if oriented else _OFF_IMAGE, boxes)
+    return torch.where(usable[:, None], boxes, off_image)
 
 
 def joined_labels(targets: TargetDicts, device: torch.device, num_classes: int) -> Tensor:
     """Return the batch's (N,) labels, clamped to the classes. Boxes with none get 0."""
-    boxes = [_boxes(target, image) for image, target in enumerate(targets)]
+    boxes = [_boxes(target, image, False) for image, target in enumerate(targets)]
     return _move(_column(targets, boxes, "labels", torch.int64, required=False), device).clamp(
         0, num_classes - 1
     )
@@ -159,17 +176,28 @@ def _stacked(sizes: Sequence[Any] | Tensor) -> Tensor:
     return torch.stack([_move(row, device) for row in rows]).float()
 
 
-def _boxes(target: Mapping[str, Any], image: int) -> Tensor:
+def _boxes(target: Mapping[str, Any], image: int, oriented: bool) -> Tensor:
+    columns = 5 if oriented else 4
     if "boxes" not in target:
         raise AnchorkitError(
-            f'Image {image} has no "boxes". For an image with no objects, give a (0, 4) tensor.'
+            f'Image {image} has no "boxes". For an image with no objects, give a (0, {columns}) tensor.'
         )
     boxes = torch.as_tensor(target["boxes"])
-    if boxes.ndim == 1 and boxes.shape[0] == 0:
-        return boxes.reshape(0, 4)
-    if boxes.ndim != 2 or boxes.shape[1] != 4:
-        raise AnchorkitError(f"Image {image}: boxes must be (G, 4) xyxy, not {tuple(boxes.shape)}.")
-    return boxes
+    if boxes.ndim == 2 and boxes.shape[1] == columns:
+        return boxes
+    if boxes.shape in ((0,), (0, 4), (0, 5)):
+        return boxes.reshape(0, columns)
+    raise AnchorkitError(f"Image {image}: {_shape_problem(tuple(boxes.shape), oriented)}")
+
+
+def _shape_problem(shape: tuple[int, ...], oriented: bool) -> str:
+    wanted = "(G, 5) oriented: cx, cy, w, h and radians" if oriented else "(G, 4) xyxy"
+    problem = f"boxes must be {wanted}, not {shape}."
+    if shape[1:] == (4,):
+        return f"{problem} Four columns are upright boxes, and this recipe is for oriented ones."
+    if shape[1:] == (5,):
+        return f"{problem} Five columns are oriented boxes, which need a recipe such as 'yolov8-obb'."
+    return problem
 
 
 def _column(

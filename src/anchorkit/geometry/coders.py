@@ -33,6 +33,7 @@ class CoderTraits(NamedTuple):
             the deltas are not distances, and infinite if they are distances with no limit.
         bins: how many values each distance is spread over. It is None if the deltas are not distances.
         distance_loss: the coder's own loss term, as `DistanceCoder.distance_loss`.
+        oriented: its boxes are (..., 5): cx, cy, w, h and the angle.
     """
 
     box_channels: int = 4
@@ -41,6 +42,7 @@ class CoderTraits(NamedTuple):
     max_distance: float | None = None
     bins: int | None = None
     distance_loss: Callable[[Tensor, Tensor, Anchors, Size], Tensor] | None = None
+    oriented: bool = False
 
 
 @runtime_checkable

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Annotated, Self
+from typing import Annotated, Literal, Self
 
 import msgspec
 import numpy as np
@@ -18,6 +18,9 @@ from anchorkit.geometry.grid import Anchors, LevelEdges, Size
 from anchorkit.part import Fraction, Part
 
 LAST_BIN_MARGIN = 0.01  # A target stays this far under the last bin, so that it lies between two.
+LEAST_ANGLE = -math.pi / 4  # A sigmoid's angles run from here through half a turn.
+
+Bins = Annotated[int, msgspec.Meta(ge=1, le=256)]
 
 
 @dataclass(frozen=True)
@@ -73,7 +76,7 @@ class DistanceCoder(Part):
             gives 4 · `bins` logits, side after side (Generalized Focal Loss; Li et al., 2020).
     """
 
-    bins: Annotated[int, msgspec.Meta(ge=1, le=256)] = 1
+    bins: Bins = 1
 
     @property
     def box_channels(self) -> int:
@@ -90,16 +93,11 @@ class DistanceCoder(Part):
         return (2.0,) * 4 if self.bins == 1 else tuple(-0.4 * value for value in range(self.bins)) * 4
 
     def encode(self, boxes: Tensor, anchors: Anchors) -> Tensor:
-        distances = _distances(boxes, anchors)
-        if self.bins == 1:
-            return distances
-        return self._shares(distances).clamp(min=1e-30).log().flatten(-2)
+        return _deltas(_distances(boxes, anchors), self.bins)
 
     def decode(self, deltas: Tensor, anchors: Anchors) -> Tensor:
         centres, sides = centres_and_sides(anchors.boxes)
-        distances = deltas.float()
-        if self.bins > 1:
-            distances = (distances.unflatten(-1, (4, self.bins)).softmax(-1) * self._values(deltas)).sum(-1)
+        distances = _predicted_distances(deltas, self.bins)
         return torch.cat([centres - distances[..., :2] * sides, centres + distances[..., 2:] * sides], dim=-1)
 
     def distance_loss(self, deltas: Tensor, boxes: Tensor, anchors: Anchors, image_size: Size) -> Tensor:
@@ -108,20 +106,61 @@ class DistanceCoder(Part):
         The distribution focal loss is cross-entropy on the two bins around the true distance, each weighted
         by its nearness. L1 is measured in fractions of the input's (height, width), as in YOLO26.
         """
-        distances = _distances(boxes, anchors)
-        if self.bins > 1:
-            log_shares = deltas.unflatten(-1, (4, self.bins)).log_softmax(-1)
-            return -(self._shares(distances) * log_shares).sum(-1).mean(-1)
-        unit = centres_and_sides(anchors.boxes)[1] / constant(image_size[::-1], deltas)
-        return ((deltas - distances).abs() * unit.repeat(1, 2)).mean(-1)
+        return _distance_loss(deltas, _distances(boxes, anchors), anchors, image_size, self.bins)
 
-    def _shares(self, distances: Tensor) -> Tensor:
-        """Return (..., 4, bins): each distance split between the two bins on either side of it."""
-        distances = distances.clamp(0, self.max_distance)
-        return (1 - (distances[..., None] - self._values(distances)).abs()).relu()
 
-    def _values(self, like: Tensor) -> Tensor:
-        return torch.arange(self.bins, dtype=torch.float32, device=like.device)
+@dataclass(frozen=True)
+class OrientedCoder(Part):
+    """Encodes an oriented box as `DistanceCoder` does, along the box's own axes, and then its angle.
+
+    Attributes:
+        bins: as for `DistanceCoder`. The head gives 4 · `bins` outputs for the distances, and the angle last.
+        angle: that last output z means (σ(z) − ¼) · π as in YOLOv8 ("sigmoid"), or z itself ("radians").
+    """
+
+    bins: Bins = 1
+    angle: Literal["sigmoid", "radians"] = "radians"
+
+    oriented = True
+
+    @property
+    def box_channels(self) -> int:
+        return 4 * self.bins + 1
+
+    @property
+    def max_distance(self) -> float:
+        """How far, in anchor sides, an edge can lie from the anchor's centre."""
+        return DistanceCoder(self.bins).max_distance
+
+    @property
+    def initial_deltas(self) -> tuple[float, ...]:
+        """A new head's deltas: a square of about four anchor sides."""
+        return *DistanceCoder(self.bins).initial_deltas, 0.0
+
+    def encode(self, boxes: Tensor, anchors: Anchors) -> Tensor:
+        """Return the deltas of (..., 5) boxes. Under a sigmoid, half turns bring the angle into its range."""
+        output = boxes[..., 4:]
+        if self.angle == "sigmoid":
+            share = ((output - LEAST_ANGLE) / math.pi).remainder(1)
+            boxes = torch.cat([boxes[..., :4], LEAST_ANGLE + share * math.pi], dim=-1)
+            output = share.logit(eps=1e-7)
+        distances = oriented_distances(boxes, anchors)
+        return torch.cat([_deltas(distances, self.bins), output.expand_as(distances[..., :1])], dim=-1)
+
+    def decode(self, deltas: Tensor, anchors: Anchors) -> Tensor:
+        """Return (..., 5) float32 boxes: cx, cy, w, h and the angle, which is not regularized."""
+        centres, sides = centres_and_sides(anchors.boxes)
+        distances = _predicted_distances(deltas[..., :-1], self.bins)
+        near, far = distances[..., :2] * sides, distances[..., 2:] * sides
+        angles = deltas[..., -1:].float()
+        if self.angle == "sigmoid":
+            angles = LEAST_ANGLE + angles.sigmoid() * math.pi
+        return torch.cat([centres + _turned(0.5 * (far - near), angles), near + far, angles], dim=-1)
+
+    def distance_loss(self, deltas: Tensor, boxes: Tensor, anchors: Anchors, image_size: Size) -> Tensor:
+        """Return (P,), as `DistanceCoder` does. The true distances are along the axes of the true box."""
+        distances = oriented_distances(boxes, anchors)
+        return _distance_loss(deltas[..., :-1], distances, anchors, image_size, self.bins)
 
 
 @dataclass(frozen=True)
@@ -148,3 +187,53 @@ class CornerCoder(Part):
 def _distances(boxes: Tensor, anchors: Anchors) -> Tensor:
     centres, sides = centres_and_sides(anchors.boxes)
     return torch.cat([(centres - boxes[..., :2]) / sides, (boxes[..., 2:] - centres) / sides], dim=-1)
+
+
+def oriented_distances(boxes: Tensor, anchors: Anchors) -> Tensor:
+    """Return (..., 4): from the anchors' centres to the (..., 5) boxes' own left, top, right and bottom.
+
+    The unit is the anchor's width or height.
+    """
+    centres, sides = centres_and_sides(anchors.boxes)
+    shift = _turned(boxes[..., :2] - centres, -boxes[..., 4:])
+    half = 0.5 * boxes[..., 2:4]
+    return torch.cat([(half - shift) / sides, (half + shift) / sides], dim=-1)
+
+
+def _turned(vectors: Tensor, angles: Tensor) -> Tensor:
+    """Return (..., 2) vectors turned clockwise on the screen by (..., 1) radians."""
+    x, y = vectors[..., :1], vectors[..., 1:]
+    cos, sin = angles.cos(), angles.sin()
+    return torch.cat([x * cos - y * sin, x * sin + y * cos], dim=-1)
+
+
+def _deltas(distances: Tensor, bins: int) -> Tensor:
+    """Return the (..., 4 · bins) outputs that predict (..., 4) distances."""
+    return distances if bins == 1 else _shares(distances, bins).clamp(min=1e-30).log().flatten(-2)
+
+
+def _predicted_distances(deltas: Tensor, bins: int) -> Tensor:
+    """Return the (..., 4) float32 distances that (..., 4 · bins) outputs predict."""
+    if bins == 1:
+        return deltas.float()
+    return (deltas.float().unflatten(-1, (4, bins)).softmax(-1) * _bin_values(bins, deltas)).sum(-1)
+
+
+def _distance_loss(
+    deltas: Tensor, distances: Tensor, anchors: Anchors, image_size: Size, bins: int
+) -> Tensor:
+    if bins > 1:
+        log_shares = deltas.unflatten(-1, (4, bins)).log_softmax(-1)
+        return -(_shares(distances, bins) * log_shares).sum(-1).mean(-1)
+    unit = centres_and_sides(anchors.boxes)[1] / constant(image_size[::-1], deltas)
+    return ((deltas - distances).abs() * unit.repeat(1, 2)).mean(-1)
+
+
+def _shares(distances: Tensor, bins: int) -> Tensor:
+    """Return (..., 4, bins): each distance split between the two bins on either side of it."""
+    distances = distances.clamp(0, bins - 1 - LAST_BIN_MARGIN)
+    return (1 - (distances[..., None] - _bin_values(bins, distances)).abs()).relu()
+
+
+def _bin_values(bins: int, like: Tensor) -> Tensor:
+    return torch.arange(bins, dtype=torch.float32, device=like.device)

@@ -7,6 +7,7 @@ import msgspec
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from anchorkit.geometry import oriented
 from anchorkit.limits import MAX_IMAGE_SIDE
 from anchorkit.part import Part, declared
 
@@ -22,13 +23,20 @@ class Placement(NamedTuple):
     origin: NDArray[np.int64]  # the padding above and to the left
 
     def to_input(self, boxes: NDArray[np.float32], images: ArrayLike = 0) -> NDArray[np.float32]:
-        """Map (G, 4) xyxy boxes from original to input pixels. `images` is each one's image, or one."""
+        """Map (G, 4) xyxy or (G, 5) oriented boxes from original to input pixels.
+
+        `images` is each box's image, or one for all. Oriented boxes come out regularized.
+        """
         scale, shift = self._transform(images)
+        if boxes.shape[-1] == 5:
+            return _moved(boxes, scale[..., :2], shift[..., :2])
         return boxes * scale + shift
 
     def to_original(self, boxes: NDArray[np.float32], images: ArrayLike = 0) -> NDArray[np.float32]:
         """Undo `to_input`."""
         scale, shift = self._transform(images)
+        if boxes.shape[-1] == 5:
+            return _moved(boxes, 1 / scale[..., :2], -shift[..., :2] / scale[..., :2])
         return (boxes - shift) / scale
 
     def _transform(self, images: ArrayLike) -> tuple[NDArray[np.float32], NDArray[np.float32]]:
@@ -226,6 +234,14 @@ def describe_resize(resize: Resize) -> str:
 def stretch(size: tuple[int, int], pad_multiple: int = 1) -> Stretch | PaddedStretch:
     """Return the simplest rule that stretches to `size` (height, width), and pads to multiples."""
     return PaddedStretch(size, pad_multiple) if any(side % pad_multiple for side in size) else Stretch(size)
+
+
+def _moved(
+    boxes: NDArray[np.float32], scale: NDArray[np.float32], shift: NDArray[np.float32]
+) -> NDArray[np.float32]:
+    """Return (G, 5) oriented boxes after a (..., 2) scale and then a shift, each in x and y."""
+    matrix = np.concatenate([scale[..., None] * np.eye(2), shift[..., None]], axis=-1)
+    return oriented.transformed(boxes, matrix).astype(np.float32)
 
 
 def _padded(sizes: NDArray[np.int64], resized: NDArray[np.int64], multiple: int) -> Placement:

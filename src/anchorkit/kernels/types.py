@@ -25,16 +25,27 @@ COST_IOU_EPSILON, OUTSIDER_COST = 1e-8, 1e6  # in SimOTA's cost
 Maps = list[Tensor]
 
 
+def box_parts(maps: Maps) -> tuple[Maps, Maps]:
+    """Return views of an oriented head's distances, with 4 · bins columns, and of its angles, with one.
+
+    Either each of the `maps` has the angle as its last column, or maps of angles follow those of distances.
+    """
+    if maps[0].shape[3] % 4:
+        return [view[..., :-1] for view in maps], [view[..., -1:] for view in maps]
+    return maps[: len(maps) // 2], maps[len(maps) // 2 :]
+
+
 class Targets(NamedTuple):
     """A batch's boxes, packed image after image."""
 
-    boxes: Tensor  # (N, 4) float32 xyxy pixels; always finite, with positive sides
+    boxes: Tensor  # (N, 4) float32 xyxy pixels, around any oriented ones; always finite, with positive sides
     labels: Tensor  # (N,) int64; always a valid class
     images: Tensor  # (N,) int64: the image of each box
     roles: Tensor  # (N,) int8
     offsets: Tensor  # (B + 1,) int64: image i has boxes offsets[i] to offsets[i + 1] - 1
     bounds: Tensor | None  # (B, 4) float32 xyxy: only anchors inside take part; see `AnchorGrid.inside`
     has_crowds: bool  # whether any box may be a crowd region, known without waiting for the device
+    oriented_boxes: Tensor | None = None  # (N, 5) float32 cx, cy, w, h, angle; likewise always valid
 
     @property
     def batch_size(self) -> int:
@@ -44,6 +55,13 @@ class Targets(NamedTuple):
     def usable(self) -> Tensor:
         """(N,) bool: the boxes that may take anchors."""
         return self.roles == OBJECT
+
+    @property
+    def sides(self) -> Tensor:
+        """(N, 2) float32: each box's width and height in pixels, along its own axes if it is oriented."""
+        if self.oriented_boxes is not None:
+            return self.oriented_boxes[:, 2:4]
+        return self.boxes[:, 2:] - self.boxes[:, :2]
 
 
 def refuse_invalid(boxes: Tensor, labels: Tensor, images: Tensor, roles: Tensor, num_classes: int) -> None:
@@ -57,12 +75,14 @@ def refuse_invalid(boxes: Tensor, labels: Tensor, images: Tensor, roles: Tensor,
         raise AnchorkitError(f"Image {image}, box {box}: {problem}")
 
 
-def box_problem(corners: list[float]) -> str | None:
-    """Return a message on what is wrong with an xyxy box, or None if it is valid."""
-    if not all(abs(value) <= MAX_COORDINATE for value in corners):
-        return f"{corners} is not a finite box in pixels. Remove or correct it."
-    if corners[2] <= corners[0] or corners[3] <= corners[1]:
-        return f"{corners} has no area. Boxes are xyxy, with x2 > x1 and y2 > y1."
+def box_problem(box: list[float]) -> str | None:
+    """Return a message on what is wrong with an xyxy box or an oriented one, or None if it is valid."""
+    if not all(abs(value) <= MAX_COORDINATE for value in box):
+        return f"{box} is not a finite box in pixels. Remove or correct it."
+    if len(box) == 5 and (box[2] <= 0 or box[3] <= 0):
+        return f"{box} has no area. Oriented boxes are (cx, cy, w, h, angle), with w > 0 and h > 0."
+    if len(box) == 4 and (box[2] <= box[0] or box[3] <= box[1]):
+        return f"{box} has no area. Boxes are xyxy, with x2 > x1 and y2 > y1."
     return None
 
 

@@ -3,7 +3,7 @@
 import math
 import warnings
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 from anchorkit.assign.assigner import Assigner, rule_of
 from anchorkit.assign.targets import Border
@@ -14,6 +14,27 @@ from anchorkit.geometry.grid import Size
 from anchorkit.geometry.resize import Resize
 from anchorkit.part import PartHooks, declared
 from anchorkit.predictions import HeadSpec
+
+
+class _BoxKind(NamedTuple):
+    """What an assigner, a box loss or a criterion may declare: `oriented`, or None if it takes both kinds."""
+
+    oriented: bool | None = False
+
+
+def check_orientation(parts: Iterable[Any], coder: BoxCoder, plus_one: bool) -> None:
+    """Refuse a part that is for upright boxes beside a coder of oriented ones, or the other way round."""
+    oriented = declared(CoderTraits, coder).oriented
+    kind, other = ("oriented", "upright") if oriented else ("upright", "oriented")
+    for part in parts:
+        if declared(_BoxKind, part).oriented not in (None, oriented):
+            raise AnchorkitError(
+                f"{type(coder).__name__} gives {kind} boxes, but this {type(part).__name__} is for {other} "
+                "ones. Oriented boxes take OrientedCoder, TaskAlignedAssigner(iou_kind='probiou'), "
+                "ProbIoULoss and OrientedLoss, or parts of your own with oriented = True."
+            )
+    if oriented and plus_one:
+        raise AnchorkitError("plus_one is for the corners of upright boxes. Set plus_one=False.")
 
 
 def check_parts(parts: Iterable[Any], generator: AnchorGenerator, coder: BoxCoder) -> None:

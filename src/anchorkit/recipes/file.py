@@ -24,10 +24,11 @@ from anchorkit.errors import AnchorkitError, suggest
 from anchorkit.files import YamlLoader
 from anchorkit.geometry.coders import CellCoder, DeltaCoder
 from anchorkit.geometry.generators import ShapeAnchors, SizeRatioAnchors, SSDPriors
-from anchorkit.geometry.points import AnchorPoints, CornerCoder, DistanceCoder
+from anchorkit.geometry.points import AnchorPoints, CornerCoder, DistanceCoder, OrientedCoder
 from anchorkit.geometry.resize import CornerLetterbox, Letterbox, PaddedStretch, Rescale, ShortSide, Stretch
 from anchorkit.losses.anchor_loss import AnchorLoss
 from anchorkit.losses.classification import FocalLoss, SoftmaxLoss
+from anchorkit.losses.oriented import OrientedLoss, ProbIoULoss
 from anchorkit.losses.points import FCOSLoss, YoloV8Loss, YoloXLoss
 from anchorkit.losses.regression import DarknetBoxLoss, IoULoss, SmoothL1Loss, SquaredIoULoss
 from anchorkit.losses.yolo import DarknetLoss, YoloV5Loss
@@ -64,11 +65,12 @@ _PARTS: dict[str, type] = {
             CornerLetterbox,
             OneToOne,
         ),
+        *(OrientedCoder, ProbIoULoss, OrientedLoss),
     )
 }
 
 # Leaving these out keeps a recipe's text as the first release wrote it. A resumed run checks its digest.
-_LEFT_OUT_IF_NONE = {"one_to_one", "fitted_size"}
+_LEFT_OUT_IF_NONE = {"one_to_one", "fitted_size", "drop_below"}
 
 
 class _Dumper(yaml.SafeDumper):

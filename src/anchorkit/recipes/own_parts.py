@@ -18,6 +18,8 @@ class OwnPart(Part):
     name: str
     settings: str = ""
 
+    oriented = None  # It fits either kind of box.
+
     @classmethod
     def of(cls, part: Any) -> "OwnPart":
         if isinstance(part, OwnPart):

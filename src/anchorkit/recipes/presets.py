@@ -16,10 +16,11 @@ from anchorkit.detect.suppression import NMS
 from anchorkit.errors import AnchorkitError, suggest
 from anchorkit.geometry.coders import CellCoder, DeltaCoder
 from anchorkit.geometry.generators import ShapeAnchors, SizeRatioAnchors, SSDPriors
-from anchorkit.geometry.points import AnchorPoints, CornerCoder, DistanceCoder
+from anchorkit.geometry.points import AnchorPoints, CornerCoder, DistanceCoder, OrientedCoder
 from anchorkit.geometry.resize import CornerLetterbox, Letterbox, ShortSide, Stretch
 from anchorkit.losses.anchor_loss import AnchorLoss
 from anchorkit.losses.classification import FocalLoss, SoftmaxLoss
+from anchorkit.losses.oriented import OrientedLoss, ProbIoULoss
 from anchorkit.losses.points import FCOSLoss, YoloV8Loss, YoloXLoss
 from anchorkit.losses.regression import DarknetBoxLoss, IoULoss, SmoothL1Loss, SquaredIoULoss
 from anchorkit.losses.yolo import DarknetLoss, YoloV5Loss
@@ -267,6 +268,22 @@ def _yolo26() -> Recipe:
     return _yolov8().replace(bins=1, one_to_one=OneToOne(), multi_label=True, top_k=300, nms=None)
 
 
+def _yolov8_obb() -> Recipe:
+    return _yolov8().replace(
+        assigner=TaskAlignedAssigner(anchors_per_box=10, iou_kind="probiou", min_side=16, drop_below=2),
+        coder=OrientedCoder(bins=16, angle="sigmoid"),
+        box_loss=ProbIoULoss(),
+        criterion=OrientedLoss(),
+    )
+
+
+def _yolo26_obb() -> Recipe:
+    second = TaskAlignedAssigner(anchors_per_box=7, iou_kind="probiou", keep_best=True, drop_below=2)
+    return _yolov8_obb().replace(
+        bins=1, angle="radians", one_to_one=OneToOne(second), multi_label=True, top_k=300, nms=None
+    )
+
+
 _PRESETS: dict[str, Callable[[], Recipe]] = {
     "retinanet": _retinanet,
     "retinanet-torchvision": _retinanet_torchvision,
@@ -283,6 +300,8 @@ _PRESETS: dict[str, Callable[[], Recipe]] = {
     "yolox": _yolox,
     "yolov8": _yolov8,
     "yolo26": _yolo26,
+    "yolov8-obb": _yolov8_obb,
+    "yolo26-obb": _yolo26_obb,
 }
 
 

@@ -13,6 +13,7 @@ from anchorkit.assign.assigner import Assigner, MatchRule, rule_of, run_assigner
 from anchorkit.assign.assignment import Assignment
 from anchorkit.assign.screening import finish_target_checks
 from anchorkit.assign.targets import Border, TargetDicts, joined_labels, pack_targets
+from anchorkit.assign.windows import Windows
 from anchorkit.detect.postprocess import Candidates, DetectionDicts, Postprocess
 from anchorkit.detect.selectors import Selector, SelectorTraits
 from anchorkit.detect.suppression import NMS
@@ -23,7 +24,7 @@ from anchorkit.geometry.grid import AnchorGrid, Size
 from anchorkit.geometry.layout import anchor_grid, as_size
 from anchorkit.geometry.resize import Resize
 from anchorkit.kernels import operators
-from anchorkit.kernels.types import Targets
+from anchorkit.kernels.types import CROWD, OBJECT, OUTSIDE, Targets
 from anchorkit.losses.criterion import Criterion, CriterionTraits, Step
 from anchorkit.losses.regression import BoxLoss
 from anchorkit.part import Count, Part, check_fields, declared
@@ -124,6 +125,11 @@ class Recipe(nn.Module):
         """Whether the anchors are points, which have no sizes to fit."""
         return declared(GeneratorTraits, self.generator).is_points
 
+    @property
+    def oriented(self) -> bool:
+        """Whether its boxes are oriented: (cx, cy, w, h, angle) in targets and detections, and not xyxy."""
+        return declared(CoderTraits, self.coder).oriented
+
     def train(self, mode: bool = True) -> Self:
         """Set the mode. Leaving training reports any invalid targets that a GPU is still checking."""
         if not mode:
@@ -172,8 +178,14 @@ class Recipe(nn.Module):
         Args:
             targets: for each image, "boxes" (G, 4) xyxy input pixels and "labels" (G,) from 0; optionally
                 "iscrowd" (G,) and "image_size", the unpadded (height, width). Or what this returned.
+                An `oriented` recipe takes (G, 5) boxes.
         """
         if isinstance(targets, Targets):
+            if (targets.oriented_boxes is not None) != self.oriented:
+                kind, other = ("oriented", "upright") if self.oriented else ("upright", "oriented")
+                raise AnchorkitError(
+                    f"This recipe is for {kind} boxes, but these packed targets are {other}."
+                )
             return targets
         return pack_targets(
             targets,
@@ -183,6 +195,7 @@ class Recipe(nn.Module):
             class_agnostic=self.box_head is not None,
             border=self.border,
             plus_one=self.plus_one,
+            oriented=self.oriented,
             owner=self,
         )
 
@@ -263,7 +276,7 @@ class Recipe(nn.Module):
 
         `image_sizes` are the unpadded (height, width) that boxes are clipped to. A two-stage recipe returns
         its test-time proposals. One with a one-to-one head takes that head's predictions, alone or as the
-        `one_to_one` of the other's.
+        `one_to_one` of the other's. An `oriented` recipe gives (k, 5) boxes.
         """
         if self.one_to_one is not None:
             predictions = predictions.one_to_one or predictions
@@ -300,6 +313,7 @@ class Recipe(nn.Module):
     def _check_coherence(self) -> None:
         head = self.head
         assigners = [self.assigner, *([self.one_to_one.assigner] if self.one_to_one else [])]
+        coherence.check_orientation([*assigners, self.box_loss, self.criterion], self.coder, self.plus_one)
         coherence.check_parts(
             [self.coder, self.box_loss, self.criterion, *assigners], self.generator, self.coder
         )
@@ -332,7 +346,7 @@ class Recipe(nn.Module):
         if targets.bounds is not None:
             assignment = assignment.only(anchors.inside(targets.bounds))
         if targets.has_crowds:
-            matched = operators.ignore_crowds(assignment.matched, anchors.tables, targets)
+            matched = _ignoring_crowds(assignment.matched, anchors, targets)
             assignment = dataclasses.replace(assignment, matched=matched)
         return assignment
 
@@ -378,6 +392,15 @@ class Recipe(nn.Module):
     def extra_repr(self) -> str:
         values = ((field.name, getattr(self, field.name)) for field in dataclasses.fields(self))
         return ",\n".join(f"{name}={value!r}" for name, value in values if value is not None)
+
+
+def _ignoring_crowds(matched: Tensor, anchors: AnchorGrid, targets: Targets) -> Tensor:
+    """Ignore the background anchors that lie mostly in a crowd region, and whose centres it holds."""
+    ignoring = operators.ignore_crowds(matched, anchors.tables, targets)
+    if targets.oriented_boxes is None:
+        return ignoring
+    crowds = targets._replace(roles=torch.where(targets.roles == CROWD, OBJECT, OUTSIDE).to(torch.int8))
+    return torch.where(Windows.of_centres(anchors, crowds).marked(anchors, crowds), ignoring, matched)
 
 
 def _check_batch(predictions: Predictions, count: int, what: str) -> None:

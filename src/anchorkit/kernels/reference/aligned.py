@@ -5,6 +5,9 @@ This and SimOTA take `predicted`, (B, A, 4) contiguous float32 xyxy boxes, which
 for background. A score or an IoU that is NaN counts as 0. Neither has a gradient.
 """
 
+from collections.abc import Callable
+
+import torch
 from torch import Tensor
 
 from anchorkit.geometry.grid import GridTables
@@ -35,13 +38,36 @@ def match_aligned(
 
     Quality is alignment, scaled so that a box's highest equals its highest IoU, both among those it keeps.
     """
+
+    def measure(image: int, span: slice) -> tuple[Tensor, Tensor, Tensor]:
+        boxes = targets.boxes[span]
+        iou = overlap(boxes[:, None], predicted[image], "ciou" if complete else "iou", LOSS_EPSILON)
+        return boxes, in_windows(grid, windows[span]), iou
+
+    return match_by_overlap(logits, targets, measure, count, score_power, iou_power, keep_best)
+
+
+def match_by_overlap(
+    logits: Maps,
+    targets: Targets,
+    measure: Callable[[int, slice], tuple[Tensor, Tensor, Tensor]],
+    count: int,
+    score_power: float,
+    iou_power: float,
+    keep_best: bool,
+) -> tuple[Tensor, Tensor]:
+    """Do what `match_aligned` does, for any candidates and any kind of IoU.
+
+    Args:
+        measure: takes an image and its span of the targets. It returns the image's G boxes, their (G, A) bool
+            candidates, and their (G, A) IoU with the predicted boxes.
+    """
     scores = flatten(logits).detach().sigmoid().nan_to_num(0)
-    matched = windows.new_full(scores.shape[:2], BACKGROUND)
+    matched = scores.new_full(scores.shape[:2], BACKGROUND, dtype=torch.int32)
     quality = scores.new_zeros(scores.shape[:2])
     for image, span in each_image(targets):
-        held = in_windows(grid, windows[span])
-        boxes, labels = targets.boxes[span], targets.labels[span]
-        iou = overlap(boxes[:, None], predicted[image], "ciou" if complete else "iou", LOSS_EPSILON)
+        boxes, held, iou = measure(image, span)
+        labels = targets.labels[span]
         # PyTorch's arctangent and power round differently at the end of a tensor than in its middle. So a
         # duplicate box takes the values of its first copy, and the two tie exactly.
         same_box = (boxes[:, None] == boxes).all(dim=2)
