@@ -15,7 +15,7 @@ from torch.nn import functional
 
 from anchorkit.assign.assignment import Assignment
 from anchorkit.files import StrPath, read_text, write_atomically
-from anchorkit.geometry.boxes import SIZE_BANDS
+from anchorkit.geometry.size_bands import SIZE_BANDS
 from anchorkit.kernels import operators
 from anchorkit.kernels.types import Targets
 from anchorkit.limits import MAX_DATASET_BYTES

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from anchorkit.geometry.boxes import SIZE_EDGES
+from anchorkit.geometry.size_bands import SIZE_EDGES
 from anchorkit.kernels.cpu.compiler import Array, kernel
 from anchorkit.kernels.cpu.views import TargetArrays, array, batch_arrays
 from anchorkit.kernels.cpu.windows import box_area, box_at

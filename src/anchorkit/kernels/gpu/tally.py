@@ -3,7 +3,7 @@
 import triton.language as tl
 from torch import Tensor
 
-from anchorkit.geometry.boxes import SIZE_EDGES
+from anchorkit.geometry.size_bands import SIZE_EDGES
 from anchorkit.kernels.gpu.boxes import area
 from anchorkit.kernels.gpu.launch import Pointer, block_size, blocks, dense, kernel, launch
 from anchorkit.kernels.gpu.windows import load_objects

@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor
 
-from anchorkit.geometry.boxes import SIZE_EDGES, area
+from anchorkit.geometry.boxes import area
+from anchorkit.geometry.size_bands import SIZE_EDGES
 from anchorkit.kernels.types import Targets
 
 
