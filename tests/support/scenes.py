@@ -7,7 +7,8 @@ import torch
 import anchorkit as ak
 
 POINT_PRESETS = ["fcos", "yolox", "yolov8", "yolo26"]
-BOX_PRESETS = [name for name in ak.presets() if name not in POINT_PRESETS]
+UPRIGHT_PRESETS = [name for name in ak.presets() if not name.endswith("-obb")]
+BOX_PRESETS = [name for name in UPRIGHT_PRESETS if name not in POINT_PRESETS]
 # Each preset's loss terms, besides "cls" and "box".
 OTHER_TERMS = {"fcos": {"ctr"}, "yolov8": {"dfl"}, "yolo26": {"l1"}} | {
     f"yolo{v}": {"obj"} for v in ("v3", "v4", "v5", "x")

@@ -9,7 +9,6 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from anchorkit.errors import AnchorkitError
-from anchorkit.geometry.grid import Size
 from anchorkit.limits import MAX_IMAGE_SIDE, MAX_TILE_PIECES, MAX_TILES
 from anchorkit.settings import Settings
 from anchorkit.text import option
@@ -74,7 +73,7 @@ class Tiling:
         counts = self.counts(image_sizes)
         return counts + (self.whole_image & (counts > 1))
 
-    def windows(self, size: Size) -> Ints:
+    def windows(self, size: tuple[int, int]) -> Ints:
         """Return the (T, 4) xyxy tiles of an image of this (height, width), row by row."""
         return self.windows_of([size], np.arange(self.counts(size)[0]))
 
