@@ -1,4 +1,4 @@
-"""Chooses the backend that runs an operator, and registers operators with PyTorch."""
+"""Chooses the backend that runs an operator, and the cheapest way to call it."""
 
 import contextlib
 import importlib.metadata
@@ -16,27 +16,16 @@ from torch.autograd import forward_ad
 from torch.torch_version import TorchVersion
 
 from anchorkit.errors import AnchorkitError, suggest
+from anchorkit.kernels.autograd import eager_function, register_autograd
 from anchorkit.kernels.guard import Guard, load_kernel
-from anchorkit.kernels.verify import ReferenceKernel, device_of, tensors_in, without_autocast
+from anchorkit.kernels.registry import Registered, is_watched
+from anchorkit.kernels.verify import ReferenceKernel, device_of, without_autocast
 
 Backend = Literal["auto", "reference", "numba", "triton"]
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 OLDEST_TRITON = "3.6"
 REFERENCES: dict[str, ReferenceKernel] = {}  # of every registered operator and backward pass, by name
-
-_SCHEMA_TYPES = {
-    Tensor: "Tensor",
-    Tensor | None: "Tensor?",
-    list[Tensor]: "Tensor[]",
-    int: "SymInt",
-    float: "float",
-    list[float]: "float[]",
-    bool: "bool",
-    str: "str",
-}
-# Inductor must pass the strides that it traced. An older PyTorch can only promise their order.
-_KEEP_STRIDES = getattr(torch.Tag, "needs_exact_strides", torch.Tag.needs_fixed_stride_order)
 
 
 def triton_version() -> str | None:
@@ -87,7 +76,6 @@ _DEVICE_LEFT_ON_AUTO = {
 _choice = _Choice()
 _guard = Guard()
 _hidden_execute: Callable[..., Any] | None = None
-_library = torch.library.Library("anchorkit", "DEF")
 
 
 @contextlib.contextmanager
@@ -143,7 +131,9 @@ def _chosen(device: torch.device) -> str:
     return "auto" if _DEVICE_LEFT_ON_AUTO.get(_DEFAULT) == device.type else _DEFAULT
 
 
-def operator(reference: Function, fake: Callable[..., Any], *, gradients: int = 0) -> Function:
+def operator(
+    reference: Function, fake: Callable[..., Any], *, gradients: int = 0, drafts: bool = False
+) -> Function:
     """Register `anchorkit::NAME`, and return a dispatcher with the signature of `reference`.
 
     Each fast backend has a function of the same name, in a file of the same name. Arguments are
@@ -155,21 +145,16 @@ def operator(reference: Function, fake: Callable[..., Any], *, gradients: int = 
         gradients: for an operator that is differentiable in its first argument, the `Maps`, its count of
             outputs. The backends then also have `NAME_backward(*output_gradients, *arguments)`, which
             returns the maps' gradients, each laid out as `torch.empty_like` lays it out.
+        drafts: whether its kernels take the keywords `draft` and `written`. See `kernels.gradients`.
     """
-    parameters = typing.get_type_hints(reference)
-    returns = parameters.pop("return")
-    registered = _register(ReferenceKernel(reference), parameters, returns, fake)
-    records = _records(parameters)
+    forward = _register(ReferenceKernel(reference), fake)
     if gradients:
-        upstream = {f"gradient_{index}": Tensor for index in range(gradients)}
         backward = _register(
             ReferenceKernel(reference, gradients),
-            upstream | parameters,
-            list[Tensor],
             lambda *arguments: [torch.empty_like(view) for view in arguments[gradients]],
         )
-        _register_autograd(registered, backward, lambda *flat: reference(*_regroup(records, flat)))
-    is_record = tuple(record is not None for record in records)
+        register_autograd(forward, backward)
+        record = eager_function(forward, backward, _execute_unseen, drafts)
 
     def dispatch(*arguments: Any) -> Any:
         device = device_of(arguments)
@@ -181,13 +166,15 @@ def operator(reference: Function, fake: Callable[..., Any], *, gradients: int = 
         if chosen == "reference" or (gradients and _has_tangent(arguments[0])):
             with without_autocast(device):
                 return reference(*arguments)
-        flat: list[Any] = []
-        for argument, record in zip(arguments, is_record, strict=True):
-            if record:
-                flat.extend(argument)
-            else:
-                flat.append(argument)
-        return registered(chosen, *flat)
+        if is_watched() or device.type == "meta":
+            return forward.call(chosen, arguments)
+        # PyTorch's dispatcher costs the host more than a launch does, so a plain call goes around it.
+        if not torch.is_grad_enabled():
+            return _execute_unseen(chosen, forward.plain, arguments)
+        if gradients and any(view.requires_grad for view in arguments[0]):
+            return record(chosen, arguments[1:], *arguments[0])
+        with torch.set_grad_enabled(False):
+            return _execute_unseen(chosen, forward.plain, arguments)
 
     dispatch.__name__, dispatch.__doc__ = reference.__name__, reference.__doc__
     return cast(Function, dispatch)
@@ -206,101 +193,23 @@ def _warn_of_no_kernels(device: torch.device) -> None:
         )
 
 
-def _execute(chosen: str, plain: ReferenceKernel, arguments: list[Any]) -> Any:
+def _execute(chosen: str, plain: ReferenceKernel, arguments: Sequence[Any], **keywords: Any) -> Any:
     device = device_of(arguments)
     if chosen == "auto":
-        return _guard.run(_BY_DEVICE[device.type], plain, device, arguments)
+        return _guard.run(_BY_DEVICE[device.type], plain, device, arguments, **keywords)
     if chosen == "numba" and device.type != "cpu":
         raise AnchorkitError(f"The numba backend needs CPU tensors, and these are on {device}.")
-    return load_kernel(chosen, plain)(*arguments)
+    return load_kernel(chosen, plain)(*arguments, **keywords)
 
 
-def _executor() -> Callable[..., Any]:
-    """Return `_execute`, hidden from Dynamo, which after a graph break would trace into Numba or Triton."""
+def _execute_unseen(*arguments: Any, **keywords: Any) -> Any:
+    """Call `_execute`, hidden from Dynamo, which after a graph break would trace into Numba or Triton."""
     global _hidden_execute
     if _hidden_execute is None and "torch._dynamo" in sys.modules:  # It is slow to import, so we never do.
         _hidden_execute = torch.compiler.disable(_execute)
-    return _hidden_execute or _execute
+    return (_hidden_execute or _execute)(*arguments, **keywords)
 
 
-def _register(
-    plain: ReferenceKernel, parameters: dict[str, Any], returns: Any, fake: Callable[..., Any]
-) -> Any:
-    """Define one operator. Its schema has the backend first, and spells out each NamedTuple's fields."""
-    name = plain.name
-    fields = ["str backend"]
-    REFERENCES[name] = plain
-    for parameter, hint in parameters.items():
-        if hasattr(hint, "_fields"):
-            members = typing.get_type_hints(hint).items()
-            fields += [f"{_SCHEMA_TYPES[kind]} {parameter}_{member}" for member, kind in members]
-        else:
-            fields.append(f"{_SCHEMA_TYPES[hint]} {parameter}")
-    outputs = typing.get_args(returns) if typing.get_origin(returns) is tuple else (returns,)
-    _library.define(
-        f"{name}({', '.join(fields)}) -> ({', '.join(_SCHEMA_TYPES[output] for output in outputs)})",
-        tags=(torch.Tag.pt2_compliant_tag, _KEEP_STRIDES),
-    )
-    records = _records(parameters)
-
-    def run(chosen: str, *flat: Any) -> Any:
-        return _executor()(chosen, plain, _regroup(records, flat))
-
-    def run_fake(_: str, *flat: Any) -> Any:
-        return fake(*_regroup(records, flat))
-
-    _library.impl(name, run, "CompositeExplicitAutograd")
-    torch.library.register_fake(f"anchorkit::{name}", run_fake, lib=_library)
-    return getattr(torch.ops.anchorkit, name).default
-
-
-def _records(parameters: dict[str, Any]) -> list[Any]:
-    """Return each parameter's NamedTuple class, or None for a parameter of another type."""
-    return [hint if hasattr(hint, "_fields") else None for hint in parameters.values()]
-
-
-def _regroup(records: list[Any], flat: Sequence[Any]) -> list[Any]:
-    """Gather an operator's flat arguments into the NamedTuples that its functions take."""
-    arguments = []
-    start = 0
-    for record in records:
-        stop = start + (len(record._fields) if record else 1)
-        arguments.append(record(*flat[start:stop]) if record else flat[start])
-        start = stop
-    return arguments
-
-
-def _register_autograd(forward: Any, backward: Any, reference: Callable[..., Any]) -> None:
-    """Differentiate `forward` by its `backward` kernel, or under `create_graph` by its flat `reference`."""
-
-    def save(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-        ctx.backend, maps, *rest = inputs
-        ctx.map_count = len(maps)
-        ctx.others = [None if isinstance(value, Tensor) else value for value in rest]
-        ctx.save_for_backward(*maps, *(value if isinstance(value, Tensor) else None for value in rest))
-
-    def differentiate(ctx: Any, *upstream: Tensor) -> tuple[Any, ...]:
-        saved = ctx.saved_tensors
-        maps = list(saved[: ctx.map_count])
-        tensors = saved[ctx.map_count :]
-        rest = [
-            other if tensor is None else tensor for tensor, other in zip(tensors, ctx.others, strict=True)
-        ]
-        if torch.is_grad_enabled():
-            gradients = _differentiable_gradients(reference, upstream, maps, rest)
-        else:
-            gradients = backward(ctx.backend, *upstream, maps, *rest)
-        return None, gradients, *[None] * len(rest)
-
-    torch.library.register_autograd(forward, differentiate, setup_context=save, lib=_library)
-
-
-def _differentiable_gradients(
-    reference: Callable[..., Any], upstream: Sequence[Tensor], maps: list[Tensor], rest: list[Any]
-) -> list[Tensor]:
-    """Return the maps' gradients with a graph of their own. A kernel's gradients would have none."""
-    # New views keep the maps' gradients apart, even if one map is computed from another.
-    inputs = [view.view_as(view) if view.requires_grad else view.detach().requires_grad_() for view in maps]
-    with without_autocast(maps[0].device):
-        outputs = tensors_in(reference(inputs, *rest))
-        return list(torch.autograd.grad(outputs, inputs, upstream, create_graph=True, materialize_grads=True))
+def _register(plain: ReferenceKernel, fake: Callable[..., Any]) -> Registered:
+    REFERENCES[plain.name] = plain
+    return Registered(plain, fake, _execute_unseen)

@@ -6,7 +6,7 @@ registered operator, so it does not break a compiled graph.
 
 import importlib
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from types import ModuleType
 from typing import Any
 
@@ -42,14 +42,21 @@ class Guard:
         self._works: dict[str, bool] = {}  # by type of device: whether any kernel has passed
         self._warned: set[str] = set()
 
-    def run(self, backend: str, plain: ReferenceKernel, device: torch.device, arguments: list[Any]) -> Any:
-        """Call the kernel if it has passed its check, and otherwise its reference."""
+    def run(
+        self,
+        backend: str,
+        plain: ReferenceKernel,
+        device: torch.device,
+        arguments: Sequence[Any],
+        **keywords: Any,
+    ) -> Any:
+        """Call the kernel if it has passed its check, and otherwise its reference, without the `keywords`."""
         function = self._functions.get((plain, device)) or self._first_use(backend, plain, device, arguments)
+        if function is plain:
+            return plain(*arguments)
         try:
-            return function(*arguments)
+            return function(*arguments, **keywords)
         except Exception as error:
-            if function is plain:
-                raise
             cause = _cause(error)
         result = plain(*arguments)  # If this fails too, the arguments were at fault, and the kernel stays.
         self._fall_back(backend, plain, device, cause)
@@ -65,7 +72,7 @@ class Guard:
             warnings.warn(message, RuntimeWarning, stacklevel=2)
 
     def _first_use(
-        self, backend: str, plain: ReferenceKernel, device: torch.device, arguments: list[Any]
+        self, backend: str, plain: ReferenceKernel, device: torch.device, arguments: Sequence[Any]
     ) -> Callable[..., Any]:
         if _is_capturing(device):  # Reading a value would end the capture. The next plain call is checked.
             return load_kernel(backend, plain)

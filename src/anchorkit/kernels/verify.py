@@ -1,7 +1,7 @@
 """Calls an operator's reference as its kernel is called, and compares their results."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -85,7 +85,7 @@ def without_autocast(device: torch.device) -> contextlib.AbstractContextManager[
     return contextlib.nullcontext()
 
 
-def device_of(arguments: tuple[Any, ...] | list[Any]) -> torch.device:
+def device_of(arguments: Sequence[Any]) -> torch.device:
     """Return the device of an operator's arguments, whose first is a tensor or starts with one."""
     first = arguments[0]
     return (first if isinstance(first, Tensor) else first[0]).device

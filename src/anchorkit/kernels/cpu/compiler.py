@@ -6,29 +6,57 @@ from typing import Any
 
 import numba
 from llvmlite import ir
+from numba import types
+from numba.core.registry import CPUDispatcher
 from numba.extending import intrinsic
 from numpy.typing import NDArray
 
 from anchorkit.kernels.cpu.cache import ExpendableCache
 from anchorkit.kernels.cpu.interrupts import interrupts_kept
+from anchorkit.kernels.cpu.pipeline import KernelPipeline
 
 Array = NDArray[Any]
+
+_OPTIONS = {"nopython": True, "error_model": "numpy", "no_cfunc_wrapper": True}
+
+
+class _Callee(CPUDispatcher):
+    """A function that only compiled code can call."""
+
+    def get_call_template(self, arguments: Any, keywords: Any) -> Any:
+        """Type a call. Numba would compile the function again for each constant that it is given."""
+        return super().get_call_template(tuple(map(types.unliteral, arguments)), keywords)
+
+
+class _Kernel(CPUDispatcher):
+    """A function that Python can call. Compiled code calls its twin, which needs no machine code."""
+
+    def __init__(self, function: Callable[..., Any], options: dict[str, Any]) -> None:
+        super().__init__(function, targetoptions=options | {"nogil": True}, pipeline_class=KernelPipeline)
+        self._callee = _Callee(function, targetoptions=options | {"no_cpython_wrapper": True})
+
+    @property
+    def _numba_type_(self) -> Any:
+        return types.Dispatcher(self._callee)
+
+    def compile(self, signature: Any) -> Any:
+        if not self.overloads:
+            with contextlib.suppress(
+                RuntimeError, OSError
+            ):  # With no writable folder, every process compiles.
+                self._cache = ExpendableCache(self.py_func)
+        with interrupts_kept():
+            return super().compile(signature)
 
 
 def kernel(function: Callable[..., Any], **options: Any) -> Any:
     """Compile `function` on first use, with IEEE arithmetic and without the GIL, and cache it on disk."""
-    dispatcher = numba.njit(function, nogil=True, error_model="numpy", **options)
-    if numba.config.DISABLE_JIT:
-        return dispatcher
-    dispatcher.compile = interrupts_kept()(dispatcher.compile)
-    with contextlib.suppress(RuntimeError, OSError):  # With no writable folder, every process compiles.
-        dispatcher._cache = ExpendableCache(function)
-    return dispatcher
+    return function if numba.config.DISABLE_JIT else _Kernel(function, _OPTIONS | options)
 
 
 def inline(function: Callable[..., Any]) -> Any:
     """Compile a small function that LLVM folds into its callers, so that their loops vectorise."""
-    return numba.njit(function, error_model="numpy", forceinline=True, fastmath=False)
+    return kernel(function, forceinline=True, fastmath=False)
 
 
 def loose_kernel(function: Callable[..., Any]) -> Any:
@@ -43,12 +71,12 @@ def uncounted_kernel(function: Callable[..., Any]) -> Any:
 
 def loose_inline(function: Callable[..., Any]) -> Any:
     """Compile an `inline` function that may reorder sums and fuse multiplies. NaN still propagates."""
-    return numba.njit(function, error_model="numpy", forceinline=True, fastmath={"reassoc", "contract"})
+    return kernel(function, forceinline=True, fastmath={"reassoc", "contract"})
 
 
 def fusing_inline(function: Callable[..., Any]) -> Any:
     """Compile an `inline` function that may fuse multiplies, but keeps the order of sums."""
-    return numba.njit(function, error_model="numpy", forceinline=True, fastmath={"contract"})
+    return kernel(function, forceinline=True, fastmath={"contract"})
 
 
 @intrinsic
