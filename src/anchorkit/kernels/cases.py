@@ -14,6 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from anchorkit.geometry.boxes import convert_boxes
 from anchorkit.geometry.generators import AnchorGenerator, SizeRatioAnchors
 from anchorkit.geometry.grid import AnchorGrid, GridTables, Size
 from anchorkit.geometry.layout import default_grid_sizes
@@ -192,6 +193,16 @@ def _yolo_terms(s: Scene) -> tuple[Any, ...]:
     return maps, True, matched, pairs, s.grid, s.targets, coding, "ciou", rule
 
 
+def _turned(s: Scene, *shape: int) -> Tensor:
+    """Return the scene's boxes as (..., 5) oriented ones, each turned about its centre."""
+    return torch.cat([convert_boxes(s.boxes(*shape), "xyxy", "cxcywh"), s.normal(*shape, 1)], dim=-1)
+
+
+def _suppressing_oriented(s: Scene) -> tuple[Any, ...]:
+    boxes, groups, offsets, threshold, _, limit = _suppressing(s)
+    return _turned(s, len(boxes)), groups, offsets, threshold, limit
+
+
 def _suppressing(s: Scene) -> tuple[Any, ...]:
     each = s.scale.candidates
     boxes, groups = s.boxes(s.images * each), s.integers(2, s.images * each)
@@ -245,4 +256,10 @@ CASES: dict[str, Callable[[Scene], tuple[Any, ...]]] = {
     "select_top": lambda s: (s.logits, -2.0, s.scale.candidates // 2),
     "select_per_class": lambda s: (s.softmax_logits, 0.2, s.scale.candidates // 10),
     "nms": _suppressing,
+    "oriented_nms": _suppressing_oriented,
+    "oriented_iou": lambda s: (
+        _turned(s, 1, s.scale.candidates),
+        _turned(s, 1, s.scale.box_counts[0]),
+        False,
+    ),
 }

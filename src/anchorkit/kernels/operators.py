@@ -119,6 +119,10 @@ def _tallied(matched: Tensor, _: Tensor | None, __: Targets, num_classes: int) -
     return _empty(matched, torch.int64, num_classes, len(SIZE_BANDS), 3)
 
 
+def _overlaps(first: Tensor, second: Tensor, _: bool) -> Tensor:
+    return _empty(first, first.dtype, *first.shape[:2], second.shape[1])
+
+
 def _kept(boxes: Tensor, *_: Any) -> Tensor:
     return _empty(boxes, torch.bool, boxes.shape[0])
 
@@ -157,3 +161,5 @@ subsample = operator(reference.subsample, _rematched)
 select_top = operator(reference.select_top, _selected)
 select_per_class = operator(reference.select_per_class, _selected)
 nms = operator(reference.nms, _kept)
+oriented_nms = operator(reference.oriented_nms, _kept)
+oriented_iou = operator(reference.oriented_iou, _overlaps)

@@ -155,6 +155,8 @@ def calls(batch, count, size, shift, everything):
     yield "select_per_class", planes(21), 0.01, 400
     for limit in (300, 1000):
         yield "nms", new(count + 3000, 4), integers(count + 3000), offsets, 0.5, 0.0, limit
+    yield "oriented_nms", new(count + 3000, 5), integers(count + 3000), offsets, 0.5, 300
+    yield "oriented_iou", new(batch, count, 5), new(batch, count, 5), False
     if not everything:
         return
 
@@ -195,6 +197,8 @@ def calls(batch, count, size, shift, everything):
     yield "select_top", rows(80, torch.float32), -3.0, 1000
     yield "select_top", planes(1), -torch.inf, 1000
     yield "nms", new(count + 3000, 4), integers(count + 3000), offsets, 0.5, 0.6, 1000
+    yield "oriented_nms", new(count + 3000, 5), integers(count + 3000), offsets, 0.5, 1000
+    yield "oriented_iou", new(batch, count, 5), new(batch, count, 5), True
 
 
 def main():

@@ -18,6 +18,7 @@ from anchorkit.kernels.reference.nearest import nearest_anchors
 from anchorkit.kernels.reference.quality import quality_loss
 from anchorkit.kernels.reference.queries import best_boxes
 from anchorkit.kernels.reference.regression import box_loss
+from anchorkit.kernels.reference.rotated_iou import oriented_iou
 from anchorkit.kernels.reference.rows import gather_rows
 from anchorkit.kernels.reference.sampling import subsample
 from anchorkit.kernels.reference.scaled import focal_box_loss, loss_scales
@@ -25,7 +26,7 @@ from anchorkit.kernels.reference.screening import screen_boxes
 from anchorkit.kernels.reference.simota import match_simota
 from anchorkit.kernels.reference.smallest import match_smallest
 from anchorkit.kernels.reference.softmax import background_loss, softmax_loss
-from anchorkit.kernels.reference.suppression import nms
+from anchorkit.kernels.reference.suppression import nms, oriented_nms
 from anchorkit.kernels.reference.tally import tally_positives
 from anchorkit.kernels.reference.top import select_per_class, select_top
 from anchorkit.kernels.reference.yolo import yolo_loss
@@ -53,6 +54,8 @@ __all__ = [
     "match_smallest",
     "nearest_anchors",
     "nms",
+    "oriented_iou",
+    "oriented_nms",
     "pair_cells",
     "quality_loss",
     "screen_boxes",

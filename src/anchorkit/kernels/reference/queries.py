@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from anchorkit.geometry.iou import box_iou
+from anchorkit.geometry.iou import overlap
 from anchorkit.kernels.reference.dense import each_image
 from anchorkit.kernels.types import Targets
 
@@ -17,6 +17,6 @@ def best_boxes(queries: Tensor, targets: Targets) -> tuple[Tensor, Tensor]:
     best = queries.new_zeros(queries.shape[:2])
     index = torch.zeros_like(best, dtype=torch.int32)
     for image, span in each_image(targets):
-        iou = box_iou(targets.boxes[span], queries[image]).nan_to_num(0) * targets.usable[span, None]
+        iou = overlap(targets.boxes[span, None], queries[image]).nan_to_num(0) * targets.usable[span, None]
         best[image], index[image] = iou.max(dim=0)
     return best, index.masked_fill(best == 0, -1)
