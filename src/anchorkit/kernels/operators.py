@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from anchorkit.geometry.boxes import SIZE_BANDS
 from anchorkit.geometry.grid import GridTables
+from anchorkit.geometry.size_bands import SIZE_BANDS
 from anchorkit.kernels import reference
 from anchorkit.kernels.dispatch import operator
 from anchorkit.kernels.types import Maps, Targets
