@@ -217,11 +217,10 @@ def test_every_selection_keeps_the_angles():
 @pytest.fixture
 def harbour(tree):
     """Boxes that are rotated, difficult, ignored and partly outside, in classes with awkward names."""
-    rows = (
-        "86 27 126 57 114 73 74 43 oil tanker 1\n10 10 30 10 30 50 10 50 tug 2\n-4 7 36 37 24 53 -16 23 tug 0"
-    )
+    rows = "86 27 126 57 114 73 74 43 oil tanker 1\n10 10 30 10 30 50 10 50 tug 2"
+    partly_outside = "-4 7 36 37 24 53 -16 23 tug 0"
     names = "names: [tug, '7', oil tanker]"
-    files = {"in/data.yaml": names, "in/train/labelTxt/a.txt": rows, "in/val/labelTxt/b.txt": ""}
+    files = {"in/data.yaml": names, "in/train/labelTxt/a.txt": rows, "in/val/labelTxt/b.txt": partly_outside}
     return read_dataset(tree({**files, "in/train/images/a.png": SIZE, "in/val/images/b.png": SIZE}) / "in")
 
 
@@ -239,6 +238,11 @@ def test_oriented_formats_round_trip(harbour, tmp_path, write, has_images):
         assert again.difficult.tolist() == [True, False]
         assert again.image_splits == ("train", "val")
         np.testing.assert_allclose(again.crowd_boxes, [[10, 10, 30, 50]], atol=1e-3)
+
+
+def test_a_dota_split_may_have_only_empty_files(tree):
+    files = {"train/labelTxt/a.txt": DOTA_ROWS, "val/labelTxt/b.txt": ""}
+    assert read_dataset(tree(files), default_image_size=SIZE).image_splits == ("train", "val")
 
 
 def test_dotas_rows_have_ten_values(harbour, tmp_path):

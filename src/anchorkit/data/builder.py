@@ -6,7 +6,7 @@ import re
 import unicodedata
 from array import array
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
 from pathlib import Path
@@ -52,6 +52,8 @@ def size_advice() -> str:
 
 def parse_size(height: object, width: object) -> tuple[int, int] | None:
     """Return a size in whole pixels, or None unless both values are positive numbers."""
+    if type(height) is int and type(width) is int:
+        return (height, width) if height > 0 and width > 0 else None
     try:
         size = round(parse_number(str(height))), round(parse_number(str(width)))
     except (ValueError, OverflowError):
@@ -83,8 +85,8 @@ class Builder:
     _corners: "array[float]" = field(default_factory=lambda: array("f"))
     _attributes: "array[int]" = field(default_factory=lambda: array("q"))
     """Five integers for each box: image, label, origin, number and kind."""
-    _area_rows: "array[int]" = field(default_factory=lambda: array("q"))
-    _stated_areas: "array[float]" = field(default_factory=lambda: array("d"))
+    _stated_areas: list[tuple[int, NDArray[np.float64]]] = field(default_factory=list)
+    """A first row, and the areas from there on."""
     _orientations: Orientations = field(default_factory=Orientations)
 
     def add_origin(self, prefix: str) -> int:
@@ -160,11 +162,10 @@ class Builder:
         origin: int,
         number: int,
         kind: Kind = Kind.BOX,
-        area: float | None = None,
         oriented: Sequence[float] = (),
         polygon: Sequence[float] = (),
     ) -> None:
-        """Add a box in pixels. `number` is its line or id in `origin`, and `area` is its stated area.
+        """Add a box in pixels. `number` is its line or id in `origin`.
 
         `oriented` is the (cx, cy, w, h, angle) or the outline that `xyxy` encloses. If any box has one, the
         dataset is oriented, and then a `polygon` gives an oriented box too.
@@ -173,26 +174,30 @@ class Builder:
             self._orientations.add(len(self._corners) // 4, oriented)
         elif polygon:
             self._orientations.add_polygon(len(self._corners) // 4, polygon)
-        if area is not None:
-            self._area_rows.append(len(self._corners) // 4)
-            self._stated_areas.append(area)
         self._corners.extend(xyxy)
         self._attributes.extend((image, label, origin, number, kind))
 
     def add_boxes(
         self,
-        xyxy: NDArray[np.float32],
+        xyxy: NDArray[np.float64],
         attributes: NDArray[np.int64],
-        oriented: NDArray[np.float64] | None = None,
+        oriented: Iterable[tuple[int, Sequence[float]]] = (),
+        areas: NDArray[np.float64] | None = None,
     ) -> None:
-        """Add (G, 4) boxes. Each row of (G, 5) `attributes` is an image, label, origin, number and kind.
+        """Add (G, 4) boxes.
 
-        `oriented` has a row for each box, as `add_box` takes it.
+        Args:
+            attributes: (G, 5): each box's image, label, origin, number and kind.
+            oriented: The row and the shape of each oriented box, as `add_box` takes it.
+            areas: (G,) stated areas, with NaN for a box that has none.
         """
-        if oriented is not None:
-            for row, shape in enumerate(oriented, len(self._corners) // 4):
-                self._orientations.add(row, shape.tolist())
-        self._corners.frombytes(xyxy.tobytes())
+        first_row = len(self._corners) // 4
+        for row, shape in oriented:
+            self._orientations.add(first_row + row, shape)
+        if areas is not None:
+            self._stated_areas.append((first_row, areas))
+        with np.errstate(over="ignore"):
+            self._corners.frombytes(xyxy.astype(np.float32).tobytes())
         self._attributes.frombytes(attributes.tobytes())
 
     def skip(
@@ -216,7 +221,8 @@ class Builder:
         order = np.argsort(image, kind="stable")
         if self.root:  # Arrays come with their sizes, and have no files to check them against.
             review_sizes(self.images, image, corners, self.default_image_size, self.warn)
-        self._mark_copies(corners, label, order, _offsets(image, len(self.images)))
+        if len({record.splits for record in self.images}) > 1:
+            self._mark_copies(corners, label, order, _offsets(image, len(self.images)))
         sizes = np.array([record.size or (0, 0) for record in self.images], np.int64).reshape(-1, 2)
         oriented = self._orientations.boxes(corners)
         usable, crowd = self._screen(corners, oriented, attributes, sizes.astype(np.float32)[image])
@@ -268,7 +274,8 @@ class Builder:
         with np.errstate(all="ignore"):
             areas = np.subtract(corners[:, 2], corners[:, 0], dtype=np.float64)
             areas *= np.subtract(corners[:, 3], corners[:, 1], dtype=np.float64)
-        areas[np.frombuffer(self._area_rows, np.int64)] = self._stated_areas
+        for first_row, stated in self._stated_areas:
+            np.copyto(areas[first_row : first_row + len(stated)], stated, where=~np.isnan(stated))
         return areas
 
     def _checked_size(self, name: str, height: object, width: object) -> tuple[int, int] | None:

@@ -56,14 +56,14 @@ class PendingBoxes:
         with np.errstate(all="ignore"):
             box_format = box_format or self._infer_format(values, attributes[:, 0], builder)
             boxes = _as_corners(values, box_format)
-            oriented = np.frombuffer(self.corners).reshape(-1, 8) if self.corners else None
+            oriented = np.frombuffer(self.corners).reshape(-1, 8)
             radians = clockwise_radians(
                 np.frombuffer(self.angles), self.angle_heading, box_format == "cxcywh", self.path, builder
             )
             if radians is not None:
                 oriented = np.column_stack([from_upright(boxes)[:, :4], radians])
                 boxes = enclosing(oriented)
-            builder.add_boxes(boxes.astype(np.float32), attributes, oriented)
+        builder.add_boxes(boxes, attributes, enumerate(shape.tolist() for shape in oriented))
 
     def _infer_format(self, values: NDArray[np.float64], images: NDArray[np.int64], builder: Builder) -> str:
         count = len(values)
