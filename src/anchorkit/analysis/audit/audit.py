@@ -29,7 +29,7 @@ from anchorkit.data import Dataset, Skipped, read_dataset
 from anchorkit.data.dropped import Dropped, dropped_images
 from anchorkit.errors import AnchorkitError
 from anchorkit.files import StrPath
-from anchorkit.geometry.boxes import SIZE_BANDS, SIZE_EDGES
+from anchorkit.geometry.size_bands import SIZE_BANDS, SIZE_EDGES
 from anchorkit.outputs import write_output
 from anchorkit.part import declared
 from anchorkit.progress import Progress, notebook_progress

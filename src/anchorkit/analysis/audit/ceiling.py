@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from anchorkit.analysis.evaluation.matching import roomy_cap
 from anchorkit.data import Dataset
 from anchorkit.detect.selectors import UNLIMITED
 from anchorkit.recipes.recipe import Recipe
@@ -67,8 +68,3 @@ def _over_cap(dataset: Dataset, cap: int, tiling: Tiling | None) -> int:
     views = Views(dataset, tiling)
     _, ranks = expand(views.object_counts)
     return len(np.setdiff1d(views.objects.rows, views.objects.rows[ranks < cap]))
-
-
-def roomy_cap(boxes: int) -> int:
-    """Return the first of 100, 300, 1,000, 3,000 and so on that holds this many."""
-    return int(next(cap for power in range(2, 12) for cap in (10**power, 3 * 10**power) if cap >= boxes))

@@ -11,7 +11,7 @@ from anchorkit.analysis.anchor_search.sample import BoxSample, draw, every_box
 from anchorkit.analysis.audit.audit import Audit
 from anchorkit.analysis.statistics import Gain, paired_gain
 from anchorkit.data import Dataset
-from anchorkit.geometry.boxes import SIZE_BANDS, SIZE_EDGES
+from anchorkit.geometry.size_bands import SIZE_BANDS, SIZE_EDGES
 from anchorkit.recipes.recipe import Recipe
 from anchorkit.tiling.views import Views
 
