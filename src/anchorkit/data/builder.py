@@ -230,8 +230,9 @@ class Builder:
         rows = order[usable[order]]
         crowd_rows = order[crowd[order]]
 
-        placeholders = [i for i, name in enumerate(self.class_names) if _PLACEHOLDER_CLASS.fullmatch(name)]
-        crowd_labels = np.where(np.isin(label[crowd_rows], placeholders), ANY_CLASS, label[crowd_rows])
+        names_of_classes = enumerate(self.class_names)
+        as_region = [ANY_CLASS if _PLACEHOLDER_CLASS.fullmatch(name) else i for i, name in names_of_classes]
+        crowd_labels = np.array([*as_region, ANY_CLASS])[label[crowd_rows]]
         if len(crowd_rows) and not self.class_names:
             self.class_names.append("object")
 

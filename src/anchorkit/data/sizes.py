@@ -55,7 +55,8 @@ def review_sizes(
     owners, boxes = owners[finite], boxes[finite]
     sizes = np.array([record.size or (0, 0) for record in images]).reshape(-1, 2)
     reach = np.zeros((len(images), 2), np.float32)  # The height and width that each image's boxes need.
-    np.maximum.at(reach, owners, boxes[:, [3, 2]])
+    np.maximum.at(reach[:, 0], owners, boxes[:, 3])  # One axis at a time is many times as quick.
+    np.maximum.at(reach[:, 1], owners, boxes[:, 2])
     reach -= _SLACK
     outside = (boxes[:, [1, 0]] >= sizes[owners]).any(axis=1)
     lost = np.bincount(owners[outside], minlength=len(images))

@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Sequence
-from itertools import compress
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -19,9 +19,10 @@ from anchorkit.data.text import is_number, is_set
 BAD_RECORD = (msgspec.DecodeError, UnicodeDecodeError)
 """What decoding raises for a malformed record."""
 
-_RECORDS_AT_ONCE = 20_000  # A decoded record takes ten times the memory of its row.
+_RECORDS_AT_ONCE = 2000  # So many decoded records stay in the cache while each column is taken from them.
 _LARGEST_AREA = 1e10  # The top of COCO's range for large objects.
 _UNKNOWN = -2
+_NO_ID, _PAST_IDS = -(2**63), 2**63
 _HAS_OUTLINE = re.compile(rb'"segmentation"\s*:[\s\[]*[-\d{]')
 
 
@@ -42,6 +43,16 @@ class _Annotation(msgspec.Struct, gc=False):
 _decode = msgspec.json.Decoder(_Annotation, strict=False).decode
 
 
+class _Indices(dict[int | str, int]):
+    """The index of each id, however it is written, or `_UNKNOWN`."""
+
+    def __missing__(self, key: int | str) -> int:
+        return self.get(plain_id(key), _UNKNOWN)
+
+    def of(self, ids: list[int | str]) -> NDArray[np.int64]:
+        return np.fromiter(map(self.__getitem__, ids), np.int64, len(ids))
+
+
 class AnnotationReader:
     """Adds one file's annotations to a builder, given the index of each image id and category id."""
 
@@ -53,8 +64,8 @@ class AnnotationReader:
         split: str,
         builder: Builder,
     ) -> None:
-        self._images = images
-        self._labels = labels
+        self._images = _Indices(images)
+        self._labels = _Indices(labels)
         self._split = split
         self._builder = builder
         self._by_id = builder.add_origin(f"{path}, annotation id")
@@ -69,7 +80,7 @@ class AnnotationReader:
     def _read_part(self, raws: list[msgspec.Raw], start: int) -> None:
         records, problems = _decoded(raws)
         attributes = self._plain_attributes(records, start)
-        boxes = np.array([value for record in records for value in record.bbox]).reshape(-1, 4)
+        boxes = np.fromiter(chain.from_iterable([record.bbox for record in records]), float).reshape(-1, 4)
         with np.errstate(all="ignore"):
             boxes[:, 2:] += boxes[:, :2]
 
@@ -92,13 +103,13 @@ class AnnotationReader:
     def _plain_attributes(self, records: list[_Annotation], start: int) -> NDArray[np.int64]:
         """Return each record's (5,) attributes for `Builder.add_boxes`, as if it were a plain box."""
         attributes = np.zeros((len(records), 5), np.int64)
-        attributes[:, 0] = _look_up([record.image_id for record in records], self._images)
-        attributes[:, 1] = _look_up([record.category_id for record in records], self._labels)
-        ids = [record.id for record in records]
-        has_id = np.array([type(value) is int and abs(value) < 2**63 for value in ids])
-        attributes[:, 2] = np.where(has_id, self._by_id, self._by_position)
-        attributes[:, 3] = np.arange(len(records)) + start + 1
-        attributes[has_id, 3] = np.fromiter(compress(ids, has_id.tolist()), np.int64)
+        attributes[:, 0] = self._images.of([record.image_id for record in records])
+        attributes[:, 1] = self._labels.of([record.category_id for record in records])
+        ids = np.array(
+            [one.id if type(one.id) is int and _NO_ID < one.id < _PAST_IDS else _NO_ID for one in records]
+        )
+        attributes[:, 2] = np.where(ids == _NO_ID, self._by_position, self._by_id)
+        attributes[:, 3] = np.where(ids == _NO_ID, np.arange(len(records)) + start + 1, ids)
         return attributes
 
     def _review(self, record: _Annotation, problem: str, attributes: NDArray[np.int64]) -> bool:
@@ -134,11 +145,6 @@ def plain_id(value: int | str) -> int | str:
     return int(value) if isinstance(value, str) and re.fullmatch(r"0|-?[1-9][0-9]{0,30}", value) else value
 
 
-def _look_up(ids: list[int | str], indices: dict[int | str, int]) -> list[int]:
-    found = {value: indices.get(plain_id(value), _UNKNOWN) for value in set(ids)}
-    return [found[value] for value in ids]
-
-
 def _decoded(raws: Sequence[msgspec.Raw]) -> tuple[list[_Annotation], dict[int, str]]:
     """Return a record for each annotation, and what is wrong with the malformed ones, by their rows."""
     records = []
@@ -156,14 +162,17 @@ def _decoded(raws: Sequence[msgspec.Raw]) -> tuple[list[_Annotation], dict[int, 
 
 def _areas(records: list[_Annotation]) -> NDArray[np.float64]:
     """Return the stated areas, or NaN. Converters that do not know one write 0, -1 or null."""
-    stated = (record.area for record in records)
-    areas = np.array([area if type(area) is float else _as_float(area) for area in stated])
+    stated = [record.area for record in records]
+    try:
+        areas = np.fromiter(stated, float)
+    except (TypeError, ValueError, OverflowError):
+        areas = np.fromiter(map(_as_float, stated), float)
     return np.where((areas > 0) & (areas <= _LARGEST_AREA), areas, np.nan)
 
 
 def _as_float(value: Any) -> float:
     try:
-        return math.nan if value is None else float(value)
+        return float(value)
     except (TypeError, ValueError, OverflowError):
         return math.nan
 
