@@ -64,6 +64,11 @@ def loose_kernel(function: Callable[..., Any]) -> Any:
     return kernel(function, fastmath={"reassoc", "contract"})
 
 
+def bare_kernel(function: Callable[..., Any]) -> Any:
+    """Compile a `kernel` that allocates nothing, and so needs no reference counts for its slices."""
+    return kernel(function, _nrt=False)
+
+
 def uncounted_kernel(function: Callable[..., Any]) -> Any:
     """Compile a `loose_kernel` that allocates nothing, and so needs no reference counts for its slices."""
     return kernel(function, fastmath={"reassoc", "contract"}, _nrt=False)

@@ -38,3 +38,10 @@ def ordered(value: Block) -> Block:
     bits = tl.where(value == value, value, float("inf")).to(tl.int32, bitcast=True)
     bits = tl.where(value == 0, 0, bits)
     return (bits ^ ((bits >> 31) | -(2**31))).to(tl.uint32, bitcast=True)
+
+
+@triton.jit
+def count_digits(digit: Block, member: Block, BINS: tl.constexpr) -> Block:
+    """Return how many members of a flat block have each digit. Triton 3.3's histogram takes no mask."""
+    others = tl.sum((~member).to(tl.int32))
+    return tl.histogram(tl.where(member, digit, 0), BINS) - tl.where(tl.arange(0, BINS) == 0, others, 0)

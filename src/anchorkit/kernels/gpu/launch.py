@@ -1,6 +1,7 @@
 """Declares, sizes and launches Triton kernels."""
 
 import inspect
+import os
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
@@ -17,7 +18,7 @@ Pointer: TypeAlias = tl.tensor
 Block: TypeAlias = tl.tensor
 Blocks: TypeAlias = tl.tuple
 
-INTERPRETED = bool(triton.knobs.runtime.interpret)
+INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 
 # The interpreter runs each program in Python, so it is far quicker with a few wide ones.
 WIDE_BLOCKS = INTERPRETED

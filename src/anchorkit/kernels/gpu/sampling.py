@@ -10,7 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from anchorkit.kernels.gpu.boxes import BACKGROUND, IGNORED
-from anchorkit.kernels.gpu.keys import ordered
+from anchorkit.kernels.gpu.keys import count_digits, ordered
 from anchorkit.kernels.gpu.launch import Block, Blocks, Pointer, block_size, blocks, dense, kernel, launch
 
 BYTES, BINS = tl.constexpr(4), tl.constexpr(256)
@@ -87,7 +87,7 @@ def _count(
         anchor = start + tl.arange(0, ANCHORS)
         _match, member, key = _load_pool(matched, priority, row + anchor, anchor < stop, is_background)
         leading = key >> (24 - 8 * known)
-        counts += tl.histogram((leading % BINS).to(tl.int32), BINS, member & (leading // BINS == cut))
+        counts += count_digits((leading % BINS).to(tl.int32), member & (leading // BINS == cut), BINS)
     pool = (tl.program_id(0) // SPANS).to(tl.int64)
     span = tl.program_id(0) % SPANS
     tl.store(histograms + ((pool * BYTES + known) * SPANS + span) * BINS + tl.arange(0, BINS), counts)
