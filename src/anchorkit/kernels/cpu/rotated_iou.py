@@ -36,16 +36,20 @@ def rectangles(boxes: Tensor) -> Array:
 @kernel
 def _fill_iou(start: int, stop: int, first: Array, second: Array, rows: int, table: Array) -> None:
     columns = table.shape[1]
+    close = np.empty(columns, np.int64)
     for row in range(start, stop):
         box = rectangle_at(first, row)
         offset = row // rows * columns
-        # Most pairs lie apart. This pass vectorises, and leaves 0 for those.
+        # Most pairs lie apart, and this pass leaves 0 for those. It vectorises, and so does the last.
         for column in range(columns):
             other = rectangle_at(second, offset + column)
             table[row, column] = may_exceed(box, other, 0.0) | _is_undefined(box, other)
+        count = 0
         for column in range(columns):
-            if table[row, column]:
-                table[row, column] = exact_iou(box, rectangle_at(second, offset + column))
+            close[count] = column
+            count += table[row, column] != 0
+        for place in range(count):
+            table[row, np.uint64(close[place])] = exact_iou(box, rectangle_at(second, offset + close[place]))
 
 
 @kernel
@@ -74,16 +78,18 @@ def reach_of(box: Rectangle) -> Point:
 
 @inline
 def may_exceed(first: Rectangle, second: Rectangle, threshold: Any) -> bool:
-    """Tell whether two boxes' IoU can be above `threshold`, by a bound that has no branch or division.
-
-    The bound is the first box's overlap with what encloses the second in the first's frame.
-    """
+    """Tell whether two boxes' IoU can be above `threshold`, by bounds that do not branch."""
+    needed = threshold / (1.0 + threshold) * (_area(first) + _area(second))
+    # They share no more than the first does with what encloses the second in the first's frame.
     seen = _seen_from(first, second)
     reach_x, reach_y = reach_of(seen)
     width = min(first[2], seen[0] + reach_x) - max(-first[2], seen[0] - reach_x)
     height = min(first[3], seen[1] + reach_y) - max(-first[3], seen[1] - reach_y)
     most = min(max(width, 0.0) * max(height, 0.0), _area(second))
-    return most > threshold * (_area(first) + _area(second) - most)
+    # Nor more than the parallelogram where two of their strips cross, which rules out most thin boxes.
+    like_sides = 4 * min(first[2] * second[2], first[3] * second[3])
+    unlike_sides = 4 * min(first[2] * second[3], first[3] * second[2])
+    return (most > needed) & (like_sides >= needed * abs(seen[5])) & (unlike_sides >= needed * abs(seen[4]))
 
 
 @kernel

@@ -23,7 +23,6 @@ from anchorkit.kernels.cpu.views import array
 from anchorkit.kernels.cpu.windows import Box, box_at, iou_of
 
 _BLOCK = 256  # kept boxes that one vectorised test covers
-_CELL_COST = 1.0  # of visiting a cell of oriented boxes, over that of testing one box
 
 
 def nms(
@@ -120,8 +119,8 @@ def _centre_distance(first: Box, second: Box) -> Any:
 def oriented_nms(boxes: Tensor, groups: Tensor, offsets: Tensor, threshold: float, limit: int) -> Tensor:
     """Compute `reference.oriented_nms` with Numba.
 
-    An exact IoU is dear, so each group's kept boxes are filed by their centres in a coarse grid. A box visits
-    only the cells whose boxes reach it, and computes the IoU only where a cheap bound is above the threshold.
+    An exact IoU is slow, so each group's kept boxes are filed by their centres in a coarse grid. A box visits
+    only the cells whose boxes reach it, and computes the IoU only where cheap bounds are above the threshold.
     """
     keep = np.zeros(len(boxes), np.bool_)
     arguments = rectangles(boxes), array(groups), array(offsets), float32(threshold), limit, keep
@@ -143,34 +142,35 @@ def _suppress_oriented(
     for image in range(start, stop):
         first = offsets[image]
         last = offsets[image + 1]
-        if first == last:
+        kept_count = 0
+        if first == last or limit <= 0:
             continue
         cells, group_cells, starts = _file_in_cells(boxes, groups, first, last, limit)
-        # Each cell's kept boxes lie side by side, and `extents` holds the upright box around them.
-        stops = starts.copy()
-        kept = np.empty((6, last - first))
+        # Each cell's kept boxes lie side by side, and `extents` holds the upright box around their cores.
+        stops, kept = starts.copy(), np.empty((6, last - first))
         extents = np.empty((len(starts), 4))
+        for cell in range(len(starts)):
+            extents[cell, 0] = extents[cell, 1] = np.inf
+            extents[cell, 2] = extents[cell, 3] = -np.inf
         close = np.empty(last - first, np.bool_)
-        kept_count = 0
 
         for index in range(first, last):
             if kept_count >= limit:
                 break
             box = rectangle_at(boxes, index)
-            reach_x, reach_y = reach_of(box)
-            edges = box[0] - reach_x, box[1] - reach_y, box[0] + reach_x, box[1] + reach_y
+            core = _core(box, threshold)
             own = cells[index - first]
-            # A duplicate most often meets its better in its own cell, so that comes first.
+            # A duplicate most often finds the box that suppresses it in its own cell, so that comes first.
             suppressed = _overlaps_any(box, kept, starts[own], stops[own], threshold, close)
             for cell in range(group_cells[groups[index]], group_cells[groups[index] + 1]):
                 if suppressed:
                     break
-                if _meets(edges, extents, cell) & (cell != own) & (starts[cell] < stops[cell]):
+                if _meets(core, extents, cell) and cell != own:
                     suppressed = _overlaps_any(box, kept, starts[cell], stops[cell], threshold, close)
             if not suppressed:
-                for side in range(4):
-                    if starts[own] == stops[own] or (edges[side] < extents[own, side]) == (side < 2):
-                        extents[own, side] = edges[side]
+                for axis in range(2):
+                    extents[own, axis] = min(extents[own, axis], core[axis])
+                    extents[own, axis + 2] = max(extents[own, axis + 2], core[axis + 2])
                 for column in range(6):
                     kept[column, stops[own]] = box[column]
                 stops[own] += 1
@@ -190,13 +190,14 @@ def _file_in_cells(
         group_count = max(group_count, groups[index] + 1)
         left, right = min(left, boxes[0, index]), max(right, boxes[0, index])
         top, bottom = min(top, boxes[1, index]), max(bottom, boxes[1, index])
-    sides = np.zeros(group_count, np.int64)
+    counts = np.zeros(group_count, np.int64)
     for index in range(first, last):
-        sides[groups[index]] += 1
+        counts[groups[index]] += 1
+    sides = np.zeros(group_count, np.int64)
     group_cells = np.zeros(group_count + 1, np.int64)
     for group in range(group_count):
-        # About √n cells of √n boxes make the least work in all. An empty group has none.
-        sides[group] = math.ceil(math.sqrt(math.sqrt(min(sides[group], max(limit, 1)) / _CELL_COST)))
+        # For n kept boxes, about √n cells of √n boxes make the least work.
+        sides[group] = math.ceil(math.sqrt(math.sqrt(min(counts[group], limit))))
         group_cells[group + 1] = group_cells[group] + sides[group] * sides[group]
 
     cells = np.zeros(last - first, np.int64)
@@ -205,18 +206,33 @@ def _file_in_cells(
         side = sides[groups[index]]
         column = min(int(side * (boxes[0, index] - left) / (right - left + 1)), side - 1)
         row = min(int(side * (boxes[1, index] - top) / (bottom - top + 1)), side - 1)
-        cells[index - first] = group_cells[groups[index]] + row * side + column
-        starts[cells[index - first] + 1] += 1
+        cell = group_cells[groups[index]] + row * side + column
+        cells[index - first] = cell
+        starts[cell + 1] += 1
     for cell in range(1, len(starts)):
         starts[cell] += starts[cell - 1]
     return cells, group_cells, starts
 
 
 @inline
-def _meets(edges: Box, extents: Array, cell: int) -> bool:
+def _core(box: Rectangle, threshold: Any) -> Box:
+    """Return an upright box about the centre. If two boxes' IoU is above the threshold, their cores meet.
+
+    An IoU of t needs t / (1 + t) of the sum of their areas. Shrink both by s = (1 − t) / (1 + t). If a line
+    then parts them, each has at most (1 − s) / 2 = t / (1 + t) of its area across that line.
+    """
+    scale = (1.0 - threshold) / (1.0 + threshold)
+    reach_x, reach_y = reach_of(box)
+    reach_x, reach_y = scale * reach_x, scale * reach_y
+    return box[0] - reach_x, box[1] - reach_y, box[0] + reach_x, box[1] + reach_y
+
+
+@inline
+def _meets(core: Box, extents: Array, cell: int) -> bool:
     at = np.uint64(cell)
-    across = (edges[0] <= extents[at, 2]) & (extents[at, 0] <= edges[2])
-    return across & (edges[1] <= extents[at, 3]) & (extents[at, 1] <= edges[3])
+    in_x = (core[0] <= extents[at, 2]) & (extents[at, 0] <= core[2])
+    in_y = (core[1] <= extents[at, 3]) & (extents[at, 1] <= core[3])
+    return in_x & in_y
 
 
 @inline

@@ -73,14 +73,18 @@ def load_rectangle(rectangles: Pointer, index: Block, mask: Block) -> Blocks:
 
 @triton.jit
 def may_exceed(first: Blocks, second: Blocks, threshold: Block) -> Block:
-    """Tell whether two boxes' IoU can be above `threshold`, by the bound that the CPU kernel uses."""
+    """Tell whether two boxes' IoU can be above `threshold`, by the bounds that the CPU kernel uses."""
     x, y, cos, sin = _seen_from(first, second)
     reach_x = second[2] * tl.abs(cos) + second[3] * tl.abs(sin)
     reach_y = second[2] * tl.abs(sin) + second[3] * tl.abs(cos)
     width = tl.minimum(first[2], x + reach_x) - tl.maximum(-first[2], x - reach_x)
     height = tl.minimum(first[3], y + reach_y) - tl.maximum(-first[3], y - reach_y)
     most = tl.minimum(tl.maximum(width, 0.0) * tl.maximum(height, 0.0), _area(second))
-    return most > threshold * (_area(first) + _area(second) - most)
+    threshold = tl.zeros((), tl.float64) + threshold
+    needed = (_area(first) + _area(second)) * (threshold / (threshold + 1))
+    like_sides = 4 * tl.minimum(first[2] * second[2], first[3] * second[3])
+    unlike_sides = 4 * tl.minimum(first[2] * second[3], first[3] * second[2])
+    return (most > needed) & (like_sides >= needed * tl.abs(sin)) & (unlike_sides >= needed * tl.abs(cos))
 
 
 @triton.jit
