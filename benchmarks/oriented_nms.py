@@ -2,8 +2,8 @@
 
     python benchmarks/oriented_nms.py [--device cuda] [--boxes 10000]
 
-Ultralytics' NMS needs 2.5 GB at 10,000 boxes. It goes by ProbIoU and lets a suppressed box suppress others, so
-it keeps other boxes than greedy NMS does. Neither side is given a limit or classes, which would help only ours.
+Ultralytics' NMS needs 2.5 GB at 10,000 boxes. It goes by ProbIoU and lets a suppressed box suppress others,
+so it keeps other boxes than greedy NMS does. Neither is given a limit or classes, which would help only ours.
 """
 
 import argparse

@@ -37,19 +37,26 @@ def rectangles(boxes: Tensor) -> Array:
 def _fill_iou(start: int, stop: int, first: Array, second: Array, rows: int, table: Array) -> None:
     columns = table.shape[1]
     close = np.empty(columns, np.int64)
+    gathered, scores = np.empty((6, columns)), np.empty(columns)
     for row in range(start, stop):
         box = rectangle_at(first, row)
         offset = row // rows * columns
-        # Most pairs lie apart, and this pass leaves 0 for those. It vectorises, and so does the last.
+        # Most pairs lie apart, and keep this pass's 0. The others are gathered, so that their IoU vectorises.
         for column in range(columns):
             other = rectangle_at(second, offset + column)
             table[row, column] = may_exceed(box, other, 0.0) | _is_undefined(box, other)
         count = 0
         for column in range(columns):
-            close[count] = column
-            count += table[row, column] != 0
+            if table[row, column]:
+                close[count] = column
+                count += 1
+        for field in range(6):
+            for place in range(count):
+                gathered[field, place] = second[field, np.uint64(offset + close[place])]
         for place in range(count):
-            table[row, np.uint64(close[place])] = exact_iou(box, rectangle_at(second, offset + close[place]))
+            scores[place] = exact_iou(box, rectangle_at(gathered, place))
+        for place in range(count):
+            table[row, np.uint64(close[place])] = scores[place]
 
 
 @kernel
@@ -92,7 +99,7 @@ def may_exceed(first: Rectangle, second: Rectangle, threshold: Any) -> bool:
     return (most > needed) & (like_sides >= needed * abs(seen[5])) & (unlike_sides >= needed * abs(seen[4]))
 
 
-@kernel
+@inline
 def exact_iou(first: Rectangle, second: Rectangle) -> float:
     """Return two boxes' IoU."""
     if _is_undefined(first, second):
