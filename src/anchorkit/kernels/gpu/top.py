@@ -12,7 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from anchorkit.errors import AnchorkitError
-from anchorkit.kernels.gpu.keys import ordered
+from anchorkit.kernels.gpu.keys import count_digits, ordered
 from anchorkit.kernels.gpu.launch import Block, Blocks, Pointer, blocks, kernel
 from anchorkit.kernels.gpu.tiles import Tiling, column_block, find_rows, find_tile
 from anchorkit.kernels.reference.top import probabilities_by_class
@@ -162,7 +162,7 @@ def _tally(histogram: Pointer, digit: Block, member: Block) -> None:
     if tl.sum(member.to(tl.int32)) <= SPARSE:
         tl.atomic_add(histogram + digit, 1, member, sem="relaxed")
     else:
-        counts = tl.histogram(tl.reshape(digit, digit.numel), BINS, tl.reshape(member, member.numel))
+        counts = count_digits(tl.reshape(digit, digit.numel), tl.reshape(member, member.numel), BINS)
         tl.atomic_add(histogram + tl.arange(0, BINS), counts.to(tl.int64), counts > 0, sem="relaxed")
 
 
