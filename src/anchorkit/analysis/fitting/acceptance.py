@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from anchorkit.analysis.anchor_search.objective import Objective, matches_by_shape, shapes_of
 from anchorkit.analysis.anchor_search.sample import BoxSample, draw, every_box
-from anchorkit.analysis.audit.audit import Audit
+from anchorkit.analysis.audit.result import Audit
 from anchorkit.analysis.statistics import Gain, paired_gain
 from anchorkit.data import Dataset
 from anchorkit.geometry.size_bands import SIZE_BANDS, SIZE_EDGES

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from anchorkit.analysis.audit.audit import Audit
+from anchorkit.analysis.audit.result import Audit
 from anchorkit.analysis.statistics import Gain, paired_gain
 from anchorkit.recipes.recipe import Recipe
 from anchorkit.text import percent

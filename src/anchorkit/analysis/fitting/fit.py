@@ -5,7 +5,8 @@ from pathlib import Path
 
 from anchorkit import notebook
 from anchorkit.analysis.anchor_search.search import fit_anchors
-from anchorkit.analysis.audit.audit import Audit, audit_on
+from anchorkit.analysis.audit.audit import audit_on
+from anchorkit.analysis.audit.result import Audit
 from anchorkit.analysis.audit.tiles import TileSummary
 from anchorkit.analysis.fitting import acceptance
 from anchorkit.analysis.fitting.candidates import Candidate

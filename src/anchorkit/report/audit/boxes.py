@@ -5,7 +5,7 @@ from itertools import chain
 
 import numpy as np
 
-from anchorkit.analysis.audit.audit import Audit
+from anchorkit.analysis.audit.result import Audit
 from anchorkit.report.audit.findings import goes_by_centres
 from anchorkit.report.tables import csv_file
 from anchorkit.text import inert

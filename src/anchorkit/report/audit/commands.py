@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from anchorkit.analysis.audit.advice import Remedy, size_option
-from anchorkit.analysis.audit.audit import Audit
+from anchorkit.analysis.audit.result import Audit
 from anchorkit.report.steps import NextStep, command, convert_to_tiles, flags, tile_flags, unused_name
 
 

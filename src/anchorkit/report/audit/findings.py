@@ -5,8 +5,8 @@ from collections.abc import Iterator
 import numpy as np
 
 from anchorkit.analysis.audit.advice import Advice
-from anchorkit.analysis.audit.audit import Audit, first_skipped, largest_missed
 from anchorkit.analysis.audit.causes import CAUSES
+from anchorkit.analysis.audit.result import Audit, first_skipped, largest_missed
 from anchorkit.analysis.audit.tiles import TileSummary
 from anchorkit.data.dropped import TRAINERS
 from anchorkit.data.screen import Reason

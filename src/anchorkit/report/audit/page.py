@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from anchorkit.analysis.audit.audit import Audit
+from anchorkit.analysis.audit.result import Audit
 from anchorkit.errors import AnchorkitError
 from anchorkit.geometry.resize import describe_resize
 from anchorkit.interop.configs.export import export_config, export_target

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from anchorkit.analysis.audit.audit import Audit
 from anchorkit.analysis.audit.outcomes import VERDICTS
+from anchorkit.analysis.audit.result import Audit
 from anchorkit.data import Dataset
 from anchorkit.report.pictures import data_url, photo_of
 

@@ -10,7 +10,7 @@ from matplotlib.colors import to_rgba_array
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, NullLocator
 
-from anchorkit.analysis.audit.audit import Audit
+from anchorkit.analysis.audit.result import Audit
 from anchorkit.report.audit.findings import goes_by_centres
 
 # These differ in lightness as well as in hue, for readers who are colour-blind.

@@ -4,9 +4,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from anchorkit.analysis.audit.advice import Advice, Remedy
-from anchorkit.analysis.audit.audit import Audit
 from anchorkit.analysis.audit.causes import CAUSES
 from anchorkit.analysis.audit.outcomes import VERDICTS
+from anchorkit.analysis.audit.result import Audit
 from anchorkit.analysis.audit.tally import Tally
 from anchorkit.assign.assigner import MatchRule
 from anchorkit.geometry.grid import AnchorGrid

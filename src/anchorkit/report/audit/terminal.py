@@ -6,7 +6,7 @@ import rich.table
 from rich.console import RenderableType
 from rich.text import Text
 
-from anchorkit.analysis.audit.audit import Audit
+from anchorkit.analysis.audit.result import Audit
 from anchorkit.geometry.grid import AnchorGrid
 from anchorkit.geometry.resize import describe_resize
 from anchorkit.recipes.recipe import Recipe
