@@ -11,6 +11,7 @@ from torch import Tensor
 from anchorkit.analysis.evaluation.ground_truth import GroundTruth
 from anchorkit.analysis.evaluation.matching import match
 from anchorkit.analysis.evaluation.precision import coco_metrics
+from anchorkit.analysis.evaluation.probiou import probiou_metrics
 from anchorkit.analysis.evaluation.split_detections import indices_within
 from anchorkit.data import Dataset
 from anchorkit.detections import Detections
@@ -84,8 +85,9 @@ def detect_for_validation(
 def validation_metrics(
     dataset: Dataset, detections: Detections, unreadable: Mapping[int, str], cap: int
 ) -> dict[str, Any]:
-    """Return `coco_metrics` over the images that could be read. The labels must be the dataset's."""
+    """Return `coco_metrics` and `probiou_metrics` over the readable images. The labels are the dataset's."""
     readable = readable_images(dataset, unreadable)
     truth = GroundTruth.of(dataset.subset(readable))
-    matched = match(truth, detections.renumbered(images=indices_within(readable)), cap)
-    return coco_metrics(truth.dataset, matched, np.arange(len(dataset.class_names)))
+    scored = detections.renumbered(images=indices_within(readable))
+    metrics = coco_metrics(truth.dataset, match(truth, scored, cap), np.arange(len(dataset.class_names)))
+    return metrics | probiou_metrics(truth.labelled, scored)
