@@ -17,6 +17,7 @@ from anchorkit.data import Dataset
 from anchorkit.data.images import open_image, to_eight_bits, upright_rgb
 from anchorkit.errors import AnchorkitError
 from anchorkit.files import StrPath
+from anchorkit.geometry import clipping, oriented
 from anchorkit.geometry.grid import Size
 from anchorkit.geometry.resize import Letterbox, Placement, Resize
 from anchorkit.interop.weights.trained import GREY, Interpolation, Pixels
@@ -79,21 +80,33 @@ class SourceImage(NamedTuple):
     def restore(self, found: dict[str, Tensor], placement: Placement) -> dict[str, Tensor]:
         """Map detections from the input that `placement` describes to this image, on the CPU.
 
-        Boxes are clipped to the window, and those that lie wholly outside it are dropped.
+        Boxes that lie wholly outside the window are dropped. Upright ones are clipped to it. Oriented ones
+        stay whole, as their labels do, since what an edge leaves of them is no rectangle.
         """
         left, top, _, _ = self.bounds
         height, width = self.size
         boxes = torch.from_numpy(placement.to_original(found["boxes"].cpu().numpy()))
-        boxes = boxes.clamp(min=0).minimum(boxes.new_tensor([width, height] * 2))
-        has_area = (boxes[:, 2:] > boxes[:, :2]).all(dim=1)
-        moved = found | {"boxes": boxes + boxes.new_tensor([left, top] * 2)}
+        if boxes.shape[1] == 5:
+            _, shares = clipping.clipped(boxes.numpy(), (0, 0, width, height))
+            has_area = torch.from_numpy(shares > 0) & (boxes[:, 2:4] > 0).all(dim=1)
+            shift = [left, top, 0, 0, 0]
+        else:
+            boxes = boxes.clamp(min=0).minimum(boxes.new_tensor([width, height] * 2))
+            has_area = (boxes[:, 2:] > boxes[:, :2]).all(dim=1)
+            shift = [left, top] * 2
+        moved = found | {"boxes": boxes + boxes.new_tensor(shift)}
         return {name: values.cpu()[has_area] for name, values in moved.items()}
 
     def rescale(self, found: dict[str, Tensor], size: Sequence[int]) -> dict[str, Tensor]:
         """Map detections from `visible()`, of this (height, width), to this image. Nothing is clipped."""
         left, top, _, _ = self.bounds
         boxes = found["boxes"]
-        scale = boxes.new_tensor([self.size[1] / size[1], self.size[0] / size[0]] * 2)
+        across = self.size[1] / size[1]
+        down = self.size[0] / size[0]
+        if boxes.shape[1] == 5:
+            moved = oriented.transformed(boxes.numpy(), [[across, 0, left], [0, down, top]])
+            return found | {"boxes": torch.from_numpy(moved).float()}
+        scale = boxes.new_tensor([across, down] * 2)
         return found | {"boxes": boxes * scale + boxes.new_tensor([left, top] * 2)}
 
 
@@ -101,7 +114,7 @@ class NetworkInput(NamedTuple):
     """One resized image, not yet padded."""
 
     source: SourceImage
-    pixels: Tensor  # (3, h, w) float32 RGB from 0 to 1
+    pixels: Tensor  # (3, h, w) RGB from 0 to 255, uint8 or float32
     placement: Placement
 
     @property
@@ -171,14 +184,19 @@ def place(resize: Resize, size: Size, pixels: Pixels) -> Placement:
 def prepare(source: SourceImage, placement: Placement, pixels: Pixels) -> NetworkInput:
     """Resize an image, or a window of it, to the size that `placement` gives."""
     resized = resized_pixels(source.visible(), placement.resized[0].tolist(), pixels.interpolation)
-    return NetworkInput(source, resized / 255, placement)
+    return NetworkInput(source, resized, placement)
 
 
-def input_batch(inputs: Sequence[NetworkInput], pixels: Pixels) -> Tensor:
-    """Pad inputs of one padded size into (B, 3, H, W) float32 RGB from 0 to 1."""
+def input_batch(inputs: Sequence[NetworkInput], pixels: Pixels, device: torch.device | None = None) -> Tensor:
+    """Pad inputs of one padded size into (B, 3, H, W) float32 RGB from 0 to 1, by default on the CPU."""
     origins = [one.placement.origin[0].tolist() for one in inputs]
-    fill = [value / 255 for value in pixels.fill]
-    return padded_batch([one.pixels for one in inputs], origins, inputs[0].padded_size, fill)
+    images = [one.pixels for one in inputs]
+    if any(value % 1 for value in pixels.fill):  # darknet's grey is 127.5.
+        images = [image.float() for image in images]
+    batch = padded_batch(images, origins, inputs[0].padded_size, pixels.fill)
+    if device is not None and device.type == "cuda":  # Bytes are a quarter of the upload that floats are.
+        return batch.pin_memory().to(device, non_blocking=True) / 255
+    return batch.to(device) / 255
 
 
 def resized_pixels(
@@ -206,7 +224,8 @@ def padded_batch(
 ) -> Tensor:
     """Pad (3, h, w) images into (B, 3, *size), with each top left corner at its (top, left) origin."""
     batch = torch.empty(len(images), 3, *size, dtype=images[0].dtype, memory_format=torch.channels_last)
-    batch[:] = batch.new_tensor(fill)[:, None, None]
+    # Filling whole rows is several times faster than broadcasting one pixel.
+    batch.permute(0, 2, 3, 1).view(-1, 3 * size[1])[:] = batch.new_tensor(fill).repeat(size[1])
     for canvas, image, (top, left) in zip(batch, images, origins, strict=True):
         canvas[:, top : top + image.shape[1], left : left + image.shape[2]] = image
     return batch

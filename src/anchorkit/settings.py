@@ -40,12 +40,14 @@ class Settings(Part):
             most), and then decays as a cosine.
         weight_decay: The decoupled weight decay of both Muon and AdamW.
         clip_gradients: The maximum gradient norm. 0 turns clipping off.
-        precision: auto is mixed precision on a GPU and float32 on a CPU. bfloat16 is faster on CPUs that have
-            instructions for it, and slower on others.
+        precision: auto is mixed precision on a GPU. A CPU with bfloat16 instructions then trains in bfloat16
+            too, unless the network is tiny, and validates in float32. On other CPUs, bfloat16 is slow.
         seed: Decides the initial weights, the order of the images, the augmentation and any held-out images.
         flip: Which ways images are mirrored. both suits microscopes and aerial views, and none suits text.
         scale_jitter: Images are scaled up or down by a factor of up to 1 + this, and then cropped or padded.
-            A box that keeps under 30% of its area is dropped.
+            A box that keeps under 30% of its area is no longer an object.
+        rotation: With an oriented recipe, images are rotated by up to this many degrees, either way. By
+            default 10 if the labels have angles. 180 suits microscopes and views from straight above.
         colour_jitter: Brightness, contrast and saturation change by up to this fraction. Hue is left alone,
             since it may be the class.
         mosaic: The fraction of samples that are made of four images, until the last fifth of the epochs. By
@@ -86,6 +88,7 @@ class Settings(Part):
 
     flip: Flip = "horizontal"
     scale_jitter: Fraction = 0.25
+    rotation: Annotated[float, msgspec.Meta(ge=0, le=180)] | None = None
     colour_jitter: Fraction = 0.2
     mosaic: Fraction | None = None
     self_adversarial: bool = False

@@ -150,7 +150,7 @@ def detect_in_images(
         recipes: these differ from the detector's own only in their thresholds and caps, and share one resize.
 
     Yields:
-        A dict for each recipe, on the CPU: "boxes" (k, 4) xyxy in the image's pixels, "scores" and "labels".
+        A dict for each recipe, on the CPU: "boxes" (k, 4 or 5) in the image's pixels, "scores", "labels".
     """
     pixels = detector.pixels
     sources = map(as_source, images)
@@ -165,7 +165,7 @@ def _detect(
 ) -> list[list[dict[str, Tensor]]]:
     device = next(detector.parameters()).device
     with autocast(device, dtype), enough_memory(option("image_size")):
-        images = input_batch(batch, detector.pixels).to(device)
+        images = input_batch(batch, detector.pixels, device)
         by_recipe = detector.detect_under(images, [one.far_corner for one in batch], recipes)
     return [
         [one.source.restore(found[index], one.placement) for found in by_recipe]

@@ -3,6 +3,7 @@
 import colorsys
 import functools
 import io
+import math
 import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -11,6 +12,7 @@ import numpy as np
 from matplotlib import font_manager, ft2font
 from PIL import Image, ImageDraw, ImageFont, ImageOps
 
+from anchorkit.geometry import oriented
 from anchorkit.text import printable
 
 DRAW_ABOVE = 0.3
@@ -33,35 +35,43 @@ def draw(
     """Return a copy of the image that shows the boxes whose confidence is at least `above`, the first on top.
 
     Args:
-        found: (k, 4) xyxy "boxes", (k,) "labels" and, unless they are ground truth, (k,) "scores".
+        found: (k, 4) xyxy or (k, 5) oriented "boxes", (k,) "labels" and, for detections, (k,) "scores".
         stated_size: the (height, width) in which the boxes are measured. By default the image's own.
     """
     zoom = max(_MIN_PICTURE_SIDE // max(image.size), 1)
     picture = image.resize((image.width * zoom, image.height * zoom), Image.Resampling.BICUBIC)
     height, width = stated_size or (image.height, image.width)
-    boxes = np.reshape(found["boxes"].tolist(), (-1, 4)) * (
-        [picture.width / width, picture.height / height] * 2
-    )
+    boxes = np.reshape(found["boxes"].tolist(), (-1, found["boxes"].shape[-1]))
+    is_oriented = boxes.shape[1] == 5
+    outlines = oriented.corners(boxes if is_oriented else oriented.from_upright(boxes))
+    outlines *= picture.width / width, picture.height / height
     scores = found["scores"].tolist() if "scores" in found else [None] * len(boxes)
-    rows = zip(boxes.tolist(), scores, found["labels"].tolist(), strict=True)
-    shown = [(box, score, label) for box, score, label in rows if score is None or score >= above][::-1]
+    rows = zip(outlines, scores, found["labels"].tolist(), strict=True)
+    shown = [(outline, score, label) for outline, score, label in rows if score is None or score >= above][
+        ::-1
+    ]
 
     pen = ImageDraw.Draw(picture)
     line_width = max(round(max(picture.size) / 400), 1)
-    for box, _, label in shown:
-        shorter_side = min(box[2] - box[0], box[3] - box[1])
+    for outline, _, label in shown:
+        shorter_side = min(math.dist(outline[0], outline[1]), math.dist(outline[1], outline[2]))
         thickness = min(line_width, max(round(shorter_side * _THICKEST_LINE), 1))
-        pen.rectangle(box, outline=_colour(label), width=thickness)
+        if is_oriented:
+            closed = np.concatenate([outline, outline[:2]])  # The repeated side rounds the first corner too.
+            pen.line(closed.ravel().tolist(), _colour(label), thickness, joint="curve")
+        else:
+            pen.rectangle(outline[[0, 2]].ravel().tolist(), outline=_colour(label), width=thickness)
     if len(shown) > _MAX_CAPTIONS:
         return picture
-    for box, score, label in shown:
+    for outline, score, label in shown:
+        x, y = outline[outline[:, 1].argmin()].tolist()  # the highest corner
         name, font_file = _caption_and_font(printable(class_names[label])[:_MAX_CAPTION_LENGTH], label)
         text = name if score is None else f"{name} {score:.2f}"
         font = _font(font_file, 6 * line_width)
         text_width = pen.textlength(text, font) + 2 * line_width
         text_height = 7.5 * line_width
-        left = max(min(box[0], picture.width - text_width), 0)
-        top = max(box[1] - text_height, 0)
+        left = max(min(x, picture.width - text_width), 0)
+        top = max(y - text_height, 0)
         pen.rectangle([left, top, left + text_width, top + text_height], fill=_colour(label))
         pen.text((left + line_width, top + text_height / 2), text, "black", font, anchor="lm")
     return picture

@@ -24,6 +24,9 @@ from anchorkit.preprocess import SourceImage, dataset_image
 Detect = Callable[[Iterable[SourceImage]], Iterator[list[dict[str, Tensor]]]]
 """Yields each image's detections under each of several variants, as `Model.detect` does."""
 
+Read = Callable[[Sequence[int]], Iterator[SourceImage | str]]
+"""Yields each of these images of a dataset, or why it cannot be read."""
+
 
 def detect_in_dataset(
     detect: Detect,
@@ -31,6 +34,7 @@ def detect_in_dataset(
     dataset: Dataset,
     indices: Iterable[int],
     on_image: Callable[[], None] | None = None,
+    read: Read | None = None,
 ) -> tuple[list[Detections], dict[int, str]]:
     """Return the detections in these images under each variant, and why any image could not be read."""
     opened: list[int] = []
@@ -38,23 +42,32 @@ def detect_in_dataset(
 
     def images() -> Iterator[SourceImage]:
         # Images of one size go together, so that they fill batches.
-        for index in sorted(indices, key=lambda index: dataset.image_sizes[index].tolist()):
+        order = sorted(indices, key=lambda index: dataset.image_sizes[index].tolist())
+        in_order = read(order) if read else _read_here(dataset, order)
+        for index in order:
             if on_image:
                 on_image()
-            try:
-                image = dataset_image(dataset, index)
-            except AnchorkitError as error:
-                unreadable[index] = str(error)
+            image = next(in_order)
+            if isinstance(image, str):
+                unreadable[index] = image
             else:
                 opened.append(index)
                 yield image
-                del image  # Otherwise it would stay in memory while the next one is decoded.
+            del image  # Otherwise it would stay in memory while the next one is decoded.
 
     parts: list[list[Detections]] = [[] for _ in range(variants)]
     for position, by_variant in enumerate(detect(images())):
         for part, columns in zip(parts, by_variant, strict=True):
             part.append(Detections.from_image(opened[position], columns))
     return [Detections.concatenate(part) for part in parts], unreadable
+
+
+def _read_here(dataset: Dataset, indices: Sequence[int]) -> Iterator[SourceImage | str]:
+    for index in indices:
+        try:
+            yield dataset_image(dataset, index)
+        except AnchorkitError as error:
+            yield str(error)
 
 
 def readable_images(dataset: Dataset, unreadable: Mapping[int, str]) -> NDArray[np.bool_]:
@@ -66,7 +79,12 @@ def readable_images(dataset: Dataset, unreadable: Mapping[int, str]) -> NDArray[
 
 
 def detect_for_validation(
-    detector: Detector, dataset: Dataset, indices: Sequence[int], options: DetectOptions, dtype: torch.dtype
+    detector: Detector,
+    dataset: Dataset,
+    indices: Sequence[int],
+    options: DetectOptions,
+    dtype: torch.dtype,
+    read: Read | None = None,
 ) -> tuple[Detections, dict[int, str]]:
     """Return the detections in these images, and why any image could not be read."""
 
@@ -77,7 +95,7 @@ def detect_for_validation(
 
     variants = [options.with_threshold_of(detector.recipe)]
     [detections], unreadable = detect_in_dataset(
-        lambda images: detect_in_tiles(detect, images, variants), 1, dataset, indices
+        lambda images: detect_in_tiles(detect, images, variants), 1, dataset, indices, read=read
     )
     return detections, unreadable
 

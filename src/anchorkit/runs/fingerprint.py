@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from anchorkit.data import Dataset
+from anchorkit.data.oriented import boxes_for
 from anchorkit.files import file_digest
 
 _HEX_DIGITS = 16
@@ -31,13 +32,18 @@ def box_digests(dataset: Dataset) -> list[str]:
     return [digest(dataset.boxes[start:stop], dataset.labels[start:stop]) for start, stop in spans]
 
 
-def dataset_digest(dataset: Dataset) -> str:
-    """Return a digest of all that training and AP depend on. The files' names and places are left out."""
+def dataset_digest(dataset: Dataset, *, oriented: bool = False) -> str:
+    """Return a digest of all that training and AP depend on. The files' names and places are left out.
+
+    Args:
+        oriented: the recipe is oriented, so angles count too.
+    """
     return digest(
         repr(dataset.class_names).encode(),
         "".join(image_digests(dataset)).encode(),
         *(dataset.image_sizes, dataset.boxes, dataset.labels, dataset.offsets, dataset.difficult),
         *(dataset.crowd_boxes, dataset.crowd_labels, dataset.crowd_offsets),
+        boxes_for(dataset, oriented) if oriented else b"",
     )
 
 

@@ -36,6 +36,7 @@ class State(msgspec.Struct):
     first_epoch: int = 0  # how many epochs were done when the learning rate's schedule began
     finished_with: int = 0  # the `epochs` setting under which the run finished, perhaps early
     incomparable_epochs: int = 0  # how many epochs were done when the validation set last changed
+    cpu_bfloat16: bool = False  # whether precision "auto" chose bfloat16 on the CPU that began the run
 
     def best_epochs(self) -> list[int]:
         """Return the epochs that share the highest AP on the current validation set."""

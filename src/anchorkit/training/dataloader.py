@@ -1,24 +1,31 @@
-"""Builds training batches. Each depends only on its step, so resuming does not change what a run sees."""
+"""Loads images for training and validation. A batch depends only on its step, so resuming changes none."""
 
 import functools
 from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from PIL import Image
 from torch import Tensor
 
 from anchorkit.data import Dataset
+from anchorkit.data.oriented import boxes_for
 from anchorkit.errors import AnchorkitError
+from anchorkit.geometry.oriented import from_upright
+from anchorkit.geometry.resize import Placement, Resize
 from anchorkit.models.architectures import ARCHITECTURES, default_architecture
-from anchorkit.preprocess import open_dataset_image, padded_batch, resized_pixels
+from anchorkit.preprocess import SourceImage, as_tensor, dataset_image, open_dataset_image, padded_batch
 from anchorkit.recipes.recipe import Recipe
 from anchorkit.settings import Settings
 from anchorkit.training import augment
 from anchorkit.training.augment import Sample
 
-_CACHE_BYTES = 2**29  # A dataset that is this small once resized stays in memory, in each loading process.
+# A dataset that is this small once resized stays in memory, in each loading process.
+_CACHE_BYTES = 2**29
+_BYTES_PER_PIXEL = 4  # as Pillow holds RGB
 _MOSAIC_UNTIL = 0.8  # The last epochs see whole images, as the detector will.
 
 
@@ -45,6 +52,7 @@ class Batches(torch.utils.data.Dataset[TrainingBatch], ABC):
         self, dataset: Dataset, recipe: Recipe, settings: Settings, per_epoch: int, rank: int, processes: int
     ) -> None:
         self.dataset = dataset
+        self.boxes = boxes_for(dataset, recipe.oriented)
         self.settings = settings
         self.rank = rank
         self.processes = processes
@@ -73,19 +81,31 @@ class Batches(torch.utils.data.Dataset[TrainingBatch], ABC):
         height, width = np.max([one.padded for one in placed], axis=0).tolist()
         targets = [
             {
-                "boxes": sample.boxes + np.array([left, top] * 2, np.float32),
+                "boxes": augment.moved(sample.boxes, shift=(left, top)),
                 "labels": sample.labels,
                 "iscrowd": sample.iscrowd if sample.iscrowd.any() else None,
                 "image_size": (top + sample.size[0], left + sample.size[1]),
             }
             for sample, (top, left) in zip(samples, origins, strict=True)
         ]
-        images = padded_batch([sample.pixels for sample in samples], origins, (height, width))
+        images = padded_batch([as_tensor(sample.image) for sample in samples], origins, (height, width))
         return TrainingBatch(images, targets, list(self._problems.values())[known:])
 
     @abstractmethod
     def _placed(self, epoch: int, place: int) -> PlacedSample:
         """Return the sample at this place in an epoch."""
+
+    def _annotations(self, index: int) -> tuple[NDArray[np.float32], NDArray[np.int64], NDArray[np.bool_]]:
+        """Return an image's boxes followed by its ignore regions, their labels, and which are the regions."""
+        dataset = self.dataset
+        own = slice(*dataset.offsets[index : index + 2])
+        crowds = slice(*dataset.crowd_offsets[index : index + 2])
+        regions = dataset.crowd_boxes[crowds]
+        if self.boxes.shape[1] == 5:
+            regions = from_upright(regions).astype(np.float32)
+        boxes = np.concatenate([self.boxes[own], regions])
+        labels = np.concatenate([dataset.labels[own], dataset.crowd_labels[crowds]])
+        return boxes, labels, np.arange(len(boxes)) >= own.stop - own.start
 
     def _wants_mosaic(self, epoch: int, random: np.random.Generator) -> bool:
         return random.random() < self.mosaic and epoch + 1 <= _MOSAIC_UNTIL * self.settings.epochs
@@ -99,7 +119,7 @@ class TrainingBatches(Batches):
     ) -> None:
         super().__init__(dataset, recipe, settings, len(dataset), rank, processes)
         self.placement = recipe.resize.place(dataset.image_sizes)
-        self._caches = 3 * self.placement.resized.prod(axis=1).sum() <= _CACHE_BYTES
+        self._caches = _fits_in_cache(self.placement)
         self._cache: dict[int, Sample] = {}
 
     def _placed(self, epoch: int, place: int) -> PlacedSample:
@@ -116,7 +136,8 @@ class TrainingBatches(Batches):
 
         def augmented(image: int) -> Sample:
             sample = augment.flipped(self._readable_from(image), settings.flip, random)
-            return augment.rescaled(sample, settings.scale_jitter, random)
+            sample = augment.rescaled(sample, settings.scale_jitter, random)
+            return augment.rotated(sample, settings.rotation, random)
 
         if self._wants_mosaic(epoch, random):
             others = random.integers(len(self.dataset), size=3).tolist()
@@ -136,31 +157,74 @@ class TrainingBatches(Batches):
         raise AnchorkitError(self._problems[start])
 
     def _read(self, index: int) -> Sample:
-        dataset = self.dataset
-        boxes, labels, iscrowd = annotations_of(dataset, index)
-        # Clipped, so that a box that overhangs its image cannot reach into a mosaic's other tiles.
-        limits = np.tile(self.placement.resized[index, ::-1], 2).astype(np.float32)
-        scale = limits / np.tile(dataset.image_sizes[index, ::-1], 2).astype(np.float32)
-        sample = Sample(
-            resized_pixels(open_dataset_image(dataset, index), self.placement.resized[index].tolist()),
-            (boxes * scale).clip(0, limits),
-            labels,
-            iscrowd,
-        )
+        boxes, labels, iscrowd = self._annotations(index)
+        height, width = self.placement.resized[index].tolist()
+        extent = np.array([width, height], np.float32)
+        boxes = augment.moved(boxes, extent / self.dataset.image_sizes[index, ::-1].astype(np.float32))
+        if boxes.shape[1] == 4:  # A crop's share of a box is of what the image shows.
+            boxes = boxes.clip(0, np.tile(extent, 2))
+        sample = Sample(open_dataset_image(self.dataset, index), (height, width), boxes, labels, iscrowd)
         if self._caches:
-            self._cache[index] = sample
+            sample = self._cache[index] = sample._replace(image=_no_larger(sample.image, height, width))
         return sample
 
 
-def annotations_of(
-    dataset: Dataset, index: int
-) -> tuple[NDArray[np.float32], NDArray[np.int64], NDArray[np.bool_]]:
-    """Return an image's boxes followed by its ignore regions, their labels, and which are the regions."""
-    own = slice(*dataset.offsets[index : index + 2])
-    crowds = slice(*dataset.crowd_offsets[index : index + 2])
-    boxes = np.concatenate([dataset.boxes[own], dataset.crowd_boxes[crowds]])
-    labels = np.concatenate([dataset.labels[own], dataset.crowd_labels[crowds]])
-    return boxes, labels, np.arange(len(boxes)) >= own.stop - own.start
+class ValidationImages(torch.utils.data.Dataset[SourceImage | str]):
+    """A dataset's whole images, decoded and shrunk ahead of the network. A small set is read only once."""
+
+    def __init__(self, dataset: Dataset, resize: Resize, workers: int) -> None:
+        self.dataset = dataset
+        self.placement = resize.place(dataset.image_sizes)
+        self.workers = workers
+        self._cache: dict[int, SourceImage | str] = {}
+
+    def __getitem__(self, index: int) -> SourceImage | str:
+        try:
+            source = dataset_image(self.dataset, index)
+        except AnchorkitError as error:
+            return str(error)
+        return source._replace(image=_no_larger(source.image, *self.placement.resized[index].tolist()))
+
+    def read(self, indices: Sequence[int]) -> Iterator[SourceImage | str]:
+        """Yield each of these images, or why it cannot be read."""
+        if all(index in self._cache for index in indices):
+            yield from (self._cache[index] for index in indices)
+            return
+        caches = _fits_in_cache(self.placement)
+        for index, image in zip(indices, loaded(self, indices, self.workers), strict=True):
+            if caches:
+                self._cache[index] = image
+            yield image
+
+
+def loaded(
+    items: torch.utils.data.Dataset[Any], indices: Sequence[int], workers: int, *, pinned: bool = False
+) -> Iterable[Any]:
+    """Return these items in order, as `workers` processes make them. With none, this process does."""
+    return torch.utils.data.DataLoader(
+        items,
+        batch_size=None,
+        sampler=indices,
+        collate_fn=_unchanged,
+        num_workers=workers,
+        pin_memory=pinned,
+    )
+
+
+def _unchanged(item: Any) -> Any:
+    return item
+
+
+def _fits_in_cache(placement: Placement) -> bool:
+    pixels = np.minimum(placement.resized.prod(axis=1), placement.original.prod(axis=1))
+    return bool(_BYTES_PER_PIXEL * pixels.sum() <= _CACHE_BYTES)
+
+
+def _no_larger(image: Image.Image, height: int, width: int) -> Image.Image:
+    """Resize the image to the network's size, unless that would give it more pixels."""
+    if image.height * image.width <= height * width:
+        return image
+    return image.resize((width, height), Image.Resampling.BILINEAR)
 
 
 @functools.lru_cache(2)

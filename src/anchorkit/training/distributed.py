@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, distributed, nn
 
 from anchorkit.devices import choose_device
+from anchorkit.training.resources import usable_cores
 
 T = TypeVar("T")
 
@@ -29,7 +30,7 @@ class ProcessGroup(NamedTuple):
     def cores(self) -> int:
         """How many CPU cores this process has, if it shares them equally with the others on its machine."""
         neighbours = int(os.environ.get("LOCAL_WORLD_SIZE", self.size)) if self.size > 1 else 1
-        return (os.cpu_count() or 1) // neighbours
+        return usable_cores() // neighbours
 
     def sum(self, values: Tensor) -> Tensor:
         """Sum a tensor over all ranks, in place."""

@@ -4,6 +4,7 @@ import math
 import time
 import warnings
 from collections.abc import Callable, Iterable
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -31,14 +32,16 @@ from anchorkit.settings import Settings
 from anchorkit.text import ap_points, counted, option
 from anchorkit.tiling.plan import Tiling
 from anchorkit.training import monitor
-from anchorkit.training.dataloader import Batches, TrainingBatch, TrainingBatches
+from anchorkit.training.dataloader import Batches, TrainingBatch, TrainingBatches, ValidationImages, loaded
 from anchorkit.training.distributed import ProcessGroup
 from anchorkit.training.optimizer import Optimizer, backbone_share
 from anchorkit.training.plot import plot_history
+from anchorkit.training.resources import gains_from_cpu_bfloat16, keeping_freed_memory, release_freed_memory
 from anchorkit.training.resume import fine_tune_instead
 from anchorkit.training.tile_batches import TileBatches
 
 _STEPS_PER_CHECK = 10  # Reading a loss makes the CPU wait for the GPU.
+_STEPS_PER_RELEASE = 50  # Inputs of changing sizes leave gaps in the heap, which must not pile up.
 _CHECKPOINT_SECONDS = 600  # within an epoch; one is also saved at the end of each
 _ADVERSARIAL_SHARE = 0.5
 _ADVERSARIAL_STEP = 4 / 255
@@ -102,9 +105,15 @@ class Loop:
         else:
             self.batches = TrainingBatches(self.training, detector.recipe, settings, group.rank, group.size)
         self.optimizer = Optimizer(detector, settings, len(self.batches))
-        self.dtype = compute_dtype(settings.precision, group.device)
-        self.scaler = torch.amp.GradScaler(group.device.type, enabled=self.dtype == torch.float16)
-        self.state = State(backbone_share=backbone_share(detector) if settings.pretrained else 1.0)
+        self.validation_dtype = compute_dtype(settings.precision, group.device)
+        self.scaler = torch.amp.GradScaler(group.device.type, enabled=self.validation_dtype == torch.float16)
+        self._may_choose_bfloat16 = (
+            settings.precision == "auto" and group.device.type == "cpu" and gains_from_cpu_bfloat16(detector)
+        )
+        self.state = State(
+            backbone_share=backbone_share(detector) if settings.pretrained else 1.0,
+            cpu_bfloat16=self._may_choose_bfloat16,
+        )
         self.max_detections, self.max_per_tile = evaluation_caps(
             self.validation, self.tiling, settings.max_detections
         )
@@ -114,6 +123,13 @@ class Loop:
     @property
     def finished(self) -> bool:
         return self.state.finished_with >= self.settings.epochs
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """The type that steps compute in. A run that began in float32 stays in it."""
+        if self._may_choose_bfloat16 and self.state.cpu_bfloat16:
+            return torch.bfloat16
+        return self.validation_dtype
 
     def resume(self, *, new_training: bool, new_validation: bool) -> None:
         """Restore the newest weights and their state.
@@ -165,20 +181,27 @@ class Loop:
 
     def run(self, workers: int, pause: Pause) -> None:
         """Train until the last epoch, an early stop or the pause."""
+        if self.tiling:
+            self.reporter.log(self._tiles_note(self.tiling))
+        if self.dtype != self.validation_dtype:
+            self.reporter.log(
+                f"Training in bfloat16, which is faster on this CPU than {option('precision', 'float32')}."
+            )
+        self.reporter.log(f"Validation keeps up to {self.max_detections:,} detections per image.")
+        if self.dtype == torch.bfloat16:
+            self.optimizer.muon_dtype = torch.bfloat16
+        self._validation_images = ValidationImages(self.validation, self.detector.recipe.resize, workers)
+        device = self.group.device.type
+        loader = loaded(
+            self.batches, range(self.state.step, len(self.batches)), workers, pinned=device == "cuda"
+        )
+        with keeping_freed_memory() if device == "cpu" else nullcontext():
+            self._train_on(loader, pause)
+
+    def _train_on(self, loader: Iterable[TrainingBatch], pause: Pause) -> None:
         state = self.state
         per_epoch = self.batches.steps_per_epoch
         model = self.group.parallel(self.detector)
-        loader = torch.utils.data.DataLoader(
-            self.batches,
-            batch_size=None,
-            sampler=range(state.step, len(self.batches)),
-            collate_fn=_unchanged,
-            num_workers=workers,
-            pin_memory=self.group.device.type == "cuda",
-        )
-        if self.tiling:
-            self.reporter.log(self._tiles_note(self.tiling))
-        self.reporter.log(f"Validation keeps up to {self.max_detections:,} detections per image.")
         self._started = time.monotonic() - state.seconds
         self._saved = time.monotonic()
         unread: list[dict[str, Tensor]] = []
@@ -191,6 +214,8 @@ class Loop:
             unread.append(self._step(model, batch, batch.images))
             epoch, done = divmod(state.step, per_epoch)
             state.step += 1
+            if state.step % _STEPS_PER_RELEASE == 0:
+                release_freed_memory()
             self.reporter.progress(f"Epoch {epoch + 1} of {self.settings.epochs}", done + 1, per_epoch)
             self.reporter.on_step(state.step, per_epoch)
             pausing = pause.is_due(state.step // per_epoch)
@@ -317,7 +342,11 @@ class Loop:
             tiling=self.tiling,
             max_per_tile=self.max_per_tile,
         )
-        own = detect_for_validation(self.detector.eval(), self.validation, own_images, options, self.dtype)
+        # Tiles need an image at its full size, and share the cost of decoding it.
+        read = None if self.tiling else self._validation_images.read
+        own = detect_for_validation(
+            self.detector.eval(), self.validation, own_images, options, self.validation_dtype, read
+        )
         self.detector.train()
         gathered = group.gather(own)
         detections = Detections.concatenate(found for found, _ in gathered)
@@ -377,7 +406,3 @@ class Loop:
 
 def _total(losses: dict[str, Tensor]) -> Tensor:
     return torch.stack(list(losses.values())).sum()
-
-
-def _unchanged(batch: Any) -> Any:
-    return batch

@@ -43,8 +43,8 @@ def show_validation(folder: RunFolder, dataset: Dataset, detections: Detections)
             zoom = _PICTURE_SIDE / dataset.image_sizes[index].max()
             image = image.resize(tuple(np.ceil(zoom * dataset.image_sizes[index, ::-1]).astype(int).tolist()))
             found = detections.in_image(index)
-            found["boxes"] = zoom * found["boxes"]
-            pictures.append(drawing.draw(image, found, dataset.class_names))
+            height, width = dataset.image_sizes[index].tolist()
+            pictures.append(drawing.draw(image, found, dataset.class_names, stated_size=(height, width)))
     if pictures:
         write_atomically(folder.validation_picture, drawing.as_jpeg(drawing.contact_sheet(pictures)))
 

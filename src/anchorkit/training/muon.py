@@ -13,8 +13,14 @@ _ADAM_STEP = 0.2  # the usual root mean square of AdamW's update, as a fraction 
 
 
 @torch.no_grad()
-def step(momenta: Mapping[Tensor, Tensor], learning_rate: float, weight_decay: float) -> None:
-    """Update each (outputs, ...) weight, given its momentum, and clear its gradient."""
+def step(
+    momenta: Mapping[Tensor, Tensor], learning_rate: float, weight_decay: float, dtype: torch.dtype
+) -> None:
+    """Update each (outputs, ...) weight, given its momentum, and clear its gradient.
+
+    Args:
+        dtype: the type of the matrix products. The iteration is stable in bfloat16.
+    """
     by_shape = defaultdict(list)  # Those of one shape are updated together, in fewer kernel launches.
     for weight in momenta:
         by_shape[weight.shape].append(weight)
@@ -23,7 +29,7 @@ def step(momenta: Mapping[Tensor, Tensor], learning_rate: float, weight_decay: f
         gradients = torch.stack([weight.grad for weight in weights]).nan_to_num(0, 0, 0)  # type: ignore[misc]
         own = [momenta[weight] for weight in weights]
         torch._foreach_lerp_(own, gradients.unbind(), 1 - _MOMENTUM)
-        directions = orthogonalised(gradients.lerp(torch.stack(own), _MOMENTUM).flatten(2))
+        directions = orthogonalised(gradients.lerp(torch.stack(own), _MOMENTUM).flatten(2), dtype)
         size = _ADAM_STEP * max(directions.shape[1:]) ** 0.5
         torch._foreach_mul_(weights, 1 - learning_rate * weight_decay)
         torch._foreach_sub_(weights, directions.view(gradients.shape).unbind(), alpha=learning_rate * size)
@@ -31,11 +37,11 @@ def step(momenta: Mapping[Tensor, Tensor], learning_rate: float, weight_decay: f
             weight.grad = None
 
 
-def orthogonalised(matrices: Tensor) -> Tensor:
+def orthogonalised(matrices: Tensor, dtype: torch.dtype) -> Tensor:
     """Return (N, rows, columns) matrices with the same singular vectors, and singular values near 1."""
     a, b, c = _NEWTON_SCHULZ
-    matrices = matrices / (matrices.norm(dim=(1, 2), keepdim=True) + 1e-7)
+    matrices = (matrices / (matrices.norm(dim=(1, 2), keepdim=True) + 1e-7)).to(dtype)
     for _ in range(_ITERATIONS):
         gram = matrices @ matrices.mT
         matrices = matrices.baddbmm(gram.baddbmm(gram, gram, beta=b, alpha=c), matrices, beta=a)
-    return matrices
+    return matrices.float()

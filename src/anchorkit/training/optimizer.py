@@ -40,6 +40,7 @@ class Optimizer:
         self.total_steps = total_steps
         self.max_gradient_norm = settings.clip_gradients
         self.weight_decay = settings.weight_decay
+        self.muon_dtype = torch.float32
         self.first_step = 0  # A finished run that is given more epochs warms up and decays once more.
         self.weights = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
         groups = [
@@ -81,7 +82,7 @@ class Optimizer:
             # steps, and then take short ones for a hundred.
             nn.utils.clip_grad_norm_(self.weights.values(), self.max_gradient_norm, foreach=True)
         momenta = {weight: self._momentum(weight) for weight in self.muon_weights if weight.grad is not None}
-        muon.step(momenta, self.learning_rate(step), self.weight_decay)
+        muon.step(momenta, self.learning_rate(step), self.weight_decay, self.muon_dtype)
         scaler.step(self.adam)
         scaler.update()
         self.adam.zero_grad()

@@ -12,6 +12,7 @@ from anchorkit.analysis.audit.audit import audit
 from anchorkit.analysis.audit.tiles import tiling_for
 from anchorkit.analysis.fitting.fit import fit_on
 from anchorkit.data import Dataset
+from anchorkit.data.oriented import enclosing_notice, rotated_mask
 from anchorkit.data.splits import TrainingSplit, split_for_fitting, split_for_training
 from anchorkit.errors import AnchorkitError
 from anchorkit.files import StrPath
@@ -39,6 +40,7 @@ from anchorkit.training.loop import Loop, Reporter
 POOR_ANCHORS = "These anchors suit the data badly"
 """How the warning about anchors begins, for a caller that filters it."""
 
+_DEFAULT_ROTATION = 10.0
 _AUDITED_IMAGES = 300
 _MANY_UNASSIGNED = 0.05
 _FEW_COVERED = 0.5
@@ -234,8 +236,33 @@ class Setup:
             fixed["weights"] = resume.source_name(self.request.weights)
         settings = checked_settings(given | fixed)
         return dataclasses.replace(
-            settings, architecture=settings.architecture or default_architecture(recipe)
+            settings,
+            architecture=settings.architecture or default_architecture(recipe),
+            rotation=self._rotation(recipe, settings.rotation),
         )
+
+    def _rotation(self, recipe: Recipe, given: float | None) -> float | None:
+        if given and not recipe.oriented:
+            raise AnchorkitError(
+                f"{option('rotation')} needs an oriented recipe, such as yolov8-obb: an upright box no longer "
+                "fits its object once the image is rotated."
+            )
+        if given is None and recipe.oriented:
+            return _DEFAULT_ROTATION if rotated_mask(self.dataset).any() else 0.0
+        return given
+
+    def _warn_of_angles(self, recipe: Recipe) -> None:
+        """Say so if only one of the recipe and the labels has angles."""
+        if recipe.oriented and self.dataset.oriented_boxes is None:
+            warnings.warn(
+                f"The recipe {recipe.name} is oriented, but the labels have no angles, so every box was "
+                "taken at an angle of 0. An upright recipe, such as yolov8, suits them better.",
+                stacklevel=2,
+            )
+        if not recipe.oriented and (notice := enclosing_notice(self.dataset, f"The recipe {recipe.name}")):
+            warnings.warn(
+                f"{notice} To learn the angles, give {option('recipe', 'yolov8-obb')}.", stacklevel=2
+            )
 
     def _with_tiles(self, settings: Settings, recipe: Recipe, source: Run | None, data: _Data) -> Settings:
         """Return a new run's settings with its tiles spelled out, which is how the run remembers them."""
@@ -281,9 +308,11 @@ class Setup:
             class_names=dataset.class_names,
             category_ids=dataset.category_ids,
             settings=settings,
-            data_digest=fingerprint.dataset_digest(dataset.subset(split.training)),
+            data_digest=fingerprint.dataset_digest(dataset.subset(split.training), oriented=recipe.oriented),
             recipe_digest=_recipe_digest(recipe),
-            validation_digest=fingerprint.dataset_digest(dataset.subset(split.validation)),
+            validation_digest=fingerprint.dataset_digest(
+                dataset.subset(split.validation), oriented=recipe.oriented
+            ),
             weights_digest=weights_digest,
         )
         return _Data(split, records, RunImages.of_split(records, split, before), manifest)
@@ -334,6 +363,8 @@ class Setup:
                 f"{option('batch_size')} is the total over all {self.group.size} processes, so make it a "
                 f"multiple of {self.group.size}."
             )
+        if self.group.is_main:
+            self._warn_of_angles(detector.recipe)
         return Loop(detector, self.dataset, data.split, settings, self.folder, self.group, self.reporter)
 
 

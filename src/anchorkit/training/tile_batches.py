@@ -3,19 +3,22 @@
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 from PIL import Image
 
 from anchorkit.data import Dataset
 from anchorkit.errors import AnchorkitError
+from anchorkit.geometry.clipping import clipped
 from anchorkit.geometry.grid import Size
-from anchorkit.preprocess import as_tensor, open_dataset_image
+from anchorkit.geometry.oriented import enclosing
+from anchorkit.preprocess import open_dataset_image
 from anchorkit.recipes.recipe import Recipe
 from anchorkit.settings import Settings
 from anchorkit.tiling.plan import MIN_VISIBLE, Floats, Ints, Tiling, areas_of, clip_to_windows
 from anchorkit.tiling.views import Views
 from anchorkit.training import augment
-from anchorkit.training.augment import Sample
-from anchorkit.training.dataloader import Batches, PlacedSample, annotations_of
+from anchorkit.training.augment import Pasted, Pieces, Sample
+from anchorkit.training.dataloader import Batches, PlacedSample
 
 _POOL_PIXELS = 2**27  # 512 MiB as Pillow holds them
 
@@ -66,9 +69,12 @@ class TileBatches(Batches):
 
         if self._wants_mosaic(epoch, random) and not self.views.is_whole[view]:
             others = [self._readable_from(number, other) for other in random.integers(*pool, size=3).tolist()]
-            parts = zip([view, *others], augment.quarters((height, width), random), strict=True)
-            placed = [(self._sample(part, size, random), top, left) for part, (top, left, size) in parts]
-            sample = augment.collage(placed, (height, width))
+            parts = []
+            for part, window in zip([view, *others], augment.quarters((height, width), random), strict=True):
+                left, top, right, bottom = window
+                quarter = self._sample(part, (bottom - top, right - left), random)
+                parts.append(Pasted(quarter, top, left, window))
+            sample = augment.collage(parts, (height, width))
         else:
             sample = self._sample(view, (height, width), random)
         sample = augment.recoloured(sample, settings.colour_jitter, random)
@@ -86,21 +92,20 @@ class TileBatches(Batches):
         corner = self._corner(view, span, random).clip(0, extent - span)
         window = np.concatenate([corner, corner + span])
 
-        boxes, labels, iscrowd = annotations_of(self.dataset, index)
-        boxes = clip_to_windows(boxes, [0, 0, *extent])
-        pieces = clip_to_windows(boxes, window)
-        iscrowd |= areas_of(pieces) < MIN_VISIBLE * areas_of(boxes)
+        boxes, labels, iscrowd = self._annotations(index)
+        cut = _oriented_pieces if boxes.shape[1] == 5 else _upright_pieces
+        pieces, ignored, visible = cut(boxes, extent, window, (height, width))
+        iscrowd |= ignored
         if self.views.is_whole[view]:
-            iscrowd |= ~self.views.tiling.is_large(boxes)
-        pieces = ((pieces - np.tile(corner, 2)) * np.tile([width, height] / span, 2)).astype(np.float32)
-        pieces = clip_to_windows(pieces, [0, 0, width, height])
-        inside = areas_of(pieces) > 0
+            around = enclosing(boxes) if boxes.shape[1] == 5 else boxes
+            iscrowd |= ~self.views.tiling.is_large(clip_to_windows(around, [0, 0, *extent]))
 
         image = self._decoded[index]
         in_file = clip_to_windows(window * np.tile(image.size / extent, 2), [0, 0, *image.size])
-        pixels = as_tensor(image.resize((width, height), Image.Resampling.BILINEAR, tuple(in_file.tolist())))
-        sample = Sample(pixels, pieces[inside], labels[inside], iscrowd[inside])
-        return augment.framed(augment.flipped(sample, self.settings.flip, random), size, random)
+        image = image.resize((width, height), Image.Resampling.BILINEAR, tuple(in_file.tolist()))
+        sample = Sample(image, (height, width), pieces[visible], labels[visible], iscrowd[visible])
+        sample = augment.flipped(sample, self.settings.flip, random)
+        return augment.framed(augment.rotated(sample, self.settings.rotation, random), size, random)
 
     def _corner(self, view: int, span: Floats, random: np.random.Generator) -> Floats:
         """Return the (x, y) of a window of this span that holds one of the view's objects, if it has any."""
@@ -154,3 +159,22 @@ class TileBatches(Batches):
             if index in self._decoded:
                 return view
         raise AnchorkitError(next(iter(self._problems.values())))
+
+
+def _upright_pieces(boxes: NDArray[np.float32], extent: Ints, window: Floats, size: Size) -> Pieces:
+    """Return what a window holds of the boxes in an image of this (x, y) extent, once it is `size` pixels."""
+    in_image = clip_to_windows(boxes, [0, 0, *extent])
+    pieces = clip_to_windows(in_image, window)
+    ignored = areas_of(pieces) < MIN_VISIBLE * areas_of(in_image)
+    scale = size[::-1] / (window[2:] - window[:2])
+    pieces = ((pieces - np.tile(window[:2], 2)) * np.tile(scale, 2)).astype(np.float32)
+    pieces = clip_to_windows(pieces, [0, 0, *size[::-1]])
+    return Pieces(pieces, ignored, areas_of(pieces) > 0)
+
+
+def _oriented_pieces(boxes: NDArray[np.float32], extent: Ints, window: Floats, size: Size) -> Pieces:
+    """Do as `_upright_pieces` does, for (G, 5) boxes."""
+    _, in_image = clipped(boxes, [0, 0, *extent])
+    pieces = augment.oriented_pieces(boxes, window, in_image, MIN_VISIBLE)
+    scale = size[::-1] / (window[2:] - window[:2])
+    return pieces._replace(boxes=augment.moved(pieces.boxes, scale, -scale * window[:2]))
