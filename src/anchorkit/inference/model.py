@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import KW_ONLY, dataclass
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
@@ -146,7 +147,8 @@ class Model(ABC):
         """
         tiling = self.tiling_under(tile, overlap)
         options = DetectOptions(score_threshold, max_detections, image_size, nms_threshold, tiling=tiling)
-        return DetectionsByImage(found for found, _ in predict_each(self, options, pictures(images)))
+        # A loop variable would keep each image in memory while the next one is decoded.
+        return DetectionsByImage(map(itemgetter(0), predict_each(self, options, pictures(images))))
 
     def evaluate(
         self,
