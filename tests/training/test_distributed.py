@@ -22,7 +22,7 @@ def weights(folder):
 
 @pytest.mark.parametrize(("size", "local", "cores"), [(1, None, 32), (4, None, 8), (64, "8", 4)])
 def test_cores_are_shared_within_a_machine(monkeypatch, size, local, cores):
-    monkeypatch.setattr(os, "cpu_count", lambda: 32)
+    monkeypatch.setattr("anchorkit.training.distributed.usable_cores", lambda: 32)
     monkeypatch.delenv("LOCAL_WORLD_SIZE", raising=False)
     if local:
         monkeypatch.setenv("LOCAL_WORLD_SIZE", local)

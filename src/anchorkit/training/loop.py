@@ -107,9 +107,9 @@ class Loop:
         self.optimizer = Optimizer(detector, settings, len(self.batches))
         self.validation_dtype = compute_dtype(settings.precision, group.device)
         self.scaler = torch.amp.GradScaler(group.device.type, enabled=self.validation_dtype == torch.float16)
-        self._may_choose_bfloat16 = (
-            settings.precision == "auto" and group.device.type == "cpu" and gains_from_cpu_bfloat16(detector)
-        )
+        narrowest = int(detector.recipe.resize.place(self.training.image_sizes).padded[:, 1].min())
+        is_free = settings.precision == "auto" and group.device.type == "cpu"
+        self._may_choose_bfloat16 = is_free and gains_from_cpu_bfloat16(detector, narrowest)
         self.state = State(
             backbone_share=backbone_share(detector) if settings.pretrained else 1.0,
             cpu_bfloat16=self._may_choose_bfloat16,

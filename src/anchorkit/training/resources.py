@@ -16,6 +16,7 @@ _OWN_CGROUPS = Path("/proc/self/cgroup")
 _CGROUP_ROOT = Path("/sys/fs/cgroup")
 
 _FEWEST_WEIGHTS_TO_GAIN = 2_000_000  # In a smaller network, the conversions cost what bfloat16 saves.
+_NARROWEST_SAFE = 96  # With AMX, torch 2.14's strided convolution gives NaN on a map two cells wide.
 
 # The parameters of glibc's mallopt.
 _TRIM_THRESHOLD = -1
@@ -49,11 +50,11 @@ def _cpu_quotas() -> Iterator[float]:
                         yield int(quota) / int(period)
 
 
-def gains_from_cpu_bfloat16(network: nn.Module) -> bool:
-    """Tell whether this CPU trains the network faster in bfloat16 than in float32."""
+def gains_from_cpu_bfloat16(network: nn.Module, narrowest_input: int) -> bool:
+    """Tell whether this CPU trains the network faster in bfloat16, and safely at this width in pixels."""
     weights = sum(weight.numel() for weight in network.parameters())
     has_instructions = torch.backends.mkldnn.is_available() and torch.cpu._is_avx512_bf16_supported()  # type: ignore[no-untyped-call]
-    return has_instructions and weights >= _FEWEST_WEIGHTS_TO_GAIN
+    return has_instructions and weights >= _FEWEST_WEIGHTS_TO_GAIN and narrowest_input >= _NARROWEST_SAFE
 
 
 @contextmanager

@@ -244,8 +244,8 @@ class Setup:
     def _rotation(self, recipe: Recipe, given: float | None) -> float | None:
         if given and not recipe.oriented:
             raise AnchorkitError(
-                f"{option('rotation')} needs an oriented recipe, such as yolov8-obb: an upright box no longer "
-                "fits its object once the image is rotated."
+                f"{option('rotation')} needs an oriented recipe, such as yolov8-obb: an upright box no "
+                "longer fits its object once the image is rotated."
             )
         if given is None and recipe.oriented:
             return _DEFAULT_ROTATION if rotated_mask(self.dataset).any() else 0.0
