@@ -27,7 +27,7 @@ RESULTS = {
     "assign.assignment": "Pairs",
     "assign.account": "Count",
     "recipes.box_head": "Regions",
-    "analysis.audit.audit": "Audit",
+    "analysis.audit.result": "Audit",
     "analysis.audit.advice": "Advice Remedy",
     "analysis.audit.tally": "Tally",
     "analysis.fitting.fit": "Fit",

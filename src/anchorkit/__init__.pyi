@@ -20,6 +20,7 @@ from .assign.yolo import ShapeAssigner as ShapeAssigner
 from .assign.yolo import SideRatioAssigner as SideRatioAssigner
 from .data import Dataset as Dataset
 from .data import read_dataset as read_dataset
+from .detect.overlaps import box_iou as box_iou
 from .detect.postprocess import Postprocess as Postprocess
 from .detect.selectors import CenternessGate as CenternessGate
 from .detect.selectors import ObjectnessGate as ObjectnessGate
@@ -39,10 +40,10 @@ from .geometry.generators import SizeRatioAnchors as SizeRatioAnchors
 from .geometry.generators import SSDPriors as SSDPriors
 from .geometry.grid import AnchorGrid as AnchorGrid
 from .geometry.grid import Anchors as Anchors
-from .geometry.iou import box_iou as box_iou
 from .geometry.points import AnchorPoints as AnchorPoints
 from .geometry.points import CornerCoder as CornerCoder
 from .geometry.points import DistanceCoder as DistanceCoder
+from .geometry.points import OrientedCoder as OrientedCoder
 from .geometry.resize import CornerLetterbox as CornerLetterbox
 from .geometry.resize import Letterbox as Letterbox
 from .geometry.resize import PaddedStretch as PaddedStretch
@@ -67,6 +68,8 @@ from .losses.classification import FocalLoss as FocalLoss
 from .losses.classification import SoftmaxLoss as SoftmaxLoss
 from .losses.criterion import Criterion as Criterion
 from .losses.criterion import Step as Step
+from .losses.oriented import OrientedLoss as OrientedLoss
+from .losses.oriented import ProbIoULoss as ProbIoULoss
 from .losses.points import FCOSLoss as FCOSLoss
 from .losses.points import YoloV8Loss as YoloV8Loss
 from .losses.points import YoloXLoss as YoloXLoss
