@@ -1,6 +1,5 @@
 """Finds and marks the windows of anchors whose centres lie in a box."""
 
-import math
 from typing import Any
 
 import numpy as np
@@ -9,8 +8,8 @@ from numpy import float32
 from torch import Tensor
 
 from anchorkit.geometry.grid import GridTables
-from anchorkit.kernels.cpu.compiler import Array, inline, kernel
-from anchorkit.kernels.cpu.floats import HALF
+from anchorkit.kernels.cpu.compiler import Array, bare_kernel, inline
+from anchorkit.kernels.cpu.floats import HALF, ONE, ZERO
 from anchorkit.kernels.cpu.threads import KernelJob, run
 from anchorkit.kernels.cpu.views import GridArrays, TargetArrays, array, batch_arrays, grid_arrays
 from anchorkit.kernels.cpu.windows import CENTRE_X, COLUMNS, FIRST, PER_CELL, STRIDE_X, WIDTH, X_START
@@ -44,18 +43,19 @@ def mark_windows(grid: GridTables, targets: Targets, windows: Tensor) -> Tensor:
     return torch.from_numpy(marked)
 
 
-@kernel
+@bare_kernel
 def _find_windows(
     start: int, stop: int, grid: GridArrays, batch: TargetArrays, tests: _Tests, windows: Array
 ) -> None:
     for box in range(start, stop):
         if batch.roles[box] == OBJECT:
             for shape in range(len(grid.layout)):
-                left, right = _passing_cells(grid, batch, tests, box, shape, 0)
-                top, bottom = _passing_cells(grid, batch, tests, box, shape, 1)
-                if left < right and top < bottom:
-                    windows[box, shape, 0], windows[box, shape, 1] = top, bottom
-                    windows[box, shape, 2], windows[box, shape, 3] = left, right
+                for axis in range(2):
+                    first, end = _passing_cells(grid, batch, tests, box, shape, axis)
+                    if first >= end:
+                        windows[box, shape, 2], windows[box, shape, 3] = 0, 0
+                        break
+                    windows[box, shape, 2 - 2 * axis], windows[box, shape, 3 - 2 * axis] = first, end
 
 
 @inline
@@ -81,8 +81,10 @@ def _passing_cells(
     stride = grid.metrics[shape, STRIDE_X + axis]
     cells = grid.layout[shape, COLUMNS - axis]
     edges = grid.layout[shape, X_START + axis]
-    first = math.floor(min(max((max(low, middle - reach) - origin) / stride, 0.0), cells))
-    last = math.ceil(min(max((min(high, middle + reach) - origin) / stride, -1.0), cells - 1))
+    first = np.int64(np.floor(min(max((max(low, middle - reach) - origin) / stride, ZERO), float32(cells))))
+    last = np.int64(
+        np.ceil(min(max((min(high, middle + reach) - origin) / stride, -ONE), float32(cells - 1)))
+    )
     for step in (1, -1):
         while first <= last:
             cell = edges + (first if step > 0 else last)
@@ -105,7 +107,7 @@ def window_at(windows: Array, box: int, shape: int) -> tuple[int, int, int, int]
     return windows[box, shape, 0], windows[box, shape, 1], windows[box, shape, 2], windows[box, shape, 3]
 
 
-@kernel
+@bare_kernel
 def _mark_images(
     start: int, stop: int, grid: GridArrays, offsets: Array, windows: Array, marked: Array
 ) -> None:
@@ -113,7 +115,7 @@ def _mark_images(
         mark(grid, windows[offsets[image] : offsets[image + 1]], marked[image])
 
 
-@kernel
+@inline
 def mark(grid: GridArrays, windows: Array, marked: Array) -> None:
     """Set the (A,) `marked` in each of one image's windows."""
     for box in range(len(windows)):

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from anchorkit.kernels.cpu.compiler import Array, kernel
+from anchorkit.kernels.cpu.compiler import Array, bare_kernel
 from anchorkit.kernels.cpu.views import array
 from anchorkit.kernels.types import CROWD, INVALID, MAX_COORDINATE, OBJECT, OUTSIDE, refuse_invalid
 
@@ -22,20 +22,31 @@ def screen_boxes(
     """Compute `reference.screen_boxes` with Numba."""
     corners = array(boxes)
     flags = _NO_CROWDS if crowds is None else array(crowds)
-    valid, *columns = _screen(corners, array(labels), flags, array(offsets), array(image_sizes), num_classes)
+    columns = (
+        np.zeros(len(corners), np.int64),
+        np.empty(len(corners), np.int64),
+        np.empty(len(corners), np.int8),
+    )
+    valid = _screen(corners, array(labels), flags, array(offsets), array(image_sizes), num_classes, *columns)
     classes, images, roles = map(torch.from_numpy, columns)
     if not valid:
         refuse_invalid(boxes, labels, images, roles, num_classes)
     return torch.from_numpy(corners.copy()), classes, images, roles
 
 
-@kernel
+@bare_kernel
 def _screen(
-    boxes: Array, labels: Array, crowds: Array, offsets: Array, image_sizes: Array, num_classes: int
-) -> tuple[bool, Array, Array, Array]:
-    classes = np.zeros_like(labels)
-    images = np.empty_like(labels)
-    roles = np.empty(len(labels), np.int8)
+    boxes: Array,
+    labels: Array,
+    crowds: Array,
+    offsets: Array,
+    image_sizes: Array,
+    num_classes: int,
+    classes: Array,
+    images: Array,
+    roles: Array,
+) -> bool:
+    """Fill the `classes`, which start as zeros, the `images` and the `roles`. Tell whether all are valid."""
     all_valid = True
     for image in range(len(image_sizes)):
         for box in range(offsets[image], offsets[image + 1]):
@@ -58,4 +69,4 @@ def _screen(
                 roles[box] = CROWD
             else:
                 roles[box], classes[box] = OBJECT, labels[box]
-    return all_valid, classes, images, roles
+    return all_valid

@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 
 from anchorkit.geometry.size_bands import SIZE_EDGES
-from anchorkit.kernels.cpu.compiler import Array, kernel
+from anchorkit.kernels.cpu.compiler import Array, bare_kernel
 from anchorkit.kernels.cpu.views import TargetArrays, array, batch_arrays
 from anchorkit.kernels.cpu.windows import box_area, box_at
 from anchorkit.kernels.types import BACKGROUND, OBJECT, Targets
@@ -18,14 +18,14 @@ def tally_positives(matched: Tensor, paired: Tensor | None, targets: Targets, nu
     """Compute `reference.tally_positives` with Numba."""
     table = np.zeros((num_classes, len(SIZE_EDGES) + 1, 3), np.int64)
     sources = (array(matched), _NO_PAIRS) if paired is None else (_NO_MATCHES, array(paired))
-    _tally(*sources, batch_arrays(targets), table)
+    _tally(*sources, batch_arrays(targets), np.zeros(_RUN + len(targets.boxes), np.int32), table)
     return torch.from_numpy(table)
 
 
-@kernel
-def _tally(matched: Array, paired: Array, batch: TargetArrays, table: Array) -> None:
-    # Other anchors are counted in spare places at the front, since a branch would be hard to predict.
-    positives = np.zeros(_RUN + len(batch.boxes), np.int32)
+@bare_kernel
+def _tally(matched: Array, paired: Array, batch: TargetArrays, positives: Array, table: Array) -> None:
+    # Other anchors are counted in spare places at the front of `positives`, since a branch would be hard to
+    # predict.
     for box in paired:
         positives[np.uint64(_RUN + box)] += 1
     for image in range(len(matched)):
