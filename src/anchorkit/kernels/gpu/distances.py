@@ -97,14 +97,15 @@ def _read_side(tile: Blocks, SIDE: tl.constexpr, WIDTH: tl.constexpr, AXIS: tl.c
 
 
 @triton.jit
-def _read_box(tile: Blocks, prior: Blocks, WIDTH: tl.constexpr, AXIS: tl.constexpr) -> Blocks:
-    """Return the four sides and the decoded box. `prior` is the anchor's centre, width and height."""
-    left, top = _read_side(tile, 0, WIDTH, AXIS), _read_side(tile, 1, WIDTH, AXIS)
-    right = _read_side(tile, 2, WIDTH, AXIS)
-    bottom = _read_side(tile, 3, WIDTH, AXIS)
+def _box_around(prior: Blocks, sides: Blocks) -> Blocks:
+    """Return the box that four results of `_read_side` give. `prior` is the anchor's centre and sides."""
     x, y, width, height = prior
-    box = x - left[2] * width, y - top[2] * height, x + right[2] * width, y + bottom[2] * height
-    return (left, top, right, bottom), box
+    return (
+        x - sides[0][2] * width,
+        y - sides[1][2] * height,
+        x + sides[2][2] * width,
+        y + sides[3][2] * height,
+    )
 
 
 @kernel
@@ -133,7 +134,10 @@ def _decode(
     if tl.max(wanted.to(tl.int32)) > 0:
         rows, stride = find_rows(deltas, table, spot)
         prior = centre_and_sides(anchor_by_index(edges, layout, levels, tl.where(wanted, anchor, 0)))
-        box = _read_box((rows, stride, columns // 4, wanted), prior, WIDTH, AXIS)[1]
+        tile = rows, stride, columns // 4, wanted
+        left, top = _read_side(tile, 0, WIDTH, AXIS), _read_side(tile, 1, WIDTH, AXIS)
+        right, bottom = _read_side(tile, 2, WIDTH, AXIS), _read_side(tile, 3, WIDTH, AXIS)
+        box = _box_around(prior, (left, top, right, bottom))
     for side in tl.static_range(4):
         tl.store(boxes + place * 4 + side, tl.where(wanted, box[side], 0.0), present)
 
@@ -179,7 +183,10 @@ def _regress(
         corners = anchor_by_index(edges, layout, levels, tl.where(positive, anchor, 0))
         prior = centre_and_sides(_from_centre(corners, corners))
         box = _from_centre(load_box(boxes, index, positive), corners)
-        sides, decoded = _read_box(tile, prior, WIDTH, AXIS)
+        left, top = _read_side(tile, 0, WIDTH, AXIS), _read_side(tile, 1, WIDTH, AXIS)
+        right, bottom = _read_side(tile, 2, WIDTH, AXIS), _read_side(tile, 3, WIDTH, AXIS)
+        sides = left, top, right, bottom
+        decoded = _box_around(prior, sides)
         overlap, by_x, by_y, by_width, by_height = overlap_and_slopes(decoded, box, KIND)
         gaps = prior[0] - box[0], prior[1] - box[1], box[2] - prior[0], box[3] - prior[1]
 

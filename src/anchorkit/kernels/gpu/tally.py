@@ -5,11 +5,11 @@ from torch import Tensor
 
 from anchorkit.geometry.size_bands import SIZE_EDGES
 from anchorkit.kernels.gpu.boxes import area
-from anchorkit.kernels.gpu.launch import Pointer, block_size, blocks, dense, kernel, launch
+from anchorkit.kernels.gpu.launch import Blocks, Pointer, block_size, blocks, dense, kernel, launch
 from anchorkit.kernels.gpu.windows import load_objects
 from anchorkit.kernels.types import Targets
 
-EDGES, BANDS = tl.constexpr(SIZE_EDGES), tl.constexpr(len(SIZE_EDGES) + 1)
+BANDS = tl.constexpr(len(SIZE_EDGES) + 1)
 
 
 def tally_positives(matched: Tensor, paired: Tensor | None, targets: Targets, num_classes: int) -> Tensor:
@@ -31,7 +31,7 @@ def tally_positives(matched: Tensor, paired: Tensor | None, targets: Targets, nu
         _count_boxes,
         blocks(count, size),
         *dense(targets.boxes, targets.labels, targets.images, targets.roles),
-        *(counters[cells:], counters, count),
+        *(counters[cells:], counters, count, tuple(map(float, SIZE_EDGES))),
         BLOCK=size,
     )
     return counters[:cells].view(num_classes, -1, 3)
@@ -58,13 +58,14 @@ def _count_boxes(
     positives: Pointer,
     table: Pointer,
     count: int,
+    edges: Blocks,
     BLOCK: tl.constexpr,
 ) -> None:
     index = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     box, _, usable = load_objects(boxes, images, roles, index, count)
     row = tl.load(labels + index, usable, 0) * BANDS
     for edge in tl.static_range(BANDS - 1):
-        row += (area(box) >= EDGES[edge] * EDGES[edge]).to(tl.int64)
+        row += (area(box) >= edges[edge] * edges[edge]).to(tl.int64)
     found = tl.load(positives + index, usable, 0)
     tl.atomic_add(table + row * 3, 1, usable, sem="relaxed")
     tl.atomic_add(table + row * 3 + 1, 1, usable & (found == 0), sem="relaxed")
