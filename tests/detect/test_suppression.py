@@ -98,3 +98,9 @@ def test_oriented_nms_of_many_boxes_in_several_images(fast_device):
 def test_oriented_nms_by_hand(boxes, threshold, kept, device):
     boxes = torch.tensor(boxes, device=device).view(-1, 5)
     assert ak.nms(boxes, -torch.arange(len(boxes), device=device).float(), threshold).tolist() == kept
+
+
+def test_oriented_nms_keeps_the_precision_of_float64(device):
+    # Two cars side by side, in metres on a map. In float32 their centres would be the same.
+    boxes = torch.tensor([[5e5, 4e7, 4, 1.5, 0], [5e5, 4e7 + 1.75, 4, 1.5, 0]], dtype=torch.double)
+    assert ak.nms(boxes.to(device), torch.ones(2, device=device), 0.5).tolist() == [0, 1]

@@ -69,7 +69,9 @@ def nms(
         )
     if any(column.device != boxes.device for column in columns):
         raise AnchorkitError("nms needs its boxes, scores and groups on one device.")
-    boxes = boxes.detach().float()
+    # Oriented boxes are compared in float64, so map coordinates that come in it keep their precision.
+    keeps_dtype = boxes.shape[1] == 5 and boxes.dtype == torch.float64
+    boxes = boxes.detach() if keeps_dtype else boxes.detach().float()
     order = scores.argsort(descending=True, stable=True)
     order = order[(boxes.isfinite().all(dim=1) & ~scores.isnan())[order]]
     groups = torch.zeros_like(order) if groups is None else groups[order].unique(return_inverse=True)[1]

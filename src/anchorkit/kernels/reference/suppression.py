@@ -46,14 +46,17 @@ def nms(
 
 
 def oriented_nms(boxes: Tensor, groups: Tensor, offsets: Tensor, threshold: float, limit: int) -> Tensor:
-    """Return what `nms` does, for (n, 5) oriented boxes, by their exact IoU rounded to float32."""
+    """Return what `nms` does, for (n, 5) float32 or float64 oriented boxes.
+
+    Their exact IoU is computed in float64, and rounded to float32 before it meets the threshold.
+    """
 
     def exceeds(earlier: Tensor, later: Tensor) -> Tensor:
         # Only boxes whose circumscribed circles meet can overlap. The margin is for rounding.
         radii = 0.501 * (earlier[:, None, 2:4].norm(dim=2) + later[:, 2:4].norm(dim=1))
         table = torch.hypot(earlier[:, None, 0] - later[:, 0], earlier[:, None, 1] - later[:, 1]) <= radii
         rows, columns = table.nonzero(as_tuple=True)
-        table[rows, columns] = exact_iou(earlier[rows], later[columns]) > threshold
+        table[rows, columns] = exact_iou(earlier[rows], later[columns]).float() > threshold
         return table
 
     keep = torch.zeros_like(groups, dtype=torch.bool)
