@@ -7,7 +7,7 @@ import random
 import numpy as np
 import pytest
 
-from anchorkit.data.results import coco, darknet, is_results, read_results, table, text_files
+from anchorkit.data.results import coco, darknet, dota, is_results, read_results, table, text_files
 from anchorkit.errors import AnchorkitError
 
 BOX = [20, 10, 40, 30]
@@ -29,6 +29,9 @@ SAMPLES = {
     "named/a.txt": "cat 0.9 20 10 60 40\n",
     "score last/a.txt": "1.0,20,10,60,40,0.9\n",
     "score second/a.txt": "1 0.9 0.2 0.25 0.2 0.3\n",
+    "dota/Task1_cat.txt": "a 0.9 20 10 60 10 60 40 20 40\n",
+    "dota upright/Task2_cat.txt": "a 0.9 20 10 60 40\n",
+    "rbox.json": json.dumps([{"image_id": "a", "category_id": 1, "rbox": [40, 25, 40, 30, 0], "score": 0.9}]),
     "kitti/a.txt": "cat -1 -1 0 20 10 60 40 1 1 1 1 1 1 1 0.9\n",
 }
 
@@ -48,6 +51,41 @@ def test_each_format_as_it_is_written_and_as_windows_saves_it(tree, name):
         assert (results.image_ids, results.scores.tolist(), results.files) == (["a"], [0.9], (root / name,))
         assert (*results.category_ids, *results.category_names) in [("1", "cat"), ("cat", "cat"), ("1", "")]
         assert results.category_names == ["cat" if "cat" in text else ""]
+
+
+# A 50 × 10 box whose long side runs 4 to the right for each 3 down.
+TURNED = [100, 50, 50, 10, np.arctan2(3, 4)]
+CORNERS = [83, 31, 123, 61, 117, 69, 77, 39]
+ROW = " ".join(map(str, CORNERS))
+FRACTIONS = " ".join(map(str, np.divide(CORNERS, [200, 100] * 4)))
+RECORD = {"image_id": 7, "file_name": "007.jpg", "category_id": 1, "score": 0.9}
+ORIENTED = {
+    "predictions.json": json.dumps([RECORD | {"rbox": np.round(TURNED, 3).tolist(), "poly": CORNERS}]),
+    "rbox.json": json.dumps([RECORD | {"rbox": TURNED, "bbox": [77, 31, 46, 38]}]),
+    "dota/Task1_small-vehicle.txt": f"P0007 0.9 {ROW}",
+    "titled/TASK1_ship.TXT": f"Run 2\nimage score x1 y1 x2 y2 x3 y3 x4 y4\n\nmy photo 0,9 {ROW}",
+    "save_txt/a.txt": f"0 {FRACTIONS} 0.9",
+    "an image's own/task1_007.txt": f"0 {FRACTIONS} 0.9 12",
+    "corners.csv": f"image,x1,y1,x2,y2,x3,y3,x4,y4,score\na,{ROW.replace(' ', ',')},0.9",
+}
+
+
+@pytest.mark.parametrize("name", ORIENTED)
+def test_oriented_detections_keep_their_angles(tree, name):
+    results = read_results(tree({name: ORIENTED[name]}) / name.split("/")[0])
+    assert np.allclose(results.oriented_boxes(np.array([[100, 200]])), [TURNED])
+    assert np.allclose(in_pixels(results, results.boxes), [[77, 31, 46, 38]])
+    assert results.scores.tolist() == [0.9]
+
+
+def test_dotas_files_give_the_classes_and_the_oriented_task_comes_first(tree):
+    files = {
+        "Task1_ship.txt": f"b 0.5 {ROW}\na 0.4 {ROW}",
+        "Task1_plane.txt": "",
+        "Task2_car.txt": "a 1 1 1 9 9",
+    }
+    results = read_results(tree(files))
+    assert (results.image_ids, results.category_names) == (["b", "a"], ["ship"])
 
 
 def test_values_that_could_be_corners_or_a_size_have_several_readings(tree):
@@ -110,17 +148,31 @@ def test_models_are_not_results(tree):
         ("a.csv", SAMPLES["deepforest.csv"] + "b.jpg,1,1,9,9,cat,high", "line 3: 'high' is not a number"),
         ("a.json", SAMPLES["darknet.json"][:-5], "not darknet's result.json"),
         ("x/a.png", (4, 4), "holds no results"),
+        ("x/Task1_a.txt", f"a 0.9 {ROW}\na 0.9 1 2 3", "line 2: it has only 5 values"),
+        ("x/Task1_a.txt", f"a 0.9 {ROW}\na {ROW} 0.9", "line 2: its score would be 83"),
+        ("x/Task1_a.txt", f"a 0.9 {ROW}\na 0.9 nan 1 2 3 4 5 6 7", "line 2: .*not finite"),
+        ("a.json", json.dumps([RECORD | {"rbox": [9, 9, 5, 2, 37]}]), "look like degrees"),
+        ("a.json", json.dumps([RECORD | {"rbox": [9, 9, 5, 2, "nan"]}]), "detection 1: .*not finite"),
+        ("a.json", json.dumps([RECORD | {"bbox": TURNED}]), 'length 4.*for an oriented box, "rbox"'),
+        (
+            "a.json",
+            json.dumps([RECORD | {"rbox": TURNED}, RECORD | {"bbox": BOX}]),
+            '2: has no "rbox", as others',
+        ),
+        ("a.csv", "image,cx,cy,w,h,angle,score\na,9,9,5,2,0.5,0.9", "line 2: has an angle"),
     ],
-    ids=range(13),
+    ids=range(21),
 )
 def test_files_that_cannot_be_used(tree, name, text, message):
     with pytest.raises(AnchorkitError, match=message):
         read_results(tree({name: text}) / name.split("/")[0])
 
 
-@pytest.mark.parametrize("name", ["coco.json", "darknet.json", "deepforest.csv", "ultralytics/a.txt"])
+@pytest.mark.parametrize(
+    "name", ["coco.json", "darknet.json", "deepforest.csv", "ultralytics/a.txt", "dota/Task1_cat.txt"]
+)
 def test_limits(tree, monkeypatch, name):
-    for module in (coco, darknet, table, text_files):
+    for module in (coco, darknet, dota, table, text_files):
         monkeypatch.setattr(module, "MAX_RESULTS_BYTES", 10)
     with pytest.raises(AnchorkitError, match="more than the limit"):
         read_results(tree({name: SAMPLES[name]}) / name.split("/")[0])

@@ -17,7 +17,7 @@ from anchorkit.analysis.evaluation.change import Change
 from anchorkit.analysis.evaluation.evaluation import Evaluation
 from anchorkit.analysis.evaluation.ground_truth import GroundTruth
 from anchorkit.analysis.evaluation.request import EvaluationRequest
-from anchorkit.analysis.evaluation.results_source import ResultsSource
+from anchorkit.analysis.evaluation.results.source import ResultsSource
 from anchorkit.analysis.evaluation.scores import Scores
 from anchorkit.data import Dataset, read_dataset
 from anchorkit.data.layout import canonical_split

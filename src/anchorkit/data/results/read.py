@@ -9,6 +9,7 @@ from anchorkit.data.layout import suffix_of, walk
 from anchorkit.data.results.coco import read_coco
 from anchorkit.data.results.columns import Results
 from anchorkit.data.results.darknet import is_darknet, read_darknet
+from anchorkit.data.results.dota import dota_files, read_dota
 from anchorkit.data.results.table import read_table
 from anchorkit.data.results.text_files import read_text_files, text_files
 from anchorkit.errors import AnchorkitError
@@ -30,7 +31,7 @@ def is_results(source: object) -> bool:
 
 
 def read_results(source: StrPath | Sequence[Mapping[str, Any]]) -> Results:
-    """Read COCO results or their list, darknet's result.json, a table, or a text file for each image.
+    """Read COCO results or their list, darknet's result.json, a table, or text files by image or by class.
 
     A malformed detection is an error, since leaving it out would change AP.
     """
@@ -42,7 +43,9 @@ def read_results(source: StrPath | Sequence[Mapping[str, Any]]) -> Results:
         if path is None:
             raise AnchorkitError(f"{name}: holds no results. Give a results file, or a folder of .txt files.")
         if path.is_dir() or suffix_of(path) == ".txt":
-            return read_text_files(path, name)
+            files = list(text_files(path)) if path.is_dir() else [path]
+            by_class = dota_files(files)
+            return read_dota(by_class, name) if by_class else read_text_files(path, files, name)
         if suffix_of(path) in (".csv", ".tsv"):
             return read_table(path, name)
         return read_darknet(path, name) if is_darknet(path) else read_coco(path, name)

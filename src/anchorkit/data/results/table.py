@@ -10,6 +10,10 @@ from anchorkit.errors import AnchorkitError
 from anchorkit.limits import MAX_RESULTS_BYTES
 
 _EXPECTED = "Use a header such as image,xmin,ymin,xmax,ymax,label,score."
+_HAS_AN_ANGLE = (
+    "has an angle, and tools differ on what one means. Write an oriented box's corners instead, in the "
+    "columns x1,y1,x2,y2,x3,y3,x4,y4."
+)
 _NAME_HEADINGS = ("classname", "categoryname", "labelname", "name", "label", "category")
 
 
@@ -39,10 +43,15 @@ def read_table(path: Path, name: str) -> Results:
             boxes = boxes_in(values)
             if len(boxes) > 1:
                 raise ValueError("it has several boxes, and a detection needs a row of its own")
+            if len(values) <= 4 and number(layout.cell(cells, "angle") or "0"):
+                raise AnchorkitError(f"{name}, line {line}: {_HAS_AN_ANGLE}")
             for fields in boxes:
                 box = box_values(fields, is_polygon=len(values) > 4)
                 category = _category(layout, cells, name_column)
-                collector.add(image, *category, box, number(layout.cell(cells, "score")))
+                corners = list(map(number, fields)) if len(values) == 8 else []
+                collector.add(image, *category, box, number(layout.cell(cells, "score")), corners)
+        except AnchorkitError:
+            raise
         except ValueError as error:
             raise bad_detection(f"{name}, line {line}", error) from None
     results = collector.results([path], layout.box_formats)

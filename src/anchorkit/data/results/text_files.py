@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from anchorkit.data.images import label_stem
 from anchorkit.data.layout import is_about_dataset, suffix_of, walk
 from anchorkit.data.readers.yolo_rows import LARGEST_FRACTION
-from anchorkit.data.results.columns import Collector, Results, are_fractions, bad_detection
+from anchorkit.data.results.columns import Collector, Results, are_fractions, bad_detection, too_many_results
 from anchorkit.data.shapes import around
 from anchorkit.data.text import is_number, lines, number, split_row
 from anchorkit.errors import AnchorkitError
@@ -56,24 +56,20 @@ def text_files(folder: Path) -> Iterator[Path]:
     return (path for path in walk(folder) if suffix_of(path) == ".txt" and not is_about_dataset(path))
 
 
-def read_text_files(path: Path, name: str) -> Results:
-    """Read a folder of files, or one of them. Each is named after its image, and may be empty."""
+def read_text_files(path: Path, files: list[Path], name: str) -> Results:
+    """Read the `files` of a folder, or one file. Each is named after its image, and may be empty."""
     root = path if path.is_dir() else path.parent
-    files = list(text_files(path)) if path.is_dir() else [path]
     collector = Collector(name, "text")
     rows: list[_Row] = []
     size = 0
     for file in files:
         text = read_text(file, MAX_LABEL_BYTES)
         if (size := size + len(text)) > MAX_RESULTS_BYTES:
-            raise AnchorkitError(
-                f"{name}: holds more than the limit of {MAX_RESULTS_BYTES / 2**20:g} MiB. Raise the "
-                "detector's confidence threshold."
-            )
+            raise too_many_results(name)
         image = collector.add_image((file.parent.relative_to(root) / label_stem(file)).as_posix())
         rows += _rows(file, text, image)
 
-    rows, polygons = _without_extras(rows)
+    rows, polygons, corners = _without_extras(rows)
     columns = _find_columns(rows)
     for row in rows:
         if len(row.values) != len(rows[0].values):
@@ -82,7 +78,7 @@ def read_text_files(path: Path, name: str) -> Results:
         collector.add(row.image, row.category, class_name, row.values[columns.box], row.values[columns.score])
     results = collector.results(files, columns.box_formats)
     if polygons is not None:
-        results = results._replace(boxes=polygons, alternative_boxes=(results.boxes,))
+        results = results._replace(boxes=polygons, alternative_boxes=(results.boxes,), outlines=corners)
     return results._replace(
         normalised=are_fractions(results),
         images_by_name=True,
@@ -119,22 +115,25 @@ def _rows(path: Path, text: str, image: int) -> Iterator[_Row]:
         yield _Row(image, path, line, sys.intern(category), values)
 
 
-def _without_extras(rows: list[_Row]) -> tuple[list[_Row], NDArray[np.float64] | None]:
+def _without_extras(
+    rows: list[_Row],
+) -> tuple[list[_Row], NDArray[np.float64] | None, NDArray[np.float64] | None]:
     """Reduce Ultralytics' longer rows to four values and a score, without track ids or points.
 
-    Also return the (n, 4) xywh boxes around the rows' points, if every row could be a polygon.
+    Also return the (n, 4) xywh boxes around the rows' points, if every row could be a polygon, and the (n, 8)
+    points themselves if every row has the four of an oriented box.
     """
     if not rows or not all(len(row.values) > 4 and is_number(row.category) for row in rows):
-        return rows, None
+        return rows, None, None
     if max(max(row.values[:4]) for row in rows) > LARGEST_FRACTION:
-        return rows, None
+        return rows, None, None
     last = [row.values[-1] for row in rows]
     # A whole number at the end is a track's id, unless it is a score of 1 in every row.
     if all(value.is_integer() for value in last) and (set(last) != {1} or len(rows[0].values) == 6):
         for row in rows:
             row.values.pop()
     if all(len(row.values) <= 5 for row in rows):
-        return rows, None
+        return rows, None, None
 
     lengths = {len(row.values) for row in rows}
     length = len(rows[0].values)
@@ -143,6 +142,7 @@ def _without_extras(rows: list[_Row]) -> tuple[list[_Row], NDArray[np.float64] |
         length == _ROTATED_BOX or (length % 3 == 1 and length > 10 and len(rows) > 2)
     )
     polygons = None
+    points = np.array([row.values[:-1] for row in rows]) if lengths == {_ROTATED_BOX + 1} else None
     if not lacks_score and all(count >= 7 and count % 2 for count in lengths):
         corners = np.array([around(row.values[:-1]) for row in rows])
         polygons = np.hstack([corners[:, :2], corners[:, 2:] - corners[:, :2]])
@@ -154,7 +154,7 @@ def _without_extras(rows: list[_Row]) -> tuple[list[_Row], NDArray[np.float64] |
         )
     for row in rows:
         del row.values[4:-1]
-    return rows, polygons
+    return rows, polygons, points
 
 
 def _find_columns(rows: list[_Row]) -> _Columns:

@@ -6,8 +6,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from anchorkit.analysis.evaluation.matching import detection_cap
-from anchorkit.analysis.evaluation.result_classes import result_labels
-from anchorkit.analysis.evaluation.result_images import place_results
+from anchorkit.analysis.evaluation.results.classes import result_labels
+from anchorkit.analysis.evaluation.results.images import place_results
 from anchorkit.analysis.evaluation.split_detections import SplitDetections, indices_within
 from anchorkit.data import Dataset
 from anchorkit.data.results import Results

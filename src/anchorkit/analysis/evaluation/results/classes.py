@@ -9,7 +9,8 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from anchorkit.analysis.evaluation.result_images import ENOUGH_EVIDENCE, PlacedResults
+from anchorkit.analysis.evaluation.results.images import PlacedResults
+from anchorkit.analysis.evaluation.results.probes import ENOUGH_EVIDENCE
 from anchorkit.data import Dataset
 from anchorkit.data.class_names import listed, same_classes
 from anchorkit.data.results import Results
