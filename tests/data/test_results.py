@@ -50,7 +50,7 @@ def test_each_format_as_it_is_written_and_as_windows_saves_it(tree, name):
         assert np.allclose(in_pixels(results, results.boxes), [BOX])
         assert (results.image_ids, results.scores.tolist(), results.files) == (["a"], [0.9], (root / name,))
         assert (*results.category_ids, *results.category_names) in [("1", "cat"), ("cat", "cat"), ("1", "")]
-        assert results.category_names == ["cat" if "cat" in text else ""]
+        assert results.category_names == ["cat" if "cat" in (name + text).replace("category", "") else ""]
 
 
 # A 50 × 10 box whose long side runs 4 to the right for each 3 down.

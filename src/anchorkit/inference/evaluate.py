@@ -12,13 +12,13 @@ import numpy as np
 
 from anchorkit.analysis.audit.audit import Audit, audit_on
 from anchorkit.analysis.audit.live_model import RecipeSource, recipe_of
-from anchorkit.analysis.audit.tiles import tiling_for, training_labels
 from anchorkit.analysis.evaluation.change import Change
 from anchorkit.analysis.evaluation.evaluation import Evaluation
 from anchorkit.analysis.evaluation.ground_truth import GroundTruth
 from anchorkit.analysis.evaluation.request import EvaluationRequest
 from anchorkit.analysis.evaluation.results.source import ResultsSource
 from anchorkit.analysis.evaluation.scores import Scores
+from anchorkit.analysis.evaluation.tile_chooser import TileChooser
 from anchorkit.data import Dataset, read_dataset
 from anchorkit.data.layout import canonical_split
 from anchorkit.data.results import is_results, read_results
@@ -112,7 +112,8 @@ def evaluate(
         warnings.warn(images.description, stacklevel=2)
 
     # Detect. Two sources are compared on the images that both could read, and the classes that both know.
-    sources = [opened.prepared(dataset, tile, overlap) for opened in sources]
+    chooser = TileChooser(dataset, progress) if trained_with or not only_results else None
+    sources = [opened.prepared(chooser, tile, overlap) for opened in sources]
     cap = int(max_detections or max(opened.default_cap(part) for opened in sources))
     detected = [opened.detect(part, images.scored, cap) for opened in sources]
     if merging := [opened.merged_class for opened in sources if opened.merged_class is not None]:
@@ -127,10 +128,10 @@ def evaluate(
     truth = GroundTruth.of(detected[0].dataset)
     _require_boxes(truth.dataset, chosen)
     tiling = sources[0].tiling
-    if trained_with and isinstance(sources[0], ResultsSource):
-        tiling = tiling_for(training_labels(dataset), trained_with, tile, overlap)
+    if chooser and trained_with and isinstance(sources[0], ResultsSource):
+        tiling = chooser.choose(trained_with, tile, overlap, None)
     own_audit = _audit(truth.dataset, sources[0], trained_with, tiling, progress)
-    scores = Scores(detected[0], truth, own_audit, score_threshold)
+    scores = Scores(detected[0], truth, own_audit, score_threshold, chooser)
     change = None
     if against is not None:
         other_audit = _audit(truth.dataset, sources[1], None, sources[1].tiling, progress)
@@ -156,7 +157,7 @@ def evaluate(
             "overlap": overlap,
         },
     )
-    return Evaluation(scores, change, chosen, images, request, training_labels(dataset))
+    return Evaluation(scores, change, chosen, images, request)
 
 
 def _open(

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy.typing import NDArray
 
-from anchorkit.analysis.audit.tiles import are_images_large, tiling_for, training_labels
+from anchorkit.analysis.audit.tiles import are_images_large
 from anchorkit.analysis.evaluation.matching import COCO_CAP, evaluation_caps
 from anchorkit.analysis.evaluation.split_detections import (
     Setting,
@@ -15,6 +15,7 @@ from anchorkit.analysis.evaluation.split_detections import (
     cutoffs_at,
     with_one_class,
 )
+from anchorkit.analysis.evaluation.tile_chooser import TileChooser
 from anchorkit.data import Dataset
 from anchorkit.data.class_names import dataset_labels, listed
 from anchorkit.detect.selectors import UNLIMITED
@@ -37,7 +38,7 @@ class EvaluatedModel:
         advice: whether to try other settings too.
         max_detections: the limit on detections that the user gave.
         tiling: the tiles that it runs on.
-        training: the labels that tiles are chosen from.
+        chooser: chooses tiles from the training labels.
     """
 
     model: Model
@@ -47,7 +48,7 @@ class EvaluatedModel:
     advice: bool
     progress: Progress | None
     tiling: Tiling | None = None
-    training: Dataset | None = None
+    chooser: TileChooser | None = None
 
     @property
     def path(self) -> str | None:
@@ -78,12 +79,16 @@ class EvaluatedModel:
             return self.model.recipe.postprocess.max_detections or COCO_CAP
         return self.model.settings.max_detections or COCO_CAP
 
-    def prepared(self, dataset: Dataset, tile: TileSize | None, overlap: float | None) -> "EvaluatedModel":
-        """Return the model with its tiles, which "auto" chooses from the dataset's training labels."""
-        model = replace(self, training=training_labels(dataset))
-        if tile == "auto" and self.model.tiling is None:
-            return replace(model, tiling=model._chosen_tiling(overlap))
-        return replace(model, tiling=self.model.tiling_under(tile, overlap))
+    def prepared(
+        self, chooser: TileChooser | None, tile: TileSize | None, overlap: float | None
+    ) -> "EvaluatedModel":
+        """Return the model with its tiles, which "auto" leaves to `chooser` unless the model has its own."""
+        if chooser and tile == "auto" and self.model.tiling is None:
+            recipe = self.recipe and DetectOptions(image_size=self.image_size).applied_to(self.recipe)
+            tiling = self._for_model(chooser.choose(recipe, tile, overlap, self.trainer))
+        else:
+            tiling = self.model.tiling_under(tile, overlap)
+        return replace(self, tiling=tiling, chooser=chooser)
 
     def default_cap(self, part: Dataset) -> int:
         """Return a limit on detections that holds the most crowded image, and grows with its tiles."""
@@ -140,10 +145,7 @@ class EvaluatedModel:
             tiling=self.tiling,
         )
 
-    def _chosen_tiling(self, overlap: float | None) -> Tiling | None:
-        assert self.training is not None
-        recipe = self.recipe and DetectOptions(image_size=self.image_size).applied_to(self.recipe)
-        chosen = tiling_for(self.training, recipe, "auto", overlap, self.trainer, self.progress)
+    def _for_model(self, chosen: Tiling | None) -> Tiling | None:
         return chosen and self.model.tiling_under(chosen.size, chosen.overlap)
 
     def _on_tiles(self, options: DetectOptions, part: Dataset, tiling: Tiling | None) -> DetectOptions:
@@ -157,13 +159,13 @@ class EvaluatedModel:
         self, passes: ModelPasses, part: Dataset, current: DetectOptions, labels: NDArray[np.int64]
     ) -> dict[Setting, DetectOptions]:
         """Return the options of `tile="auto"`, if the images are large and a few of them gain by it."""
-        assert self.recipe is not None
-        if self.tiling or not are_images_large(passes.dataset, current.applied_to(self.recipe)):
+        assert self.recipe is not None and self.chooser is not None
+        recipe = DetectOptions(image_size=self.image_size).applied_to(self.recipe)
+        if self.tiling or not are_images_large(passes.dataset, recipe):
             return {}
-        try:
-            tiling = self.model.tiling or self._chosen_tiling(None)
-        except AnchorkitError:  # Choosing needs the assigner, and a run folder only names a user's own.
-            return {}
+        tiling = self.model.tiling or self._for_model(
+            self.chooser.suggest(passes.dataset, recipe, self.trainer)
+        )
         if tiling is None or tiling.counts(part.image_sizes).max() == 1:
             return {}
         tiled = self._on_tiles(current, part, tiling)

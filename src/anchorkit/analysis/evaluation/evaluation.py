@@ -17,7 +17,6 @@ from anchorkit.analysis.evaluation.matching import IGNORED
 from anchorkit.analysis.evaluation.reasons import KINDS, OUTCOMES, REASONS
 from anchorkit.analysis.evaluation.request import EvaluationRequest
 from anchorkit.analysis.evaluation.scores import Scores
-from anchorkit.data import Dataset
 from anchorkit.data.splits import EvaluationImages
 from anchorkit.files import StrPath
 from anchorkit.outputs import write_output
@@ -43,7 +42,6 @@ class Evaluation:
     split: str
     images: EvaluationImages
     request: EvaluationRequest
-    _training: Dataset
 
     @property
     def metrics(self) -> dict[str, Any]:
@@ -81,7 +79,7 @@ class Evaluation:
     @cached_property
     def diagnosis(self) -> Diagnosis:
         """The findings as data, without their commands."""
-        return diagnose(self.scores, self._training)
+        return diagnose(self.scores)
 
     @property
     def anchors(self) -> str:

@@ -11,13 +11,11 @@ import numpy as np
 
 from anchorkit.analysis.audit.audit import Audit
 from anchorkit.analysis.audit.causes import CAUSES
-from anchorkit.analysis.audit.tiles import are_images_large, tiling_for
 from anchorkit.analysis.evaluation.attribution import Attribution, attribute_to_anchors
 from anchorkit.analysis.evaluation.matching import match
 from anchorkit.analysis.evaluation.precision import MeanAP, mean_ap
 from anchorkit.analysis.evaluation.scores import Mask, Scores
 from anchorkit.analysis.evaluation.split_detections import Setting
-from anchorkit.data import Dataset
 from anchorkit.text import ap_points, counted, percent
 
 Remedy = Literal[
@@ -78,19 +76,15 @@ class _Errors(NamedTuple):
     detections: Mask | None = None
 
 
-def diagnose(scores: Scores, training: Dataset) -> Diagnosis:
-    """Return up to five problems, and beyond those any that was measured or concerns the geometry.
-
-    Args:
-        training: the labels from which `tile="auto"` would choose its tiles.
-    """
+def diagnose(scores: Scores) -> Diagnosis:
+    """Return up to five problems, and beyond those any that was measured or concerns the geometry."""
     measured = list(_measured_problems(scores))
     geometry: list[Problem] = []
     unexplained = ~scores.found
     anchors = ""
     if scores.audit:
         geometry, unexplained, anchors = _geometry_problems(scores, scores.audit)
-        geometry += _shrinking_problems(scores, scores.audit, training)
+        geometry += _shrinking_problems(scores, scores.audit)
 
     # The measured gain of a setting replaces the upper bound on it.
     covered_kinds = {problem.kind for problem in measured}
@@ -187,9 +181,9 @@ def _geometry_problems(scores: Scores, audit: Audit) -> tuple[list[Problem], Mas
     return problems, unexplained, verdict
 
 
-def _shrinking_problems(scores: Scores, audit: Audit, training: Dataset) -> list[Problem]:
+def _shrinking_problems(scores: Scores, audit: Audit) -> list[Problem]:
     """Return the problem of large images, whose small objects are lost when they are shrunk to the input."""
-    if audit.tiles or not are_images_large(scores.dataset, audit.recipe):
+    if audit.tiles or scores.tile_chooser is None:
         return []
     side = _SMALL_IN_STRIDES * min(audit.recipe.generator.strides)
     boxes = ~scores.found & (audit.sizes < side)
@@ -202,8 +196,9 @@ def _shrinking_problems(scores: Scores, audit: Audit, training: Dataset) -> list
     if problem.at_stake < _NOTABLE_FOR_ANCHORS:
         return []
     # Where the boxes are covered already, "auto" gives one tile per image, which would change nothing.
-    tiling = tiling_for(training, audit.recipe, "auto", None, audit.trainer)
-    return [problem] if tiling and np.median(tiling.counts(training.image_sizes)) > 1 else []
+    chooser = scores.tile_chooser
+    tiling = chooser.suggest(scores.dataset, audit.recipe, audit.trainer)
+    return [problem] if tiling and np.median(tiling.counts(chooser.training.image_sizes)) > 1 else []
 
 
 def _anchor_errors(scores: Scores, audit: Audit, attribution: Attribution) -> _Errors:

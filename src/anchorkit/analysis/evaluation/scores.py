@@ -21,6 +21,7 @@ from anchorkit.analysis.evaluation.precision import (
 from anchorkit.analysis.evaluation.probiou import probiou_metrics
 from anchorkit.analysis.evaluation.reasons import DETECTION_KINDS, FOUND, OUTCOMES, Explanation, explain
 from anchorkit.analysis.evaluation.split_detections import SplitDetections
+from anchorkit.analysis.evaluation.tile_chooser import TileChooser
 from anchorkit.data import Dataset
 from anchorkit.detections import Detections
 from anchorkit.geometry.boxes import SIZE_BANDS, SIZE_EDGES
@@ -49,12 +50,14 @@ class Scores:
     Attributes:
         audit: what training offered each box, if the recipe is known.
         given_threshold: the user's confidence threshold, or None for the one with the best F1.
+        tile_chooser: says which tiles training on this data would take, if the recipe is known.
     """
 
     source: SplitDetections
     truth: GroundTruth
     audit: Audit | None
     given_threshold: float | None
+    tile_chooser: TileChooser | None = None
 
     @property
     def dataset(self) -> Dataset:

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable
 from pathlib import Path
+from statistics import median
 
 from anchorkit.data.readers.yolo_rows import LARGEST_FRACTION
 from anchorkit.data.results.columns import Collector, Results, bad_detection, too_many_results
@@ -51,7 +52,7 @@ def _is_named_after_a_class(path: Path) -> bool:
     for line in lines(read_head(path).decode("utf-8-sig", "replace")):
         ending = split_row(line)[-count:]
         if len(ending) == count and all(map(is_number, ending)):
-            return max(float(field) for field in ending) > LARGEST_FRACTION
+            return median(map(float, ending)) > LARGEST_FRACTION
     return False
 
 

@@ -136,10 +136,23 @@ def _ultralytics_steps(remedy: Remedy, evaluation: "Evaluation") -> Iterator[Nex
             words += ["--out", unused_name("p2", ".pt")]
             yield NextStep("This adds a P2 level to the checkpoint:", command("export", checkpoint, *words))
     elif request.has_training_images and _is_ultralytics_data(request) and not evaluation.tiles:
-        train = command("yolo", "train", f"model={checkpoint}", f"data={request.data}")
+        arguments = _earlier_arguments(request)
         if size := request.settings.get("image_size"):
-            train += f" imgsz={np.max(size)}"
+            arguments["imgsz"] = np.max(size)
+        words = [f"{name}={value}" for name, value in arguments.items() if value != []]
+        train = command("yolo", "train", f"model={checkpoint}", f"data={request.data}", *words)
         yield NextStep("This fine-tunes the model in Ultralytics:", train)
+
+
+def _earlier_arguments(request: EvaluationRequest) -> dict[str, Any]:
+    """Return the arguments that an Ultralytics checkpoint was trained with, which `yolo train` would reset."""
+    from anchorkit.interop.ultralytics.arguments import ignored_classes, reusable_arguments
+    from anchorkit.interop.ultralytics.checkpoint import find_checkpoint, load_checkpoint
+
+    if request.source is None or (file := find_checkpoint(request.source)) is None:
+        return {}
+    checkpoint = load_checkpoint(file)
+    return reusable_arguments(checkpoint) | {"ignore": ignored_classes(checkpoint.model.yaml)}
 
 
 def _trial(request: EvaluationRequest) -> NextStep:

@@ -1,6 +1,7 @@
 """A results file as a source of detections. `EvaluatedModel` offers the same members for a model."""
 
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,6 +15,9 @@ from anchorkit.data.results import Results
 from anchorkit.data.splits import split_mask
 from anchorkit.detections import Detections
 from anchorkit.tiling.plan import TileSize
+
+if TYPE_CHECKING:
+    from anchorkit.analysis.evaluation.tile_chooser import TileChooser
 
 # Results that go below this were saved by a validator, in which a YOLO anchor offers every class above 0.001.
 _VALIDATION_CONFIDENCE = 0.002
@@ -31,7 +35,9 @@ class ResultsSource:
         self.path = path
         self._results = results
 
-    def prepared(self, dataset: Dataset, tile: TileSize | None, overlap: float | None) -> "ResultsSource":
+    def prepared(
+        self, chooser: "TileChooser | None", tile: TileSize | None, overlap: float | None
+    ) -> "ResultsSource":
         """Return the source as it is, since its detections cannot be made again on tiles."""
         return self
 
