@@ -18,9 +18,11 @@ from anchorkit.analysis.evaluation.ground_truth import GroundTruth
 from anchorkit.analysis.evaluation.request import EvaluationRequest
 from anchorkit.analysis.evaluation.results.source import ResultsSource
 from anchorkit.analysis.evaluation.scores import Scores
+from anchorkit.analysis.evaluation.split_detections import SplitDetections
 from anchorkit.analysis.evaluation.tile_chooser import TileChooser
 from anchorkit.data import Dataset, read_dataset
 from anchorkit.data.layout import canonical_split
+from anchorkit.data.oriented import enclosing_notice
 from anchorkit.data.results import is_results, read_results
 from anchorkit.data.splits import evaluation_splits, images_to_evaluate, select_split
 from anchorkit.errors import AnchorkitError
@@ -59,6 +61,9 @@ def evaluate(
     """Measure COCO's AP, give each undetected box and each false positive a reason, and say what to change.
 
     Images that a run was trained on are left out, unless `split` is "train" or "all".
+
+    Oriented detections on oriented labels go by their true IoU. If only one side has angles, its enclosing
+    boxes are taken, with a warning.
 
     Args:
         source: anything that `load_model` takes; a file or folder of results; or COCO results as a list of
@@ -123,6 +128,10 @@ def evaluate(
         warnings.warn("The two know different classes, so only those that both know count.", stacklevel=2)
     readable = detected[0].readable & detected[-1].readable
     detected = [each.restricted(readable, classes) for each in detected]
+    if notice := _enclosing_notice(detected, sources):
+        warnings.warn(notice, stacklevel=2)
+    if any(map(_lacks_angles, detected)):
+        detected = [each.upright() for each in detected]
 
     # Match and explain.
     truth = GroundTruth.of(detected[0].dataset)
@@ -157,7 +166,7 @@ def evaluate(
             "overlap": overlap,
         },
     )
-    return Evaluation(scores, change, chosen, images, request)
+    return Evaluation(scores, change, chosen, images, request, notice)
 
 
 def _open(
@@ -174,6 +183,33 @@ def _open(
     from anchorkit.inference.load import load_model
 
     return EvaluatedModel(load_model(source), image_size, nms_threshold, max_detections, advice, progress)
+
+
+def _lacks_angles(found: SplitDetections) -> bool:
+    return len(found.detections) > 0 and found.detections.oriented_boxes is None
+
+
+def _enclosing_notice(detected: list[SplitDetections], sources: list[Opened]) -> str:
+    """Say which boxes are scored as their enclosing ones, because the labels or a source have no angles."""
+    dataset = detected[0].dataset
+    has_angles = any(each.detections.oriented_boxes is not None for each in detected)
+    if dataset.oriented_boxes is None:
+        return (
+            "The labels have no angles, so each detection's enclosing upright box was taken."
+            if has_angles
+            else ""
+        )
+    for found, opened in zip(detected, sources, strict=True):
+        if _lacks_angles(found) and has_angles:
+            return (
+                f"{opened.path or 'One of the two'} has no angles, so both are scored on enclosing upright boxes, "
+                "to be comparable."
+            )
+        if _lacks_angles(found) and not has_angles:
+            return enclosing_notice(
+                dataset, "The results file" if isinstance(opened, ResultsSource) else "The model"
+            )
+    return ""
 
 
 def _audit(

@@ -37,9 +37,12 @@ def tile_flags(tiling: "Tiling | None") -> list[str]:
     return flags({"tile": tiling.size, "overlap": tiling.overlap}) if tiling else []
 
 
-def convert_to_tiles(data: Sequence[str], tiles: Sequence[str], trainer: str | None) -> NextStep:
+def convert_to_tiles(
+    data: Sequence[str], tiles: Sequence[str], trainer: str | None, *, oriented: bool = False
+) -> NextStep:
     """Return the step that writes tiles for another trainer. `data` and `tiles` are a command's words."""
-    target = ["--to", "yolo" if trainer in ("ultralytics", "yolov5", "darknet") else "coco"]
+    yolo, other = ("yolo-obb", "dota") if oriented else ("yolo", "coco")
+    target = ["--to", yolo if trainer in ("ultralytics", "yolov5", "darknet") else other]
     if trainer == "ultralytics":
         target += ["--ignore-class", "ignored-region"]
     convert = command("convert", *data, *target, *tiles, "--out", unused_name("tiles"))

@@ -16,6 +16,7 @@ INTERVAL_NOTE = (
     "training seeds, which can be larger. The compare command measures that."
 )
 _FEWEST_IMAGES = 5
+_FIGURES = "AP", "AP50", "AP75", "AP_probiou", "AP50_probiou"
 
 
 class Turnover(NamedTuple):
@@ -81,7 +82,7 @@ class Change:
         """Return the "against" part of the JSON."""
         return {
             "name": self.other_name,
-            **{name: self.other.metrics[name] for name in ("AP", "AP50", "AP75")},
+            **{name: self.other.metrics[name] for name in _FIGURES if name in self.other.metrics},
             "score_threshold": self.other.operating.score_threshold,
             "change": self.ap,
             "interval": list(self.interval),

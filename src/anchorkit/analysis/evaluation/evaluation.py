@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from anchorkit.analysis.label_errors.suspects import Suspects
 
 JSON_VERSION = 1
+ORIENTED_COLUMNS = "cx", "cy", "width", "height", "angle"
 _NEGLIGIBLE_AP = 0.001
 
 
@@ -35,6 +36,9 @@ class Evaluation:
 
     Every ground-truth box is either found, at IoU 0.5 and the confidence threshold, or undetected for one
     reason.
+
+    Attributes:
+        enclosing_notice: the sentence that says whose angles were left out, and why; or "".
     """
 
     scores: Scores
@@ -42,10 +46,14 @@ class Evaluation:
     split: str
     images: EvaluationImages
     request: EvaluationRequest
+    enclosing_notice: str = ""
 
     @property
     def metrics(self) -> dict[str, Any]:
-        """COCO's figures from 0 to 1: "AP", "AP50", "AP75", AP by size, "AR" and "per_class"."""
+        """COCO's figures from 0 to 1: "AP", "AP50", "AP75", AP by size, "AR" and "per_class".
+
+        Oriented boxes add "AP_probiou" and "AP50_probiou", which Ultralytics' validator would give them.
+        """
         return self.scores.metrics
 
     @cached_property
@@ -108,6 +116,7 @@ class Evaluation:
             "image": np.array(dataset.image_names, object)[dataset.box_images],
             "class": names[dataset.labels],
             **dict(zip(("x1", "y1", "x2", "y2"), dataset.boxes.T, strict=True)),
+            **dict(zip(ORIENTED_COLUMNS, scores.labelled_boxes.T, strict=True) if scores.oriented else ()),
             "outcome": scores.outcomes,
             "detected_as": names[np.append(scores.detections.labels, -1)[nearest]],
             "score": np.append(scores.detections.scores, np.nan)[nearest],
@@ -127,6 +136,7 @@ class Evaluation:
         return {
             "anchorkit_eval": JSON_VERSION,
             "split": self.split,
+            "oriented": scores.oriented,
             **scores.metrics,
             "images": len(scores.dataset),
             "left_out": self.images.left_out,

@@ -122,6 +122,15 @@ class SplitDetections:
             variants=tuple(each._replace(detections=kept(each.detections)) for each in self.variants),
         )
 
+    def upright(self) -> "SplitDetections":
+        """Return the same with only the enclosing box of each detection."""
+        return replace(
+            self,
+            detections=self.detections.upright(),
+            deployed=None if self.deployed is None else self.deployed.upright(),
+            variants=tuple(each._replace(detections=each.detections.upright()) for each in self.variants),
+        )
+
     def as_one_class(self, name: str) -> "SplitDetections":
         """Return the same with every box and every detection in one class."""
 

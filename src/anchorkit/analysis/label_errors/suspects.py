@@ -6,17 +6,14 @@ is weighed against how often this model is right at that confidence, which puts 
 """
 
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 from scipy.optimize import isotonic_regression
 
-from anchorkit.data import ANY_CLASS, Dataset
+from anchorkit.analysis.evaluation.pairs import BoxIndex, region_shares, strongest
+from anchorkit.data import Dataset
 from anchorkit.detections import Detections
-from anchorkit.geometry.boxes import area
-from anchorkit.geometry.iou import intersection, overlap
 
 KINDS = {
     "missing": "a confident detection has no label",
@@ -27,9 +24,7 @@ KINDS = {
 
 _PRIOR = 0.01  # the share of labels that is assumed to have each kind of error
 _SAME_OBJECT_IOU = 0.6
-_NEARBY_IOU = 0.1
 _MIN_SUSPICION = 0.02
-_PAIRS_AT_ONCE = 2**20
 
 Floats = NDArray[np.float64]
 Ints = NDArray[np.int64]
@@ -55,38 +50,31 @@ class Suspects:
         return len(self.kinds)
 
 
-class _Pairs(NamedTuple):
-    """The P pairs of a label and a detection that overlap."""
-
-    boxes: Ints
-    detections: Ints
-    iou: Floats
-
-
 def find_suspects(dataset: Dataset, detections: Detections) -> Suspects:
     """Rank the likely errors among a dataset's labels, given detections in its images and classes."""
-    pairs = _overlapping(dataset, detections)
-    boxes, found, iou = pairs
+    found, boxes, iou = BoxIndex(dataset).overlapping(detections)
     count = len(dataset.boxes)
     confidence = detections.scores[found]
     same_class = dataset.labels[boxes] == detections.labels[found]
     same_object = iou >= _SAME_OBJECT_IOU
 
     # A label's support is the confidence of the best detection that agrees with it.
-    support, _ = _best(boxes, np.where(same_class & same_object, confidence, 0), found, count)
+    support, _ = strongest(boxes, np.where(same_class & same_object, confidence, 0), found, count)
     agreeing = support[support > 0]
     # A detection belongs to the label that it overlaps most. If it agrees with one, it contradicts no other.
-    best_iou, owner = _best(found, iou, boxes, len(detections))
+    best_iou, owner = strongest(found, iou, boxes, len(detections))
     agrees = np.zeros(len(detections), bool)
     agrees[found[same_class & same_object]] = True
     contradicts = ~agrees[found]
 
-    other_class, rival = _best(boxes, confidence * (contradicts & same_object & ~same_class), found, count)
-    beside, neighbour = _best(
+    other_class, rival = strongest(
+        boxes, confidence * (contradicts & same_object & ~same_class), found, count
+    )
+    beside, neighbour = strongest(
         boxes, confidence * (contradicts & same_class & (owner[found] == boxes)), found, count
     )
     beside_iou = np.append(best_iou, 0)[neighbour]
-    response, _ = _best(boxes, confidence * iou, found, count)
+    response, _ = strongest(boxes, confidence * iou, found, count)
 
     by_label = {
         "wrong-class": _odds(other_class - support, agreeing),
@@ -99,7 +87,7 @@ def find_suspects(dataset: Dataset, detections: Detections) -> Suspects:
     # A detection beside a label that has its own detection is of another object.
     is_explained = (owner >= 0) & (np.append(support, 0)[owner] < detections.scores / 2)
     is_unlabelled = (
-        ~agrees & ~is_explained & (best_iou < _SAME_OBJECT_IOU) & ~_in_ignore_regions(dataset, detections)
+        ~agrees & ~is_explained & (best_iou < _SAME_OBJECT_IOU) & (region_shares(dataset, detections) <= 0.5)
     )
     missing = _odds(detections.scores * is_unlabelled * (1 - best_iou), agreeing)
 
@@ -150,46 +138,3 @@ def _silence_odds(dataset: Dataset, response: Floats, agreeing: Floats) -> Float
 def _distance_weight(iou: Floats) -> Floats:
     """Discount a detection that nearly agrees with its label, since models misplace boxes a little too."""
     return np.interp(iou, (0.45, _SAME_OBJECT_IOU), (1, 0.5))
-
-
-def _best(groups: Ints, values: Floats, partners: Ints, count: int) -> tuple[Floats, Ints]:
-    """Return each of `count` groups' highest value and that pair's partner, or 0 and -1."""
-    order = np.lexsort([-values, groups])
-    first = order[np.unique(groups[order], return_index=True)[1]]
-    first = first[values[first] > 0]
-    highest = np.zeros(count)
-    partner = np.full(count, -1)
-    highest[groups[first]] = values[first]
-    partner[groups[first]] = partners[first]
-    return highest, partner
-
-
-def _rows_by_image(detections: Detections, images: int) -> list[Ints]:
-    order = np.argsort(detections.images, kind="stable")
-    return np.split(order, np.searchsorted(detections.images[order], np.arange(1, images)))
-
-
-def _overlapping(dataset: Dataset, detections: Detections) -> _Pairs:
-    labelled = torch.tensor(dataset.boxes, dtype=torch.float64)
-    parts = [_Pairs(np.zeros(0, np.int64), np.zeros(0, np.int64), np.zeros(0))]
-    for image, rows in enumerate(_rows_by_image(detections, len(dataset))):
-        detected = torch.from_numpy(detections.boxes[rows])
-        step = max(_PAIRS_AT_ONCE // max(len(rows), 1), 1)
-        first, stop = dataset.offsets[image : image + 2].tolist()
-        for start in range(first, stop, step):
-            iou = overlap(labelled[start : min(start + step, stop), None], detected).numpy()
-            boxes, found = np.nonzero(iou >= _NEARBY_IOU)
-            parts.append(_Pairs(start + boxes, rows[found], iou[boxes, found]))
-    return _Pairs(*map(np.concatenate, zip(*parts, strict=True)))
-
-
-def _in_ignore_regions(dataset: Dataset, detections: Detections) -> NDArray[np.bool_]:
-    """Return (D,): the detections that lie mostly in an ignore region that applies to their class."""
-    inside = np.zeros(len(detections), bool)
-    for image, rows in enumerate(_rows_by_image(detections, len(dataset))):
-        for region in range(*dataset.crowd_offsets[image : image + 2]):
-            detected = torch.from_numpy(detections.boxes[rows])
-            mostly = intersection(torch.tensor(dataset.crowd_boxes[region]), detected) > area(detected) / 2
-            label = dataset.crowd_labels[region]
-            inside[rows] |= mostly.numpy() & ((label == ANY_CLASS) | (detections.labels[rows] == label))
-    return inside

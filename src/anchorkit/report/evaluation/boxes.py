@@ -4,7 +4,7 @@ from functools import cache
 
 import numpy as np
 
-from anchorkit.analysis.evaluation.evaluation import Evaluation
+from anchorkit.analysis.evaluation.evaluation import ORIENTED_COLUMNS, Evaluation
 from anchorkit.report.tables import csv_file
 from anchorkit.text import inert
 
@@ -23,5 +23,6 @@ def outcomes_csv(evaluation: Evaluation) -> bytes:
         return list(np.where(np.isnan(column), "", column.astype(float).round(4).astype(object)))
 
     # With plain x1 to y2 as headers, the dataset reader would take this file for more annotations.
-    headers = [f"box_{name}" if name in ("x1", "y1", "x2", "y2") else name for name in columns]
+    prefixes = dict.fromkeys(("x1", "y1", "x2", "y2"), "box_") | dict.fromkeys(ORIENTED_COLUMNS, "oriented_")
+    headers = [prefixes.get(name, "") + name for name in columns]
     return csv_file(headers, zip(*map(cells, columns.values()), strict=True))

@@ -123,7 +123,8 @@ def _train_on_tiles(evaluation: "Evaluation") -> NextStep:
     if request.trainer == "anchorkit":
         words = "--weights", _source(request), "--tile", "auto", "--out", unused_name("tiled")
         return NextStep("This fine-tunes the model on tiles:", command("train", *_data(request), *words))
-    return convert_to_tiles(_data(request), ["--tile", "auto", *_audited_recipe(request)], request.trainer)
+    tiles = ["--tile", "auto", *_audited_recipe(request)]
+    return convert_to_tiles(_data(request), tiles, request.trainer, oriented=evaluation.scores.oriented)
 
 
 def _ultralytics_steps(remedy: Remedy, evaluation: "Evaluation") -> Iterator[NextStep]:

@@ -1,5 +1,6 @@
 """Cropped examples of each reason for an undetected box, and of each kind of false positive."""
 
+import math
 from collections.abc import Iterator
 from functools import lru_cache
 from typing import NamedTuple
@@ -9,6 +10,7 @@ from PIL import Image
 
 from anchorkit.analysis.evaluation.reasons import KINDS, REASONS
 from anchorkit.analysis.evaluation.scores import Scores
+from anchorkit.geometry.oriented import from_upright
 from anchorkit.report.pictures import data_url, photo_of
 
 _EXAMPLES = 6
@@ -18,7 +20,11 @@ _SMALLEST_SIDE = 48
 
 
 class Crop(NamedTuple):
-    """A square part of an image. Its rectangles are x, y, width and height, in hundredths of its side."""
+    """A square part of an image.
+
+    Its rectangles are x, y, width and height, in hundredths of its side, and a clockwise turn about their
+    centre in degrees.
+    """
 
     image: str
     caption: str
@@ -41,6 +47,7 @@ class Cropper:
     def __init__(self, scores: Scores) -> None:
         self._dataset = scores.dataset
         self._detections = scores.detections
+        self._labelled, self._detected = scores.labelled_boxes, scores.detected_boxes
         self._photo = lru_cache(2)(lambda image: photo_of(scores.dataset, image))
 
     def crop(self, box: int, detection: int, focus: np.ndarray) -> Crop:
@@ -52,8 +59,10 @@ class Cropper:
         room = (dataset.image_sizes[image, ::-1] - side).clip(0)
         corner = ((focus[:2] + focus[2:] - side) / 2).clip(0, room)
 
-        def rectangle(xyxy: np.ndarray) -> list[float]:
-            return (100 * np.append(xyxy[:2] - corner, xyxy[2:] - xyxy[:2]) / side).round(1).tolist()
+        def rectangle(values: np.ndarray) -> list[float]:
+            turned = values if len(values) == 5 else from_upright(values)
+            place = 100 * np.append(turned[:2] - turned[2:4] / 2 - corner, turned[2:4]) / side
+            return [*place.round(1).tolist(), round(math.degrees(turned[4]), 1)]
 
         captions = []
         if box >= 0:
@@ -65,8 +74,8 @@ class Cropper:
             dataset.image_names[image],
             "; ".join(captions),
             _cut(self._photo(image), dataset.image_sizes[image, 1], corner, side),
-            rectangle(dataset.boxes[box]) if box >= 0 else None,
-            rectangle(detections.boxes[detection]) if detection >= 0 else None,
+            rectangle(self._labelled[box]) if box >= 0 else None,
+            rectangle(self._detected[detection]) if detection >= 0 else None,
         )
 
 

@@ -41,6 +41,14 @@ def remarks(evaluation: Evaluation) -> Iterator[str]:
         f"At a confidence of {threshold}, it detects {evaluation.found:,} of {counted(boxes, 'box')} "
         f"({percent(evaluation.found, boxes)}), with {false}."
     )
+    if scores.oriented:
+        yield (
+            "The boxes are oriented, and AP goes by their true IoU. By ProbIoU, as Ultralytics' validator "
+            f"scores them, mAP50-95 is {ap_points(scores.metrics['AP_probiou'])} and mAP50 is "
+            f"{ap_points(scores.metrics['AP50_probiou'])}."
+        )
+    if evaluation.enclosing_notice:
+        yield evaluation.enclosing_notice
     scope = "image" if scores.source.recipe else "image and class"
     yield f"AP counts up to {counted(scores.source.cap, 'detection')} per {scope}."
     if tiles := evaluation.tiles:
@@ -59,10 +67,10 @@ def remarks(evaluation: Evaluation) -> Iterator[str]:
         )
     if evaluation.request.trainer == "ultralytics":
         split = f"scores val ({option('split', 'val')}), " if evaluation.split == "test" else ""
-        yield (
-            f"Ultralytics prints a different mAP: its validator {split}pads images differently, does not "
-            "clip boxes, and integrates the curve in another way than COCO."
-        )
+        rest = ", does not clip boxes, and integrates the curve in another way than COCO"
+        if scores.oriented:
+            rest = ", and suppresses duplicates by ProbIoU"
+        yield f"Ultralytics prints a different mAP: its validator {split}pads images differently{rest}."
 
 
 def findings_title(evaluation: Evaluation) -> str:

@@ -1,9 +1,11 @@
 """Writes the likely label errors as a CSV, and crops the first of each kind for the HTML report."""
 
+import operator
 from collections.abc import Iterator
 
 import numpy as np
 
+from anchorkit.analysis.evaluation.evaluation import ORIENTED_COLUMNS
 from anchorkit.analysis.evaluation.scores import Scores
 from anchorkit.analysis.label_errors.suspects import KINDS, Suspects
 from anchorkit.report.evaluation.examples import Cropper, Gallery
@@ -18,6 +20,7 @@ _COLUMNS = (
     *("detected_class", "confidence"),
     *(f"detected_{corner}" for corner in _CORNERS),
 )
+_ANGLE_COLUMNS = tuple(f"{side}_{name}" for side in ("oriented", "detected") for name in ORIENTED_COLUMNS)
 
 
 def suspects_csv(scores: Scores, suspects: Suspects) -> bytes:
@@ -44,8 +47,17 @@ def suspects_csv(scores: Scores, suspects: Suspects) -> bytes:
             *detected,
         ]
 
+    def oriented_cells(box: int, detection: int) -> list[object]:
+        detected = scores.detected_boxes[detection].round(4).tolist() if detection >= 0 else [""] * 5
+        labelled = scores.labelled_boxes[box].round(4).tolist() if box >= 0 else detected
+        return [*labelled, *detected]
+
     columns = suspects.kinds, suspects.suspicion.round(4), suspects.boxes, suspects.detections
-    return csv_file(_COLUMNS, map(row, *(column.tolist() for column in columns)))
+    rows = map(row, *(column.tolist() for column in columns))
+    if not scores.oriented:
+        return csv_file(_COLUMNS, rows)
+    angles = map(oriented_cells, suspects.boxes.tolist(), suspects.detections.tolist())
+    return csv_file(_COLUMNS + _ANGLE_COLUMNS, map(operator.add, rows, angles))
 
 
 def suspect_galleries(scores: Scores, suspects: Suspects) -> Iterator[Gallery]:

@@ -52,6 +52,11 @@ def terms(data: PlainData) -> Iterator[str]:
         f"share of boxes that are found, is {percent(data['recall'])}. F1, their harmonic mean, is "
         f"{data['F1']:.2f}."
     )
+    if data["oriented"]:
+        yield (
+            "ProbIoU compares two Gaussians in place of the boxes, and is the more lenient: a square that is "
+            "turned by 45° has a ProbIoU of 1, and an IoU of 0.71."
+        )
     if "by_verdict" in data:
         yield "Anchors are the fixed boxes or points that the model predicts from."
     elif data["anchors"]:
@@ -102,6 +107,13 @@ def _average_precision(data: PlainData) -> Table:
     for size in ("small", "medium", "large"):
         if data[f"AP_{size}"] is not None:
             rows.append(Row(f"{size} boxes", [ap_points(data[f"AP_{size}"]), "", ""]))
+    if data["oriented"]:
+        rows.append(
+            Row(
+                "by ProbIoU, as in Ultralytics",
+                [ap_points(data["AP_probiou"]), ap_points(data["AP50_probiou"]), ""],
+            )
+        )
     note = (
         "COCO's average precision, from 0 to 100. mAP50 requires an IoU of 0.5, and mAP50-95 is the mean "
         "over IoUs from 0.5 to 0.95. Small is under 32 × 32 px in the image, and large is over 96 × 96."
