@@ -1,4 +1,8 @@
-"""`evaluate`: score a model or a results file on a dataset, perhaps beside another."""
+"""`evaluate`: score a model or a results file on a dataset, perhaps beside another.
+
+Models and recipes need torch, which takes seconds to import. A results file alone does not, so whatever
+concerns those is imported where it is used.
+"""
 
 import math
 import numbers
@@ -10,8 +14,6 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
-from anchorkit.analysis.audit.audit import Audit, audit_on
-from anchorkit.analysis.audit.live_model import RecipeSource, recipe_of
 from anchorkit.analysis.evaluation.change import Change
 from anchorkit.analysis.evaluation.evaluation import Evaluation
 from anchorkit.analysis.evaluation.ground_truth import GroundTruth
@@ -19,7 +21,6 @@ from anchorkit.analysis.evaluation.request import EvaluationRequest
 from anchorkit.analysis.evaluation.results.source import ResultsSource
 from anchorkit.analysis.evaluation.scores import Scores
 from anchorkit.analysis.evaluation.split_detections import SplitDetections
-from anchorkit.analysis.evaluation.tile_chooser import TileChooser
 from anchorkit.data import Dataset, read_dataset
 from anchorkit.data.layout import canonical_split
 from anchorkit.data.oriented import enclosing_notice
@@ -27,16 +28,19 @@ from anchorkit.data.results import is_results, read_results
 from anchorkit.data.splits import evaluation_splits, images_to_evaluate, select_split
 from anchorkit.errors import AnchorkitError
 from anchorkit.files import StrPath
-from anchorkit.geometry.grid import Size
 from anchorkit.progress import Progress, notebook_progress
-from anchorkit.recipes.recipe import Recipe
 from anchorkit.text import option
 from anchorkit.tiling.plan import TileSize, Tiling, check_tile_options
 
 if TYPE_CHECKING:
+    from anchorkit.analysis.audit.audit import Audit
+    from anchorkit.analysis.audit.live_model import RecipeSource
+    from anchorkit.analysis.evaluation.tile_chooser import TileChooser
+    from anchorkit.geometry.grid import Size
     from anchorkit.inference.evaluate_model import EvaluatedModel
     from anchorkit.inference.load import ModelSource
     from anchorkit.inference.model import Model
+    from anchorkit.recipes.recipe import Recipe
 
 Source: TypeAlias = "Model | ModelSource | Sequence[Mapping[str, Any]]"
 Opened: TypeAlias = "ResultsSource | EvaluatedModel"
@@ -46,12 +50,12 @@ def evaluate(
     source: Source,
     data: Dataset | StrPath,
     *,
-    recipe: RecipeSource | None = None,
+    recipe: "RecipeSource | None" = None,
     against: "Source | None" = None,
     split: str | None = None,
     score_threshold: float | None = None,
     max_detections: int | None = None,
-    image_size: Size | int | None = None,
+    image_size: "Size | int | None" = None,
     nms_threshold: float | None = None,
     tile: TileSize | None = None,
     overlap: float | None = None,
@@ -89,7 +93,7 @@ def evaluate(
     _check_numbers(score_threshold, max_detections)
     check_tile_options(tile, overlap)
     progress = progress or notebook_progress()
-    trained_with = None if recipe is None else recipe_of(recipe)
+    trained_with = None if recipe is None else _open_recipe(recipe)
     sources = [_open(source, image_size, nms_threshold, max_detections, advice, progress)]
     if against is not None:
         sources.append(_open(against, image_size, nms_threshold, max_detections, False, progress))
@@ -117,7 +121,7 @@ def evaluate(
         warnings.warn(images.description, stacklevel=2)
 
     # Detect. Two sources are compared on the images that both could read, and the classes that both know.
-    chooser = TileChooser(dataset, progress) if trained_with or not only_results else None
+    chooser = _tile_chooser(dataset, progress) if trained_with or not only_results else None
     sources = [opened.prepared(chooser, tile, overlap) for opened in sources]
     cap = int(max_detections or max(opened.default_cap(part) for opened in sources))
     detected = [opened.detect(part, images.scored, cap) for opened in sources]
@@ -171,7 +175,7 @@ def evaluate(
 
 def _open(
     source: Any,
-    image_size: Size | int | None,
+    image_size: "Size | int | None",
     nms_threshold: float | None,
     max_detections: int | None,
     advice: bool,
@@ -179,10 +183,22 @@ def _open(
 ) -> Opened:
     if is_results(source):
         return ResultsSource(read_results(source), _path_of(source))
-    from anchorkit.inference.evaluate_model import EvaluatedModel  # Results need no torchvision or timm.
+    from anchorkit.inference.evaluate_model import EvaluatedModel
     from anchorkit.inference.load import load_model
 
     return EvaluatedModel(load_model(source), image_size, nms_threshold, max_detections, advice, progress)
+
+
+def _open_recipe(source: "RecipeSource") -> "Recipe":
+    from anchorkit.analysis.audit.live_model import recipe_of
+
+    return recipe_of(source)
+
+
+def _tile_chooser(dataset: Dataset, progress: Progress | None) -> "TileChooser":
+    from anchorkit.analysis.evaluation.tile_chooser import TileChooser
+
+    return TileChooser(dataset, progress)
 
 
 def _lacks_angles(found: SplitDetections) -> bool:
@@ -213,14 +229,18 @@ def _enclosing_notice(detected: list[SplitDetections], sources: list[Opened]) ->
 
 
 def _audit(
-    dataset: Dataset, opened: Opened, given: Recipe | None, tiling: Tiling | None, progress: Progress | None
-) -> Audit | None:
+    dataset: Dataset, opened: Opened, given: "Recipe | None", tiling: Tiling | None, progress: Progress | None
+) -> "Audit | None":
     """Return the audit of the scored boxes, under the given recipe or else the model's own."""
+    if given is None and opened.recipe is None:
+        return None
+    from anchorkit.analysis.audit.audit import audit_on
+
     if given:
         return audit_on(dataset, given, tiling, opened.trainer, progress)
-    if opened.recipe:
-        with suppress(AnchorkitError):  # Its assigner may be the user's own, which a run folder only names.
-            return audit_on(dataset, opened.recipe, tiling, opened.trainer, progress)
+    assert opened.recipe is not None
+    with suppress(AnchorkitError):  # Its assigner may be the user's own, which a run folder only names.
+        return audit_on(dataset, opened.recipe, tiling, opened.trainer, progress)
     return None
 
 
@@ -244,7 +264,10 @@ def _check_numbers(threshold: Any, cap: Any) -> None:
 
 
 def _check_model_settings(
-    sources: list[Opened], given: Recipe | None, image_size: Size | int | None, nms_threshold: float | None
+    sources: list[Opened],
+    given: "Recipe | None",
+    image_size: "Size | int | None",
+    nms_threshold: float | None,
 ) -> None:
     """Refuse the settings that only a model with a recipe takes, if there is no such model."""
     if any(opened.recipe for opened in sources):

@@ -4,13 +4,15 @@ Small boxes are both hard to detect and poorly covered, so boxes are compared on
 If poorly anchored boxes have a lower recall than covered ones, the gap is attributed to the anchors.
 """
 
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from anchorkit.analysis.audit.audit import Audit
 from anchorkit.analysis.evaluation.scores import Mask
+
+if TYPE_CHECKING:
+    from anchorkit.analysis.audit.audit import Audit
 
 _BANDS_PER_OCTAVE = 2
 _FEWEST_COVERED = 5  # A band needs so many covered boxes to show what recall boxes of its size can reach.
@@ -37,7 +39,7 @@ class Attribution(NamedTuple):
         return self.significant | self.likely
 
 
-def attribute_to_anchors(audit: Audit, found: Mask) -> Attribution:
+def attribute_to_anchors(audit: "Audit", found: Mask) -> Attribution:
     """Compare the recall of covered and uncovered boxes in each size band. `found` is (G,)."""
     random = np.random.default_rng(0)
     covered = audit.verdicts == "covered"

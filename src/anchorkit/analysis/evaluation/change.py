@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from anchorkit.analysis.evaluation.bootstrap import ap_difference_interval
 from anchorkit.analysis.evaluation.scores import Scores, groups_of
 from anchorkit.text import ap_points
 
@@ -44,6 +43,8 @@ class Change:
     @cached_property
     def interval(self) -> tuple[float, float]:
         """The 95% confidence interval of `ap`."""
+        from anchorkit.analysis.evaluation.bootstrap import ap_difference_interval  # Numba is slow to start.
+
         return ap_difference_interval(self.own.dataset, self.own.matched_for_ap, self.other.matched_for_ap)
 
     @property

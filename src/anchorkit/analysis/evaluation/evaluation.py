@@ -9,8 +9,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from anchorkit import notebook
-from anchorkit.analysis.audit.outcomes import VERDICTS
-from anchorkit.analysis.audit.tiles import TileSummary
 from anchorkit.analysis.evaluation.change import Change
 from anchorkit.analysis.evaluation.findings import Diagnosis, Finding, diagnose
 from anchorkit.analysis.evaluation.matching import IGNORED
@@ -23,6 +21,7 @@ from anchorkit.outputs import write_output
 from anchorkit.text import ap_points
 
 if TYPE_CHECKING:
+    from anchorkit.analysis.audit.tiles import TileSummary
     from anchorkit.analysis.label_errors.suspects import Suspects
 
 JSON_VERSION = 1
@@ -57,10 +56,14 @@ class Evaluation:
         return self.scores.metrics
 
     @cached_property
-    def tiles(self) -> TileSummary | None:
+    def tiles(self) -> "TileSummary | None":
         """The tiles that the model ran on and their cost, or None for whole images."""
         tiling = self.scores.source.tiling
-        return TileSummary.of(self.scores.dataset, tiling) if tiling else None
+        if tiling is None:
+            return None
+        from anchorkit.analysis.audit.tiles import TileSummary  # The audit imports torch.
+
+        return TileSummary.of(self.scores.dataset, tiling)
 
     @property
     def found(self) -> int:
@@ -203,6 +206,7 @@ class Evaluation:
         audit = self.scores.audit
         if audit is None:
             return {}
+        from anchorkit.analysis.audit.outcomes import VERDICTS
 
         def recalls(values: NDArray[np.str_], names: Any) -> dict[str, Any]:
             groups = {name: self.scores.found[rows][values == name] for name in names if name}

@@ -5,18 +5,19 @@ upper bound: the gain if all of its errors disappeared.
 """
 
 from collections.abc import Iterator
-from typing import Literal, NamedTuple
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 import numpy as np
 
-from anchorkit.analysis.audit.audit import Audit
-from anchorkit.analysis.audit.causes import CAUSES
 from anchorkit.analysis.evaluation.attribution import Attribution, attribute_to_anchors
 from anchorkit.analysis.evaluation.matching import match
 from anchorkit.analysis.evaluation.precision import MeanAP, mean_ap
 from anchorkit.analysis.evaluation.scores import Mask, Scores
 from anchorkit.analysis.evaluation.split_detections import Setting
 from anchorkit.text import ap_points, counted, percent
+
+if TYPE_CHECKING:
+    from anchorkit.analysis.audit.audit import Audit
 
 Remedy = Literal[
     "refit-anchors", "change-geometry", "train-on-tiles", "train-more", "check-labels", "inspect"
@@ -149,7 +150,7 @@ def _described(setting: Setting, scores: Scores) -> tuple[str, str]:
     return "duplicate", f"NMS lets duplicates through. Lowering its IoU threshold to {value:g}"
 
 
-def _geometry_problems(scores: Scores, audit: Audit) -> tuple[list[Problem], Mask, str]:
+def _geometry_problems(scores: Scores, audit: "Audit") -> tuple[list[Problem], Mask, str]:
     """Return the problems of the anchors and the grid, the (G,) undetected boxes left, and the verdict."""
     problems = []
     unexplained = ~scores.found
@@ -181,7 +182,7 @@ def _geometry_problems(scores: Scores, audit: Audit) -> tuple[list[Problem], Mas
     return problems, unexplained, verdict
 
 
-def _shrinking_problems(scores: Scores, audit: Audit) -> list[Problem]:
+def _shrinking_problems(scores: Scores, audit: "Audit") -> list[Problem]:
     """Return the problem of large images, whose small objects are lost when they are shrunk to the input."""
     if audit.tiles or scores.tile_chooser is None:
         return []
@@ -201,7 +202,9 @@ def _shrinking_problems(scores: Scores, audit: Audit) -> list[Problem]:
     return [problem] if tiling and np.median(tiling.counts(chooser.training.image_sizes)) > 1 else []
 
 
-def _anchor_errors(scores: Scores, audit: Audit, attribution: Attribution) -> _Errors:
+def _anchor_errors(scores: Scores, audit: "Audit", attribution: Attribution) -> _Errors:
+    from anchorkit.analysis.audit.causes import CAUSES  # The audit imports torch.
+
     boxes = attribution.boxes
     text = f"The {_anchor_word(audit)} fit some objects badly, which leaves about {_boxes(boxes)} undetected."
     if attribution.significant.any() and attribution.recalls:
@@ -222,7 +225,7 @@ def _anchor_errors(scores: Scores, audit: Audit, attribution: Attribution) -> _E
     return _Errors("anchors", text, (remedy,), boxes, _near_misses(scores, boxes))
 
 
-def _anchors_ok_message(audit: Audit, attribution: Attribution, at_stake: float) -> str:
+def _anchors_ok_message(audit: "Audit", attribution: Attribution, at_stake: float) -> str:
     start = f"The {_anchor_word(audit)} are not the cause"
     if audit.covered == audit.boxes:
         return f"{start}: they cover every box."
@@ -310,7 +313,7 @@ def _near_misses(scores: Scores, boxes: Mask, kinds: tuple[str, ...] = ("misplac
     return np.asarray(false & boxes[scores.explanation.targets])
 
 
-def _anchor_word(audit: Audit) -> str:
+def _anchor_word(audit: "Audit") -> str:
     return "anchor points" if audit.recipe.has_points else "anchors"
 
 

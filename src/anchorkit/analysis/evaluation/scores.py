@@ -3,12 +3,11 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from anchorkit.analysis.audit.audit import Audit
 from anchorkit.analysis.evaluation.ground_truth import GroundTruth
 from anchorkit.analysis.evaluation.matching import IGNORED, TRUE_POSITIVE, MatchedDetections, match
 from anchorkit.analysis.evaluation.pairs import are_oriented, areas, compared_boxes
@@ -21,10 +20,13 @@ from anchorkit.analysis.evaluation.precision import (
 from anchorkit.analysis.evaluation.probiou import probiou_metrics
 from anchorkit.analysis.evaluation.reasons import DETECTION_KINDS, FOUND, OUTCOMES, Explanation, explain
 from anchorkit.analysis.evaluation.split_detections import SplitDetections
-from anchorkit.analysis.evaluation.tile_chooser import TileChooser
 from anchorkit.data import Dataset
 from anchorkit.detections import Detections
-from anchorkit.geometry.boxes import SIZE_BANDS, SIZE_EDGES
+from anchorkit.geometry.size_bands import SIZE_BANDS, SIZE_EDGES
+
+if TYPE_CHECKING:
+    from anchorkit.analysis.audit.audit import Audit
+    from anchorkit.analysis.evaluation.tile_chooser import TileChooser
 
 Groups = dict[str, NDArray[np.int64]]
 """The rows of each group that has any, by the group's name."""
@@ -55,9 +57,9 @@ class Scores:
 
     source: SplitDetections
     truth: GroundTruth
-    audit: Audit | None
+    audit: "Audit | None"
     given_threshold: float | None
-    tile_chooser: TileChooser | None = None
+    tile_chooser: "TileChooser | None" = None
 
     @property
     def dataset(self) -> Dataset:

@@ -1,7 +1,7 @@
 """One source's detections in one split, before matching."""
 
 from dataclasses import dataclass, replace
-from typing import Literal, NamedTuple
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,16 +10,18 @@ from anchorkit.analysis.evaluation.matching import COCO_CAP, roomy_cap
 from anchorkit.analysis.evaluation.precision import MeanAP
 from anchorkit.data import Dataset
 from anchorkit.detections import Detections
-from anchorkit.geometry.grid import Size
-from anchorkit.recipes.recipe import Recipe
 from anchorkit.tiling.plan import Tiling
+
+if TYPE_CHECKING:
+    from anchorkit.geometry.grid import Size
+    from anchorkit.recipes.recipe import Recipe
 
 
 class Setting(NamedTuple):
     """A keyword of `evaluate`, and a value for it."""
 
     name: Literal["max_detections", "nms_threshold", "image_size", "score_threshold", "tile"]
-    value: float | Size | str
+    value: "float | Size | str"
 
 
 class Variant(NamedTuple):
@@ -71,7 +73,7 @@ class SplitDetections:
     cap: int
     cutoffs: NDArray[np.float64]
     readable: NDArray[np.bool_]
-    recipe: Recipe | None = None
+    recipe: "Recipe | None" = None
     variants: tuple[Variant, ...] = ()
     sweep: SettingsSweep | None = None
     tiling: Tiling | None = None

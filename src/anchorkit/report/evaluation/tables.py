@@ -1,15 +1,15 @@
-"""An evaluation's tables, for both the terminal and the report."""
+"""An evaluation's tables, for both the terminal and the report.
+
+The audit imports torch, so its words are imported only where there is an audit.
+"""
 
 from collections.abc import Iterator
 from typing import Any
 
-from anchorkit.analysis.audit.causes import CAUSES
-from anchorkit.analysis.audit.outcomes import VERDICTS
 from anchorkit.analysis.evaluation.change import Change
 from anchorkit.analysis.evaluation.evaluation import Evaluation
 from anchorkit.analysis.evaluation.reasons import KINDS, REASONS
 from anchorkit.analysis.evaluation.split_detections import SettingsSweep
-from anchorkit.report.audit.findings import VERDICT_WORDS, verdict_meanings
 from anchorkit.report.tables import Bar, Row, Table
 from anchorkit.text import ap_points, counted, option, percent, printable
 
@@ -33,9 +33,10 @@ def breakdowns(evaluation: Evaluation, data: PlainData) -> dict[str, Table]:
     tables = {
         "by-class": _by_class(data),
         "by-size": _by_size(evaluation, data),
-        "causes": _by_cause(data),
-        "ap": _average_precision(data),
     }
+    if evaluation.scores.audit:
+        tables["causes"] = _by_cause(data)
+    tables["ap"] = _average_precision(data)
     if sweep := evaluation.scores.source.sweep:
         tables["settings"] = _settings_tried(sweep)
     return tables
@@ -137,7 +138,16 @@ def _by_class(data: PlainData) -> Table:
 
 
 def _by_size(evaluation: Evaluation, data: PlainData) -> Table:
-    verdicts = [name for name in VERDICTS if name in data.get("by_verdict", ())]
+    verdicts = []
+    note = "Sizes are in the images' own pixels."
+    if audit := evaluation.scores.audit:
+        from anchorkit.report.audit.findings import verdict_meanings
+
+        meanings = verdict_meanings(audit)
+        verdicts = list(data["by_verdict"])
+        note = "Sizes are in input pixels. The last columns give the recall by the audit's verdict."
+        for verdict in verdicts:
+            note += f" {_in_words(verdict).capitalize()}: {meanings[verdict]}."
     rows = []
     for band, tally in data["by_size"].items():
         reasons = tally["undetected"]
@@ -145,18 +155,14 @@ def _by_size(evaluation: Evaluation, data: PlainData) -> Table:
         cells = [f"{tally['boxes']:,}", percent(tally["found"], tally["boxes"]), main_reason]
         cells += [_recall(tally["by_verdict"].get(verdict)) for verdict in verdicts]
         rows.append(Row(band, cells, [_recall_bar(tally)]))
-    note = "Sizes are in the images' own pixels."
-    if audit := evaluation.scores.audit:
-        meanings = verdict_meanings(audit)
-        note = "Sizes are in input pixels. The last columns give the recall by the audit's verdict."
-        for verdict in verdicts:
-            note += f" {_in_words(verdict).capitalize()}: {meanings[verdict]}."
     return Table(
         "By size", ("√area, px", "boxes", "recall", "main reason", *map(_in_words, verdicts)), rows, note
     )
 
 
 def _by_cause(data: PlainData) -> Table:
+    from anchorkit.analysis.audit.causes import CAUSES
+
     rows = [
         Row(f"{band} px: {CAUSES[cause]}", [_recall(tally), _recall(in_band["by_verdict"].get("covered"))])
         for band, in_band in data["by_size"].items()
@@ -188,6 +194,8 @@ def _counts(title: str, headers: tuple[str, str], counts: dict[str, int], meanin
 
 def _in_words(verdicts: str) -> str:
     """Return a verdict, or a change such as "missed → covered", as people read it."""
+    from anchorkit.report.audit.findings import VERDICT_WORDS
+
     return " → ".join(VERDICT_WORDS[verdict] for verdict in verdicts.split(" → "))
 
 
