@@ -209,23 +209,17 @@ def _enclosing_notice(detected: list[SplitDetections], sources: list[Opened]) ->
     """Say which boxes are scored as their enclosing ones, because the labels or a source have no angles."""
     dataset = detected[0].dataset
     has_angles = any(each.detections.oriented_boxes is not None for each in detected)
-    if dataset.oriented_boxes is None:
-        return (
-            "The labels have no angles, so each detection's enclosing upright box was taken."
-            if has_angles
-            else ""
-        )
-    for found, opened in zip(detected, sources, strict=True):
-        if _lacks_angles(found) and has_angles:
-            return (
-                f"{opened.path or 'One of the two'} has no angles, so both are scored on enclosing upright boxes, "
-                "to be comparable."
-            )
-        if _lacks_angles(found) and not has_angles:
-            return enclosing_notice(
-                dataset, "The results file" if isinstance(opened, ResultsSource) else "The model"
-            )
-    return ""
+    upright = [opened for found, opened in zip(detected, sources, strict=True) if _lacks_angles(found)]
+    if has_angles and dataset.oriented_boxes is None:
+        return "The labels have no angles, so each detection's enclosing upright box was taken."
+    if not upright:
+        return ""
+    if has_angles:
+        name = upright[0].path or "One of the two"
+        return f"{name} has no angles, so both are scored on enclosing upright boxes, to be comparable."
+    return enclosing_notice(
+        dataset, "The results file" if isinstance(upright[0], ResultsSource) else "The model"
+    )
 
 
 def _audit(

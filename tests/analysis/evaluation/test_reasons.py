@@ -1,3 +1,5 @@
+import math
+
 import pytest
 from support.results import detection, write_labels
 
@@ -100,3 +102,32 @@ def test_runner_up_classes_that_a_validator_saved_are_not_errors(lowest, wrong, 
     results = [detection(1, *one) for one in [(*BOX, 0.9), (DOG, *BOX[1:], 0.8), *far_away(1, lowest)]]
     evaluation = ak.evaluate(results, labels, score_threshold=0.5)
     assert (evaluation.found, evaluation.false_detections["wrong-class"]) == (1, wrong)
+
+
+SHIP = 200, 200, 120, 10, 0.5
+# Each is a detection of the one ship, and then its outcome and its kind.
+TURNED = {
+    "the same rectangle, written another way": ((200, 200, 10, 120, 0.5 + 3 * math.pi / 2), "found", None),
+    "a little askew": ((200, 200, 120, 10, 0.7), "wrong-angle", "wrong-angle"),  # IoU 0.26
+    "across it": ((203, 201, 120, 10, 0.5 + math.pi / 2), "wrong-angle", "wrong-angle"),  # IoU 0.04
+    "along it": (
+        (200 + 60 * math.cos(0.5), 200 + 60 * math.sin(0.5), 120, 10, 0.5),
+        "misplaced",
+        "misplaced",
+    ),
+    "askew, and too short in any case": ((200, 200, 50, 10, 0.7), "misplaced", "misplaced"),
+    "beside it, in its enclosing box": ((190, 218, 120, 10, 0.5), "nothing", "background"),
+}
+
+
+@pytest.mark.filterwarnings("ignore:The results")
+@pytest.mark.parametrize("name", TURNED)
+def test_a_detection_that_only_needs_turning_has_the_wrong_angle(name):
+    box, outcome, kind = TURNED[name]
+    dataset = ak.Dataset.from_arrays([[SHIP]], (400, 400), image_names=["a"])
+    results = [{"image_id": "a", "category_id": 0, "rbox": box, "score": 0.9}]
+    evaluation = ak.evaluate(results, dataset, score_threshold=0.5)
+    assert evaluation.table()["outcome"].tolist() == [outcome]
+    assert [name for name, count in evaluation.false_detections.items() if count] == ([kind] if kind else [])
+    if outcome == "wrong-angle":
+        assert [(finding.kind, finding.at_stake) for finding in evaluation.findings] == [("wrong-angle", 1)]

@@ -146,7 +146,7 @@ def _ultralytics_steps(remedy: Remedy, evaluation: "Evaluation") -> Iterator[Nex
 
 
 def _earlier_arguments(request: EvaluationRequest) -> dict[str, Any]:
-    """Return the arguments that an Ultralytics checkpoint was trained with, which `yolo train` would reset."""
+    """Return the training arguments of an Ultralytics checkpoint, which `yolo train` would reset."""
     from anchorkit.interop.ultralytics.arguments import ignored_classes, reusable_arguments
     from anchorkit.interop.ultralytics.checkpoint import find_checkpoint, load_checkpoint
 

@@ -1,0 +1,94 @@
+"""`eval` on oriented labels and results, and on each kind beside an upright one."""
+
+import csv
+import json
+import math
+from pathlib import Path
+
+import numpy as np
+import pytest
+from PIL import Image
+from support.commands import run
+
+from anchorkit.geometry import oriented
+
+# Ships at 45° and at -30°, in each of six images.
+SHIPS = np.array([[100, 100, 100, 10, math.pi / 4], [300, 200, 80, 20, -math.pi / 6]])
+IMAGES = [f"P{number}" for number in range(6)]
+
+
+def corners(box):
+    return " ".join(map(str, oriented.corners(box).ravel()))
+
+
+def coco(key, boxes):
+    return json.dumps(
+        [
+            {"image_id": name, "category_id": "ship", key: box, "score": 0.9}
+            for name in IMAGES
+            for box in boxes
+        ]
+    )
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    enclosing = oriented.enclosing(SHIPS)
+    crossed = SHIPS.copy()
+    crossed[0, 4] *= -1  # It has the same enclosing box.
+    files = {
+        "crossed/Task1_ship.txt": "\n".join(
+            f"{name} 0.9 {corners(box)}" for name in IMAGES for box in crossed
+        ),
+        "right.json": coco("rbox", SHIPS.tolist()),
+        "upright.json": coco(
+            "bbox", np.hstack([enclosing[:, :2], enclosing[:, 2:] - enclosing[:, :2]]).tolist()
+        ),
+        "upright/labels.csv": "image,width,height,class,xmin,ymin,xmax,ymax\n"
+        + "\n".join(
+            f"{name}.png,400,300,ship,{','.join(map(str, box))}" for name in IMAGES for box in enclosing
+        ),
+    }
+    for name in IMAGES:
+        files[f"dota/labelTxt/{name}.txt"] = "\n".join(f"{corners(box)} ship 0" for box in SHIPS)
+    monkeypatch.chdir(tmp_path)
+    for name, text in files.items():
+        Path(name).parent.mkdir(parents=True, exist_ok=True)
+        Path(name).write_text(text)
+    Path("dota/images").mkdir()
+    for name in IMAGES:
+        Image.new("L", (400, 300)).save(f"dota/images/{name}.png")
+
+
+def read_csv(name):
+    with Path(name).open(encoding="utf-8-sig") as file:
+        return list(csv.DictReader(file))
+
+
+@pytest.mark.slow
+def test_dotas_results_are_scored_explained_and_drawn_with_their_angles(folder):
+    outputs = "--report", "eval.html", "--boxes", "boxes.csv", "--suspects", "suspects.csv"
+    data = json.loads(run("eval", "crossed", "dota", "--json", "--against", "right.json", *outputs).out)
+    assert (data["oriented"], data["found"], data["undetected"]["wrong-angle"]) == (True, 6, 6)
+    assert (data["against"]["AP"], data["against"]["AP_probiou"]) == pytest.approx((1, 0.995))
+    assert (data["against"]["lost"], data["findings"][0]["kind"]) == (6, "wrong-angle")
+    assert float(read_csv("boxes.csv")[0]["oriented_angle"]) == pytest.approx(math.pi / 4, abs=1e-4)
+    missing = next(row for row in read_csv("suspects.csv") if row["kind"] == "missing")
+    assert abs(math.tan(float(missing["detected_angle"])) + 1) < 1e-3
+    assert "rotate(45.0 " in Path("eval.html").read_text()
+    assert "By ProbIoU" in run("eval", "crossed", "dota").out
+
+
+@pytest.mark.parametrize(
+    ("arguments", "notice"),
+    [
+        (["upright.json", "dota"], "The results file has no angles"),
+        (["crossed", "upright/labels.csv"], "The labels have no angles"),
+        (["crossed", "dota", "--against", "upright.json"], "upright.json has no angles, so both"),
+    ],
+)
+def test_enclosing_boxes_are_scored_and_announced_where_a_side_has_no_angles(folder, arguments, notice):
+    result = run("eval", *arguments, "--json")
+    data = json.loads(result.out)
+    assert (data["AP"], data["oriented"], "AP_probiou" in data) == (1, False, False)
+    assert notice in result.err
