@@ -38,7 +38,9 @@ def folder(tmp_path, monkeypatch):
     crossed[0, 4] *= -1  # It has the same enclosing box.
     files = {
         "crossed/Task1_ship.txt": "\n".join(
-            f"{name} 0.9 {corners(box)}" for name in IMAGES for box in crossed
+            f"{name} {score} {corners(box)}"
+            for name in IMAGES
+            for box, score in zip(crossed, (0.95, 0.9), strict=True)
         ),
         "right.json": coco("rbox", SHIPS.tolist()),
         "upright.json": coco(

@@ -33,8 +33,8 @@ from anchorkit.text import option
 from anchorkit.tiling.plan import TileSize, Tiling, check_tile_options
 
 if TYPE_CHECKING:
-    from anchorkit.analysis.audit.audit import Audit
     from anchorkit.analysis.audit.live_model import RecipeSource
+    from anchorkit.analysis.audit.result import Audit
     from anchorkit.analysis.evaluation.tile_chooser import TileChooser
     from anchorkit.geometry.grid import Size
     from anchorkit.inference.evaluate_model import EvaluatedModel

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from anchorkit.analysis.evaluation.scores import Mask
 
 if TYPE_CHECKING:
-    from anchorkit.analysis.audit.audit import Audit
+    from anchorkit.analysis.audit.result import Audit
 
 _BANDS_PER_OCTAVE = 2
 _FEWEST_COVERED = 5  # A band needs so many covered boxes to show what recall boxes of its size can reach.

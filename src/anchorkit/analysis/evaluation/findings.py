@@ -17,7 +17,7 @@ from anchorkit.analysis.evaluation.split_detections import Setting
 from anchorkit.text import ap_points, counted, percent
 
 if TYPE_CHECKING:
-    from anchorkit.analysis.audit.audit import Audit
+    from anchorkit.analysis.audit.result import Audit
 
 Remedy = Literal[
     "refit-anchors", "change-geometry", "train-on-tiles", "train-more", "check-labels", "inspect"

@@ -25,7 +25,7 @@ from anchorkit.detections import Detections
 from anchorkit.geometry.size_bands import SIZE_BANDS, SIZE_EDGES
 
 if TYPE_CHECKING:
-    from anchorkit.analysis.audit.audit import Audit
+    from anchorkit.analysis.audit.result import Audit
     from anchorkit.analysis.evaluation.tile_chooser import TileChooser
 
 Groups = dict[str, NDArray[np.int64]]
