@@ -135,7 +135,11 @@ def _step(recipe: Recipe, device: torch.device) -> Callable[[], dict[str, Any]]:
     """Return a function that gives the recipe's loss, gradients and detections on one seeded batch."""
     scene = Scene(_PRESET_SCALE)
     anchors = recipe.anchors(scene.scale.image_size, device=device)
-    boxes, labels = (column.to(device).split(scene.scale.box_counts) for column in scene.targets[:2])
+    packed = scene.oriented_targets.oriented_boxes if recipe.oriented else scene.targets.boxes
+    assert packed is not None
+    boxes, labels = (
+        column.to(device).split(scene.scale.box_counts) for column in (packed, scene.targets.labels)
+    )
     targets = [{"boxes": corners, "labels": classes} for corners, classes in zip(boxes, labels, strict=True)]
 
     head = recipe.head

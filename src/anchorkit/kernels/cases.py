@@ -102,6 +102,12 @@ class Scene:
         return Targets(self.boxes(total), labels, images, roles, self.offsets(counts), None, True)
 
     @cached_property
+    def oriented_targets(self) -> Targets:
+        """The ground truth, with each box turned about its centre."""
+        oriented, enclosing = reference.outline_boxes(_turned(self, len(self.targets.boxes)), 0, 0, 0, 0)
+        return self.targets._replace(boxes=enclosing, oriented_boxes=oriented)
+
+    @cached_property
     def grid(self) -> GridTables:
         """Anchor boxes, three to a cell."""
         return self._tables(SizeRatioAnchors(((16,), (32,), (64,)), (0.5, 1, 2), _STRIDES))
@@ -198,6 +204,18 @@ def _turned(s: Scene, *shape: int) -> Tensor:
     return torch.cat([convert_boxes(s.boxes(*shape), "xyxy", "cxcywh"), s.normal(*shape, 1)], dim=-1)
 
 
+def _outlines(s: Scene) -> tuple[Any, ...]:
+    targets = s.oriented_targets
+    windows = reference.centre_windows(s.points, targets, True, 0.0, 0.0, math.inf, False)
+    return s.points, targets, windows, targets.oriented_boxes
+
+
+def _aligning_oriented(s: Scene) -> tuple[Any, ...]:
+    upright = convert_boxes(s.predicted, "xyxy", "cxcywh")
+    predicted = torch.cat([upright, s.normal(*upright.shape[:2], 1)], dim=2)
+    return s.point_logits, predicted, *_outlines(s), 10, 0.5, 6.0, False
+
+
 def _suppressing_oriented(s: Scene) -> tuple[Any, ...]:
     boxes, groups, offsets, threshold, _, limit = _suppressing(s)
     return _turned(s, len(boxes)), groups, offsets, threshold, limit
@@ -249,6 +267,14 @@ CASES: dict[str, Callable[[Scene], tuple[Any, ...]]] = {
     "distance_loss": lambda s: (
         *(s.head(s.points, 64), s.matched_points, s.point_weights, s.points, s.targets),
         *("ciou", *s.scale.image_size),
+    ),
+    "outline_boxes": lambda s: (s.oriented_targets.oriented_boxes, 16.0, 16.0, 12.5, 0.05),
+    "scan_outlines": _outlines,
+    "decode_oriented": lambda s: (s.head(s.points, 65), s.matched_points >= 0, s.points, True),
+    "match_oriented": _aligning_oriented,
+    "oriented_loss": lambda s: (
+        *(s.head(s.points, 65), s.matched_points, s.point_weights, s.points, s.oriented_targets),
+        *(True, 0.01, *s.scale.image_size),
     ),
     "background_loss": lambda s: (s.softmax_logits,),
     "gather_rows": _gathering,

@@ -65,6 +65,22 @@ def _decoded(_: Maps, wanted: Tensor, *__: Any) -> Tensor:
     return _empty(wanted, torch.float32, *wanted.shape, 4)
 
 
+def _outlined(boxes: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+    return boxes.new_empty(boxes.shape), boxes.new_empty(boxes.shape[0], 4)
+
+
+def _scanned(grid: GridTables, targets: Targets, windows: Tensor, _: Tensor) -> tuple[Tensor, Tensor]:
+    return windows.new_empty(windows.shape[:2]), _marked(grid, targets, windows)
+
+
+def _decoded_oriented(_: Maps, wanted: Tensor, *__: Any) -> Tensor:
+    return _empty(wanted, torch.float32, *wanted.shape, 5)
+
+
+def _three_per_image(maps: Maps, *_: Any) -> Tensor:
+    return _empty(maps[0], torch.float32, 3, maps[0].shape[0])
+
+
 def _matched_with_quality(logits: Maps, *_: Any) -> tuple[Tensor, Tensor]:
     quality = _per_anchor(logits)
     return torch.empty_like(quality, dtype=torch.int32), quality
@@ -156,6 +172,12 @@ quality_loss = operator(reference.quality_loss, _per_image, gradients=1)
 distance_loss = operator(reference.distance_loss, _two_per_image, gradients=2)
 background_loss = operator(reference.background_loss, _per_anchor)
 gather_rows = operator(reference.gather_rows, _rows, gradients=2)
+
+outline_boxes = operator(reference.outline_boxes, _outlined)
+scan_outlines = operator(reference.scan_outlines, _scanned)
+decode_oriented = operator(reference.decode_oriented, _decoded_oriented)
+match_oriented = operator(reference.match_oriented, _matched_with_quality)
+oriented_loss = operator(reference.oriented_loss, _three_per_image, gradients=1)
 
 subsample = operator(reference.subsample, _rematched)
 select_top = operator(reference.select_top, _selected)

@@ -15,6 +15,9 @@ from anchorkit.kernels.reference.ignoring import ignore_predicted
 from anchorkit.kernels.reference.links import link_pairs
 from anchorkit.kernels.reference.matching import best_anchors, match_iou
 from anchorkit.kernels.reference.nearest import nearest_anchors
+from anchorkit.kernels.reference.oriented_aligned import match_oriented
+from anchorkit.kernels.reference.oriented_distances import decode_oriented, oriented_loss
+from anchorkit.kernels.reference.oriented_windows import outline_boxes, scan_outlines
 from anchorkit.kernels.reference.quality import quality_loss
 from anchorkit.kernels.reference.queries import best_boxes
 from anchorkit.kernels.reference.regression import box_loss
@@ -39,6 +42,7 @@ __all__ = [
     "centre_windows",
     "claim_anchors",
     "decode_distances",
+    "decode_oriented",
     "distance_loss",
     "focal_box_loss",
     "focal_loss",
@@ -50,14 +54,18 @@ __all__ = [
     "mark_windows",
     "match_aligned",
     "match_iou",
+    "match_oriented",
     "match_simota",
     "match_smallest",
     "nearest_anchors",
     "nms",
     "oriented_iou",
+    "oriented_loss",
     "oriented_nms",
+    "outline_boxes",
     "pair_cells",
     "quality_loss",
+    "scan_outlines",
     "screen_boxes",
     "select_per_class",
     "select_top",
