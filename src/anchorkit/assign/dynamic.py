@@ -16,8 +16,6 @@ from anchorkit.geometry.coders import BoxCoder
 from anchorkit.geometry.grid import AnchorGrid
 from anchorkit.geometry.points import DistanceCoder, OrientedCoder
 from anchorkit.kernels import operators
-from anchorkit.kernels.reference.oriented_aligned import match_oriented
-from anchorkit.kernels.reference.oriented_distances import decode_oriented
 from anchorkit.kernels.types import Maps, Targets
 from anchorkit.part import NonNegative, Part, Positive
 from anchorkit.predictions import Predictions
@@ -170,7 +168,7 @@ def match_task_aligned(
     alignment = assigner.anchors_per_box, assigner.score_power, assigner.iou_power
     if assigner.oriented:
         assert isinstance(windows, OrientedWindows)
-        matched, quality = match_oriented(*inputs, windows.outlines, *alignment, assigner.keep_best)
+        matched, quality = operators.match_oriented(*inputs, windows.outlines, *alignment, assigner.keep_best)
     else:
         complete = assigner.iou_kind == "ciou"
         matched, quality = operators.match_aligned(*inputs, *alignment, complete, assigner.keep_best)
@@ -201,7 +199,7 @@ def predicted_boxes(
     wanted = windows.marked(anchors, targets)
     if type(coder) is OrientedCoder:
         maps = [view.detach() for view in predictions.box_maps]
-        return decode_oriented(maps, wanted, anchors.tables, coder.angle == "sigmoid")
+        return operators.decode_oriented(maps, wanted, anchors.tables, coder.angle == "sigmoid")
     if fused:
         return operators.decode_distances(
             [view.detach() for view in predictions.delta_maps], wanted, anchors.tables

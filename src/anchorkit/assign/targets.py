@@ -17,7 +17,6 @@ from anchorkit.geometry.grid import Size
 from anchorkit.geometry.layout import as_size
 from anchorkit.kernels import operators
 from anchorkit.kernels.dispatch import backend_for
-from anchorkit.kernels.reference.oriented_windows import outline_boxes
 from anchorkit.kernels.types import MAX_COORDINATE, Targets
 from anchorkit.part import NonNegative, Part
 
@@ -120,7 +119,7 @@ def screened(
     """
     oriented_boxes = None
     if boxes.shape[1] == 5:
-        oriented_boxes, boxes = outline_boxes(boxes, 0.0, 0.0, 0.0, 0.0)
+        oriented_boxes, boxes = operators.outline_boxes(boxes, 0.0, 0.0, 0.0, 0.0)
     boxes, labels, images, roles = operators.screen_boxes(
         boxes, labels, crowds, offsets, image_sizes, num_classes
     )
@@ -144,7 +143,7 @@ def off_image_unless_valid(boxes: Tensor, valid: Tensor | None = None) -> Tensor
     """
     oriented = boxes.shape[1] == 5
     # The box around an oriented one is what is screened, and it has no area if that one is invalid.
-    corners = outline_boxes(boxes, 0.0, 0.0, 0.0, 0.0)[1] if oriented else boxes
+    corners = operators.outline_boxes(boxes, 0.0, 0.0, 0.0, 0.0)[1] if oriented else boxes
     near, far = corners[:, :2], corners[:, 2:]
     usable = ((far > near) & (far <= MAX_COORDINATE) & (near >= -MAX_COORDINATE)).all(dim=1)
     usable = usable if valid is None else usable & valid

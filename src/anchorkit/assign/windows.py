@@ -9,7 +9,7 @@ from torch import Tensor
 from anchorkit.assign.assignment import Pairs
 from anchorkit.geometry.grid import AnchorGrid
 from anchorkit.kernels import operators
-from anchorkit.kernels.reference.oriented_windows import holds, outline_boxes, scan_outlines
+from anchorkit.kernels.reference.oriented_windows import holds
 from anchorkit.kernels.types import Targets
 
 # An outline's edges count as inside it, so its window is this many pixels larger: more than any rounding.
@@ -111,7 +111,7 @@ class OrientedWindows(Windows):
             radius: as for `of_centres`.
         """
         assert targets.oriented_boxes is not None
-        outlines, enclosing = outline_boxes(
+        outlines, enclosing = operators.outline_boxes(
             targets.oriented_boxes, widen_below, min_side, drop_below, _MARGIN
         )
         cells = operators.centre_windows(
@@ -122,7 +122,7 @@ class OrientedWindows(Windows):
     @property
     def counts(self) -> Tensor:
         """(N, S) int64: the number of candidates in each window."""
-        return scan_outlines(self.anchors.tables, self.targets, self.cells, self.outlines)[0].long()
+        return operators.scan_outlines(self.anchors.tables, self.targets, self.cells, self.outlines)[0].long()
 
     def __and__(self, other: Windows) -> Windows:
         """Return the anchors that are in both."""
@@ -133,7 +133,7 @@ class OrientedWindows(Windows):
 
     def marked(self, anchors: AnchorGrid, targets: Targets) -> Tensor:
         """Return (B, A) bool: the anchors that are candidates of some box of their image."""
-        return scan_outlines(anchors.tables, targets, self.cells, self.outlines)[1]
+        return operators.scan_outlines(anchors.tables, targets, self.cells, self.outlines)[1]
 
     def pairs(self, anchors: AnchorGrid, targets: Targets) -> Pairs:
         """List every candidate as a pair, box after box. The CPU waits for a GPU to count them."""

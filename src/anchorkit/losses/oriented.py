@@ -11,7 +11,6 @@ from anchorkit.geometry.constants import constant
 from anchorkit.geometry.grid import Anchors, Size
 from anchorkit.geometry.points import OrientedCoder
 from anchorkit.kernels import operators
-from anchorkit.kernels.reference.oriented_distances import oriented_loss
 from anchorkit.losses.criterion import Step
 from anchorkit.part import NonNegative, Part, declared
 from anchorkit.predictions import HeadSpec
@@ -77,7 +76,7 @@ def _box_terms(step: Step, quality: Tensor) -> Tensor:
     # Exact types, because a subclass may have changed the formula that the kernel repeats.
     if type(coder) is OrientedCoder and type(loss) is ProbIoULoss:
         settings = coder.angle == "sigmoid", loss.added_variance, *grid.image_size
-        return oriented_loss(
+        return operators.oriented_loss(
             step.predictions.box_maps, matched, quality, grid.tables, step.targets, *settings
         )
 
