@@ -6,6 +6,7 @@ from numpy.typing import NDArray
 
 from anchorkit.assign.assigner import MatchRule
 from anchorkit.geometry.iou import overlap
+from anchorkit.kernels.reference.oriented_windows import holds
 
 Floats = NDArray[np.float32]
 Mask = NDArray[np.bool_]
@@ -27,13 +28,15 @@ def covered_means(rule: MatchRule) -> str:
 
 
 def passes(rule: MatchRule, boxes: Floats, anchors: Floats) -> Mask:
-    """Apply the rule's test to matched pairs of (n, 4) xyxy boxes and anchors."""
+    """Apply the rule's test to matched pairs of (n, 4) xyxy or (n, 5) oriented boxes, and (n, 4) anchors."""
     if rule.test == "iou":
         return (overlap(torch.from_numpy(boxes), torch.from_numpy(anchors)) >= rule.threshold).numpy()
     if rule.test == "shape-iou":
         return shapes_agree(rule, boxes[:, 2:] - boxes[:, :2], anchors[:, 2:] - anchors[:, :2])
     if rule.test == "centre":
         centres = 0.5 * (anchors[:, :2] + anchors[:, 2:])
+        if boxes.shape[1] == 5:
+            return holds(torch.from_numpy(boxes), torch.from_numpy(centres)).numpy()
         return np.minimum(centres - boxes[:, :2], boxes[:, 2:] - centres).min(axis=1) > 0
     return np.ones(len(boxes), bool)  # YOLOv5 makes no match that fails its test.
 

@@ -26,9 +26,11 @@ from anchorkit.progress import terminal_progress
 from anchorkit.report.steps import flags
 
 if TYPE_CHECKING:
+    from anchorkit.data import Dataset
     from anchorkit.recipes.recipe import Recipe
 
 _ULTRALYTICS_MULTIPLE = 32
+_FEW_ROTATED = 0.05  # Up to this share of the boxes, rotation is more likely a slip of the hand.
 
 
 def audit(
@@ -36,7 +38,11 @@ def audit(
     /,
     *,
     recipe: Annotated[
-        list[str] | None, Parameter(help=f"{RECIPE_HELP} Repeat it to compare several. [default: retinanet]")
+        list[str] | None,
+        Parameter(
+            help=f"{RECIPE_HELP} Repeat it to compare several. [default: retinanet, or yolov8-obb for oriented "
+            "labels]"
+        ),
     ] = None,
     image_size: ImageSize = None,
     tile: Tile = None,
@@ -59,12 +65,12 @@ def audit(
         verbose: Also print the causes, the levels and the anchors that never match.
     """
     side = parse_tile(tile, overlap)
-    sources = recipe or ["retinanet"]
-    check_outputs([report, boxes], [data, *sources])
+    check_outputs([report, boxes], [data, *(recipe or [])])
     with terminal_progress() as progress:
         progress("Reading", 0, 0)
         dataset = reading.read(data)
         check_outputs([report, boxes], [], dataset)
+        sources = recipe or [_usual_recipe(dataset)]
         recipes = [_as_trained(source, open_recipe(source, image_size, changes)) for source in sources]
         from anchorkit.analysis.audit.audit import audit as run_audit
         from anchorkit.analysis.audit.audit import tiling_of
@@ -110,6 +116,15 @@ def audit(
         print_blocks(comparison_blocks(audits, name))
     else:
         print_blocks(audit_blocks(audits[0], name, request, verbose=verbose))
+
+
+def _usual_recipe(dataset: "Dataset") -> str:
+    from anchorkit.data.oriented import rotated_mask
+
+    if rotated_mask(dataset).sum() <= _FEW_ROTATED * len(dataset.boxes):
+        return "retinanet"
+    say("The labels are oriented, so the audit is of yolov8-obb. --recipe chooses another.")
+    return "yolov8-obb"
 
 
 def _as_trained(source: str, recipe: "Recipe") -> tuple["Recipe", str | None]:

@@ -52,6 +52,12 @@ def dropped_images(dataset: Dataset, framework: str | None) -> list[Dropped]:
     return dropped
 
 
+def has_upright_rows(dataset: Dataset) -> bool:
+    """Tell whether any YOLO label has only a centre and a size, for which Ultralytics' OBB task stops."""
+    texts = (read_bytes(file.path, MAX_LABEL_BYTES) for file in dataset.label_files if file)
+    return any(len(row.split()) == 5 for text in texts for row in text.splitlines())
+
+
 def _faults(text: str, ultralytics: bool, classes: int, keypoint_values: int) -> Iterator[tuple[int, str]]:
     """Yield the number and the problem of each line that the loader rejects."""
     if text.startswith("\ufeff") and not ultralytics:

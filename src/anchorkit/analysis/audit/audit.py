@@ -1,12 +1,15 @@
 """Runs an audit: reads the dataset, finds the recipe and its trainer, and measures every box."""
 
+import warnings
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from anchorkit.analysis.audit.advice import advise
-from anchorkit.analysis.audit.live_model import RecipeSource, predictor_for, recipe_of
-from anchorkit.analysis.audit.result import Audit
+from anchorkit.analysis.audit.live_model import Predictor, RecipeSource, predictor_for, recipe_of
+from anchorkit.analysis.audit.result import Audit, angle_notice
 from anchorkit.analysis.audit.tiles import (
+    TileOptions,
     TileSummary,
     measure_on_tiles,
     stored_tiling,
@@ -51,15 +54,14 @@ def audit(
     trainer = trainer or trainer_of(recipe, loaded)
     progress = progress or notebook_progress()
     dataset = data if isinstance(data, Dataset) else read_dataset(data)
+    if notice := angle_notice(dataset, loaded):
+        warnings.warn(notice, stacklevel=2)
     predictor = predictor_for(recipe, dataset, loaded)
-    loaded = loaded.replace(num_classes=max(len(dataset.class_names), 1))
-    tile, overlap = under_options(tiling_of(recipe), tile, overlap)
-    tiling = tiling_for(dataset, loaded, tile, overlap, trainer, progress)
-    outcomes = measure_on_tiles(dataset, loaded, tiling, predictor, progress=progress, trainer=trainer)
-    remedies = advise(dataset, loaded, trainer, progress, tiling) if advice and len(dataset.boxes) else None
-    return Audit(
-        dataset, loaded, outcomes, trainer, remedies, TileSummary.of(dataset, tiling) if tiling else None
-    )
+    options = under_options(tiling_of(recipe), tile, overlap)
+    result = _measured(dataset, loaded, options, trainer, progress, predictor)
+    if advice and len(dataset.boxes):
+        return replace(result, advice=advise(dataset, result.recipe, trainer, progress, result.tiling))
+    return result
 
 
 def audit_on(
@@ -69,9 +71,25 @@ def audit_on(
     trainer: str | None = None,
     progress: Progress | None = None,
 ) -> Audit:
-    """Audit a recipe without advice, on tiles that have been chosen already or on whole images."""
-    tiles: dict[str, Any] = {"tile": tiling.size, "overlap": tiling.overlap} if tiling else {}
-    return audit(dataset, recipe, advice=False, trainer=trainer, progress=progress, **tiles)
+    """Audit a recipe without advice or warnings, on tiles that are already chosen or on whole images."""
+    options = (tiling.size, tiling.overlap) if tiling else (None, None)
+    return _measured(dataset, recipe, options, trainer or recipe.framework, progress or notebook_progress())
+
+
+def _measured(
+    dataset: Dataset,
+    recipe: Recipe,
+    tile_options: TileOptions,
+    trainer: str | None,
+    progress: Progress | None,
+    predictor: Predictor | None = None,
+) -> Audit:
+    recipe = recipe.replace(num_classes=max(len(dataset.class_names), 1))
+    tiling = tiling_for(dataset, recipe, *tile_options, trainer, progress)
+    outcomes = measure_on_tiles(dataset, recipe, tiling, predictor, progress=progress, trainer=trainer)
+    return Audit(
+        dataset, recipe, outcomes, trainer, tiles=TileSummary.of(dataset, tiling) if tiling else None
+    )
 
 
 class _ModelTraits(NamedTuple):

@@ -11,7 +11,9 @@ from numpy.typing import NDArray
 
 from anchorkit.assign.targets import off_image_unless_valid, screened
 from anchorkit.data import Dataset
+from anchorkit.data.oriented import boxes_for
 from anchorkit.geometry.grid import AnchorGrid
+from anchorkit.geometry.oriented import enclosing, from_upright
 from anchorkit.kernels import operators
 from anchorkit.kernels.types import MAX_COORDINATE, OUTSIDE, Targets
 from anchorkit.recipes.recipe import Recipe
@@ -47,13 +49,19 @@ class Batch:
 
     @property
     def boxes(self) -> NDArray[np.float32]:
-        """(N, 4) xyxy input pixels."""
+        """(N, 4) xyxy input pixels. They enclose any oriented boxes."""
         return self.targets.boxes.numpy()
 
     @property
+    def oriented_boxes(self) -> NDArray[np.float32] | None:
+        """(N, 5) in input pixels and radians, if the recipe is oriented."""
+        boxes = self.targets.oriented_boxes
+        return None if boxes is None else boxes.numpy()
+
+    @property
     def sides(self) -> NDArray[np.float32]:
-        """(N, 2) widths and heights."""
-        return self.boxes[:, 2:] - self.boxes[:, :2]
+        """(N, 2) widths and heights, along an oriented box's own axes."""
+        return self.targets.sides.numpy()
 
     @property
     def shapes(self) -> NDArray[np.float32]:
@@ -62,7 +70,7 @@ class Batch:
 
     @property
     def best_iou(self) -> NDArray[np.float32]:
-        """(N,): the highest IoU with an anchor that takes part in training."""
+        """(N,): the highest IoU with an anchor that takes part in training. An oriented box is set upright."""
         return self._best[0].numpy()
 
     @property
@@ -72,7 +80,12 @@ class Batch:
 
     @cached_property
     def _best(self) -> tuple[torch.Tensor, torch.Tensor]:
-        return operators.best_anchors(self.anchors.tables, self.targets)
+        targets = self.targets
+        if (oriented := targets.oriented_boxes) is not None:
+            centres, half = oriented[:, :2], oriented[:, 2:4] / 2
+            upright = off_image_unless_valid(torch.cat([centres - half, centres + half], dim=1))
+            targets = targets._replace(boxes=upright)
+        return operators.best_anchors(self.anchors.tables, targets)
 
     def store(self, column: NDArray[Any], values: NDArray[Any]) -> None:
         """Write the batch's (N,) values to their rows of a (G,) column of the dataset."""
@@ -95,24 +108,29 @@ class Batch:
             offsets = torch.arange(len(chosen) + 1)
             bounds = None if packed.bounds is None else packed.bounds[packed.images[chosen]]
             columns = packed.boxes[chosen], packed.labels[chosen], offsets[:-1], packed.roles[chosen]
-            yield chosen.numpy(), Targets(*columns, offsets, bounds, False)
+            oriented = None if packed.oriented_boxes is None else packed.oriented_boxes[chosen]
+            yield chosen.numpy(), Targets(*columns, offsets, bounds, False, oriented)
 
 
 class ResizedDataset:
     """Where a recipe's resize puts each image and box of a dataset.
 
     Attributes:
-        boxes: (G, 4) float32 xyxy input pixels.
-        sides: (G, 2) float32 widths and heights in input pixels.
+        boxes: (G, 4) float32 xyxy input pixels, or (G, 5) oriented boxes if the recipe is for those.
+        sides: (G, 2) float32 widths and heights in input pixels. An oriented box's longer side is first.
         deleted: (G,) whether the trainer's data loader deletes each box, so that no assigner sees it.
     """
 
     def __init__(self, dataset: Dataset, recipe: Recipe, trainer: str | None = None) -> None:
         self._dataset, self._recipe = dataset, recipe
         self._placement = recipe.resize.place(dataset.image_sizes)
-        self.boxes = self._to_input(dataset.boxes, dataset.offsets)
-        self.sides = self.boxes[:, 2:] + recipe.plus_one - self.boxes[:, :2]
+        self.boxes = self._to_input(boxes_for(dataset, recipe.oriented), dataset.offsets)
         self._crowds = self._to_input(dataset.crowd_boxes, dataset.crowd_offsets)
+        upright = enclosing(self.boxes) if recipe.oriented else self.boxes
+        self._upright_sides = upright[:, 2:] + recipe.plus_one - upright[:, :2]
+        self.sides = self.boxes[:, 2:4] if recipe.oriented else self._upright_sides
+        if recipe.oriented:
+            self._crowds = from_upright(self._crowds).astype(np.float32)
         self.deleted = np.zeros(len(self.boxes), bool)
         if trainer == "ultralytics":
             self.deleted = self._deleted_by_ultralytics()
@@ -138,8 +156,8 @@ class ResizedDataset:
             start = stop
 
     def _deleted_by_ultralytics(self) -> NDArray[np.bool_]:
-        # Rounding keeps float32's error from deciding a box of exactly 2 px.
-        sides = self.sides.round(3)
+        # It judges the enclosing box. Rounding keeps float32's error from deciding a box of exactly 2 px.
+        sides = self._upright_sides.round(3)
         shorter, longer = sides.min(axis=1), sides.max(axis=1)
         return (shorter <= _LOADER_MIN_SIDE) | (longer >= _LOADER_MAX_ASPECT * shorter)
 

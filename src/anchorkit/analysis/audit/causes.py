@@ -21,6 +21,7 @@ CAUSES = {
     "edge": "it lies past the outermost cell centres",
     "level": "it contains cell centres, but not on the level for its size",
     "predictions": "it contains cell centres, but the model's predictions there are too poor",
+    "dropped": "the oriented loss drops it as too thin, which Ultralytics does under 2 px",
 }
 NAMES = ("", *CAUSES)
 """What each code means. A covered box has code 0."""
@@ -63,20 +64,24 @@ def causes_by_shape(
 
 def causes_by_centre(
     sides: Floats,
-    stride: float,
+    cell_sides: NDArray[np.floating],
     holds_centre: Mask,
     passed_over: Mask,
     lost_to_neighbour: Mask,
     lost_to_border: Mask,
 ) -> Codes:
-    """Return the (n,) codes under a rule that looks for cell centres. `stride` is the finest, in pixels."""
+    """Return the (n,) codes under a rule that looks for cell centres.
+
+    Args:
+        cell_sides: (n,) the extent of a finest cell along each box's axes, which rotation makes larger.
+    """
     tests = {
         "neighbour": lost_to_neighbour,
         "border": lost_to_border,
         "predictions": passed_over,
         "level": holds_centre,
-        "between-centres": sides.max(axis=1) <= stride,
-        "thin": sides.min(axis=1) <= stride,
+        "between-centres": sides.max(axis=1) <= cell_sides,
+        "thin": sides.min(axis=1) <= cell_sides,
     }
     return _first(tests, otherwise="edge")
 

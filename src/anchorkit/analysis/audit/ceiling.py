@@ -8,6 +8,7 @@ import torch
 
 from anchorkit.analysis.evaluation.matching import roomy_cap
 from anchorkit.data import Dataset
+from anchorkit.data.oriented import boxes_for
 from anchorkit.detect.selectors import UNLIMITED
 from anchorkit.recipes.recipe import Recipe
 from anchorkit.tiling.plan import Tiling, expand
@@ -47,7 +48,7 @@ def ceiling_of(dataset: Dataset, recipe: Recipe, tiling: Tiling | None = None) -
 
     # DIoU-NMS measures distances in fractions of the image.
     sides = np.tile(dataset.image_sizes[dataset.box_images, ::-1], 2) if nms.distance_exponent else 1
-    boxes = torch.tensor(dataset.boxes / sides, dtype=torch.float32)
+    boxes = torch.tensor(boxes_for(dataset, recipe.oriented) / sides, dtype=torch.float32)
     groups = torch.tensor(dataset.labels * (last.postprocess.suppress_within != "image"))
 
     def merged_at(threshold: float) -> int:

@@ -4,37 +4,49 @@ An anchor learns one box, so the best possible assignment is a maximum bipartite
 failed search for an augmenting path passes through are those of such a cluster (Hall's theorem).
 """
 
+import math
 from collections.abc import Iterator
 
 import numpy as np
 
 from anchorkit.analysis.audit.batches import Ints
 from anchorkit.analysis.match_rules import Mask
+from anchorkit.assign.windows import OrientedWindows, Windows
 from anchorkit.geometry.grid import GridTables
 from anchorkit.kernels.cpu.compiler import Array, kernel
 
+_EDGE = 1e-3  # Pixels. A centre on an outline's edge is a candidate, however it is rounded.
 
-def find_crowding(grid: GridTables, offsets: Ints, windows: Array, counts: Ints) -> tuple[Mask, Mask]:
+
+def find_crowding(grid: GridTables, offsets: Ints, windows: Windows, counts: Ints) -> tuple[Mask, Mask]:
     """Return two (N,) masks: the boxes of such clusters, and as many of them as can get no positive.
 
     Args:
-        windows, counts: each box's (N, S, 4) windows, and the (N,) candidates in them.
+        windows, counts: each box's candidates, and (N,) how many they are.
     """
     crowded, left_out = np.zeros((2, len(counts)), bool)
     images = np.repeat(np.arange(len(offsets) - 1), np.diff(offsets))
     # Boxes with the fewest candidates go first, which keeps the searches short.
     order = np.lexsort([counts, images])
-    _match(grid.layout.numpy(), grid.num_anchors, offsets, order, windows, counts, crowded, left_out)
+    outlines = np.zeros((len(counts), 0), np.float32)
+    if isinstance(windows, OrientedWindows):
+        outlines = windows.outlines.contiguous().numpy()
+    tables = grid.layout.numpy(), grid.metrics.numpy()
+    _match(
+        *tables, grid.num_anchors, offsets, order, windows.cells.numpy(), outlines, counts, crowded, left_out
+    )
     return crowded, left_out
 
 
 @kernel
 def _match(
     layout: Array,
+    metrics: Array,
     total: int,
     offsets: Array,
     order: Array,
     windows: Array,
+    outlines: Array,
     counts: Array,
     crowded: Array,
     left_out: Array,
@@ -55,7 +67,7 @@ def _match(
             while free < 0 and done < length:
                 box = queue[done]
                 done += 1
-                for anchor in _anchors(layout, windows[box]):
+                for anchor in _anchors(layout, metrics, windows[box], outlines[box]):
                     holder = holders[anchor]
                     if holder < 0:
                         free = anchor
@@ -80,9 +92,21 @@ def _match(
 
 
 @kernel
-def _anchors(layout: Array, windows: Array) -> Iterator[int]:
+def _anchors(layout: Array, metrics: Array, windows: Array, outline: Array) -> Iterator[int]:
+    """Yield the anchors of a box's (S, 4) windows whose centres lie in its (5,) outline, if it has one."""
     for shape in range(len(layout)):
         first, per_cell, columns = layout[shape, 0], layout[shape, 1], layout[shape, 3]
         for row in range(windows[shape, 0], windows[shape, 1]):
             for column in range(windows[shape, 2], windows[shape, 3]):
-                yield first + (row * columns + column) * per_cell
+                x = metrics[shape, 0] + column * metrics[shape, 2]
+                y = metrics[shape, 1] + row * metrics[shape, 3]
+                if not len(outline) or _is_inside(x, y, outline):
+                    yield first + (row * columns + column) * per_cell
+
+
+@kernel
+def _is_inside(x: float, y: float, outline: Array) -> bool:
+    cos, sin = math.cos(outline[4]), math.sin(outline[4])
+    along = (x - outline[0]) * cos + (y - outline[1]) * sin
+    across = (y - outline[1]) * cos - (x - outline[0]) * sin
+    return bool(abs(along) <= outline[2] / 2 + _EDGE and abs(across) <= outline[3] / 2 + _EDGE)

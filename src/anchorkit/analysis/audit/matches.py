@@ -3,14 +3,15 @@
 Arrays have an entry for each of the N boxes, as the batch packs them.
 """
 
+from dataclasses import replace
 from typing import Protocol
 
 import numpy as np
-import torch
 
 from anchorkit.analysis.audit.batches import Batch, Ints, locate
 from anchorkit.analysis.audit.crowding import find_crowding
-from anchorkit.analysis.match_rules import Floats, Mask, passes
+from anchorkit.analysis.audit.reach import least_reach_in_windows, least_reach_of_pairs
+from anchorkit.analysis.match_rules import Mask, passes
 from anchorkit.assign.assigner import candidates_of
 from anchorkit.assign.windows import Windows
 from anchorkit.kernels.types import Targets
@@ -31,8 +32,8 @@ class AnchorMatches(Protocol):
     def crowding(self) -> tuple[Mask, Mask]:
         """Return the boxes in clusters with more boxes than candidates, and those left with none."""
 
-    def least_reach(self) -> Floats:
-        """Return the distance to each box's farthest edge from its best-placed anchor, in anchor sides."""
+    def out_of_reach(self, limit: float) -> Mask:
+        """Return the boxes that have an edge over `limit` anchor sides from every one of their anchors."""
 
     def rivals(self, missed: Mask) -> Ints:
         """Return the holder of an anchor that would have given each box a better verdict, or -1."""
@@ -53,9 +54,9 @@ class PositiveMatches:
         self.counts = np.bincount(self._boxes, minlength=len(batch.rows))
         self.by_shape = np.bincount(shapes, minlength=len(batch.shapes))
         self.passing = np.zeros(len(batch.rows), bool)
-        self.passing[
-            self._boxes[passes(recipe.rule, batch.boxes.take(self._boxes, axis=0), self._corners)]
-        ] = True
+        own_boxes = batch.boxes if batch.oriented_boxes is None else batch.oriented_boxes
+        passed = passes(recipe.rule, own_boxes.take(self._boxes, axis=0), self._corners)
+        self.passing[self._boxes[passed]] = True
 
     def sharing(self) -> Mask:
         sharing = np.zeros_like(self.passing)
@@ -66,13 +67,8 @@ class PositiveMatches:
     def crowding(self) -> tuple[Mask, Mask]:
         return np.zeros_like(self.passing), np.zeros_like(self.passing)  # The verdicts already show it.
 
-    def least_reach(self) -> Floats:
-        near, far = self._corners[:, :2], self._corners[:, 2:]
-        least = np.full(len(self.counts), np.inf, np.float32)
-        np.minimum.at(
-            least, self._boxes, _reach(self._batch.boxes[self._boxes], (near + far) / 2, far - near)
-        )
-        return least
+    def out_of_reach(self, limit: float) -> Mask:
+        return least_reach_of_pairs(self._batch, self._boxes, self._corners) > limit
 
     def rivals(self, missed: Mask) -> Ints:
         batch, rule = self._batch, self._recipe.rule
@@ -106,8 +102,8 @@ class CandidateMatches:
     def __init__(self, recipe: Recipe, batch: Batch) -> None:
         self._batch = batch
         windows = candidates_of(recipe.assigner, batch.anchors, batch.targets)
-        self._cells = (windows.cells * batch.targets.usable[:, None, None]).numpy()
-        windows = Windows(torch.from_numpy(self._cells))
+        windows = replace(windows, cells=windows.cells * batch.targets.usable[:, None, None])
+        self._windows = windows
         self._sizes = windows.counts.numpy()
 
         self.counts, self.by_shape = self._sizes.sum(axis=1), self._sizes.sum(axis=0)
@@ -120,24 +116,17 @@ class CandidateMatches:
 
     def crowding(self) -> tuple[Mask, Mask]:
         batch = self._batch
-        return find_crowding(batch.anchors.tables, batch.targets.offsets.numpy(), self._cells, self.counts)
+        return find_crowding(batch.anchors.tables, batch.targets.offsets.numpy(), self._windows, self.counts)
 
-    def least_reach(self) -> Floats:
-        boxes = self._batch.boxes[:, None]
-        metrics = self._batch.anchors.tables.metrics.numpy()
-        origins, strides, sides = metrics[:, :2], metrics[:, 2:4], metrics[:, 4:]
-        nearest = np.rint(((boxes[..., :2] + boxes[..., 2:]) / 2 - origins) / strides)
-        nearest = nearest.clip(self._cells[..., [2, 0]], self._cells[..., [3, 1]] - 1)
-        return np.where(self._sizes > 0, _reach(boxes, origins + nearest * strides, sides), np.inf).min(
-            axis=1
-        )
+    def out_of_reach(self, limit: float) -> Mask:
+        return least_reach_in_windows(self._batch, self._windows, self._sizes, limit) > limit
 
     def rivals(self, missed: Mask) -> Ints:
         return np.full(len(missed), -1)  # Boxes do not compete for candidates.
 
 
 def centres_inside(batch: Batch, targets: Targets) -> Ints:
-    """Return (N,): how many cells, over all levels, have their centre strictly inside each box."""
+    """Return (N,): how many cells, over all levels, have their centre inside each box."""
     counts = Windows.of_centres(batch.anchors, targets).counts.numpy()
     layout = batch.anchors.tables.layout.numpy()
     return counts[:, np.unique(layout[:, -1], return_index=True)[1]].sum(axis=1)
@@ -146,7 +135,3 @@ def centres_inside(batch: Batch, targets: Targets) -> Ints:
 def _repeated(predictions: Predictions, count: int) -> Predictions:
     outputs = predictions.logits, predictions.deltas, predictions.objectness
     return Predictions(*(output.expand(count, *output.shape[1:]) for output in outputs if output is not None))
-
-
-def _reach(boxes: Floats, centres: Floats, sides: Floats) -> Floats:
-    return (np.maximum(centres - boxes[..., :2], boxes[..., 2:] - centres) / sides).max(axis=-1)

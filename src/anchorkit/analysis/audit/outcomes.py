@@ -6,6 +6,7 @@ verdict, and finds the cause for each box that is not covered.
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -25,6 +26,10 @@ from anchorkit.recipes.recipe import Recipe
 
 VERDICTS = ("covered", "fallback", "missed")
 COVERED, FALLBACK, MISSED = range(3)
+
+
+class _Dropping(NamedTuple):
+    drop_below: float | None = None  # An assigner gives no anchor to a box with a side under so many pixels.
 
 
 @dataclass(frozen=True, eq=False)
@@ -109,8 +114,10 @@ def measure(
             done += len(batch.objects)
             if progress:
                 progress(stage, done, len(dataset.boxes))
+    dropped = inputs.sides.min(axis=1) < (declared(_Dropping, recipe.assigner).drop_below or 0)
+    outcomes.causes[dropped] = NAMES.index("dropped")
     outcomes.causes[inputs.deleted] = NAMES.index("loader")
-    outcomes.neighbours[inputs.deleted] = -1
+    outcomes.neighbours[dropped | inputs.deleted] = -1
     return outcomes
 
 
@@ -126,7 +133,7 @@ def _describe(outcomes: Outcomes, recipe: Recipe, batch: Batch, matches: AnchorM
         batch.store(outcomes.centres, centres_inside(batch, batch.targets))
     reach = declared(CoderTraits, recipe.coder).max_distance
     if reach is not None and reach < np.inf:
-        batch.store(outcomes.too_large, (matches.counts > 0) & (matches.least_reach() > reach))
+        batch.store(outcomes.too_large, (matches.counts > 0) & matches.out_of_reach(reach))
 
 
 def _explain(
@@ -143,11 +150,12 @@ def _explain(
     outcomes.neighbours[rows] = np.where(rivals >= 0, batch.rows[rivals], -1)
     lost = rivals >= 0, _lost_to_border(recipe, batch, missed)[boxes]
     if rule.test == "centre":
-        stride = max(batch.anchors.levels[0].stride)
+        angles = np.zeros(len(boxes)) if batch.oriented_boxes is None else batch.oriented_boxes[boxes, 4]
+        cell_sides = max(batch.anchors.levels[0].stride) * (np.abs(np.cos(angles)) + np.abs(np.sin(angles)))
         holds_centre = outcomes.centres[rows] > 0
         passed_over = holds_centre & recipe.rule.reads_predictions & (not outcomes.rule.reads_predictions)
         outcomes.causes[rows] = causes_by_centre(
-            outcomes.sides[rows], stride, holds_centre, passed_over, *lost
+            outcomes.sides[rows], cell_sides, holds_centre, passed_over, *lost
         )
     else:
         outcomes.causes[rows] = causes_by_shape(

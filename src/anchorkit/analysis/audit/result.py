@@ -21,11 +21,13 @@ from anchorkit.analysis.match_rules import covered_means
 from anchorkit.assign.assigner import MatchRule
 from anchorkit.data import Dataset, Skipped
 from anchorkit.data.dropped import Dropped, dropped_images
+from anchorkit.data.oriented import boxes_for, enclosing_notice
 from anchorkit.errors import AnchorkitError
 from anchorkit.files import StrPath
 from anchorkit.geometry.size_bands import SIZE_BANDS, SIZE_EDGES
 from anchorkit.outputs import write_output
 from anchorkit.recipes.recipe import Recipe
+from anchorkit.text import option
 from anchorkit.tiling.plan import Tiling
 
 JSON_VERSION = 1
@@ -81,6 +83,16 @@ class Audit:
     def tiling(self) -> Tiling | None:
         """The tiles that were audited, or None for whole images."""
         return self.tiles.tiling if self.tiles else None
+
+    @cached_property
+    def audited_boxes(self) -> NDArray[np.float32]:
+        """(G, 4) xyxy in the images' pixels, or (G, 5) oriented boxes if the recipe is for those."""
+        return boxes_for(self.dataset, self.recipe.oriented)
+
+    @property
+    def warnings(self) -> list[str]:
+        """The dataset's warnings, and one if the recipe is for the other kind of box."""
+        return [*self.dataset.warnings, *filter(None, [angle_notice(self.dataset, self.recipe)])]
 
     @property
     def images(self) -> int:
@@ -235,7 +247,7 @@ class Audit:
 
     @property
     def sides(self) -> NDArray[np.float32]:
-        """(G, 2) widths and heights in input pixels, after the resize."""
+        """(G, 2) widths and heights in input pixels. For an oriented box, its own, with the longer first."""
         return self._outcomes.sides
 
     @cached_property
@@ -308,10 +320,12 @@ class Audit:
         """Return columns as `pandas.DataFrame` takes them, with a row for each box or for each group."""
         dataset = self.dataset
         if by == "box":
+            oriented = zip(("cx", "cy", "w", "h", "angle"), self.audited_boxes.T, strict=False)
             return {
                 "image": np.array(dataset.image_names, object)[dataset.box_images],
                 "class": np.array(dataset.class_names, object)[dataset.labels],
                 **dict(zip(("x1", "y1", "x2", "y2"), dataset.boxes.T, strict=True)),
+                **dict(oriented if self.recipe.oriented else ()),
                 **dict(zip(("input_width", "input_height"), self.sides.T, strict=True)),
                 "verdict": self.verdicts,
                 "cause": self.causes,
@@ -342,6 +356,7 @@ class Audit:
         return {
             "anchorkit_audit": JSON_VERSION,
             "recipe": self.recipe.name,
+            "oriented": self.recipe.oriented,
             "input_size": list(self.recipe.resize.input_size),
             "covered_means": self.covered_means,
             "counted": self.counted,
@@ -376,7 +391,7 @@ class Audit:
                 problem._asdict() for problem in self.label_problems.examples(_EXAMPLES)
             ],
             "advice": self.advice and self.advice.to_dict(),
-            "warnings": list(self.dataset.warnings),
+            "warnings": self.warnings,
         }
 
     def _example(self, row: int) -> dict[str, Any]:
@@ -387,6 +402,7 @@ class Audit:
             "image": dataset.image_names[dataset.box_images[row]],
             "class": dataset.class_names[dataset.labels[row]],
             "box": dataset.boxes[row].tolist(),
+            **({"oriented_box": self.audited_boxes[row].tolist()} if self.recipe.oriented else {}),
             "cause": causes.NAMES[self._outcomes.causes[row]],
             "neighbour": dataset.box_location(neighbour) if neighbour >= 0 else None,
         }
@@ -394,6 +410,15 @@ class Audit:
     def __repr__(self) -> str:
         verdicts = f"{self.covered} covered, {self.fallback} fallback, {self.missed} unassigned"
         return f"Audit({self.recipe.name!r}, {self.images} images, {self.boxes} boxes: {verdicts})"
+
+
+def angle_notice(dataset: Dataset, recipe: Recipe) -> str:
+    """Return what to say if only one of the labels and the recipe is oriented, or else ""."""
+    if recipe.oriented:
+        is_upright = dataset.oriented_boxes is None and len(dataset.boxes)
+        return "The labels have no angles, so every box is audited at an angle of 0." if is_upright else ""
+    notice = enclosing_notice(dataset, f"The recipe {recipe.name}")
+    return notice and f"{notice} To audit the rotated boxes, give {option('recipe', 'yolov8-obb')}."
 
 
 def largest_missed(audit: Audit, limit: int) -> list[int]:

@@ -17,6 +17,7 @@ _COLUMNS = (
     *("input_width", "input_height", "best_iou", "positives", "level", "candidates", "cell_centres"),
     "label_problem",
 )
+_ORIENTED_COLUMNS = "box_cx", "box_cy", "box_w", "box_h", "box_radians"  # only if a recipe is oriented
 _ROWS_AT_ONCE = 50_000
 _CROWDED = "more boxes than candidates in its cluster"
 _TOO_LARGE = "too large for the bins"
@@ -25,13 +26,15 @@ _DETAILS = np.array(["", _CROWDED, _TOO_LARGE, f"{_CROWDED}; {_TOO_LARGE}"], obj
 
 def boxes_csv(audits: Sequence[Audit]) -> bytes:
     """Return the file's content. Each box has a row for each audit."""
-    return csv_file(_COLUMNS, chain(*map(_box_rows, audits), _skipped_rows(audits[0]), _leak_rows(audits[0])))
+    columns = _COLUMNS + _ORIENTED_COLUMNS if any(audit.recipe.oriented for audit in audits) else _COLUMNS
+    rows = chain(*map(_box_rows, audits), _skipped_rows(audits[0]), _leak_rows(audits[0]))
+    return csv_file(columns, ([*row, *[""] * (len(columns) - len(row))] for row in rows))
 
 
 def _skipped_rows(audit: Audit) -> Iterator[Sequence[object]]:
     for record in audit.dataset.skipped:
         cells = "", record.image, record.location, "", "skipped", record.reason, "", record.detail
-        yield [*map(inert, cells), *[""] * (len(_COLUMNS) - len(cells))]
+        yield list(map(inert, cells))
 
 
 def _leak_rows(audit: Audit) -> Iterator[Sequence[object]]:
@@ -75,5 +78,6 @@ def _box_rows(audit: Audit) -> Iterator[Sequence[object]]:
             where(audit.counted == "candidates", audit.positives[rows]),
             where(by_centres, audit.cell_centres[rows]),
             problems[rows].tolist(),
+            *(audit.audited_boxes[rows].astype(float).round(4).T.tolist() if audit.recipe.oriented else ()),
             strict=True,
         )

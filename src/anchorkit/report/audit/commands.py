@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from anchorkit.analysis.audit.advice import Remedy, size_option
 from anchorkit.analysis.audit.result import Audit
+from anchorkit.data.dropped import has_upright_rows
 from anchorkit.report.steps import NextStep, command, convert_to_tiles, flags, tile_flags, unused_name
 
 
@@ -49,6 +50,9 @@ def next_steps(audit: Audit, request: AuditRequest) -> Iterator[NextStep]:
         request = request._replace(tiles=tuple(tile_flags(tiles.tiling)))
         if any(audit.dataset.image_paths):
             yield _tiles_step(audit, request)
+    elif _needs_yolo_obb(audit):
+        convert = command("convert", *request.data, "--to", "yolo-obb", "--out", unused_name("obb"))
+        yield NextStep("Ultralytics' OBB task needs four corners in every row. This writes them:", convert)
     if remedy is None or remedy.tiles:
         return
     if audit.trainer == "ultralytics":
@@ -62,13 +66,21 @@ def next_steps(audit: Audit, request: AuditRequest) -> Iterator[NextStep]:
         yield NextStep("Search for better levels and an input size, within twice the compute:", search)
 
 
+def _needs_yolo_obb(audit: Audit) -> bool:
+    """Tell whether Ultralytics would refuse these labels for an OBB model, though they have angles."""
+    dataset = audit.dataset
+    if not (audit.recipe.oriented and audit.trainer == "ultralytics" and dataset.oriented_boxes is not None):
+        return False
+    return any(dataset.image_paths) and (not dataset.label_files or has_upright_rows(dataset))
+
+
 def _tiles_step(audit: Audit, request: AuditRequest) -> NextStep:
     is_preset = not Path(request.recipe).exists()
     if audit.trainer in (None, "anchorkit") or (is_preset and audit.trainer != "ultralytics"):
         recipe = "--recipe", request.recipe, *_options(request.changes, request.image_size)
         train = command("train", *request.data, *recipe, *request.tiles, "--out", unused_name("tiled"))
         return NextStep("Train on these tiles:", train)
-    return convert_to_tiles(request.data, request.tiles, audit.trainer)
+    return convert_to_tiles(request.data, request.tiles, audit.trainer, oriented=audit.recipe.oriented)
 
 
 def _ultralytics_steps(audit: Audit, remedy: Remedy, request: AuditRequest) -> Iterator[NextStep]:

@@ -92,8 +92,11 @@ def remarks(audit: Audit) -> Iterator[str]:
     if audit.tiles:
         yield from tile_remarks(audit.tiles, audit.boxes)
     yield from _importance(audit)
+    yield from _dropped_boxes(audit)
     yield from _main_causes(audit)
     yield from _best_remedy(audit)
+    if audit.recipe.oriented and audit.dataset.oriented_boxes is not None:
+        yield "Verdicts and sizes are those of the rotated boxes, and not of the upright boxes around them."
     if audit.counted == "candidates":
         yield (
             "The audit counts candidates, which are the cells that a box may be assigned to. In training, "
@@ -165,6 +168,16 @@ def _importance(audit: Audit) -> Iterator[str]:
         yield "This may cost recall. On a trained model, `anchorkit eval` measures how much."
     elif unassigned + fallback:
         yield "That is too few to matter."
+
+
+def _dropped_boxes(audit: Audit) -> Iterator[str]:
+    """Yield how many oriented boxes Ultralytics drops, which it does without a word."""
+    count = int(np.isin(audit.causes, ("dropped", "loader")).sum())
+    if count and audit.recipe.oriented and audit.trainer == "ultralytics":
+        yield (
+            f"Ultralytics drops {counted(count, 'box')} as too thin, and does not say so. "
+            "--boxes FILE.csv lists every one."
+        )
 
 
 def _main_causes(audit: Audit) -> Iterator[str]:
@@ -285,7 +298,7 @@ def missed_boxes(audit: Audit, limit: int) -> Iterator[tuple[str, str]]:
     for row in largest_missed(audit, limit):
         cause = CAUSES[audit.causes[row]]
         if (neighbour := audit.neighbours[row]) >= 0:
-            is_identical = (dataset.boxes[row] == dataset.boxes[neighbour]).all()
+            is_identical = (audit.audited_boxes[row] == audit.audited_boxes[neighbour]).all()
             other = "an identical box" if is_identical else f"the {named(neighbour)}"
             cause = f"its anchors went to {other} at {dataset.box_location(neighbour)}"
         place = f"{dataset.box_location(row)} ({dataset.image_names[dataset.box_images[row]]})"

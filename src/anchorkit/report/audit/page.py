@@ -40,7 +40,7 @@ def audit_page(audits: Sequence[Audit], source: str, request: AuditRequest | Non
         lead=findings.lead(audit),
         remarks=[*findings.remarks(audit), *findings.details(audit)],
         steps=list(next_steps(audit, request or AuditRequest(recipe=audit.recipe.name))),
-        warnings=audit.dataset.warnings,
+        warnings=audit.warnings,
         comparisons={"comparison": tables.by_recipe(audits)} if len(audits) > 1 else {},
         advice=advice and tables.remedies(audit, advice, every_remedy=True),
         config=config_of(fitted.recipe if fitted and helps else audit.recipe),

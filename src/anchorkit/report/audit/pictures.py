@@ -4,10 +4,12 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from anchorkit.analysis.audit.outcomes import VERDICTS
 from anchorkit.analysis.audit.result import Audit
 from anchorkit.data import Dataset
+from anchorkit.geometry.oriented import corners
 from anchorkit.report.pictures import data_url, photo_of
 
 _PHOTO_SIDE = 900
@@ -55,13 +57,17 @@ def _drawing(audit: Audit, image: int) -> dict[str, Outlines]:
     rows = slice(*audit.dataset.offsets[image : image + 2])
     layers = {}
     for verdict in VERDICTS:
-        boxes = audit.dataset.boxes[rows][audit.verdicts[rows] == verdict]
-        path = "".join(
-            f"M{x1:.1f} {y1:.1f}H{x2:.1f}V{y2:.1f}H{x1:.1f}z"
-            for x1, y1, x2, y2 in boxes[:_MAX_BOXES].tolist()
-        )
-        layers[verdict] = Outlines(len(boxes), path)
+        boxes = audit.audited_boxes[rows][audit.verdicts[rows] == verdict]
+        layers[verdict] = Outlines(len(boxes), _path(boxes[:_MAX_BOXES]))
     return layers
+
+
+def _path(boxes: NDArray[np.float32]) -> str:
+    """Return the SVG path data of (n, 4) xyxy or (n, 5) oriented boxes."""
+    if boxes.shape[1] == 4:
+        return "".join(f"M{x1:.1f} {y1:.1f}H{x2:.1f}V{y2:.1f}H{x1:.1f}z" for x1, y1, x2, y2 in boxes.tolist())
+    outlines = ("L".join(f"{x:.1f} {y:.1f}" for x, y in points) for points in corners(boxes).tolist())
+    return "".join(f"M{outline}z" for outline in outlines)
 
 
 def _photo(dataset: Dataset, image: int) -> str | None:

@@ -47,7 +47,8 @@ def size_plots(audits: Sequence[Audit]) -> list[str]:
 def _plot(audit: Audit, rows: np.ndarray, shapes: np.ndarray, limits: tuple[float, float]) -> str:
     figure = Figure(figsize=(4.8, 4.3))
     axes = figure.add_axes((0.135, 0.115, 0.85, 0.87), xscale="log", yscale="log", xlim=limits, ylim=limits)
-    axes.set(xlabel="width, input pixels", ylabel="height, input pixels", axisbelow=True)
+    across, up = ("longer side", "shorter side") if audit.recipe.oriented else ("width", "height")
+    axes.set(xlabel=f"{across}, input pixels", ylabel=f"{up}, input pixels", axisbelow=True)
     for axis in (axes.xaxis, axes.yaxis):
         axis.set_major_locator(LogLocator(base=2, numticks=14))
         axis.set_minor_locator(NullLocator())
@@ -60,7 +61,7 @@ def _plot(audit: Audit, rows: np.ndarray, shapes: np.ndarray, limits: tuple[floa
     dot = np.interp(len(rows), (100, 2000, MOST_POINTS), (22, 8, 4))
     widths, heights = audit.sides[rows].T
     axes.scatter(widths, heights, s=dot, c=colours, alpha=0.7, linewidths=0, rasterized=True)
-    if goes_by_centres(audit):  # Above and to the right of these lines, a box always holds a centre.
+    if goes_by_centres(audit):  # Above and to the right of these lines, an upright box always holds a centre.
         for line in (axes.axvline, axes.axhline):
             line(audit.recipe.generator.strides[0], color=_INK, linewidth=0.8, linestyle="--")
     else:
