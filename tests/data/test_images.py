@@ -5,8 +5,10 @@ import pytest
 from PIL import Image, ImageOps
 
 from anchorkit.data import images, open_image, read_dataset
-from anchorkit.data.images import ImageFinder, ImageFolder, read_image_size, upright_rgb
+from anchorkit.data.images import ImageFinder, ImageFolder
+from anchorkit.data.pixels import read_image_size, upright_rgb
 from anchorkit.errors import AnchorkitError
+from anchorkit.limits import MAX_IMAGE_PIXELS
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (16, 24, 3), np.uint8)
 
@@ -102,7 +104,7 @@ def test_damaged_exif_is_passed_over(tmp_path):
 def test_bad_images(tree):
     root = tree({"text.jpg": "hello", "huge.ppm": "P6 13100 13100 255 ", "vast.ppm": "P6 99999 99999 255 "})
     (root / "cut.png").write_bytes(save_turned(root / "whole.png", 1).read_bytes()[:300])
-    limit = f"limit of {images.MAX_IMAGE_PIXELS:,} pixels"
+    limit = f"limit of {MAX_IMAGE_PIXELS:,} pixels"
     causes = {
         "text.jpg": "damaged",
         "cut.png": "damaged",

@@ -40,8 +40,8 @@ def audit(
     recipe: Annotated[
         list[str] | None,
         Parameter(
-            help=f"{RECIPE_HELP} Repeat it to compare several. [default: retinanet, or yolov8-obb for oriented "
-            "labels]"
+            help=f"{RECIPE_HELP} Repeat it to compare several. [default: retinanet, or yolov8-obb for "
+            "oriented labels]"
         ),
     ] = None,
     image_size: ImageSize = None,

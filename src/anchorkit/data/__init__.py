@@ -1,8 +1,9 @@
-"""Datasets. Each format has a reader, and every reader returns the same columnar `Dataset`."""
+"""Datasets. Each format has a reader, and every reader returns the same columnar `Dataset`.
 
-from anchorkit.data.dataset import Dataset
-from anchorkit.data.images import open_image
-from anchorkit.data.read import ANNOTATION_SUFFIXES, FORMATS, read_dataset
-from anchorkit.data.screen import ANY_CLASS, Skipped
+`__init__.pyi` lists the public names. Each loads on first use, so that only those who need them wait for the
+readers or for Pillow.
+"""
 
-__all__ = ["ANNOTATION_SUFFIXES", "ANY_CLASS", "FORMATS", "Dataset", "Skipped", "open_image", "read_dataset"]
+import lazy_loader
+
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

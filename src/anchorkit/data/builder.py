@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from anchorkit.data.images import ImageFinder, ImagePaths, read_image_size
+from anchorkit.data.images import ImageFinder, ImagePaths
 from anchorkit.data.layout import LabelFile, examples, ordered_splits
 from anchorkit.data.orientations import Orientations
 from anchorkit.data.screen import ANY_CLASS, Reason, Skipped, geometry_faults, overhanging
@@ -292,6 +292,8 @@ class Builder:
 
     def _measure(self, record: ListedImage) -> None:
         """Give an image the size of its file."""
+        from anchorkit.data.pixels import read_image_size
+
         place = record.place
         searched = None
         if isinstance(place, ImageFinder):

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from anchorkit.data.images import ImageFinder, read_image_size
+from anchorkit.data.images import ImageFinder
 from anchorkit.errors import AnchorkitError
 from anchorkit.text import option
 
@@ -100,6 +100,8 @@ def _undo_transposes(
 
 
 def _upright_size(record: ListedImage) -> tuple[int, int] | None:
+    from anchorkit.data.pixels import read_image_size
+
     path = record.place.find(record.name) if isinstance(record.place, ImageFinder) else record.place
     try:
         return read_image_size(path) if path else None

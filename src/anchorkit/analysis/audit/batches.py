@@ -70,7 +70,7 @@ class Batch:
 
     @property
     def best_iou(self) -> NDArray[np.float32]:
-        """(N,): the highest IoU with an anchor that takes part in training. An oriented box is set upright."""
+        """(N,): the highest IoU with an anchor that training uses. An oriented box is set upright first."""
         return self._best[0].numpy()
 
     @property
