@@ -30,12 +30,12 @@ RECORDED = Path(__file__).parents[1] / "interop" / "configs" / "recorded"
 def ultralytics_answer(path):
     document = yaml.safe_load(path.read_text())
     head = document["head"][-1][2]
-    if not any(kind in head for kind in ("Detect", "Pose", "Segment")) or head == "SemanticSegment":
+    if not any(kind in head for kind in ("Detect", "OBB", "Pose", "Segment")) or head == "SemanticSegment":
         return None
     kind = {"World": tasks.WorldModel, "YOLOE": tasks.YOLOEModel}.get(head[:5], tasks.DetectionModel)
     model = kind(document, verbose=False)
     model.args = get_cfg()
-    loss = tasks.DetectionModel.init_criterion(model)
+    loss = (tasks.OBBModel if "OBB" in head else tasks.DetectionModel).init_criterion(model)
     heads = [loss.one2many, loss.one2one] if hasattr(loss, "one2one") else [loss]
     return {
         "strides": sorted(int(stride) for stride in model.stride),

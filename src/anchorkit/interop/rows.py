@@ -20,7 +20,7 @@ def pack_rows(
     *,
     owner: object = None,
 ) -> Targets:
-    """Pack (N,) image indices, (N,) labels and (N, 4) xyxy boxes in pixels.
+    """Pack (N,) image indices, (N,) labels and (N, 4) xyxy or (N, 5) oriented boxes in pixels.
 
     A box that has no area or is not finite takes no anchors, as in those trainers, and gives a warning.
 

@@ -63,6 +63,11 @@ def arms_of(sources: Sequence[GivenModel], settings: dict[str, Any]) -> list[tup
             "The arms differ in single_cls, ignore or max_detections, so their AP would mean different "
             "things. Give every arm the same."
         )
+    if len({recipe.oriented for recipe, _ in arms}) > 1:
+        raise AnchorkitError(
+            "Some arms detect oriented boxes and others upright ones, so their AP would mean different "
+            "things. Compare arms of one kind."
+        )
     return arms
 
 

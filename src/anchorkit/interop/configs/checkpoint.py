@@ -42,7 +42,7 @@ def to_recipe(model: PickledObject, settings: dict[str, Any], path: Path) -> Rec
     else:
         check_head(head.kind)
         check_config(model.get("yaml", {}))
-        recipe = with_points(strides, head["reg_max"], "one2one_cv2" in head.children)
+        recipe = with_points(head.kind, strides, head["reg_max"], "one2one_cv2" in head.children)
 
     size = settings.get("imgsz") or settings.get("img_size")
     if size is None:

@@ -50,6 +50,8 @@ def export_config(recipe: Recipe | StrPath, to: str, *, model: StrPath | None = 
     network = network_for(recipe, model) if target == "ultralytics" else None
     recipe = load_recipe(recipe)
     try:
+        if recipe.oriented and target != "ultralytics":
+            raise AnchorkitError("it is for oriented boxes, which only the export to ultralytics keeps.")
         if recipe.plus_one:
             raise AnchorkitError("its widths are x2 − x1, with no + 1. Set plus_one=False.")
         export = _WRITERS[target](recipe) if target in _WRITERS else export_ultralytics(recipe, network)

@@ -24,6 +24,7 @@ from anchorkit.interop.configs.ultralytics.export import (
 )
 from anchorkit.interop.configs.ultralytics.levels import Rewiring, rewire
 from anchorkit.interop.configs.ultralytics.network import NOTE_KEY, ModelYaml
+from anchorkit.interop.configs.ultralytics.read import check_orientation
 from anchorkit.interop.configs.ultralytics.safety import is_layer
 from anchorkit.interop.ultralytics.checkpoint import Checkpoint, import_tasks
 from anchorkit.recipes.recipe import Recipe
@@ -39,6 +40,7 @@ def with_recipe(checkpoint: Checkpoint, recipe: Recipe) -> Checkpoint:
     own = {"nc": head.nc, "reg_max": head.reg_max, "end2end": "one2one_cv2" in _branch_lists(head)}
     with reading(checkpoint.path):
         strides = checked_strides(recipe)
+        check_orientation(type(head).__name__, recipe)
         for key, value in head_settings(recipe).items():
             if value != own[key]:
                 raise AnchorkitError(
@@ -89,7 +91,7 @@ def _check_model(model: Any, old_strides: tuple[int, ...], new_strides: tuple[in
         raise AnchorkitError("is fused for inference, so it cannot be trained. Give the run's own best.pt")
     if kind == "Segment" and new_strides[0] != old_strides[0]:
         raise AnchorkitError("makes its masks from its finest level, so that level has to stay the finest")
-    if kind not in ("Detect", "v10Detect", "Pose", "Pose26", "Segment"):
+    if kind not in ("Detect", "v10Detect", "OBB", "OBB26", "Pose", "Pose26", "Segment"):
         raise AnchorkitError(f"has a {kind} head, whose trained weights depend on its levels as they are")
 
 
@@ -167,7 +169,7 @@ def _widened(trained: nn.Module, wider: nn.Module) -> nn.Module:
 
 
 def _branch_lists(head: nn.Module) -> dict[str, nn.ModuleList]:
-    """Return the head's lists with one branch for each level: boxes, classes, and masks or keypoints."""
+    """Return the head's lists with one branch for each level: boxes, classes, angles and so on."""
     return {name: child for name, child in head.named_children() if isinstance(child, nn.ModuleList)}
 
 

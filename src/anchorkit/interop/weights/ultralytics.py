@@ -62,6 +62,8 @@ def _restore_fused_head(head: Any) -> None:
     if head.cv2 is None:
         head.cv2 = head.one2one_cv2
         head.cv3 = head.one2one_cv3
+        if hasattr(head, "ne"):  # It gives angles too.
+            head.cv4 = head.one2one_cv4
         head.end2end = True
 
 
@@ -73,14 +75,14 @@ class _Network(nn.Module):
         self.one_to_one = one_to_one
 
     def forward(self, images: Tensor) -> Predictions:
-        from anchorkit.interop.patching.ultralytics.reading import read_outputs
+        from anchorkit.interop.patching.ultralytics.reading import head_predictions
 
         require_whole_cells(images, self.stride)
         head = self.model.model[-1]
         head.training = True  # Set on the head and not on its layers, this only skips the decoding.
         outputs = self.model(to_grey(images) if self.model.yaml.get("channels") == 1 else images)
         if not self.one_to_one:
-            return read_outputs(outputs, head.nc, head.reg_max).predictions
-        predictions = read_outputs(outputs["one2many"], head.nc, head.reg_max).predictions
-        predictions.one_to_one = read_outputs(outputs["one2one"], head.nc, head.reg_max).predictions
+            return head_predictions(outputs, head)
+        predictions = head_predictions(outputs["one2many"], head)
+        predictions.one_to_one = head_predictions(outputs["one2one"], head)
         return predictions

@@ -10,6 +10,7 @@ import numpy as np
 
 from anchorkit.data import ANY_CLASS, Dataset
 from anchorkit.data.class_names import same_classes
+from anchorkit.data.oriented import boxes_for
 from anchorkit.data.write import write_yolo
 from anchorkit.runs.fingerprint import digest
 from anchorkit.tiling.plan import Tiling
@@ -62,7 +63,14 @@ def as_ignore_regions(dataset: Dataset, names: Sequence[str]) -> Dataset:
     )
 
 
-def yolo_copy(dataset: Dataset, parent: Path, ignored: Sequence[str], tiling: Tiling | None = None) -> Path:
+def yolo_copy(
+    dataset: Dataset,
+    parent: Path,
+    ignored: Sequence[str],
+    tiling: Tiling | None = None,
+    *,
+    oriented: bool = False,
+) -> Path:
     """Write the dataset in YOLO's layout below `parent`, unless it is there, and return its data.yaml.
 
     Ultralytics writes caches beside the labels that it reads, so it is never given the user's own files.
@@ -72,6 +80,7 @@ def yolo_copy(dataset: Dataset, parent: Path, ignored: Sequence[str], tiling: Ti
         ignored: the model's classes that stand for ignore regions. If its last class is one and has no boxes,
             the dataset's own ignore regions are written as that class, as `convert` writes them.
         tiling: write these tiles in place of the images.
+        oriented: write labels for an OBB model.
     """
     last = len(dataset.class_names) - 1
     ignore_class = None
@@ -84,7 +93,8 @@ def yolo_copy(dataset: Dataset, parent: Path, ignored: Sequence[str], tiling: Ti
     layout = repr((dataset.class_names, ignore_class, dataset.image_listings, places, tiling)).encode(
         errors="backslashreplace"
     )
-    labels = dataset.boxes, dataset.labels, dataset.offsets, dataset.crowd_boxes, dataset.image_sizes
+    boxes = boxes_for(dataset, oriented)
+    labels = boxes, dataset.labels, dataset.offsets, dataset.crowd_boxes, dataset.image_sizes
     folder = parent / f".dataset-{digest(layout, *labels)}"
     with filelock.FileLock(parent / ".dataset-lock"):  # Runs on other devices may start at the same time.
         if not (folder / _WRITTEN).exists():
@@ -93,6 +103,6 @@ def yolo_copy(dataset: Dataset, parent: Path, ignored: Sequence[str], tiling: Ti
             if tiling:
                 (folder / _TILES).mkdir()
                 dataset = write_tiles(dataset, tiling, folder / _TILES, lambda *_: None)
-            write_yolo(dataset, folder, ignore_class=ignore_class, link_images=True)
+            write_yolo(dataset, folder, oriented=oriented, ignore_class=ignore_class, link_images=True)
             (folder / _WRITTEN).touch()
     return folder / "data.yaml"

@@ -19,6 +19,7 @@ from unittest import mock
 import torch
 from ultralytics.data import utils as data_utils
 from ultralytics.models.yolo.detect import DetectionTrainer
+from ultralytics.models.yolo.obb import OBBTrainer
 from ultralytics.utils import DEFAULT_CFG_DICT, LOGGER, callbacks
 
 from anchorkit.errors import AnchorkitError
@@ -32,7 +33,12 @@ LOG_FILE = "train.log"
 
 
 def run_trainer(
-    arguments: dict[str, Any], folder: Path, deadline: float, report: Callable[[float], None]
+    arguments: dict[str, Any],
+    folder: Path,
+    deadline: float,
+    report: Callable[[float], None],
+    *,
+    oriented: bool,
 ) -> None:
     """Train into `folder` until the last epoch, or until the first epoch that ends after the deadline."""
     place = {"project": str(folder.parent), "name": folder.name, "save_dir": str(folder), "exist_ok": True}
@@ -45,7 +51,8 @@ def run_trainer(
 
     with _logging_to(folder / LOG_FILE), _offline(), torch.random.fork_rng(devices=[]):
         try:
-            trainer = _ArmTrainer(overrides=arguments | place)
+            kind = _OrientedArmTrainer if oriented else _ArmTrainer
+            trainer = kind(overrides=arguments | place)
             torch.set_num_threads(threads)  # Ultralytics takes all the cores, which other runs may share.
             trainer.deadline = deadline
             trainer.report = report_to_user
@@ -134,6 +141,10 @@ class _ArmTrainer(patched_trainer(DetectionTrainer)):  # type: ignore[misc]
             draft.unlink(missing_ok=True)
         self.stop |= time.time() >= self.deadline
         return True
+
+
+class _OrientedArmTrainer(_ArmTrainer, OBBTrainer):
+    """Builds an OBB model, and loads its labels with their angles."""
 
 
 def _save_finished(draft: Path, best: Path) -> None:

@@ -42,10 +42,10 @@ class UltralyticsTrainer:
 
     def __init__(self, network: UltralyticsNetwork, given: dict[str, Any]) -> None:
         model = network.checkpoint.model
-        if model.task != "detect":
+        if model.task not in ("detect", "obb"):
             raise AnchorkitError(
                 f"{network.source}: is a {model.task} model, and a comparison trains on boxes alone. Give a "
-                "detection model."
+                "detection or OBB model."
             )
         if any("forward" in vars(layer) for layer in model.modules()):
             raise AnchorkitError(
@@ -127,10 +127,10 @@ class UltralyticsTrainer:
         folder = task.folder.resolve()
         start, last, best = (folder / "weights" / name for name in ("start.pt", "last.pt", "best.pt"))
         if not best.exists():
+            dataset = self._in_own_classes(task.dataset)
+            oriented = task.recipe.oriented
             arguments = self._arguments | {
-                "data": str(
-                    yolo_copy(self._in_own_classes(task.dataset), folder.parent, self._ignored, task.tiling)
-                ),
+                "data": str(yolo_copy(dataset, folder.parent, self._ignored, task.tiling, oriented=oriented)),
                 "imgsz": max(task.recipe.resize.input_size),
                 "seed": task.seed,
                 "device": task.device,
@@ -141,7 +141,7 @@ class UltralyticsTrainer:
             else:
                 save_checkpoint(self.network.with_strides(task.recipe.generator.strides), start)
                 arguments |= {"model": str(start)}
-            run_trainer(arguments, folder, task.deadline, report)
+            run_trainer(arguments, folder, task.deadline, report, oriented=oriented)
         start.unlink(missing_ok=True)
         if not best.exists():
             return None

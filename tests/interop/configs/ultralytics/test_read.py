@@ -21,7 +21,7 @@ def test_every_shipped_yaml_reads_as_ultralytics_builds_it():
         if built:
             assert as_ultralytics_builds(ak.load_recipe(path)) == built, name
         else:
-            with pytest.raises(ak.AnchorkitError, match=r"rotated boxes|no boxes|no anchors"):
+            with pytest.raises(ak.AnchorkitError, match=r"no boxes|no anchors"):
                 ak.load_recipe(path)
 
 
@@ -57,7 +57,6 @@ def test_what_the_recipe_leaves_out_is_named(sample, old, new, warning):
 @pytest.mark.parametrize(
     ("old", "new", "named"),
     [
-        ("Detect", "OBB", "rotated boxes"),
         ("Detect", "RTDETRDecoder", "no anchors"),
         ("Detect", "Classify", "predicts no boxes"),
         ("Detect", "DualDDetect", "may assign otherwise"),
@@ -89,6 +88,8 @@ def test_an_installed_release_before_8_4_widens_no_boxes(sample, monkeypatch):
         ("yolo11", "yolov8", "yolo11"),
         (" YOLO12s", "yolov8", "yolo12s"),
         ("yolo26n.yaml", "yolo26", "yolo26n"),
+        ("yolo11n-obb", "yolov8-obb", "yolo11n-obb"),
+        ("yolo26s-obb.yaml", "yolo26-obb", "yolo26s-obb"),
     ],
 )
 def test_a_familys_name_needs_no_file(name, preset, called):
@@ -97,7 +98,9 @@ def test_a_familys_name_needs_no_file(name, preset, called):
 
 
 @pytest.mark.parametrize("family", ["v8/yolov8", "11/yolo11", "12/yolo12", "26/yolo26"])
-def test_a_familys_name_gives_the_network_that_ultralytics_ships(family):
+@pytest.mark.parametrize("task", ["", "-obb"])
+def test_a_familys_name_gives_the_network_that_ultralytics_ships(family, task):
+    family += task
     spec = importlib.util.find_spec("ultralytics") or pytest.skip("Ultralytics is not installed")
     shipped = yaml.safe_load((Path(spec.origin).parent / "cfg" / "models" / f"{family}.yaml").read_text())
     ours = load_network(Path(family).name).values

@@ -88,7 +88,7 @@ def test_the_gradient_inside_a_region_is_zero(share, training):
     model.train(training).loss(batch, preds)[0].sum().backward()
     assert any(leaf.grad is not None for leaf in tree_leaves(preds))
     gradients = tree_map_only(torch.Tensor, lambda leaf: leaf if leaf.grad is None else leaf.grad, preds)
-    gradients = read_outputs(gradients, 3, 16).predictions
+    gradients = read_outputs(gradients, 3, 16, False).predictions
     inside = points_in_region()
     assert not gradients.logits[0, inside].any()
     assert not gradients.deltas[0, inside].any()

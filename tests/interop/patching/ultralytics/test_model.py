@@ -128,7 +128,6 @@ def test_patching_leaves_no_trace(model):
 @pytest.mark.parametrize(
     ("kind", "head", "complaint"),
     [
-        (tasks.OBBModel, [[2, 3, 4], 1, "OBB", ["nc", 1]], "oriented boxes"),
         (tasks.ClassificationModel, [-1, 1, "Classify", ["nc"]], "ClassificationModel"),
         (
             tasks.RTDETRDetectionModel,

@@ -11,6 +11,7 @@ import ultralytics
 import yaml
 from PIL import Image
 from point_peers import ultralytics_batch
+from support import oriented_scenes
 from support.point_scenes import scene
 from ultralytics.cfg import get_cfg
 from ultralytics.nn import tasks
@@ -26,6 +27,8 @@ needs_yolo26 = pytest.mark.skipif(not HAS_YOLO26, reason="This release has no YO
 _HEADS = {
     "Detect": (tasks.DetectionModel, ["nc"]),
     "v10Detect": (tasks.DetectionModel, ["nc"]),
+    "OBB": (tasks.OBBModel, ["nc", 1]),
+    "OBB26": (tasks.OBBModel, ["nc", 1]),
     "Segment": (tasks.SegmentationModel, ["nc", 8, 16]),
     "Segment26": (tasks.SegmentationModel, ["nc", 8, 16]),
     "Pose": (tasks.PoseModel, ["nc", [17, 3]]),
@@ -76,6 +79,14 @@ def batch_of(case):
     }
 
 
+def oriented_batch_of(case):
+    """Return the batch of a named scene of oriented boxes, or of two images' targets."""
+    targets = oriented_scenes.scene(case, SIZE) if isinstance(case, str) else case
+    boxes = torch.cat([target["boxes"] for target in targets])
+    upright = [target | {"boxes": target["boxes"][:, :4]} for target in targets]
+    return batch_of(upright) | {"bboxes": boxes / torch.tensor([*SIZE[::-1] * 2, 1])}
+
+
 def step(model, batch):
     """Return the loss, the logged values and the head's gradient."""
     loss, logged = model(batch)
@@ -89,7 +100,7 @@ def assert_same_step(found, expected):
     torch.testing.assert_close(found[2], expected[2], rtol=0, atol=1e-4 * float(expected[2].abs().max()))
 
 
-def write_dataset(folder):
+def write_dataset(folder, oriented=False):
     """Write four images with a small red box, a large blue one and a region each. Return the YAML."""
     for name in ("images", "labels"):
         (folder / name).mkdir(parents=True)
@@ -98,6 +109,11 @@ def write_dataset(folder):
         pixels[8:20, 8:20, 0] = pixels[32:56, 8:32, 2] = 255
         Image.fromarray(pixels).save(folder / "images" / f"{number}.png")
         boxes = (14, 14, 12, 12), (20, 44, 24, 24), (52, 32, 24, 64)
+        if oriented:
+            boxes = [
+                (x - w / 2, y - h / 2, x + w / 2, y - h / 2, x + w / 2, y + h / 2, x - w / 2, y + h / 2)
+                for x, y, w, h in boxes
+            ]
         rows = [
             " ".join([str(label), *(str(value / 64) for value in box)]) for label, box in enumerate(boxes)
         ]
@@ -107,13 +123,13 @@ def write_dataset(folder):
     return folder / "data.yaml"
 
 
-def write_checkpoint(path, grown=False):
+def write_checkpoint(path, grown=False, oriented=False):
     """Save a tiny model. A grown one notes that its stride-4 level is new."""
-    model = tiny_model(strides=(4, 8, 16, 32) if grown else (8, 16, 32))
-    model.args = {"task": "detect"}
+    model = tiny_model("OBB" if oriented else "Detect", strides=(4, 8, 16, 32) if grown else (8, 16, 32))
+    model.args = {"task": "obb" if oriented else "detect"}
     if grown:
         model.yaml["anchorkit"] = {"new_stride": 4}
-    torch.save({"model": model, "train_args": {"task": "detect"}}, path)
+    torch.save({"model": model, "train_args": model.args}, path)
     return path
 
 

@@ -8,7 +8,7 @@ from anchorkit.geometry.points import AnchorPoints
 from anchorkit.interop.configs import writing
 from anchorkit.interop.configs.ultralytics.levels import rewire
 from anchorkit.interop.configs.ultralytics.network import ModelYaml
-from anchorkit.interop.configs.ultralytics.read import check_head, with_points
+from anchorkit.interop.configs.ultralytics.read import check_head, check_orientation, with_points
 from anchorkit.interop.configs.ultralytics.safety import check_config
 from anchorkit.interop.configs.writing import Export
 from anchorkit.part import declared
@@ -27,6 +27,7 @@ def export_ultralytics(recipe: Recipe, network: ModelYaml | None) -> Export:
     if not network.layers:
         raise AnchorkitError("the model's YAML has no layers.")
     check_head(network.layers[-1].module)
+    check_orientation(network.layers[-1].module, recipe)
     check_config(network.values)
     if network.has_two_heads != (recipe.one_to_one is not None):
         raise AnchorkitError(
@@ -65,5 +66,5 @@ def head_settings(recipe: Recipe) -> dict[str, Any]:
 def assignment_notes(recipe: Recipe, network: ModelYaml) -> tuple[str, ...]:
     """Return a warning if Ultralytics would not assign this network's boxes as the recipe does."""
     head = head_settings(recipe)
-    theirs = with_points(list(network.strides), head["reg_max"], head["end2end"])
+    theirs = with_points(network.layers[-1].module, list(network.strides), head["reg_max"], head["end2end"])
     return () if recipe.assigner == theirs.assigner else writing.other_rule(recipe, "ultralytics")

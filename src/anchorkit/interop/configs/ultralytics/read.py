@@ -1,6 +1,7 @@
 """Reads Ultralytics' model YAML as a recipe: YOLOv8 to YOLO26, and its remakes of YOLOv3, v5 and v6."""
 
 from dataclasses import replace
+from typing import Literal
 
 from anchorkit.errors import AnchorkitError
 from anchorkit.geometry.points import AnchorPoints
@@ -12,16 +13,16 @@ from anchorkit.part import Count
 from anchorkit.recipes.presets import preset
 from anchorkit.recipes.recipe import Recipe
 
+_ORIENTED_HEADS = "obb", "obb26"
 # The heads that assign as Detect does, and what else each has.
 _HEADS = {
-    **dict.fromkeys(("detect", "v10detect")),
+    **dict.fromkeys(("detect", "v10detect", *_ORIENTED_HEADS)),
     **dict.fromkeys(("segment", "segment26"), "masks"),
     **dict.fromkeys(("pose", "pose26"), "keypoints"),
     **dict.fromkeys(("worlddetect", "yoloedetect"), "prompts"),
     **dict.fromkeys(("yoloesegment", "yoloesegment26"), "prompts or masks"),
 }
 _REFUSED = {
-    **dict.fromkeys(("obb", "obb26"), "assigns rotated boxes, and anchorkit's are upright"),
     **dict.fromkeys(("classify", "depth", "semanticsegment"), "predicts no boxes"),
     "rtdetrdecoder": "matches queries, and has no anchors",
 }
@@ -44,7 +45,7 @@ def read_ultralytics(config: Section, layers: list[YamlLayer]) -> Recipe:
     always_two_heads = head.kind == "v10detect"  # It reads neither key.
     two_heads = always_two_heads or config.get("end2end", bool, False)
     bins = 16 if always_two_heads else config.get("reg_max", Count, 16)
-    return with_points(strides, bins, two_heads).replace(
+    return with_points(head.module, strides, bins, two_heads).replace(
         num_classes=config.get("nc", Count), image_size=size or None
     )
 
@@ -54,16 +55,37 @@ def check_head(module: str) -> None:
     if module.lower() not in _HEADS:
         reason = _REFUSED.get(module.lower(), "may assign otherwise")
         raise AnchorkitError(
-            f"the last layer is {module!r:.60}, which {reason}. Give a detect, segment or pose model."
+            f"the last layer is {module!r:.60}, which {reason}. Give a detect, OBB, segment or pose model."
         )
 
 
-def with_points(strides: list[int], bins: int, two_heads: bool) -> Recipe:
-    """Return Ultralytics' recipe, given the strides in the head's order."""
+def check_orientation(head: str, recipe: Recipe) -> None:
+    """Refuse an oriented recipe for a head of upright boxes, and the other way round."""
+    if recipe.oriented != (head.lower() in _ORIENTED_HEADS):
+        kind, other = ("oriented", "upright") if recipe.oriented else ("upright", "oriented")
+        raise AnchorkitError(
+            f"the recipe is for {kind} boxes, and the model's {head} head for {other} ones. Use the model's "
+            "own recipe."
+        )
+
+
+def angle_coding(head: str) -> Literal["sigmoid", "radians"]:
+    """Return what the angle means that the last layer of an oriented head gives, by the head's name."""
+    return "sigmoid" if head.lower() == "obb" else "radians"
+
+
+def with_points(head: str, strides: list[int], bins: int, two_heads: bool) -> Recipe:
+    """Return Ultralytics' recipe, given the head's name and the strides in its order."""
     second_stride = strides[1] if len(strides) > 1 else strides[0]
     min_side = second_stride if widens_small_boxes() else 0
     generator = AnchorPoints(tuple(sorted(strides)))
-    recipe = preset("yolo26" if two_heads else "yolov8", generator=generator, min_side=min_side, bins=bins)
+    family = "yolo26" if two_heads else "yolov8"
+    recipe = (
+        preset(f"{family}-obb", angle=angle_coding(head))
+        if head.lower() in _ORIENTED_HEADS
+        else preset(family)
+    )
+    recipe = recipe.replace(generator=generator, min_side=min_side, bins=bins)
     if recipe.one_to_one is None:
         return recipe
     second = replace(recipe.one_to_one.assigner, min_side=min_side)  # type: ignore[type-var]

@@ -15,7 +15,7 @@ from anchorkit.interop.configs.layers import is_known_module
 from anchorkit.interop.configs.ultralytics.installed import import_tasks
 
 _CLASS_NAME = re.compile(r"[A-Za-z]\w*")
-_USUAL_HEADS = "Detect", "v10Detect", "Segment", "Pose"
+_USUAL_HEADS = "Detect", "v10Detect", "OBB", "Segment", "Pose"
 # Modules of Ultralytics' that hold whole models, whose constructors open files.
 _NOT_LAYERS = ("tasks", "autobackend", "backends", "text_model", "distill_model")
 

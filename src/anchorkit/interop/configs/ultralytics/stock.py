@@ -67,15 +67,17 @@ FAMILIES = {"yolov8": _V8, "yolo11": _11, "yolo12": _12, "yolo26": _26}
 
 
 def family_yaml(name: str) -> ModelYaml | None:
-    """Return the network of a name such as yolo11, yolo11s or yolo11s.yaml, or None for any other name."""
-    found = re.fullmatch(r"yolov?(8|11|12|26)([nsmlx]?)(\.ya?ml)?", name.strip().lower())
+    """Return the network of a name such as yolo11, yolo11s or yolo11s-obb.yaml, and otherwise None."""
+    found = re.fullmatch(r"yolov?(8|11|12|26)([nsmlx]?)(-obb|)(\.ya?ml)?", name.strip().lower())
     if not found:
         return None
     family_name = "yolov8" if found[1] == "8" else f"yolo{found[1]}"
     family = FAMILIES[family_name]
     backbone, head = _rows(family)
+    if found[3]:
+        head[-1][2:] = "OBB26" if family is _26 else "OBB", ["nc", 1]
     values = {"nc": 80, **family.settings, "scales": family.scales, "backbone": backbone, "head": head}
-    return ModelYaml(values | {"scale": found[2], "yaml_file": f"{family_name}{found[2]}.yaml"})
+    return ModelYaml(values | {"scale": found[2], "yaml_file": f"{family_name}{found[2]}{found[3]}.yaml"})
 
 
 def find_yaml(name: str) -> Path | ModelYaml | None:

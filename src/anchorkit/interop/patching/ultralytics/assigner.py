@@ -17,7 +17,7 @@ from anchorkit.assign.windows import Windows
 from anchorkit.errors import AnchorkitError
 from anchorkit.geometry.grid import AnchorGrid, Size
 from anchorkit.interop.patching.swap import leave_to_framework, shadowed
-from anchorkit.interop.patching.ultralytics.candidates import StepOptions, assign
+from anchorkit.interop.patching.ultralytics.candidates import StepOptions, assign, own_boxes
 from anchorkit.interop.patching.ultralytics.reading import read_assigner, read_candidate_rule, read_strides
 from anchorkit.interop.rows import pack_rows
 from anchorkit.kernels.types import BACKGROUND, IGNORED, Targets
@@ -31,11 +31,15 @@ class AssignerInputs(NamedTuple):
     """The arguments of Ultralytics' assigner, for B images, A anchors, C classes and G padded boxes."""
 
     scores: Tensor  # (B, A, C) probabilities
-    predicted: Tensor  # (B, A, 4) xyxy pixels
+    predicted: Tensor  # (B, A, 4) xyxy pixels, or (B, A, 5) oriented
     points: Tensor  # (A, 2) pixels
     labels: Tensor  # (B, G, 1)
-    boxes: Tensor  # (B, G, 4) xyxy pixels
+    boxes: Tensor  # (B, G, 4) or (B, G, 5), likewise
     present: Tensor  # (B, G, 1): 0 for padding
+
+    @property
+    def oriented(self) -> bool:
+        return self.boxes.shape[2] == 5
 
 
 class AssignerStandIn:
@@ -99,9 +103,10 @@ class AssignerStandIn:
         if assigner.num_classes != inputs.scores.shape[2] or inputs.scores.amax() > 1:
             return None
         try:
-            return read_assigner(assigner)
+            rule = read_assigner(assigner)
         except AnchorkitError:
             return None
+        return rule if rule.oriented == inputs.oriented else None
 
     @torch.no_grad()
     def _assign_with_kernels(
@@ -139,7 +144,7 @@ class AssignerStandIn:
         def observed(targets: Targets, _: Windows) -> Assignment:
             return checked(Assignment(matched), anchors, targets)
 
-        rule = read_candidate_rule(assigner)
+        rule = read_candidate_rule(assigner, inputs.oriented)
         assignment = assign(
             rule,
             anchors,
@@ -203,9 +208,9 @@ def _are_assigner_inputs(arguments: tuple[Any, ...]) -> bool:
     if scores.ndim != 3 or boxes.ndim != 3:
         return False
     return (
-        predicted.shape == (*scores.shape[:2], 4)
+        predicted.shape == (*scores.shape[:2], boxes.shape[2])
         and points.shape == (scores.shape[1], 2)
-        and boxes.shape[::2] == (len(scores), 4)
+        and boxes.shape[::2] in ((len(scores), 4), (len(scores), 5))
         and labels.shape == present.shape == (*boxes.shape[:2], 1)
     )
 
@@ -264,4 +269,4 @@ def _dense_targets(assignment: Assignment, targets: Targets, num_classes: int) -
     labels = targets.labels[packed]
     class_targets = quality.new_zeros(*quality.shape, num_classes)
     class_targets.scatter_(2, labels[..., None], quality[..., None])
-    return labels, targets.boxes[packed], class_targets, matched >= 0, indices
+    return labels, own_boxes(targets)[packed], class_targets, matched >= 0, indices

@@ -15,7 +15,6 @@ from anchorkit.errors import AnchorkitError, suggest
 from anchorkit.geometry.boxes import area
 from anchorkit.geometry.constants import constant
 from anchorkit.geometry.grid import AnchorGrid
-from anchorkit.kernels import operators
 from anchorkit.kernels.types import BACKGROUND, CROWD, IGNORED, Targets
 
 STEERED_STRIDES = 4
@@ -43,9 +42,10 @@ class StepOptions:
         return next((level.index for level in anchors.levels if level.stride[0] == self.steered_stride), None)
 
     def is_small(self, boxes: Tensor) -> Tensor:
-        """Return (...) bool: which of the (..., 4) xyxy boxes, in pixels, are small enough to be steered."""
+        """Return (...) bool: which of the (..., 4) xyxy or (..., 5) oriented boxes in pixels are steered."""
         assert self.steered_stride is not None
-        return area(boxes) < (STEERED_STRIDES * self.steered_stride) ** 2
+        areas = boxes[..., 2] * boxes[..., 3] if boxes.shape[-1] == 5 else area(boxes)
+        return areas < (STEERED_STRIDES * self.steered_stride) ** 2
 
     def is_region(self, labels: Tensor) -> Tensor:
         """Return (...) bool: which of the (...) labels are those of ignore regions."""
@@ -75,13 +75,13 @@ def assign(
     if options.ignored:
         # An anchor is ignored if it would have been a candidate, had the region been an object.
         regions = options.is_region(targets.labels) & targets.usable
-        in_regions = operators.mark_windows(anchors.tables, targets, windows.cells * regions[:, None, None])
-        windows = Windows(windows.cells * ~regions[:, None, None])
+        in_regions = replace(windows, cells=windows.cells * regions[:, None, None]).marked(anchors, targets)
+        windows = replace(windows, cells=windows.cells * ~regions[:, None, None])
         targets = targets._replace(roles=targets.roles.masked_fill(regions, CROWD))
 
     level = options.steered_level(anchors)
     if level is not None:
-        windows = _steered(windows, level, options.is_small(targets.boxes))
+        windows = _steered(windows, level, options.is_small(own_boxes(targets)))
 
     assignment = match(targets, windows)
     if options.account is not None:
@@ -90,6 +90,11 @@ def assign(
         return assignment
     matched = assignment.matched
     return replace(assignment, matched=matched.masked_fill(in_regions & (matched == BACKGROUND), IGNORED))
+
+
+def own_boxes(targets: Targets) -> Tensor:
+    """Return the (N, 5) oriented boxes if there are any, and otherwise the (N, 4) upright ones."""
+    return targets.boxes if targets.oriented_boxes is None else targets.oriented_boxes
 
 
 def class_numbers(ignore: Sequence[str | int], names: Sequence[str]) -> tuple[int, ...]:
@@ -111,4 +116,6 @@ def _steered(windows: Windows, level: int, small: Tensor) -> Windows:
     """Leave the (N,) `small` boxes only their candidates on one level, unless they have none there."""
     steered = small & (windows.counts[:, level] > 0)
     on_other_level = torch.arange(windows.cells.shape[1], device=small.device) != level
-    return Windows(windows.cells.masked_fill((steered[:, None] & on_other_level)[..., None], 0))
+    return replace(
+        windows, cells=windows.cells.masked_fill((steered[:, None] & on_other_level)[..., None], 0)
+    )

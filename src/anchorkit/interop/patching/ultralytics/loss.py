@@ -1,16 +1,15 @@
-"""The whole loss of a stock Ultralytics detection criterion, on our kernels."""
+"""The whole loss of a stock Ultralytics criterion for upright or oriented boxes, on our kernels."""
 
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 
 from anchorkit.assign.assignment import Assignment
-from anchorkit.assign.dynamic import match_task_aligned, predicted_boxes
+from anchorkit.assign.dynamic import TaskAlignedAssigner, match_task_aligned, predicted_boxes
 from anchorkit.assign.windows import Windows
 from anchorkit.interop.patching.ultralytics.candidates import StepOptions, assign
 from anchorkit.interop.patching.ultralytics.reading import (
-    read_assigner,
     read_outputs,
     read_recipe,
     read_targets,
@@ -30,13 +29,14 @@ class FusedLoss:
         return getattr(self._criterion, name)
 
     def __call__(self, preds: Any, batch: dict[str, Any]) -> tuple[Tensor, Any]:
-        """Return the (3,) box, class and distance losses times the batch size, and the values to log."""
+        """Return the box, class, distance and any angle losses times the batch size, and what to log."""
         criterion = self._criterion
-        recipe, rule = read_recipe(criterion), read_assigner(criterion.assigner)
-        predictions, sizes = read_outputs(preds, criterion.nc, criterion.reg_max)
+        recipe = read_recipe(criterion)
+        rule = cast(TaskAlignedAssigner, recipe.assigner)
+        predictions, sizes = read_outputs(preds, criterion.nc, criterion.reg_max, rule.oriented)
         anchors = recipe.anchors(grid_sizes=sizes, device=predictions.device)
         predictions.check(anchors, recipe.head)
-        targets = read_targets(batch, anchors, predictions.batch_size, criterion.nc, self._options.model)
+        targets = read_targets(batch, anchors, recipe, predictions.batch_size, self._options.model)
 
         def match(objects: Targets, windows: Windows) -> Assignment:
             boxes = predicted_boxes(predictions, anchors, objects, windows, recipe.coder)
@@ -44,8 +44,8 @@ class FusedLoss:
 
         assignment = assign(rule, anchors, targets, criterion.nc, self._options, match)
         step = Step(predictions, anchors, targets, assignment, recipe.coder, recipe.box_loss)
-        classes, boxes, distances = recipe.criterion.compute(step).values()
-        terms = torch.stack([boxes, classes, distances])
+        classes, boxes, *others = recipe.criterion.compute(step).values()
+        terms = torch.stack([boxes, classes, *others])
         logged = terms.detach() / targets.batch_size
         # Releases that name their terms log them as a dict.
         names = getattr(criterion, "loss_names", None)

@@ -1,4 +1,4 @@
-"""The patch for Ultralytics' detection, segmentation and pose models, YOLOv8 to YOLO26."""
+"""The patch for Ultralytics' detection, OBB, segmentation and pose models, YOLOv8 to YOLO26."""
 
 import contextlib
 import weakref
@@ -12,10 +12,10 @@ from ultralytics.cfg import get_cfg
 from ultralytics.nn.tasks import BaseModel, DetectionModel, RTDETRDetectionModel
 from ultralytics.utils import LOGGER, RANK
 from ultralytics.utils import loss as stock_losses
-from ultralytics.utils.tal import RotatedTaskAlignedAssigner
 
 from anchorkit.errors import AnchorkitError
 from anchorkit.interop.configs.ultralytics.network import network_name
+from anchorkit.interop.configs.ultralytics.read import angle_coding
 from anchorkit.interop.patching import verify
 from anchorkit.interop.patching.stock import written_in
 from anchorkit.interop.patching.swap import (
@@ -35,7 +35,7 @@ from anchorkit.interop.patching.ultralytics.assigner import AssignerStandIn
 from anchorkit.interop.patching.ultralytics.candidates import StepOptions, class_numbers
 from anchorkit.interop.patching.ultralytics.loss import FusedLoss
 from anchorkit.interop.patching.ultralytics.plan import Plan, Share, plan_for
-from anchorkit.interop.patching.ultralytics.reading import head_criteria, read_outputs, read_recipe
+from anchorkit.interop.patching.ultralytics.reading import head_criteria, head_predictions, read_recipe
 from anchorkit.interop.patching.ultralytics.stock_code import replaced_code
 from anchorkit.predictions import Predictions
 from anchorkit.recipes.one_to_one import OneToOne
@@ -73,13 +73,8 @@ class ModelPatch(Portable, Patch, DetectionModel):
                 "Override loss in a subclass instead."
             )
         criterion = _criterion_of(module)
-        heads = head_criteria(criterion).values()
-        if not heads:
+        if not head_criteria(criterion):
             raise AnchorkitError(f"Its criterion is a {type(criterion).__name__}, which has no assigner.")
-        if any(isinstance(head.assigner, RotatedTaskAlignedAssigner) for head in heads):
-            raise AnchorkitError(
-                "Its RotatedTaskAlignedAssigner is for oriented boxes, and the patch is for upright ones."
-            )
 
     @staticmethod
     def check_options(module: Any, options: PatchOptions, owner: Any) -> None:
@@ -110,6 +105,8 @@ class ModelPatch(Portable, Patch, DetectionModel):
         size = getattr(owner, "overrides", {}).get("imgsz") or _arguments_of(module).imgsz
         size = size if isinstance(size, int) else (size[0], size[-1])
         first = first.replace(name=network_name(module.yaml), image_size=size)
+        if first.oriented:
+            first = first.replace(angle=angle_coding(type(module.model[-1]).__name__))
         if not others:
             return first
         # YOLO26 shifts the loss from one head to the other as it trains, and YOLOv10 does not.
@@ -125,10 +122,9 @@ class ModelPatch(Portable, Patch, DetectionModel):
     @staticmethod
     def network(module: Any, owner: Any) -> Network:
         def run(images: Tensor) -> Predictions:
-            head = module.model[-1]
             if module.yaml.get("channels", 3) == 1:
                 images = images.mean(dim=1, keepdim=True)
-            return read_outputs(module(images), head.nc, head.reg_max).predictions
+            return head_predictions(module(images), module.model[-1])
 
         return run
 

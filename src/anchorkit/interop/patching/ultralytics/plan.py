@@ -16,13 +16,16 @@ from ultralytics.utils import tal
 
 from anchorkit.errors import AnchorkitError
 from anchorkit.geometry.boxes import convert_boxes
+from anchorkit.geometry.points import LEAST_ANGLE
 from anchorkit.interop.patching import verify
 from anchorkit.interop.patching.stock import has_hooks
 from anchorkit.interop.patching.ultralytics.assigner import AssignerInputs, AssignerStandIn
 from anchorkit.interop.patching.ultralytics.candidates import StepOptions
 from anchorkit.interop.patching.ultralytics.loss import FusedLoss
 from anchorkit.interop.patching.ultralytics.reading import (
+    is_oriented,
     read_assigner,
+    read_gains,
     read_recipe,
     read_strides,
     tensor_values,
@@ -32,6 +35,8 @@ from anchorkit.recipes.presets import cached_preset
 
 # Our kernels read these at every call, or Ultralytics uses them as scratch space.
 _NEEDS_NO_COMPARISON = {"topk", "alpha", "beta", "bs", "n_max_boxes", "training", "_oom_warned"}
+_FOLLOWED_ASSIGNERS = tal.TaskAlignedAssigner, tal.RotatedTaskAlignedAssigner
+_TERMS = "box loss", "class loss", "distance loss", "angle loss"
 _MOST_VERDICTS = 256
 
 _verdicts: dict[tuple[Any, ...], str | None] = {}
@@ -50,10 +55,12 @@ class Plan(NamedTuple):
 
     share: Share
     reason: str = ""
+    oriented: bool = False
 
     def __str__(self) -> str:
         if self.share is Share.EVERYTHING:
-            return "assignment and the class, box and distance losses"
+            last_terms = "box, distance and angle" if self.oriented else "box and distance"
+            return f"assignment and the class, {last_terms} losses"
         if self.share is Share.ASSIGNMENT:
             return f"assignment. The model keeps its own loss terms. {self.reason}"
         return f"the account only. The model keeps its own assigner and loss terms. {self.reason}"
@@ -65,7 +72,7 @@ def plan_for(criterion: Any) -> Plan:
         return Plan(Share.NOTHING, reason)
     if reason := _why_own_terms(criterion) or _difference(_compare_losses, criterion):
         return Plan(Share.ASSIGNMENT, reason)
-    return Plan(Share.EVERYTHING)
+    return Plan(Share.EVERYTHING, oriented=is_oriented(criterion))
 
 
 def _why_own_assigner(criterion: Any) -> str | None:
@@ -74,7 +81,7 @@ def _why_own_assigner(criterion: Any) -> str | None:
         return f"Its assigner is a {type(assigner).__name__}."
     if replaced := replaced_code(assigner):
         return f"{replaced} is not Ultralytics' own."
-    if type(assigner).__module__ == tal.__name__ and type(assigner) is not tal.TaskAlignedAssigner:
+    if type(assigner).__module__ == tal.__name__ and type(assigner) not in _FOLLOWED_ASSIGNERS:
         return f"{type(assigner).__name__} looks at more than boxes and classes."
     try:
         read_assigner(assigner)
@@ -105,9 +112,9 @@ def _why_own_terms(criterion: Any) -> str | None:
             return f"Its {type(part).__name__} has a hook."
         if part is not criterion.assigner and (replaced := replaced_code(part)):
             return f"{replaced} is not Ultralytics' own."
-    gains = [getattr(criterion.hyp, name, None) for name in ("box", "cls", "dfl")]
+    gains = read_gains(criterion).values()
     if not all(isinstance(gain, int | float) and 0 <= gain < torch.inf for gain in gains):
-        return "Its box, cls and dfl gains are not all plain numbers from 0 up."
+        return "Its gains are not all plain numbers from 0 up."
     return None
 
 
@@ -164,11 +171,14 @@ def _compare_assigners(criterion: Any) -> None:
     shape = scene.batch_size, len(points)
     reach = (0.5 + 2.5 * torch.rand(*shape, 4)) * cells.strides.repeat(1, 2)
     predicted = torch.cat([points - reach[..., :2], points + reach[..., 2:]], dim=2)
-    rows = torch.cat([scene.labels[:, None], scene.boxes, torch.ones(len(scene.boxes), 1)], dim=1)
+    boxes = scene.boxes
+    if is_oriented(criterion):
+        predicted, boxes = _turned(predicted), _turned(boxes)
+    rows = torch.cat([scene.labels[:, None], boxes, torch.ones(len(boxes), 1)], dim=1)
     by_image = [rows[scene.images == image] for image in range(scene.batch_size)]
     padded = nn.utils.rnn.pad_sequence(by_image, batch_first=True)
     scores = (torch.randn(*shape, num_classes) - 1).sigmoid()
-    inputs = AssignerInputs(scores, predicted, points, *padded.split([1, 4, 1], dim=2))
+    inputs = AssignerInputs(scores, predicted, points, *padded.split([1, boxes.shape[1], 1], dim=2))
 
     def run() -> dict[str, Tensor]:
         _, boxes, class_targets, _, indices = twin.assigner(*map(torch.clone, inputs))
@@ -197,24 +207,27 @@ def _compare_losses(criterion: Any) -> None:
             setattr(twin, name, value.to("cpu", torch.float32, copy=True))
     # A gain of 0 would hide its term.
     twin.hyp = copy.copy(criterion.hyp)
-    twin.hyp.box, twin.hyp.cls, twin.hyp.dfl = 7.5, 0.5, 1.5
+    twin.hyp.box, twin.hyp.cls, twin.hyp.dfl, twin.hyp.angle = 7.5, 0.5, 1.5, 1.0
 
     scene = verify.scene(twin.nc)
     preds, leaves = _made_up_outputs(twin, scene.batch_size)
+    boxes = convert_boxes(scene.boxes, "xyxy", "cxcywh")
+    if is_oriented(criterion):
+        boxes = _turned(scene.boxes)
+        boxes[0, 3] = 1.75  # Ultralytics drops a box that is this thin, unless its source was edited.
+    boxes[:, :4] /= torch.tensor(verify.SIZE[::-1] * 2)
     batch = {
         "img": torch.zeros(scene.batch_size, 3, *verify.SIZE),
         "batch_idx": scene.images.float(),
         "cls": scene.labels[:, None].float(),
-        "bboxes": convert_boxes(scene.boxes, "xyxy", "cxcywh") / torch.tensor(verify.SIZE[::-1] * 2),
+        "bboxes": boxes,
     }
 
     def run(loss: Any) -> dict[str, Tensor]:
         terms, logged = loss(preds, batch)
         if isinstance(logged, dict):
             logged = torch.stack(list(logged.values()))
-        results = {}
-        if terms.shape == (3,):
-            results = dict(zip(("box loss", "class loss", "distance loss"), terms, strict=True))
+        results = dict(zip(_TERMS, terms, strict=False)) if terms.ndim == 1 else {}
         return results | {"loss": terms, "logged loss": logged, "gradient": verify.gradient(terms, leaves)}
 
     expected = verify.theirs(lambda: run(twin))
@@ -231,7 +244,25 @@ def _made_up_outputs(criterion: Any, batch_size: int) -> tuple[Any, list[Tensor]
         deltas = 0.5 * torch.randn(batch_size, 4 * bins, *level.grid_size) + typical.repeat(4)[:, None, None]
         logits = torch.randn(batch_size, criterion.nc, *level.grid_size) - 1
         maps.append(torch.cat([deltas, logits], dim=1).requires_grad_())
-    if not hasattr(criterion, "parse_output"):  # before 8.4
-        return maps, maps
-    joined = torch.cat([level.flatten(2) for level in maps], dim=2)
-    return {"boxes": joined[:, : 4 * bins], "scores": joined[:, 4 * bins :], "feats": maps}, maps
+    outputs: Any = maps
+    if hasattr(criterion, "parse_output"):  # since 8.4
+        joined = torch.cat([level.flatten(2) for level in maps], dim=2)
+        outputs = {"boxes": joined[:, : 4 * bins], "scores": joined[:, 4 * bins :], "feats": maps}
+    if not recipe.oriented:
+        return outputs, maps
+    angles = _angles(batch_size, 1, len(recipe.anchors(verify.SIZE))).requires_grad_()
+    outputs = (maps, angles) if outputs is maps else outputs | {"angle": angles}
+    return outputs, [*maps, angles]
+
+
+def _turned(boxes: Tensor) -> Tensor:
+    """Return (..., 4) xyxy boxes as (..., 5) oriented ones, each turned at random.
+
+    They are flattened a little. ProbIoU cannot tell two equal squares apart, so rounding would choose.
+    """
+    upright = convert_boxes(boxes, "xyxy", "cxcywh") * torch.tensor([1, 1, 1, 0.75])
+    return torch.cat([upright, _angles(*boxes.shape[:-1], 1)], dim=-1)
+
+
+def _angles(*shape: int) -> Tensor:
+    return LEAST_ANGLE + torch.pi * torch.rand(shape)

@@ -107,7 +107,9 @@ class _Patching:
 
     def run_callbacks(self: Any, event: str) -> None:
         # Registered callbacks would stay with the user's model, and older releases drop them under DDP.
-        if event == "on_train_epoch_end":
+        if event == "on_train_start":
+            _tell_of_lost_angles(self)
+        elif event == "on_train_epoch_end":
             _end_epoch(self)
         elif event == "on_train_end":
             _end_training(self)
@@ -195,6 +197,21 @@ def _patch_models(trainer: Any, root: Any) -> None:
         report = patch(model, ignore=run.ignore)
         if root is trainer.model:
             _log(f"anchorkit runs {report.partition(': ')[2].rstrip('.')}.")
+
+
+def _tell_of_lost_angles(trainer: Any) -> None:
+    """Say so if a detection model is given oriented labels, which Ultralytics takes without a word."""
+    if trainer.args.task != "detect":
+        return
+    images = getattr(trainer.train_loader.dataset, "labels", ())
+    outlines = (
+        outline for image in images if isinstance(image, dict) for outline in image.get("segments", ())
+    )
+    if {len(outline) for outline in outlines} == {4}:
+        _log(
+            "anchorkit: every label has four corners, and a detection model takes the upright box around "
+            "them. To learn their angles, train an OBB model, such as yolo11n-obb."
+        )
 
 
 def _start_epoch(trainer: Any) -> None:

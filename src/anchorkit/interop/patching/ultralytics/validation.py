@@ -8,6 +8,7 @@ from torch import Tensor
 from ultralytics.utils import LOGGER, RANK
 
 from anchorkit.errors import AnchorkitError
+from anchorkit.geometry import rotated
 from anchorkit.geometry.boxes import area, convert_boxes
 from anchorkit.geometry.iou import intersection
 from anchorkit.interop.patching.ultralytics.candidates import StepOptions, class_numbers
@@ -25,7 +26,7 @@ def ignoring_regions(validator: Any, ignore: Sequence[str | int] | None) -> Any:
         validator: it is changed in place.
         ignore: the classes, or None for those that the dataset names.
     """
-    if validator.args.task != "detect":
+    if validator.args.task not in ("detect", "obb"):
         return validator
     get_dataloader = validator.get_dataloader
     update_metrics = validator.update_metrics
@@ -91,7 +92,8 @@ def _counted(
     is_region = options.is_region(batch["cls"].flatten())
     objects = batch | {key: batch[key][~is_region] for key in ("batch_idx", "cls", "bboxes")}
     height, width = batch["img"].shape[2:]
-    boxes = convert_boxes(batch["bboxes"], "cxcywh", "xyxy") * batch["bboxes"].new_tensor([width, height] * 2)
+    boxes = batch["bboxes"].clone()
+    boxes[:, :4] *= boxes.new_tensor([width, height] * 2)
 
     counted = []
     for image, detections in enumerate(preds):
@@ -101,11 +103,20 @@ def _counted(
             matches = validator._process_batch(detections, validator._prepare_batch(image, objects))["tp"]
             detected = detections["bboxes"].float()
             is_match = torch.from_numpy(matches.any(axis=1)).to(detected.device)
-            covered = intersection(detected[:, None], regions).amax(dim=1)
-            is_inside = (covered > 0) & (covered >= _SHARE_INSIDE * area(detected))
-            detections = _rows(detections, is_match | ~is_inside)
+            detections = _rows(detections, is_match | ~_lie_inside(detected, regions))
         counted.append(detections)
     return counted, objects
+
+
+def _lie_inside(detected: Tensor, regions: Tensor) -> Tensor:
+    """Return (k,) bool, given (k, 4) xyxy detections and (r, 4) cxcywh regions, or oriented ones of both."""
+    if regions.shape[1] == 5:
+        covered = rotated.intersection(detected[:, None], regions).amax(dim=1)
+        areas = detected[:, 2] * detected[:, 3]
+    else:
+        covered = intersection(detected[:, None], convert_boxes(regions, "cxcywh", "xyxy")).amax(dim=1)
+        areas = area(detected)
+    return (covered > 0) & (covered >= _SHARE_INSIDE * areas)
 
 
 def _rows(detections: dict[str, Tensor], kept: Tensor) -> dict[str, Tensor]:

@@ -49,7 +49,7 @@ class YoloPatch(Portable, Patch, Model):
     def check(module: Any) -> None:
         if not isinstance(module.model, DetectionModel):
             kind = "an exported file" if isinstance(module.model, str) else f"a {type(module.model).__name__}"
-            raise AnchorkitError(f"It holds {kind}, and not a detection, segmentation or pose model.")
+            raise AnchorkitError(f"It holds {kind}, and not a detection, OBB, segmentation or pose model.")
 
     @staticmethod
     def check_options(module: Any, options: PatchOptions, owner: Any) -> None:
