@@ -156,7 +156,7 @@ def test_a_forward_mode_derivative_is_not_dropped():
 def test_the_operators_show_in_a_profile_unless_the_reference_runs():
     recipe, anchors, targets, maps = step("retinanet")
     for backend, expected in (
-        ("auto", {"screen_boxes", "match_iou", "ignore_crowds", "focal_loss", "box_loss"}),
+        ("auto", {"screen_boxes", "match_iou", "ignore_crowds", "loss_scales", "focal_loss", "box_loss"}),
         ("reference", set()),
     ):
         with torch.profiler.profile() as profile, ak.backend(backend):

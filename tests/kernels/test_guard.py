@@ -33,7 +33,12 @@ def replace(monkeypatch):
     def install(name, fault):
         module = guard.kernel_module("numba", dispatch.REFERENCES[name])
         sound, calls = getattr(module, name), []
-        monkeypatch.setattr(module, name, lambda *given: calls.append(given) or fault(sound, *given))
+
+        def faulty(*given, **keywords):
+            calls.append(given)
+            return fault(lambda *arguments: sound(*arguments, **keywords), *given)
+
+        monkeypatch.setattr(module, name, faulty)
         return calls
 
     return install

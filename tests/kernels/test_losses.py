@@ -71,20 +71,21 @@ def agree(operator, maps, *arguments):
 @VARIANTS
 def test_focal_loss_in_every_layout(scene, layout, dtype):
     anchors, targets, matched = scene
-    agree(operators.focal_loss, random_maps(anchors, 5, layout, dtype), matched, targets, 0.25, 2.0)
+    agree(operators.focal_loss, random_maps(anchors, 5, layout, dtype), matched, targets, 0.25, 2.0, None)
 
 
 @pytest.mark.parametrize(("alpha", "gamma"), [(-1.0, 0.0), (0.6, 0.5), (0.25, 1.5), (0.0, 5.0)])
 def test_focal_loss_with_other_settings(scene, alpha, gamma):
     anchors, targets, matched = scene
-    agree(operators.focal_loss, random_maps(anchors, 5), matched, targets, alpha, gamma)
+    scales = torch.tensor([0.5, 2.0, 3.0], device=anchors.device)
+    agree(operators.focal_loss, random_maps(anchors, 5), matched, targets, alpha, gamma, scales)
 
 
 @pytest.mark.parametrize("spread", [50.0, 1e4])
 def test_saturated_logits(scene, spread):
     anchors, targets, matched = scene
     maps = random_maps(anchors, 6, spread=spread)
-    agree(operators.focal_loss, maps, matched, targets, 0.25, 2.0)
+    agree(operators.focal_loss, maps, matched, targets, 0.25, 2.0, None)
     agree(operators.softmax_loss, maps, matched, targets)
     fast = operators.background_loss(maps)
     with ak.backend("reference"):
@@ -94,7 +95,7 @@ def test_saturated_logits(scene, spread):
 @pytest.mark.parametrize("operator", ["focal_loss", "softmax_loss"])
 def test_nan_shows_in_the_loss_unless_its_anchor_is_ignored(scene, operator):
     anchors, targets, matched = scene
-    maps, settings = random_maps(anchors, 6), (0.25, 2.0) if operator == "focal_loss" else ()
+    maps, settings = random_maps(anchors, 6), (0.25, 2.0, None) if operator == "focal_loss" else ()
     matched[0, 0], matched[1, 0] = -2, -1
     maps[0][:2, 0, 0, 3] = torch.nan
     (loss,), gradients = outputs_and_gradients(

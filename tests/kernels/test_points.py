@@ -11,6 +11,7 @@ from anchorkit.assign.targets import pack_targets
 from anchorkit.geometry.layout import anchor_grid
 from anchorkit.geometry.points import AnchorPoints
 from anchorkit.kernels import operators, reference
+from anchorkit.kernels.yolo import YoloXRule
 
 SIZE, CLASSES, COUNTS = (96, 136), 5, (40, 0, 3)
 GENERATORS = {
@@ -182,7 +183,8 @@ def check_loss(name, leaves, arguments):
 def test_quality_loss(fast_device, generator, layout, dtype):
     anchors, targets = scene(generator, fast_device)
     leaves, maps = head(anchors, CLASSES, layout, 5, dtype, mean=-3)
-    check_loss("quality_loss", leaves, (maps, *matches(anchors, targets), targets))
+    scale = torch.tensor(0.3, device=fast_device)
+    check_loss("quality_loss", leaves, (maps, *matches(anchors, targets), targets, scale))
 
 
 @pytest.mark.parametrize(
@@ -201,3 +203,30 @@ def test_distance_loss(fast_device, generator, layout, dtype, bins, kind):
     matched, weights = matches(anchors, targets)
     weights = None if kind == "giou" else weights
     check_loss("distance_loss", leaves, (maps, matched, weights, anchors.tables, targets, kind, *SIZE))
+
+
+@pytest.mark.parametrize(("generator", "layout"), [("points", "levels"), ("boxes", "rows")])
+def test_centerness_loss(fast_device, generator, layout):
+    anchors, targets = scene(generator, fast_device)
+    leaves, maps = head(anchors, 1, layout, 7)
+    check_loss("centerness_loss", leaves, (maps, matches(anchors, targets)[0], anchors.tables, targets))
+
+
+@pytest.mark.parametrize(
+    ("generator", "layout", "dtype", "rule"),
+    [
+        ("corners", "levels", torch.float32, YoloXRule(False, "iou", True)),
+        ("boxes", "planes", torch.float32, YoloXRule(False, "ciou", False)),
+        ("points", "rows", torch.bfloat16, YoloXRule(True, "giou", False)),
+    ],
+)
+def test_yolox_loss(fast_device, generator, layout, dtype, rule):
+    anchors, targets = scene(generator, fast_device)
+    whole = layout != "planes"
+    parts = [
+        head(anchors, columns, layout, columns, dtype, mean=40 if rule.in_pixels else 0.5)
+        for columns in ([5 + CLASSES] if whole else [CLASSES, 4, 1])
+    ]
+    leaves, maps = ([tensor for part in side for tensor in part] for side in zip(*parts, strict=True))
+    matched, quality = matches(anchors, targets)
+    check_loss("yolox_loss", leaves, (maps, whole, matched, quality, anchors.tables, targets, rule))

@@ -145,7 +145,7 @@ def test_more_than_two_billion_logits():
     recipe = ak.preset("retinanet")
     targets = recipe.pack(recipe.anchors(64), one_image() * images)
     loss = operators.focal_loss(
-        [logits], torch.full((images, anchors), -1, dtype=torch.int32), targets, -1.0, 0.0
+        [logits], torch.full((images, anchors), -1, dtype=torch.int32), targets, -1.0, 0.0, None
     )
     torch.testing.assert_close(
         loss, torch.full((images,), anchors * classes * np.log(2), dtype=torch.float32), rtol=1e-5, atol=0

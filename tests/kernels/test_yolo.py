@@ -135,7 +135,7 @@ def test_easy_negatives_take_the_polynomial_and_nothing_else_does(gamma, stray):
         leaf = logits.clone().requires_grad_()
         with ak.backend(backend):
             loss = operators.focal_loss(
-                [leaf], matched, targets._replace(offsets=torch.tensor([0, 0])), 0.25, gamma
+                [leaf], matched, targets._replace(offsets=torch.tensor([0, 0])), 0.25, gamma, None
             )
         results.append((loss, *torch.autograd.grad(loss.sum(), leaf)))
     torch.testing.assert_close(*results, rtol=1e-5, atol=1e-17, equal_nan=True)

@@ -22,7 +22,7 @@ from anchorkit.geometry.points import AnchorPoints
 from anchorkit.kernels import reference
 from anchorkit.kernels.reference import dense
 from anchorkit.kernels.types import BACKGROUND, CROWD, IGNORED, OBJECT, Maps, Targets
-from anchorkit.kernels.yolo import CellCoding, LinkedPairs, YoloRule
+from anchorkit.kernels.yolo import CellCoding, LinkedPairs, YoloRule, YoloXRule
 
 _STRIDES = (8, 16, 32)
 
@@ -254,7 +254,7 @@ CASES: dict[str, Callable[[Scene], tuple[Any, ...]]] = {
         *(10, 3.0),
     ),
     "tally_positives": lambda s: (s.matched, None, s.targets, s.scale.classes),
-    "focal_loss": lambda s: (s.logits, s.matched, s.targets, 0.25, 2.0),
+    "focal_loss": lambda s: (s.logits, s.matched, s.targets, 0.25, 2.0, s.uniform(s.images)),
     "softmax_loss": _mined,
     "box_loss": lambda s: (s.head(s.grid, 4), s.matched, s.grid, s.targets, [1.0] * 4, 4.0, "smooth-l1", 0.5),
     "loss_scales": lambda s: (s.matched, s.floats(100.0), 0.1, False, 1.0, 2.0),
@@ -263,7 +263,7 @@ CASES: dict[str, Callable[[Scene], tuple[Any, ...]]] = {
         *(0.25, 2.0, [1.0] * 4, 4.0, "smooth-l1", 0.5),
     ),
     "yolo_loss": _yolo_terms,
-    "quality_loss": lambda s: (s.point_logits, s.matched_points, s.point_weights, s.targets),
+    "quality_loss": lambda s: (s.point_logits, s.matched_points, s.point_weights, s.targets, s.floats(0.3)),
     "distance_loss": lambda s: (
         *(s.head(s.points, 64), s.matched_points, s.point_weights, s.points, s.targets),
         *("ciou", *s.scale.image_size),
@@ -275,6 +275,11 @@ CASES: dict[str, Callable[[Scene], tuple[Any, ...]]] = {
     "oriented_loss": lambda s: (
         *(s.head(s.points, 65), s.matched_points, s.point_weights, s.points, s.oriented_targets),
         *(True, 0.01, *s.scale.image_size),
+    ),
+    "centerness_loss": lambda s: (s.head(s.points, 1), s.matched_points, s.points, s.targets),
+    "yolox_loss": lambda s: (
+        *(s.head(s.points, 5 + s.scale.classes), True, s.matched_points, s.point_weights),
+        *(s.points, s.targets, YoloXRule(False, "iou", True)),
     ),
     "background_loss": lambda s: (s.softmax_logits,),
     "gather_rows": _gathering,

@@ -122,8 +122,16 @@ def _scales(matched: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
     return _empty(matched, torch.float32, 2, matched.shape[0]), _empty(matched, torch.float32)
 
 
+def _yolox_sums(maps: Maps, *_: Any) -> Tensor:
+    return _empty(maps[0], torch.float32, 5)
+
+
+def _scalar(maps: Maps, *_: Any) -> Tensor:
+    return _empty(maps[0], torch.float32)
+
+
 def _two_scalars(maps: Maps, *_: Any) -> tuple[Tensor, Tensor]:
-    return _empty(maps[0], torch.float32), _empty(maps[0], torch.float32)
+    return _scalar(maps), _scalar(maps)
 
 
 def _selected(maps: Maps, *_: Any) -> tuple[Tensor, ...]:
@@ -162,14 +170,16 @@ match_aligned = operator(reference.match_aligned, _matched_with_quality)
 match_simota = operator(reference.match_simota, _matched_with_quality)
 tally_positives = operator(reference.tally_positives, _tallied)
 
-focal_loss = operator(reference.focal_loss, _per_image, gradients=1)
+focal_loss = operator(reference.focal_loss, _per_image, gradients=1, drafts=True)
 softmax_loss = operator(reference.softmax_loss, _per_image, gradients=1)
 box_loss = operator(reference.box_loss, _per_image, gradients=1)
 loss_scales = operator(reference.loss_scales, _scales)
-focal_box_loss = operator(reference.focal_box_loss, _two_scalars, gradients=2)
+focal_box_loss = operator(reference.focal_box_loss, _two_scalars, gradients=2, drafts=True)
 yolo_loss = operator(reference.yolo_loss, _level_sums, gradients=1)
-quality_loss = operator(reference.quality_loss, _per_image, gradients=1)
+quality_loss = operator(reference.quality_loss, _scalar, gradients=1, drafts=True)
 distance_loss = operator(reference.distance_loss, _two_per_image, gradients=2)
+centerness_loss = operator(reference.centerness_loss, _per_image, gradients=1)
+yolox_loss = operator(reference.yolox_loss, _yolox_sums, gradients=1)
 background_loss = operator(reference.background_loss, _per_anchor)
 gather_rows = operator(reference.gather_rows, _rows, gradients=2)
 

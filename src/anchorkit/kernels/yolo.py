@@ -1,10 +1,13 @@
 """The types that YOLO's operators take. There are P pairs of an anchor and a box, on L levels."""
 
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from torch import Tensor
 
+from anchorkit.geometry.boxes import convert_boxes
 from anchorkit.geometry.coders import BoxCoder, CellCoder
+from anchorkit.geometry.grid import Anchors
 from anchorkit.kernels.types import Maps
 
 OBJECTNESS = 4  # an anchor's outputs are x, y, width, height, objectness, classes
@@ -41,6 +44,25 @@ class YoloRule(NamedTuple):
     class_positive_weight: float = 1.0
     objectness_positive_weight: float = 1.0
     gamma: float = 0.0  # above 0, both BCEs are focal
+
+
+class YoloXRule(NamedTuple):
+    """The coder and the box loss of YOLOX's terms."""
+
+    in_pixels: bool  # a `PixelCoder`, rather than a `CornerCoder`
+    kind: str  # of IoU
+    squared: bool  # the loss is 1 − IoU², rather than 1 − IoU
+
+
+@dataclass(frozen=True)
+class PixelCoder:
+    """A coder for outputs that are already centres and sides in pixels, as YOLOX's head gives its loss."""
+
+    def encode(self, boxes: Tensor, anchors: Anchors) -> Tensor:
+        return convert_boxes(boxes, "xyxy", "cxcywh")
+
+    def decode(self, deltas: Tensor, anchors: Anchors) -> Tensor:
+        return convert_boxes(deltas.float(), "cxcywh", "xyxy")
 
 
 def cell_coding(coder: BoxCoder, num_levels: int) -> CellCoding | None:

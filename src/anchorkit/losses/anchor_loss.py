@@ -3,16 +3,18 @@
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
+import torch
 from torch import Tensor
 
 from anchorkit.assign.assignment import Assignment
 from anchorkit.assign.samplers import BalancedSampler, HardNegativeMiner
 from anchorkit.errors import AnchorkitError
 from anchorkit.geometry.coders import DeltaCoder
+from anchorkit.geometry.constants import constant
 from anchorkit.kernels import operators
 from anchorkit.kernels.dispatch import backend_for
 from anchorkit.kernels.types import IGNORED
-from anchorkit.losses.classification import FocalLoss, SoftmaxLoss
+from anchorkit.losses.classification import FocalLoss, SoftmaxLoss, class_term, focal_settings
 from anchorkit.losses.criterion import Step
 from anchorkit.losses.regression import IoULoss, SmoothL1Loss
 from anchorkit.part import Fraction, NonNegative, Part, Positive
@@ -72,55 +74,44 @@ class AnchorLoss(Part):
         if self.sampler is not None:
             matched = self.sampler.keep(matched, logits, step.generator)
         regression = _regression(step)
-        by_positives = self.normalizer.endswith("-positives")
-        # Kernel launches dominate on a GPU, and normalising in PyTorch would need more than the losses do.
-        on_gpu = backend_for(matched.device) == "triton"
-        if on_gpu and by_positives and regression and type(self.classification) is FocalLoss:
-            return self._fused_terms(matched, step, self.classification, regression)
-
-        class_divisor, box_divisor = self._divisors(matched, step)
-        classes = self.classification.per_image(logits, matched, step.targets)
+        scales = self._scales(matched, step)
+        # Kernel launches dominate on a GPU, and one operator for both terms needs fewer.
+        if backend_for(matched.device) == "triton" and regression and type(self.classification) is FocalLoss:
+            maps = [*logits, *step.predictions.delta_maps]
+            settings = *focal_settings(self.classification), *regression
+            classes, boxes = operators.focal_box_loss(
+                maps, scales, matched, step.anchors.tables, step.targets, *settings
+            )
+            return {"cls": classes, "box": boxes}
         return {
-            "cls": (classes * (self.class_weight / class_divisor)).sum(),
-            "box": (_box_loss_per_image(matched, step, regression) * (self.box_weight / box_divisor)).sum(),
+            "cls": class_term(self.classification, logits, matched, step.targets, scales[0]),
+            "box": (_box_loss_per_image(matched, step, regression) * scales[1]).sum(),
         }
 
-    def _fused_terms(
-        self, matched: Tensor, step: Step, focal: FocalLoss, regression: _Regression
-    ) -> dict[str, Tensor]:
-        running = step.running_positives
-        rate = 1 - self.momentum if step.training else 0.0
-        scales, count = operators.loss_scales(
-            matched, running, rate, self.normalizer == "image-positives", self.class_weight, self.box_weight
-        )
-        if running is not None and step.training:
-            running.copy_(count)
-        maps = [*step.predictions.logit_maps, *step.predictions.delta_maps]
-        alpha = -1.0 if focal.alpha is None else focal.alpha
-        classes, boxes = operators.focal_box_loss(
-            maps, scales, matched, step.anchors.tables, step.targets, alpha, focal.gamma, *regression
-        )
-        return {"cls": classes, "box": boxes}
+    def _scales(self, matched: Tensor, step: Step) -> Tensor:
+        """Return the (2, B) float32 factors on each image's class sum and box sum."""
+        if self.normalizer.endswith("-positives"):
+            running = step.running_positives
+            rate = 1 - self.momentum if step.training else 0.0
+            per_image = self.normalizer == "image-positives"
+            scales, count = operators.loss_scales(
+                matched, running, rate, per_image, self.class_weight, self.box_weight
+            )
+            if running is not None and step.training:
+                running.copy_(count)
+            return scales
 
-    def _divisors(self, matched: Tensor, step: Step) -> tuple[Tensor | int, Tensor | int]:
-        """Return what divides each image's class sum and box sum."""
         images = matched.shape[0]
-        if self.normalizer in ("budget", "locations"):
+        weights = constant((self.class_weight, self.box_weight), step.targets.boxes)
+        if self.normalizer == "sampled":
+            scales = weights / (matched != IGNORED).count_nonzero().clamp(min=1)
+        else:
             assert self.sampler and self.sampler.budget
             budget = self.sampler.budget * images
             cells = sum(level.grid_size[0] * level.grid_size[1] for level in step.anchors.levels)
-            return budget, budget if self.normalizer == "budget" else cells * images
-
-        if self.normalizer == "image-positives":
-            count = (matched >= 0).sum(dim=1).clamp(min=1).float() * images
-        else:
-            counted = matched != IGNORED if self.normalizer == "sampled" else matched >= 0
-            count = counted.count_nonzero().clamp(min=1).float()
-        if step.running_positives is not None:
-            count = step.running_positives.lerp(count, 1 - self.momentum if step.training else 0)
-            if step.training:
-                step.running_positives.copy_(count)
-        return count, count
+            box_divisor = budget if self.normalizer == "budget" else cells * images
+            scales = torch.stack([weights[0] / budget, weights[1] / box_divisor])
+        return scales[:, None].expand(2, images)
 
 
 def _regression(step: Step) -> _Regression | None:

@@ -7,11 +7,11 @@ from torch import Tensor
 
 from anchorkit.geometry.angle_losses import angle_loss, probiou_loss
 from anchorkit.geometry.coders import BoxCoder, CoderTraits
-from anchorkit.geometry.constants import constant
 from anchorkit.geometry.grid import Anchors, Size
 from anchorkit.geometry.points import OrientedCoder
 from anchorkit.kernels import operators
 from anchorkit.losses.criterion import Step
+from anchorkit.losses.points import quality_of, quality_terms
 from anchorkit.part import NonNegative, Part, declared
 from anchorkit.predictions import HeadSpec
 
@@ -53,15 +53,10 @@ class OrientedLoss(Part):
         return HeadSpec(num_classes)
 
     def compute(self, step: Step) -> dict[str, Tensor]:
-        matched, quality = step.assignment.matched, step.assignment.quality
-        quality = (matched >= 0).float() if quality is None else quality
-        classes = operators.quality_loss(step.predictions.logit_maps, matched, quality, step.targets)
-        sums = torch.cat([classes[None], _box_terms(step, quality)]).sum(dim=1)
-
-        names = "cls", "box", "l1" if step.predictions.box_channels == 5 else "dfl", "angle"
-        weights = self.class_weight, self.box_weight, self.distance_weight, self.angle_weight
-        gains = constant(tuple(weight * matched.shape[0] for weight in weights), quality)
-        return dict(zip(names, (sums * (gains / quality.sum().clamp(min=1))).unbind(), strict=True))
+        quality = quality_of(step.assignment)
+        names = "box", "l1" if step.predictions.box_channels == 5 else "dfl", "angle"
+        weights = dict(zip(names, (self.box_weight, self.distance_weight, self.angle_weight), strict=True))
+        return quality_terms(step, quality, self.class_weight, weights, _box_terms(step, quality))
 
     def per_image(self, terms: dict[str, Tensor], batch_size: int, image_size: Size) -> dict[str, Tensor]:
         return {name: term / batch_size for name, term in terms.items()}

@@ -6,16 +6,17 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from anchorkit.geometry.boxes import centres_and_sides
+from anchorkit.assign.assignment import Assignment
 from anchorkit.geometry.coders import CoderTraits
 from anchorkit.geometry.constants import constant
 from anchorkit.geometry.grid import Size
-from anchorkit.geometry.points import DistanceCoder
+from anchorkit.geometry.points import CornerCoder, DistanceCoder
 from anchorkit.kernels import operators
 from anchorkit.kernels.types import IGNORED
-from anchorkit.losses.classification import FocalLoss
-from anchorkit.losses.criterion import Positives, Step
-from anchorkit.losses.regression import IoULoss, SmoothL1Loss
+from anchorkit.kernels.yolo import PixelCoder, YoloXRule
+from anchorkit.losses.classification import FocalLoss, class_term
+from anchorkit.losses.criterion import Step
+from anchorkit.losses.regression import IoULoss, SmoothL1Loss, SquaredIoULoss
 from anchorkit.part import NonNegative, Part, declared
 from anchorkit.predictions import HeadSpec
 
@@ -41,20 +42,18 @@ class FCOSLoss(Part):
         return HeadSpec(num_classes, confidence="centerness")
 
     def compute(self, step: Step) -> dict[str, Tensor]:
-        positives = step.positives()
-        predictions = step.predictions
+        predictions, matched = step.predictions, step.assignment.matched
         assert predictions.objectness_maps is not None
-        images, anchors, _ = positives.pairs
-        predicted = operators.gather_rows(
-            predictions.objectness_maps, images.contiguous(), anchors.contiguous(), -1
-        )[0]
-        centerness = _cross_entropy(predicted[:, 0], _centerness(positives))
-        classes = self.classification.per_image(predictions.logit_maps, step.assignment.matched, step.targets)
-        count = positives.used.sum().clamp(min=1)
+        scales, count = operators.loss_scales(matched, None, 0.0, False, self.class_weight, self.box_weight)
+        classes = class_term(self.classification, predictions.logit_maps, matched, step.targets, scales[0])
+        boxes = _box_terms(step, None)[0]
+        centerness = operators.centerness_loss(
+            predictions.objectness_maps, matched, step.anchors.tables, step.targets
+        )
         return {
-            "cls": self.class_weight * classes.sum() / count,
-            "box": self.box_weight * _box_terms(step, None)[0].sum() / count,
-            "ctr": self.centerness_weight * (centerness * positives.used).sum() / count,
+            "cls": classes,
+            "box": (boxes * scales[1]).sum(),
+            "ctr": centerness.sum() * (self.centerness_weight / count),
         }
 
 
@@ -79,24 +78,12 @@ class YoloXLoss(Part):
         return HeadSpec(num_classes, confidence="objectness")
 
     def compute(self, step: Step) -> dict[str, Tensor]:
-        positives = step.positives()
-        matched = step.assignment.matched
-        logits, deltas, objectness = step.predictions.rows(positives.pairs.images, positives.pairs.anchors)
-        wanted = torch.zeros_like(logits).scatter_(1, positives.labels[:, None], positives.quality[:, None])
-        assert objectness is not None
-        objectness = _cross_entropy(objectness, (matched >= 0).float()).masked_fill(matched == IGNORED, 0)
-
-        count = positives.used.sum().clamp(min=1)
-        share = positives.used / count
-        terms = {
-            "cls": self.class_weight * (_cross_entropy(logits, wanted).sum(dim=1) * share).sum(),
-            "box": self.box_weight * (step.box_losses(positives, deltas) * share).sum(),
-            "obj": self.objectness_weight * objectness.sum() / count,
-        }
+        weights = {"cls": self.class_weight, "box": self.box_weight, "obj": self.objectness_weight}
         if self.l1_weight:
-            errors = _L1.per_pair(deltas, positives.boxes, positives.anchors, step.coder)
-            terms["l1"] = self.l1_weight * (errors * share).sum()
-        return terms
+            weights["l1"] = self.l1_weight
+        sums = _yolox_sums(step, bool(self.l1_weight))
+        scales = constant(tuple(weights.values()), sums) / sums[-1].detach().clamp(min=1)
+        return dict(zip(weights, (sums[: len(weights)] * scales).unbind(), strict=True))
 
 
 @dataclass(frozen=True)
@@ -121,22 +108,36 @@ class YoloV8Loss(Part):
         return HeadSpec(num_classes)
 
     def compute(self, step: Step) -> dict[str, Tensor]:
-        matched, quality = step.assignment.matched, step.assignment.quality
-        quality = (matched >= 0).float() if quality is None else quality
-        classes = operators.quality_loss(step.predictions.logit_maps, matched, quality, step.targets)
+        quality = quality_of(step.assignment)
         boxes, distances = _box_terms(step, quality)
-
-        sums = {"cls": classes, "box": boxes}
-        weights = [self.class_weight, self.box_weight]
+        weights, sums = {"box": self.box_weight}, [boxes]
         if distances is not None:
-            sums["l1" if step.predictions.box_channels == 4 else "dfl"] = distances
-            weights.append(self.distance_weight)
-        gains = constant(tuple(weight * matched.shape[0] for weight in weights), quality)
-        terms = torch.stack(list(sums.values())).sum(dim=1) * (gains / quality.sum().clamp(min=1))
-        return dict(zip(sums, terms.unbind(), strict=True))
+            weights["l1" if step.predictions.box_channels == 4 else "dfl"] = self.distance_weight
+            sums.append(distances)
+        return quality_terms(step, quality, self.class_weight, weights, torch.stack(sums))
 
     def per_image(self, terms: dict[str, Tensor], batch_size: int, image_size: Size) -> dict[str, Tensor]:
         return {name: term / batch_size for name, term in terms.items()}
+
+
+def quality_of(assignment: Assignment) -> Tensor:
+    """Return (B, A) float32: the quality of each match, which is 1 if the assigner gave none."""
+    return (assignment.matched >= 0).float() if assignment.quality is None else assignment.quality
+
+
+def quality_terms(
+    step: Step, quality: Tensor, class_weight: float, weights: dict[str, float], sums: Tensor
+) -> dict[str, Tensor]:
+    """Return "cls", the BCE against `quality`, and then T other terms, all normalised as in `YoloV8Loss`.
+
+    Args:
+        weights, sums: the other terms' names with their weights, and their (T, B) sums.
+    """
+    matched = step.assignment.matched
+    gains = tuple(weight * matched.shape[0] for weight in (class_weight, *weights.values()))
+    scales = constant(gains, quality) / quality.sum().clamp(min=1)
+    classes = operators.quality_loss(step.predictions.logit_maps, matched, quality, step.targets, scales[0])
+    return {"cls": classes} | dict(zip(weights, (sums.sum(dim=1) * scales[1:]).unbind(), strict=True))
 
 
 def _box_terms(step: Step, weights: Tensor | None) -> tuple[Tensor, Tensor | None]:
@@ -171,10 +172,29 @@ def _box_terms(step: Step, weights: Tensor | None) -> tuple[Tensor, Tensor | Non
     return boxes, by_image(distance_loss(deltas, positives.boxes, positives.anchors, grid.image_size))
 
 
-def _centerness(positives: Positives) -> Tensor:
-    centres = centres_and_sides(positives.anchors.boxes)[0]
-    near, far = centres - positives.boxes[:, :2], positives.boxes[:, 2:] - centres
-    return (near.minimum(far).relu() / near.maximum(far)).prod(dim=1).sqrt()
+def _yolox_sums(step: Step, with_l1: bool) -> Tensor:
+    """Return what `operators.yolox_loss` does, under any coder and box loss. L1 may be left out."""
+    coder, loss, matched = step.coder, step.box_loss, step.assignment.matched
+    # Exact types, because a subclass may have changed the formula that the kernel repeats.
+    if type(coder) in (CornerCoder, PixelCoder) and (type(loss) is IoULoss or type(loss) is SquaredIoULoss):
+        kind, squared = (loss.kind, False) if isinstance(loss, IoULoss) else ("iou", True)
+        rule = YoloXRule(type(coder) is PixelCoder, kind, squared)
+        maps, whole = step.predictions.yolo_maps()
+        quality = quality_of(step.assignment)
+        return operators.yolox_loss(maps, whole, matched, quality, step.anchors.tables, step.targets, rule)
+
+    positives = step.positives()
+    logits, deltas, objectness = step.predictions.rows(positives.pairs.images, positives.pairs.anchors)
+    assert objectness is not None
+    wanted = torch.zeros_like(logits).scatter_(1, positives.labels[:, None], positives.quality[:, None])
+    terms = [
+        _cross_entropy(logits, wanted).sum(dim=1) * positives.used,
+        step.box_losses(positives, deltas) * positives.used,
+        _cross_entropy(objectness, (matched >= 0).float()).masked_fill(matched == IGNORED, 0),
+        _L1.per_pair(deltas, positives.boxes, positives.anchors, coder) * positives.used if with_l1 else None,
+        positives.used,
+    ]
+    return torch.stack([term.sum() for term in terms if term is not None])
 
 
 def _cross_entropy(logits: Tensor, wanted: Tensor) -> Tensor:

@@ -19,7 +19,7 @@ from anchorkit.geometry.generators import SizeRatioAnchors
 from anchorkit.geometry.layout import anchor_grid
 from anchorkit.kernels import dispatch, guard, operators  # noqa: F401 (`operators` fills the registry)
 from anchorkit.kernels.types import Targets
-from anchorkit.kernels.yolo import CellCoding, LinkedPairs, YoloRule
+from anchorkit.kernels.yolo import CellCoding, LinkedPairs, YoloRule, YoloXRule
 
 GENERATOR = SizeRatioAnchors(sizes=((32,), (64,), (128,)), ratios=(0.5, 1, 2), strides=(8, 16, 32))
 META = torch.device("meta")
@@ -102,7 +102,7 @@ def calls(batch, count, size, shift, everything):
     yield "best_boxes", new(batch, count, 4), targets
     yield "nearest_anchors", grid, targets, 9, 0.0, True
     yield "pair_cells", grid, targets, *size, "ratio", 4.0, True
-    yield from with_backward("focal_loss", planes(80), matched, targets, 0.25, 2.0)
+    yield from with_backward("focal_loss", planes(80), matched, targets, 0.25, 2.0, new(batch))
     yield from with_backward("softmax_loss", rows(91), matched, targets)
     yield "background_loss", planes(91)
     yield "box_loss", planes(4), matched, grid, targets, *coder, "smooth-l1", 0.0
@@ -145,10 +145,15 @@ def calls(batch, count, size, shift, everything):
     yield "decode_distances", planes(64), marked, grid
     yield "match_aligned", planes(80), *scene, picks, 0.5, 6.0, True, False
     yield "match_simota", planes(80), weights, *scene, picks, 3.0
-    yield from with_backward("quality_loss", planes(80), matched, weights, targets)
+    yield "quality_loss", planes(80), matched, weights, targets, new()
+    yield "quality_loss_backward", new(), planes(80), matched, weights, targets, new()
     yield from with_backward(
         "distance_loss", planes(64), matched, weights, grid, targets, "ciou", *size, outputs=2
     )
+    yield from with_backward("centerness_loss", planes(1), matched, grid, targets)
+    yolox = planes(85), True, matched, weights, grid, targets
+    yield "yolox_loss", *yolox, YoloXRule(False, "iou", True)
+    yield "yolox_loss_backward", new(5), *yolox, YoloXRule(False, "iou", True)
     yield "tally_positives", matched, None, targets, 80
     yield "subsample", matched, new(*matched.shape), integers(batch, 2)
     yield "select_top", planes(80), -3.0, 1000
@@ -167,9 +172,11 @@ def calls(batch, count, size, shift, everything):
     yield "claim_anchors", matched, grid, bounded, False, 0.0
     yield "nearest_anchors", grid, bounded, 9, 1.0, False
     yield "pair_cells", grid, targets, *size, "iou", 0.2, False
-    yield from with_backward("focal_loss", rows(80), matched, targets, 0.25, 1.5)
-    yield from with_backward("focal_loss", planes(1, torch.float32), matched, targets, -1.0, 0.0)
-    yield from with_backward("focal_loss", [new(batch, len(anchors), 1, 3)], matched, targets, 0.25, 2.0)
+    yield from with_backward("focal_loss", rows(80), matched, targets, 0.25, 1.5, new(batch))
+    yield from with_backward("focal_loss", planes(1, torch.float32), matched, targets, -1.0, 0.0, new(batch))
+    yield from with_backward(
+        "focal_loss", [new(batch, len(anchors), 1, 3)], matched, targets, 0.25, 2.0, new(batch)
+    )
     yield from with_backward("softmax_loss", planes(21), matched, targets)
     yield "background_loss", rows(21)
     for kind in ("smooth-l1", "iou", "giou", "diou", "ciou"):
@@ -188,12 +195,14 @@ def calls(batch, count, size, shift, everything):
     yield "match_smallest", grid, targets, windows, ranges, True, False
     yield "match_aligned", rows(80), *scene, picks, 1.0, 6.0, False, True
     yield "match_simota", rows(80), None, *scene, picks, 3.0
-    yield from with_backward("quality_loss", rows(80), matched, weights, targets)
+    yield "quality_loss", rows(80), matched, weights, targets, new()
+    yield "quality_loss_backward", new(), rows(80), matched, weights, targets, new()
     for deltas in (rows(64), rows(4), planes(4)):
         yield "decode_distances", deltas, marked, grid
         yield from with_backward(
             "distance_loss", deltas, matched, None, grid, targets, "giou", *size, outputs=2
         )
+    yield "yolox_loss", rows(85), *yolox[1:], YoloXRule(True, "giou", False)
     yield "select_top", rows(80, torch.float32), -3.0, 1000
     yield "select_top", planes(1), -torch.inf, 1000
     yield "nms", new(count + 3000, 4), integers(count + 3000), offsets, 0.5, 0.6, 1000

@@ -20,6 +20,8 @@ ONE_STAGE = [name for name in ak.presets() if "rcnn" not in name]
         ("yolov4", 40),
         ("yolov5", 40),
         ("yolov8", 40),
+        ("fcos", 40),
+        ("yolox", 40),
     ],
 )
 def test_a_step_takes_few_operations_and_one_upload(name, most, from_maps):

@@ -118,9 +118,9 @@ def test_decoding_reads_only_what_is_wanted(run, layout, bins):
 
 
 def test_quality_loss(assert_matches_autograd):
-    logits, upstream = head("planes", CLASSES), torch.tensor(1.5).expand(2)
+    logits, upstream = head("planes", CLASSES), torch.tensor(1.5)
     logits[0][0, :9] = torch.nan
-    assert_matches_autograd("quality_loss", [upstream], logits, MATCHED, WEIGHTS, TARGETS)
+    assert_matches_autograd("quality_loss", [upstream], logits, MATCHED, WEIGHTS, TARGETS, torch.tensor(0.3))
 
 
 @pytest.mark.parametrize(("layout", "bins"), [("planes", 19), ("rows", 2), ("planes", 1)])

@@ -52,17 +52,19 @@ def make_maps(layout, columns, dtypes=(torch.float32, torch.float32)):
     ("layout", "alpha", "gamma"), [("planes", 0.25, 2.0), ("rows", -1.0, 0.0), ("yolov5", 0.6, 1.5)]
 )
 def test_focal_loss(assert_matches_autograd, layout, alpha, gamma):
-    assert_matches_autograd("focal_loss", [UPSTREAM], make_maps(layout, 19), MATCHED, TARGETS, alpha, gamma)
+    assert_matches_autograd(
+        "focal_loss", [UPSTREAM], make_maps(layout, 19), MATCHED, TARGETS, alpha, gamma, None
+    )
 
 
 def test_maps_of_mixed_dtypes(assert_matches_autograd):
     maps = make_maps("yolov5", 18, (torch.float16, torch.bfloat16))
-    assert_matches_autograd("focal_loss", [UPSTREAM], maps, MATCHED, TARGETS, 0.25, 2.0)
+    assert_matches_autograd("focal_loss", [UPSTREAM], maps, MATCHED, TARGETS, 0.25, 2.0, UPSTREAM)
 
 
 def test_focal_loss_keeps_its_precision_on_confident_background(run):
     maps = [torch.full((2, 273, 1, 1), -20.0)]
-    arguments = maps, torch.full_like(MATCHED, -1), TARGETS, -1.0, 0.0
+    arguments = maps, torch.full_like(MATCHED, -1), TARGETS, -1.0, 0.0, None
     torch.testing.assert_close(
         run("focal_loss", *arguments), reference.focal_loss(*arguments), rtol=1e-5, atol=0
     )
@@ -125,5 +127,5 @@ def test_offsets_past_2_to_the_31(run):
     storage = torch.empty(2**31 + 273, dtype=torch.float16)
     maps = [storage.as_strided((2, 273, 1, 1), (2**31, 1, 1, 1))]
     maps[0].copy_(torch.randn(2, 273, 1, 1, generator=torch.Generator().manual_seed(0)))
-    arguments = maps, MATCHED, TARGETS._replace(labels=torch.zeros(3, dtype=torch.int64)), 0.25, 2.0
+    arguments = maps, MATCHED, TARGETS._replace(labels=torch.zeros(3, dtype=torch.int64)), 0.25, 2.0, None
     torch.testing.assert_close(run("focal_loss", *arguments), reference.focal_loss(*arguments))

@@ -1,141 +1,148 @@
-"""Computes the focal loss in one pass over the logits, and its gradient in another.
+"""Computes the focal loss and its gradient in one pass over the logits.
 
-Both stream the logits in memory order, beside a small buffer of *signs*: +1 where the target is 0, -1 where
-it is 1, and 0 where the anchor is ignored. A logit times its sign is the logit of the error, 1 − pₜ.
+The logits stream in memory order, beside a small buffer of *signs*: +1 where the target is 0, -1 where it is
+1, and 0 where the anchor is ignored. A logit times its sign is the logit of the error, 1 − pₜ.
 
-Nearly every logit is an easy negative, whose loss and slope are short polynomials in its exponential. A chunk
-that holds nothing else takes those, with no division or logarithm.
+Nearly every logit is an easy negative. A chunk that holds nothing else takes a shorter formula.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from numpy import float32, uint32
 from torch import Tensor
 
-from anchorkit.kernels.cpu.compiler import (
-    Array,
-    inline,
-    loose_inline,
-    loose_kernel,
-    prefetch_span,
-    uncounted_kernel,
-)
+from anchorkit.kernels.cpu.compiler import Array, inline, loose_inline, loose_kernel, uncounted_kernel
 from anchorkit.kernels.cpu.floats import ONE, ZERO, bits_of, exp, falling_exp, fit, load, log1p, store
 from anchorkit.kernels.cpu.threads import KernelJob, run
-from anchorkit.kernels.cpu.views import (
-    Head,
-    TargetArrays,
-    array,
-    batch_arrays,
-    dense,
-    gradients_like,
-    heads,
-    is_rows,
-)
+from anchorkit.kernels.cpu.views import Head, array, dense, gradients_like, heads, is_rows
+from anchorkit.kernels.gradients import Draft, Written
 from anchorkit.kernels.types import BACKGROUND, IGNORED, Maps, Targets
 
 _BLOCK = 4096  # logits beside one buffer of signs, which stays in the first-level cache
-_CHUNK = 512  # logits that are tested together for being easy. Prefetches run two chunks ahead
+_CHUNK = 512  # logits that are tested together for being easy
 # e^−|logit| stops falling here, at 2e-9 or 4e-18, before the powers taken of it turn subnormal and slow.
 _SATURATED, _SATURATED_BCE = float32(20), float32(40)
 _EASY = float32(-1)  # a negative's logit is below this
-_NO_UPSTREAM = np.empty(0, float32)
-
-# An easy negative's loss and slope, over e^(γ + 1) for e = exp(logit). Relative errors are under 6e-7.
-_EASY_RANGE = 7, 0, float(np.exp(_EASY))
-_FOCAL_LOSS = fit(lambda e: np.log1p(e) / e / (1 + e) ** 2, *_EASY_RANGE)
-_FOCAL_SLOPE = fit(lambda e: (2 * np.log1p(e) / e + 1) / (1 + e) ** 3, *_EASY_RANGE)
-_PLAIN_LOSS = fit(lambda e: np.log1p(e) / e, *_EASY_RANGE)
-_PLAIN_SLOPE = fit(lambda e: 1 / (1 + e), *_EASY_RANGE)
-
-Weights = tuple[Any, Any, Any]  # float32: on target 1, on target 0, and γ
+_EASY_LOG1P_OVER_X = fit(lambda x: np.log1p(x) / x, 5, 0, float(np.exp(_EASY)))  # within 1e-7, relatively
+_TWO = float32(2)
+NO_GRADIENT = np.empty(0, float32)  # as the factors on the gradients
 
 
-def focal_loss(logits: Maps, matched: Tensor, targets: Targets, alpha: float, gamma: float) -> Tensor:
-    """Compute `reference.focal_loss` with Numba."""
-    logits = dense(logits)
-    return torch.from_numpy(
-        _sweep(logits, logits, _NO_UPSTREAM, matched, targets, alpha, gamma).astype(float32)
-    )
+class _Batch(NamedTuple):
+    """What every unit of a sweep reads, besides the logits."""
+
+    matched: Array
+    labels: Array
+    offsets: Array
+    factors: Array  # (B,) float32 on each image's gradient, or `NO_GRADIENT`
+    on_one: Any  # float32: the weight of a target of 1
+    on_zero: Any
 
 
-def focal_loss_backward(
-    upstream: Tensor, logits: Maps, matched: Tensor, targets: Targets, alpha: float, gamma: float
-) -> Maps:
-    """Return the gradients of `focal_loss` with respect to its maps."""
-    swept = dense(logits)
-    gradients = gradients_like(swept, zeroed=False)
-    _sweep(swept, gradients, array(upstream), matched, targets, alpha, gamma)
-    return [
-        gradient if view is original else torch.empty_like(original).copy_(gradient)
-        for gradient, view, original in zip(gradients, swept, logits, strict=True)
-    ]
-
-
-def _sweep(
+def focal_loss(
     logits: Maps,
-    gradients: Maps,
-    upstream: Array,
     matched: Tensor,
     targets: Targets,
     alpha: float,
     gamma: float,
-) -> Array:
-    """Return each image's loss or, given `upstream`, fill the gradients."""
-    weights = tuple(map(float32, (alpha, 1 - alpha, gamma) if alpha >= 0 else (1, 1, gamma)))
-    shared = upstream, array(matched), batch_arrays(targets), weights
+    scales: Tensor | None,
+    draft: Draft | None = None,
+) -> Tensor:
+    """Compute `reference.focal_loss` with Numba."""
+    by_image = np.ones(len(matched), float32) if scales is None else array(scales)
+    if draft is None or scales is None:
+        sums, _ = sweep(logits, NO_GRADIENT, array(matched), targets, alpha, gamma)
+    else:
+        guess = copied_guess(draft)
+        sums, gradients = sweep(logits, guess * by_image, array(matched), targets, alpha, gamma)
+        draft.written = Written(gradients, torch.from_numpy(guess))
+    return torch.from_numpy((sums * by_image).astype(float32))
+
+
+def focal_loss_backward(
+    upstream: Tensor,
+    logits: Maps,
+    matched: Tensor,
+    targets: Targets,
+    alpha: float,
+    gamma: float,
+    scales: Tensor | None,
+    written: Written | None = None,
+) -> Maps:
+    """Return the gradients of `focal_loss` with respect to its maps."""
+    if gradients := confirmed(written, upstream):
+        return gradients
+    factors = array(upstream) if scales is None else array(upstream) * array(scales)
+    return sweep(logits, factors, array(matched), targets, alpha, gamma)[1]
+
+
+def copied_guess(draft: Draft) -> Array:
+    """Return the () float32 upstream gradient that a draft is to be written for."""
+    return np.array(array(draft.guess).flat[0])
+
+
+def confirmed(written: Written | None, upstream: Tensor) -> Maps:
+    """Return a draft's gradients if its guess was right. Otherwise free them, and return no maps."""
+    if written is None:
+        return []
+    if (array(upstream) != written.upstream.numpy()).any():
+        written.gradients.clear()
+    return written.gradients
+
+
+def sweep(
+    logits: Maps, factors: Array, matched: Array, targets: Targets, alpha: float, gamma: float
+) -> tuple[Array, Maps]:
+    """Return each image's float64 loss, and the maps' gradients times the images' (B,) float32 `factors`."""
+    swept = dense(logits)
+    levels = heads(swept)
+    gradients = gradients_like(swept, zeroed=False) if len(factors) else []
+    weights = map(float32, (alpha, 1 - alpha) if alpha >= 0 else (1, 1))
+    batch = _Batch(matched, array(targets.labels), array(targets.offsets), factors, *weights)
+    # Numba compiles no branch that None rules out, so plain BCE does not wait for the focal loss's code.
+    power = float32(gamma) if gamma else None
     images = len(matched)
     jobs, sums = [], []
-    for view, head, gradient in zip(logits, heads(logits), heads(gradients), strict=True):
+    for view, head, gradient in zip(swept, levels, heads(gradients) or levels, strict=True):
         if is_rows(view):
-            sweep = _sweep_rows
-            parts = -(-head.cells * head.per_cell // _anchors_in_block(head.width))
+            function = _sweep_rows
+            parts = -(-head.cells * head.per_cell // max(_BLOCK // head.width, 1))
         else:
-            sweep = _sweep_planes
+            function = _sweep_planes
             parts = head.per_cell
         sums.append(np.zeros((images, parts)))
-        jobs.append(
-            KernelJob(sweep, images * parts, 0.4 * images * head.size, (head, gradient, *shared, sums[-1]))
-        )
+        arguments = head, gradient, batch, power, sums[-1]
+        jobs.append(KernelJob(function, images * parts, 0.5 * images * head.size, arguments))
     run(*jobs)
-    return np.concatenate(sums, axis=1).sum(axis=1)
-
-
-@inline
-def _anchors_in_block(width: int) -> int:
-    return max(_BLOCK // width, 1)
+    return np.concatenate(sums, axis=1).sum(axis=1), [
+        gradient if view is original else torch.empty_like(original).copy_(gradient)
+        for gradient, view, original in zip(gradients, swept, logits, strict=False)
+    ]
 
 
 @loose_kernel
 def _sweep_rows(
-    start: int,
-    stop: int,
-    head: Head,
-    gradient: Head,
-    upstream: Array,
-    matched: Array,
-    batch: TargetArrays,
-    weights: Weights,
-    sums: Array,
+    start: int, stop: int, head: Head, gradient: Head, batch: _Batch, gamma: Any, sums: Array
 ) -> None:
     """Process maps that lie anchor after anchor. A unit is a block of one image's anchors."""
     width = head.width
-    block = _anchors_in_block(head.width)
-    signs, smalls = np.ones(block * width, float32), np.empty(_CHUNK, float32)
+    block = max(_BLOCK // width, 1)
+    signs, smalls = np.empty(block * width, float32), np.empty(_CHUNK, float32)
+    marked = True
     for unit in range(start, stop):
         image, part = divmod(unit, sums.shape[1])
-        boxes = matched[image, head.first : head.first + head.cells * head.per_cell][
-            part * block : (part + 1) * block
-        ]
-        marked = _mark(signs, width, boxes, batch.labels[batch.offsets[image] :])
-        offset = part * block * width
-        sums[image, part] = _span(
-            head, gradient, image, offset, signs[: len(boxes) * width], smalls, upstream, weights
-        )
         if marked:
-            signs[:] = 1
+            for index in range(len(signs)):
+                signs[index] = 1
+        first = part * block
+        count = min(block, head.cells * head.per_cell - first)
+        boxes = batch.matched[image, head.first + first : head.first + first + count]
+        marked = _mark(signs, width, boxes, batch.labels[batch.offsets[image] :])
+        sums[image, part] = _span(
+            head, gradient, batch, gamma, image, first * width, signs[: count * width], smalls
+        )
 
 
 @inline
@@ -161,26 +168,16 @@ def _mark(signs: Array, width: int, boxes: Array, labels: Array) -> bool:
 
 @loose_kernel
 def _sweep_planes(
-    start: int,
-    stop: int,
-    head: Head,
-    gradient: Head,
-    upstream: Array,
-    matched: Array,
-    batch: TargetArrays,
-    weights: Weights,
-    sums: Array,
+    start: int, stop: int, head: Head, gradient: Head, batch: _Batch, gamma: Any, sums: Array
 ) -> None:
     """Process maps that lie channel after channel. A unit is all the classes of one shape in one image."""
-    signs = np.empty(head.cells, float32)
-    positives = np.empty(head.cells, np.int64)
-    labels = np.empty(head.cells, np.int64)
-    smalls = np.empty(_CHUNK, float32)
+    signs, smalls = np.empty(head.cells, float32), np.empty(_CHUNK, float32)
+    positives, labels = np.empty(head.cells, np.int64), np.empty(head.cells, np.int64)
     for unit in range(start, stop):
         image, slot = divmod(unit, head.per_cell)
         count = 0
         for cell in range(head.cells):
-            box = matched[image, head.first + cell * head.per_cell + slot]
+            box = batch.matched[image, head.first + cell * head.per_cell + slot]
             signs[cell] = box != IGNORED
             if box >= 0:
                 positives[count] = cell
@@ -189,65 +186,48 @@ def _sweep_planes(
         for column in range(head.width):
             for place in range(count):
                 signs[positives[place]] = -1 if labels[place] == column else 1
-            for cell in range(0, head.cells, _BLOCK):
-                offset = (slot * head.width + column) * head.cells + cell
-                sums[image, slot] += _span(
-                    head, gradient, image, offset, signs[cell : cell + _BLOCK], smalls, upstream, weights
-                )
+            offset = (slot * head.width + column) * head.cells
+            sums[image, slot] += _span(head, gradient, batch, gamma, image, offset, signs, smalls)
 
 
 @uncounted_kernel
 def _span(
     head: Head,
     gradient: Head,
+    batch: _Batch,
+    gamma: Any,
     image: int,
     offset: int,
     signs: Array,
     smalls: Array,
-    upstream: Array,
-    weights: Weights,
-) -> Any:
-    positive, negative, gamma = weights
-    total = ZERO
+) -> float:
+    """Return the loss of an image's logits from `offset` on, one for each sign, and write any gradient."""
+    writes = len(batch.factors) > 0
+    factor = batch.factors[image] if writes else ZERO
+    weights = batch.on_one, batch.on_zero, factor
+    total = 0.0
     for first in range(0, len(signs), _CHUNK):
         logits = head.values[image * head.image_stride + offset + first :]
-        chunk = signs[first : first + _CHUNK]
-        prefetch_span(logits, 2 * _CHUNK, 0 if len(upstream) else len(chunk))  # It would slow the writes.
-        easy = _exponentiate(logits, chunk, _SATURATED if gamma else _SATURATED_BCE, smalls)
-        # A constant γ lets the compiler drop the power from the usual cases.
-        if len(upstream) == 0:
-            if easy and gamma == 2:
-                total += negative * _sum_easy(smalls, len(chunk), _FOCAL_LOSS, True)
-            elif easy and gamma == 0:
-                total += negative * _sum_easy(smalls, len(chunk), _PLAIN_LOSS, False)
-            elif gamma == 2:
-                total += _sum_losses(logits, chunk, smalls, positive, negative, float32(2))
-            elif gamma == 0:
-                total += _sum_losses(logits, chunk, smalls, positive, negative, ZERO)
-            else:
-                total += _sum_losses(logits, chunk, smalls, positive, negative, gamma)
-            continue
         result = gradient.values[image * gradient.image_stride + offset + first :]
-        on_one, on_zero = -upstream[image] * positive, upstream[image] * negative
-        if easy and gamma == 2:
-            _write_easy(smalls, len(chunk), _FOCAL_SLOPE, True, on_zero, result)
-        elif easy and gamma == 0:
-            _write_easy(smalls, len(chunk), _PLAIN_SLOPE, False, on_zero, result)
-        elif gamma == 2:
-            _write_gradients(logits, chunk, smalls, on_one, on_zero, float32(2), result)
-        elif gamma == 0:
-            _write_gradients(logits, chunk, smalls, on_one, on_zero, ZERO, result)
-        else:
-            _write_gradients(logits, chunk, smalls, on_one, on_zero, gamma, result)
+        chunk = signs[first : first + _CHUNK]
+        easy = _exponentiate(logits, chunk, _SATURATED_BCE if gamma is None else _SATURATED, smalls)
+        if gamma is None:
+            if easy:
+                total += _easy_terms(smalls, len(chunk), False, weights, writes, result)
+            else:
+                total += _terms(logits, chunk, smalls, ZERO, weights, writes, result)
+        elif gamma != 2:
+            total += _terms(logits, chunk, smalls, gamma, weights, writes, result)
+        elif easy:
+            total += _easy_terms(smalls, len(chunk), True, weights, writes, result)
+        else:  # A constant γ lets the compiler drop the power.
+            total += _terms(logits, chunk, smalls, _TWO, weights, writes, result)
     return total
 
 
 @loose_inline
 def _exponentiate(logits: Array, signs: Array, limit: Any, smalls: Array) -> bool:
-    """Fill `smalls` with e^−|logit|, and return whether all are easy negatives.
-
-    This is a loop of its own because two short chains of arithmetic overlap better than one long one.
-    """
+    """Fill `smalls` with e^−|logit|, and return whether all are easy negatives."""
     # Read as unsigned integers, the floats below −1 lie between it and the NaNs that follow −∞.
     lowest, highest, least_sign = uint32(0xFFFFFFFF), uint32(0), bits_of(ONE)
     for index in range(len(signs)):
@@ -259,56 +239,48 @@ def _exponentiate(logits: Array, signs: Array, limit: Any, smalls: Array) -> boo
 
 
 @loose_inline
-def _sum_easy(smalls: Array, count: int, series: Any, cubed: bool) -> Any:
+def _easy_terms(smalls: Array, count: int, squared: bool, weights: Any, writes: bool, result: Array) -> Any:
+    """Do what `_terms` does for easy negatives, with a γ of 2 if `squared` and otherwise 0."""
+    _, on_zero, factor = weights
+    c = _EASY_LOG1P_OVER_X
+    scale = factor * on_zero
     total = ZERO
     for index in range(count):
-        total += _easy_term(smalls[index], series, cubed)
-    return total
+        small = smalls[index]
+        series = ((((c[0] * small + c[1]) * small + c[2]) * small + c[3]) * small + c[4]) * small + c[5]
+        entropy = series * small
+        right = ONE / (ONE + small)
+        wrong = small * right
+        focus = wrong * wrong if squared else ONE
+        total += focus * entropy
+        if writes:
+            store(result, index, scale * (focus * (_TWO * right * entropy + wrong) if squared else wrong))
+    return on_zero * total
 
 
 @loose_inline
-def _write_easy(smalls: Array, count: int, series: Any, cubed: bool, weight: Any, result: Array) -> None:
-    for index in range(count):
-        store(result, index, weight * _easy_term(smalls[index], series, cubed))
-
-
-@loose_inline
-def _easy_term(e: Any, c: Any, cubed: bool) -> Any:
-    high = (((c[0] * e + c[1]) * e + c[2]) * e + c[3]) * e + c[4]
-    return (((high * e + c[5]) * e + c[6]) * e + c[7]) * (e * e * e if cubed else e)
-
-
-@loose_inline
-def _sum_losses(logits: Array, signs: Array, smalls: Array, positive: Any, negative: Any, gamma: Any) -> Any:
+def _terms(
+    logits: Array, signs: Array, smalls: Array, gamma: Any, weights: Any, writes: bool, result: Array
+) -> Any:
+    """Return a chunk's loss and, if it `writes`, store its gradient in `result`."""
+    on_one, on_zero, factor = weights
     total = ZERO
     for index in range(len(signs)):
-        _, _, entropy, focus = _terms(load(logits, index), signs[index], smalls[index], gamma)
-        total += (positive if signs[index] < 0 else negative) * focus * entropy
+        logit, sign, small = load(logits, index), signs[index], smalls[index]
+        error = logit * sign if sign != 0 else -_SATURATED
+        small = small if abs(error) < _SATURATED else ZERO
+        large_share = ONE / (ONE + small)
+        tail = log1p(small)
+        wrong = small * large_share if error < 0 else large_share  # 1 − pₜ
+        right = large_share if error < 0 else small * large_share
+        entropy = tail + (ZERO if error < 0 else error)
+        if gamma == 0:
+            focus, slope = ONE, wrong if entropy == entropy else entropy  # A gradient scaler must see a NaN.
+        else:
+            power = gamma * (error - tail if error < 0 else -tail)
+            focus = wrong * wrong if gamma == 2 else exp(power if power > -40 else float32(-40))
+            slope = focus * (gamma * right * entropy + wrong)
+        total += (on_one if sign < 0 else on_zero) * focus * entropy
+        if writes:
+            store(result, index, (-on_one * factor if sign < 0 else on_zero * factor) * slope)
     return total
-
-
-@loose_inline
-def _write_gradients(
-    logits: Array, signs: Array, smalls: Array, positive: Any, negative: Any, gamma: Any, result: Array
-) -> None:
-    for index in range(len(signs)):
-        wrong, right, entropy, focus = _terms(load(logits, index), signs[index], smalls[index], gamma)
-        plain = wrong if entropy == entropy else entropy  # A gradient scaler must see a NaN.
-        slope = focus * (gamma * right * entropy + wrong) if gamma else plain
-        store(result, index, (positive if signs[index] < 0 else negative) * slope)
-
-
-@loose_inline
-def _terms(logit: Any, sign: Any, small: Any, gamma: Any) -> tuple[Any, Any, Any, Any]:
-    """Return 1 − pₜ, pₜ, −ln pₜ and (1 − pₜ)^γ."""
-    error = logit * sign if sign != 0 else -_SATURATED
-    small = small if abs(error) < _SATURATED else ZERO
-    large_share = ONE / (ONE + small)
-    tail = log1p(small)
-    wrong = small * large_share if error < 0 else large_share
-    right = large_share if error < 0 else small * large_share
-    entropy = tail + (ZERO if error < 0 else error)
-    if gamma == 2 or gamma == 0:
-        return wrong, right, entropy, wrong * wrong if gamma else ONE
-    power = gamma * (error - tail if error < 0 else -tail)
-    return wrong, right, entropy, exp(power if power > -40 else float32(-40))

@@ -10,74 +10,80 @@ from torch import Tensor
 
 from anchorkit.kernels.cpu.compiler import Array, kernel
 from anchorkit.kernels.cpu.floats import load, sigmoid, store
-from anchorkit.kernels.cpu.focal import focal_loss, focal_loss_backward
-from anchorkit.kernels.cpu.threads import KernelJob, run
-from anchorkit.kernels.cpu.views import Head, TargetArrays, array, batch_arrays, heads, row_start
+from anchorkit.kernels.cpu.focal import NO_GRADIENT, confirmed, copied_guess, sweep
+from anchorkit.kernels.cpu.views import Head, array, heads, row_start
+from anchorkit.kernels.gradients import Draft, Written
 from anchorkit.kernels.types import BACKGROUND, Maps, Targets
 
 _PLAIN_BCE = -1.0, 0.0  # focal loss's alpha and gamma
 
 
-def quality_loss(logits: Maps, matched: Tensor, quality: Tensor, targets: Targets) -> Tensor:
+def quality_loss(
+    logits: Maps,
+    matched: Tensor,
+    quality: Tensor,
+    targets: Targets,
+    scale: Tensor,
+    draft: Draft | None = None,
+) -> Tensor:
     """Compute `reference.quality_loss` with Numba."""
-    background = focal_loss(logits, _without_positives(matched), targets, *_PLAIN_BCE)
-    products = _correct(logits, logits, np.empty(0, float32), matched, quality, targets)
-    return torch.from_numpy((background.numpy() - products).astype(float32))
+    if draft is None:
+        total, _ = _sweep(logits, NO_GRADIENT, matched, quality, targets)
+    else:
+        guess = copied_guess(draft)
+        factors = np.full(len(matched), guess * array(scale))
+        total, gradients = _sweep(logits, factors, matched, quality, targets)
+        draft.written = Written(gradients, torch.from_numpy(guess))
+    return torch.from_numpy(np.array(total * array(scale), float32))
 
 
 def quality_loss_backward(
-    upstream: Tensor, logits: Maps, matched: Tensor, quality: Tensor, targets: Targets
+    upstream: Tensor,
+    logits: Maps,
+    matched: Tensor,
+    quality: Tensor,
+    targets: Targets,
+    scale: Tensor,
+    written: Written | None = None,
 ) -> Maps:
     """Return the gradients of `quality_loss` with respect to its maps."""
-    gradients = focal_loss_backward(upstream, logits, _without_positives(matched), targets, *_PLAIN_BCE)
-    _correct(logits, gradients, array(upstream), matched, quality, targets)
-    return gradients
+    if gradients := confirmed(written, upstream):
+        return gradients
+    factors = np.full(len(matched), array(upstream) * array(scale))
+    return _sweep(logits, factors, matched, quality, targets)[1]
 
 
-def _without_positives(matched: Tensor) -> Tensor:
-    return torch.from_numpy(np.minimum(array(matched), BACKGROUND))
-
-
-def _correct(
-    logits: Maps, gradients: Maps, upstream: Array, matched: Tensor, quality: Tensor, targets: Targets
-) -> Array:
-    """Return each image's sum of t · x or, given `upstream`, write the positives' gradients."""
-    images, sums = len(matched), np.zeros((len(logits), len(matched)))
-    shared = upstream, array(matched), array(quality), batch_arrays(targets)
-    run(
-        *(
-            KernelJob(
-                _positives, images, 2 * images * head.cells * head.per_cell, (head, into, *shared, level)
-            )
-            for head, into, level in zip(heads(logits), heads(gradients), sums, strict=True)
-        )
-    )
-    return sums.sum(axis=0)
+def _sweep(
+    logits: Maps, factors: Array, matched: Tensor, quality: Tensor, targets: Targets
+) -> tuple[float, Maps]:
+    """Return the batch's loss, and the maps' gradients times the images' `factors`."""
+    boxes = array(matched)
+    sums, gradients = sweep(logits, factors, np.minimum(boxes, BACKGROUND), targets, *_PLAIN_BCE)
+    shared = factors, boxes, array(quality), array(targets.labels), array(targets.offsets)
+    levels = heads(logits)
+    products = [
+        _correct(head, gradient, *shared)
+        for head, gradient in zip(levels, heads(gradients) or levels, strict=True)
+    ]
+    return sums.sum() - sum(products), gradients
 
 
 @kernel
-def _positives(
-    start: int,
-    stop: int,
-    head: Head,
-    gradient: Head,
-    upstream: Array,
-    matched: Array,
-    quality: Array,
-    batch: TargetArrays,
-    sums: Array,
-) -> None:
-    for image in range(start, stop):
-        for anchor in range(head.first, head.first + head.cells * head.per_cell):
-            if matched[image, anchor] >= 0:
-                label = batch.labels[batch.offsets[image] + matched[image, anchor]]
+def _correct(
+    head: Head, gradient: Head, factors: Array, matched: Array, quality: Array, labels: Array, offsets: Array
+) -> float:
+    """Return the positives' sum of t · x and, given `factors`, write their gradients."""
+    total = 0.0
+    for image in range(len(matched)):
+        boxes = matched[image, head.first : head.first + head.cells * head.per_cell]
+        for place in range(len(boxes)):
+            if boxes[place] >= 0:
+                anchor, label = head.first + place, labels[offsets[image] + boxes[place]]
                 target = quality[image, anchor]
                 logit = load(head.values, row_start(head, image, anchor) + label * head.column_stride)
-                sums[image] += target * logit
-                if len(upstream):
+                total += target * logit
+                if len(factors):
+                    slope = (sigmoid(logit) if logit == logit else logit) - target
                     at = row_start(gradient, image, anchor) + label * gradient.column_stride
-                    store(
-                        gradient.values,
-                        at,
-                        upstream[image] * ((sigmoid(logit) if logit == logit else logit) - target),
-                    )
+                    store(gradient.values, at, factors[image] * slope)
+    return total

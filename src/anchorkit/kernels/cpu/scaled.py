@@ -11,6 +11,7 @@ from anchorkit.geometry.grid import GridTables
 from anchorkit.kernels.cpu.focal import focal_loss, focal_loss_backward
 from anchorkit.kernels.cpu.regression import box_loss, box_loss_backward
 from anchorkit.kernels.cpu.views import array
+from anchorkit.kernels.gradients import Draft, Written
 from anchorkit.kernels.types import Maps, Targets
 
 
@@ -32,13 +33,21 @@ def loss_scales(
 
 
 def focal_box_loss(
-    maps: Maps, scales: Tensor, matched: Tensor, grid: GridTables, targets: Targets, *settings: Any
+    maps: Maps,
+    scales: Tensor,
+    matched: Tensor,
+    grid: GridTables,
+    targets: Targets,
+    alpha: float,
+    gamma: float,
+    *regression: Any,
+    draft: Draft | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Compute `reference.focal_box_loss` with Numba."""
     levels = len(maps) // 2
-    classes = focal_loss(maps[:levels], matched, targets, *settings[:2])
-    boxes = box_loss(maps[levels:], matched, grid, targets, *settings[2:])
-    return (classes * scales[0]).sum(), (boxes * scales[1]).sum()
+    classes = focal_loss(maps[:levels], matched, targets, alpha, gamma, scales[0], draft)
+    boxes = box_loss(maps[levels:], matched, grid, targets, *regression)
+    return classes.sum(), (boxes * scales[1]).sum()
 
 
 def focal_box_loss_backward(
@@ -49,11 +58,14 @@ def focal_box_loss_backward(
     matched: Tensor,
     grid: GridTables,
     targets: Targets,
-    *settings: Any,
+    alpha: float,
+    gamma: float,
+    *regression: Any,
+    written: Written | None = None,
 ) -> Maps:
     """Return the gradients of `focal_box_loss` with respect to its maps."""
     levels = len(maps) // 2
     return [
-        *focal_loss_backward(by_classes * scales[0], maps[:levels], matched, targets, *settings[:2]),
-        *box_loss_backward(by_boxes * scales[1], maps[levels:], matched, grid, targets, *settings[2:]),
+        *focal_loss_backward(by_classes, maps[:levels], matched, targets, alpha, gamma, scales[0], written),
+        *box_loss_backward(by_boxes * scales[1], maps[levels:], matched, grid, targets, *regression),
     ]

@@ -267,7 +267,7 @@ def _darknet_axis(
 ) -> tuple[Any, Any, Any]:
     side, anchor_side = high - low, anchor_high - anchor_low
     place = ((low + HALF * side) - (anchor_low + HALF * anchor_side)) / reach + HALF
-    centre, by_shift = _cross_entropy(shift, min(max(place, ZERO), ONE), ONE, ZERO)
+    centre, by_shift = cross_entropy(shift, min(max(place, ZERO), ONE), ONE, ZERO)
     error = np.float64(scale - np.log(side / anchor_side))
     return centre + 0.5 * error * error, np.float64(by_shift), error
 
@@ -316,20 +316,20 @@ def _class_terms(
             pair = previous[pair]
         if len(gains) and not gamma:  # Each loop keeps only the arithmetic that it needs.
             for column in range(len(row)):
-                slopes[column] = count * _cross_entropy(row[column], absent, weight, ZERO)[1]
+                slopes[column] = count * cross_entropy(row[column], absent, weight, ZERO)[1]
         elif not gamma:
             for column in range(len(row)):
-                losses[column] = count * _cross_entropy(row[column], absent, weight, ZERO)[0]
+                losses[column] = count * cross_entropy(row[column], absent, weight, ZERO)[0]
         else:
             for column in range(len(row)):
-                loss, slope = _cross_entropy(row[column], absent, weight, gamma)
+                loss, slope = cross_entropy(row[column], absent, weight, gamma)
                 losses[column], slopes[column] = count * loss, count * slope
 
         pair = last[cell]
         while pair >= 0:
             label, pair = labels[paired[pair]], previous[pair]
             if hits[label]:
-                loss, slope = _cross_entropy(row[label], ONE - absent, weight, gamma)
+                loss, slope = cross_entropy(row[label], ONE - absent, weight, gamma)
                 others = (count - hits[label]) / count
                 losses[label] = others * losses[label] + hits[label] * loss
                 slopes[label] = others * slopes[label] + hits[label] * slope
@@ -368,7 +368,7 @@ def _objectness_terms(
     weight = rule.objectness_positive_weight
     gamma = rule.gamma
     for cell in range(len(scores)):
-        loss, slope = _cross_entropy(scores[cell], quality[cell], weight, gamma)
+        loss, slope = cross_entropy(scores[cell], quality[cell], weight, gamma)
         scores[cell] = (slope if backward else loss) if counted[cell] else ZERO
     if backward:
         for cell in range(len(scores)):
@@ -378,7 +378,7 @@ def _objectness_terms(
 
 
 @loose_inline
-def _cross_entropy(logit: Any, wanted: Any, positive_weight: Any, gamma: Any) -> tuple[Any, Any]:
+def cross_entropy(logit: Any, wanted: Any, positive_weight: Any, gamma: Any) -> tuple[Any, Any]:
     """Return the BCE, which is focal if `gamma` is above 0, and its derivative by the logit."""
     small = falling_exp(logit, _SATURATED)
     likelier = ONE / (ONE + small) if logit == logit else logit

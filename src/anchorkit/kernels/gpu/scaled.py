@@ -8,9 +8,10 @@ import triton.language as tl
 from torch import Tensor
 
 from anchorkit.geometry.grid import GridTables
-from anchorkit.kernels.gpu.focal import focal_gradients, focal_sums
+from anchorkit.kernels.gpu.focal import FocalTerm, focal_gradients, focal_sums
 from anchorkit.kernels.gpu.launch import Block, Pointer, block_size, blocks, dense, kernel, launch
 from anchorkit.kernels.gpu.regression import box_gradients, box_sums
+from anchorkit.kernels.gradients import Draft, Written
 from anchorkit.kernels.types import Maps, Targets
 
 STEP = tl.constexpr(1024)
@@ -41,13 +42,21 @@ def loss_scales(
 
 
 def focal_box_loss(
-    maps: Maps, scales: Tensor, matched: Tensor, grid: GridTables, targets: Targets, *settings: Any
+    maps: Maps,
+    scales: Tensor,
+    matched: Tensor,
+    grid: GridTables,
+    targets: Targets,
+    alpha: float,
+    gamma: float,
+    *regression: Any,
+    draft: Draft | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Compute `reference.focal_box_loss` with Triton."""
     levels = len(maps) // 2
     by_class, by_box = scales.contiguous()
-    classes = focal_sums(maps[:levels], by_class, matched, None, targets, *settings[:2])
-    boxes = box_sums(maps[levels:], by_box, matched, grid, targets, *settings[2:])
+    classes = focal_sums(maps[:levels], FocalTerm(matched, None, targets, alpha, gamma, by_class), draft)
+    boxes = box_sums(maps[levels:], by_box, matched, grid, targets, *regression)
     totals = classes.new_empty(()), classes.new_empty(())
     launch(_add_up, 1, classes, classes.numel(), boxes, boxes.numel(), *totals, num_warps=8)
     return totals
@@ -61,16 +70,19 @@ def focal_box_loss_backward(
     matched: Tensor,
     grid: GridTables,
     targets: Targets,
-    *settings: Any,
+    alpha: float,
+    gamma: float,
+    *regression: Any,
+    written: Written | None = None,
 ) -> Maps:
     """Return the gradients of `focal_box_loss` with respect to its maps."""
     levels = len(maps) // 2
     by_class, by_box = scales.contiguous()
-    by_classes = by_classes.expand(len(matched))
+    term = FocalTerm(matched, None, targets, alpha, gamma, by_class)
     by_boxes = by_boxes.expand(len(matched))
     return [
-        *focal_gradients(by_classes, maps[:levels], by_class, matched, None, targets, *settings[:2]),
-        *box_gradients(by_boxes, maps[levels:], by_box, matched, grid, targets, *settings[2:]),
+        *focal_gradients(by_classes, maps[:levels], term, written),
+        *box_gradients(by_boxes, maps[levels:], by_box, matched, grid, targets, *regression),
     ]
 
 

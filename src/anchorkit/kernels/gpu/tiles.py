@@ -99,7 +99,10 @@ def _encode(values: tuple[int, ...]) -> tuple[int, ...]:
 @triton.jit
 def decode(row: Blocks) -> Blocks:
     """Undo `_encode` on one row of a table."""
-    return [(value >> 1) - BIAS for value in row]
+    values = (row[0] >> 1) - BIAS, (row[1] >> 1) - BIAS, (row[2] >> 1) - BIAS, (row[3] >> 1) - BIAS
+    if len(row) == 5:
+        values = values[0], values[1], values[2], values[3], (row[4] >> 1) - BIAS
+    return values
 
 
 @triton.jit
@@ -121,7 +124,9 @@ def find_tile(
     level = tl.full((), 0, tl.int32)
     for other in tl.static_range(1, len(sizes)):
         level += (tile >= (sizes[other][0] >> 1) - BIAS).to(tl.int32)
-    first_tile, first_anchor, cells, per_cell = [value.to(tl.int32) for value in _pick(sizes, level)]
+    row = _pick(sizes, level)
+    first_tile, first_anchor = row[0].to(tl.int32), row[1].to(tl.int32)
+    cells, per_cell = row[2].to(tl.int32), row[3].to(tl.int32)
 
     place = (tile - first_tile) * ANCHORS + tl.expand_dims(tl.arange(0, ANCHORS), AXIS)
     if BY_SLOT:

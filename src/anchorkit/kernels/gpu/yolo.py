@@ -42,12 +42,13 @@ def yolo_loss_backward(upstream: Tensor, maps: Maps, whole: bool, *arguments: An
     alike = levels_alike(maps, whole)
     parts = head_parts(alike, whole)
     gradients = [torch.empty_like(view) for view in alike]
-    output = upstream, *_described(head_parts(gradients, whole)), *upstream.stride()
+    output = upstream, *described(head_parts(gradients, whole)), *upstream.stride()
     _launch(Tiling(parts[0], TILE), parts, output, *arguments)
     return [gradient.to(view.dtype) for gradient, view in zip(gradients, maps, strict=True)]
 
 
-def _described(parts: tuple[Maps, ...]) -> list[object]:
+def described(parts: tuple[Maps, ...]) -> list[object]:
+    """Return a kernel's arguments for some parts of a head: each one's first map and its table."""
     return [argument for part in parts for argument in (part[0], places(part))]
 
 
@@ -65,7 +66,7 @@ def _launch(
 ) -> None:
     tiling.launch(
         _terms,
-        *_described(parts[1:]),
+        *described(parts[1:]),
         *dense(matched, pairs.boxes, pairs.last, pairs.previous, targets.boxes, targets.labels),
         *dense(grid.edges, grid.layout, grid.metrics),
         *(tuple(map(float, coding.reach)), *map(float, rule[3:]), *output),
@@ -149,7 +150,7 @@ def _terms(
     else:
         quality = tl.where(has_pairs, iou * iou_share + (1 - iou_share), 0.0)
     score = tl.load(find_rows(objectness, objectness_table, spot)[0], match != IGNORED, 0).to(tl.float32)
-    score_loss, score_slope = _cross_entropy(score, quality, objectness_positive_weight, gamma, FOCAL)
+    score_loss, score_slope = cross_entropy(score, quality, objectness_positive_weight, gamma, FOCAL)
 
     rows, stride = find_rows(logits, table, spot)
     if by_logits is None:
@@ -252,8 +253,8 @@ def _in_strides(box: Blocks, origin: Blocks, unit: Blocks) -> Blocks:
 @triton.jit
 def _darknet_loss(raw: Blocks, anchor: Blocks, box: Blocks, reach: Block) -> Blocks:
     prior, wanted = centre_and_sides(anchor), centre_and_sides(box)
-    x, by_x = _cross_entropy(raw[0], _place_in_cell(wanted[0] - prior[0], reach), 1.0, 0.0, False)
-    y, by_y = _cross_entropy(raw[1], _place_in_cell(wanted[1] - prior[1], reach), 1.0, 0.0, False)
+    x, by_x = cross_entropy(raw[0], _place_in_cell(wanted[0] - prior[0], reach), 1.0, 0.0, False)
+    y, by_y = cross_entropy(raw[1], _place_in_cell(wanted[1] - prior[1], reach), 1.0, 0.0, False)
     wider = raw[2] - tl.log(tl.div_rn(wanted[2], prior[2]))
     taller = raw[3] - tl.log(tl.div_rn(wanted[3], prior[3]))
     return x + y + 0.5 * (wider * wider + taller * taller), (by_x, by_y, wider, taller)
@@ -289,8 +290,8 @@ def _class_terms(
         pair = tl.load(previous + pair, pair >= 0, -1)
     if MERGES:
         hits, count = tl.minimum(hits, 1.0), tl.minimum(count, 1.0)
-    absent, by_absent = _cross_entropy(logit, 0.5 * smoothing, positive_weight, gamma, FOCAL)
-    there, by_there = _cross_entropy(logit, 1 - 0.5 * smoothing, positive_weight, gamma, FOCAL)
+    absent, by_absent = cross_entropy(logit, 0.5 * smoothing, positive_weight, gamma, FOCAL)
+    there, by_there = cross_entropy(logit, 1 - 0.5 * smoothing, positive_weight, gamma, FOCAL)
     return (
         tl.where(counted, (count - hits) * absent + hits * there, 0.0),
         tl.where(counted, (count - hits) * by_absent + hits * by_there, 0.0),
@@ -298,7 +299,7 @@ def _class_terms(
 
 
 @triton.jit
-def _cross_entropy(
+def cross_entropy(
     logit: Block, wanted: Block, positive_weight: Block, gamma: Block, FOCAL: tl.constexpr
 ) -> Blocks:
     """Return the BCE, or its focal form, and its derivative by the logit."""

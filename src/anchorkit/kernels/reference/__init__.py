@@ -10,6 +10,7 @@ from anchorkit.kernels.reference.centres import centre_windows, mark_windows
 from anchorkit.kernels.reference.claims import claim_anchors
 from anchorkit.kernels.reference.crowds import ignore_crowds
 from anchorkit.kernels.reference.distances import decode_distances, distance_loss
+from anchorkit.kernels.reference.fcos import centerness_loss
 from anchorkit.kernels.reference.focal import focal_loss
 from anchorkit.kernels.reference.ignoring import ignore_predicted
 from anchorkit.kernels.reference.links import link_pairs
@@ -33,12 +34,14 @@ from anchorkit.kernels.reference.suppression import nms, oriented_nms
 from anchorkit.kernels.reference.tally import tally_positives
 from anchorkit.kernels.reference.top import select_per_class, select_top
 from anchorkit.kernels.reference.yolo import yolo_loss
+from anchorkit.kernels.reference.yolox import yolox_loss
 
 __all__ = [
     "background_loss",
     "best_anchors",
     "best_boxes",
     "box_loss",
+    "centerness_loss",
     "centre_windows",
     "claim_anchors",
     "decode_distances",
@@ -73,4 +76,5 @@ __all__ = [
     "subsample",
     "tally_positives",
     "yolo_loss",
+    "yolox_loss",
 ]

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from anchorkit.geometry.grid import GridTables
-from anchorkit.geometry.iou import box_iou
+from anchorkit.geometry.iou import overlap
 from anchorkit.kernels.types import Maps, Targets
 
 
@@ -47,7 +47,8 @@ def iou_matrices(grid: GridTables, targets: Targets) -> Iterator[tuple[int, slic
     """Yield what `each_image` does, with the (G, A) IoU of the image's boxes: 0 for ineligible pairs."""
     anchors = anchor_boxes(grid)
     for image, span in each_image(targets):
-        yield image, span, box_iou(targets.boxes[span], anchors) * eligible(anchors, targets, image, span)
+        iou = overlap(targets.boxes[span, None], anchors)
+        yield image, span, iou * eligible(anchors, targets, image, span)
 
 
 def indices(count: int, like: Tensor) -> Tensor:

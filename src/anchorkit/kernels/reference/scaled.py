@@ -48,6 +48,6 @@ def focal_box_loss(
     `maps` are the logits' and then the deltas'.
     """
     levels = len(maps) // 2
-    classes = focal_loss(maps[:levels], matched, targets, alpha, gamma)
+    classes = focal_loss(maps[:levels], matched, targets, alpha, gamma, scales[0])
     boxes = box_loss(maps[levels:], matched, grid, targets, weights, cap, kind, beta)
-    return (classes * scales[0]).sum(), (boxes * scales[1]).sum()
+    return classes.sum(), (boxes * scales[1]).sum()

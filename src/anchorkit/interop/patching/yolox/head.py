@@ -1,6 +1,5 @@
 """Patches the loss of YOLOX's head. Its forward pass stays YOLOX's, and gives the loss decoded boxes."""
 
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -9,7 +8,6 @@ from yolox.models import losses, yolo_head
 
 from anchorkit.errors import AnchorkitError
 from anchorkit.geometry.boxes import convert_boxes
-from anchorkit.geometry.grid import Anchors
 from anchorkit.geometry.points import CornerCoder
 from anchorkit.interop.patching import verify
 from anchorkit.interop.patching.stock import has_hooks, require_stock, require_stock_class
@@ -22,6 +20,7 @@ from anchorkit.interop.patching.swap import (
     outside_graphs,
 )
 from anchorkit.interop.rows import pack_rows
+from anchorkit.kernels.yolo import PixelCoder
 from anchorkit.losses.regression import IoULoss, SmoothL1Loss
 from anchorkit.predictions import Predictions
 from anchorkit.recipes.presets import cached_preset
@@ -38,17 +37,6 @@ _ASSIGNMENT_METHODS = [
 _TERMS = "total loss", "IoU loss", "objectness loss", "class loss", "L1 loss", "count of positives per box"
 _L1 = SmoothL1Loss(beta=0)
 _RAW_CODER = CornerCoder()
-
-
-@dataclass(frozen=True)
-class _Decoded:
-    """A box coder for outputs that are already centres and sides in pixels."""
-
-    def encode(self, boxes: Tensor, anchors: Anchors) -> Tensor:
-        return convert_boxes(boxes, "xyxy", "cxcywh")
-
-    def decode(self, deltas: Tensor, anchors: Anchors) -> Tensor:
-        return convert_boxes(deltas.float(), "cxcywh", "xyxy")
 
 
 class HeadPatch(Portable, Patch, Head):
@@ -109,7 +97,7 @@ def _read(head: Any) -> Recipe:
         raise AnchorkitError(f"Its iou_loss has the loss_type {head.iou_loss.loss_type!r}, not iou or giou.")
     changes = {"box_loss": IoULoss("giou")} if head.iou_loss.loss_type == "giou" else {}
     return cached_preset(
-        "yolox", num_classes=head.num_classes, strides=tuple(head.strides), coder=_Decoded(), **changes
+        "yolox", num_classes=head.num_classes, strides=tuple(head.strides), coder=PixelCoder(), **changes
     )
 
 
@@ -142,10 +130,10 @@ def _losses(
         account_for(head).add(step.assignment, step.targets, head.num_classes)
 
     terms = recipe.criterion.compute(step)
-    positives = step.positives()
-    count = positives.used.sum().clamp(min=1)
+    count = (step.assignment.matched >= 0).count_nonzero().clamp(min=1)
     l1: Any = 0.0
     if head.use_l1:
+        positives = step.positives()
         raw = torch.cat(raw_boxes, dim=1)[positives.pairs.images, positives.pairs.anchors].float()
         errors = _L1.per_pair(raw, positives.boxes, positives.anchors, _RAW_CODER)
         l1 = (errors * positives.used).sum() / count
