@@ -18,6 +18,8 @@ TINY = {
     ],
     "head": [[[3, 4, 5], 1, "Detect", ["nc"]]],
 }
+TINY_OBB = TINY | {"head": [[[3, 4, 5], 1, "OBB", ["nc", 1]]]}
+TINY_OBB26 = TINY | {"head": [[[3, 4, 5], 1, "OBB26", ["nc", 1]]], "end2end": True, "reg_max": 1}
 
 
 def build(config=TINY):
@@ -25,14 +27,15 @@ def build(config=TINY):
     tasks = pytest.importorskip("ultralytics.nn.tasks")
     if isinstance(config, str):
         return copy.deepcopy(_stock(config))
-    return _trained(tasks.DetectionModel, copy.deepcopy(config))
+    kind = tasks.OBBModel if config["head"][-1][2].startswith("OBB") else tasks.DetectionModel
+    return _trained(kind, copy.deepcopy(config))
 
 
 @functools.cache
 def _stock(name):
     from ultralytics.nn import tasks
 
-    kinds = {"pose": tasks.PoseModel, "seg": tasks.SegmentationModel}
+    kinds = {"pose": tasks.PoseModel, "seg": tasks.SegmentationModel, "obb": tasks.OBBModel}
     return _trained(kinds.get(name.removesuffix(".yaml").rpartition("-")[2], tasks.DetectionModel), name)
 
 
