@@ -267,13 +267,13 @@ def test_a_device_without_kernels_says_so_once(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("version", "fits"), [("3.2.0", False), ("3.5.1", False), ("3.6.0+git1a2b", True), ("3.10.0.post3", True)]
+    ("version", "fits"), [("3.2.0", False), ("3.3.1", True), ("3.6.0+git1a2b", True), ("3.10.0.post3", True)]
 )
 def test_an_old_triton_is_an_obstacle(monkeypatch, version, fits):
     monkeypatch.setattr(dispatch.importlib.util, "find_spec", lambda _: True)
     monkeypatch.setattr(dispatch, "triton_version", lambda: version)
     obstacle = dispatch.triton_obstacle()
-    assert obstacle is None if fits else obstacle.startswith(f"Triton {version} is older than 3.6")
+    assert obstacle is None if fits else obstacle.startswith(f"Triton {version} is older than 3.3")
 
 
 def test_triton_cannot_be_forced_past_an_obstacle(monkeypatch):

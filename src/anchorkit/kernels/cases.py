@@ -166,6 +166,13 @@ def _screening(s: Scene) -> tuple[Any, ...]:
     return boxes, labels, roles == CROWD, offsets, sizes, s.scale.classes
 
 
+def _screening_rows(s: Scene) -> tuple[Any, ...]:
+    count = s.scale.candidates
+    images, labels = s.integers(s.images + 1, count), s.integers(s.scale.classes + 1, count)  # some invalid
+    boxes = 1.5 * s.uniform(count, 4) - 0.1
+    return boxes, images.float(), labels.float(), s.images, *s.scale.image_size, s.scale.classes, True
+
+
 def _mined(s: Scene) -> tuple[Any, ...]:
     easy = (s.matched < 0) & (s.uniform(*s.matched.shape) < 0.9)
     return s.softmax_logits, s.matched.masked_fill(easy, IGNORED), s.targets
@@ -229,6 +236,7 @@ def _suppressing(s: Scene) -> tuple[Any, ...]:
 
 CASES: dict[str, Callable[[Scene], tuple[Any, ...]]] = {
     "screen_boxes": _screening,
+    "screen_rows": _screening_rows,
     "match_iou": lambda s: (s.grid, s.targets, 0.4, 0.5, "ties", 0.0),
     "claim_anchors": lambda s: (s.matched, s.grid, s.targets, True, 0.0),
     "ignore_crowds": lambda s: (torch.full_like(s.matched_points, BACKGROUND), s.points, s.targets),

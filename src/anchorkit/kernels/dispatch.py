@@ -24,7 +24,7 @@ from anchorkit.kernels.verify import ReferenceKernel, device_of, without_autocas
 Backend = Literal["auto", "reference", "numba", "triton"]
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-OLDEST_TRITON = "3.6"
+OLDEST_TRITON = "3.3"  # The first that has tuples, in which the kernels pass boxes and tables.
 REFERENCES: dict[str, ReferenceKernel] = {}  # of every registered operator and backward pass, by name
 
 
@@ -42,7 +42,7 @@ def triton_obstacle() -> str | None:
         return "Triton is not installed"
     version = triton_version()
     if version and TorchVersion(".".join(version.split(".")[:2])) < OLDEST_TRITON:
-        return f"Triton {version} is older than {OLDEST_TRITON}, which comes with PyTorch 2.10"
+        return f"Triton {version} is older than {OLDEST_TRITON}, which comes with PyTorch 2.7"
     return None
 
 

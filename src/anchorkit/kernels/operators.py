@@ -21,6 +21,11 @@ def _screened(boxes: Tensor, *_: Any) -> tuple[Tensor, ...]:
     return boxes.new_empty(boxes.shape), *columns
 
 
+def _screened_rows(boxes: Tensor, _: Tensor, __: Tensor, batch_size: int, *___: Any) -> tuple[Tensor, ...]:
+    offsets, order = _empty(boxes, torch.int64, batch_size + 1), _empty(boxes, torch.int64, boxes.shape[0])
+    return *_screened(boxes), offsets, order
+
+
 def _matched(grid: GridTables, targets: Targets, *_: Any) -> Tensor:
     return _empty(targets.boxes, torch.int32, targets.batch_size, grid.num_anchors)
 
@@ -152,6 +157,7 @@ def _kept(boxes: Tensor, *_: Any) -> Tensor:
 
 
 screen_boxes = operator(reference.screen_boxes, _screened)
+screen_rows = operator(reference.screen_rows, _screened_rows)
 match_iou = operator(reference.match_iou, _matched)
 claim_anchors = operator(reference.claim_anchors, _rematched)
 ignore_crowds = operator(reference.ignore_crowds, _rematched)

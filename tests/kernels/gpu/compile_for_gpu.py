@@ -95,6 +95,7 @@ def calls(batch, count, size, shift, everything):
     cells, squared = CellCoding([1.2, 1.1, 1.05], False), CellCoding([2.0] * 3, True)
 
     yield "screen_boxes", boxes, labels, None, offsets, new(batch, 2), 80
+    yield "screen_rows", boxes, new(count), new(count), batch, *size, 80, True
     yield "match_iou", grid, targets, 0.4, 0.5, "ties", 0.0
     yield "claim_anchors", matched, grid, targets, False, 0.0
     yield "ignore_crowds", matched, grid, targets
@@ -167,6 +168,7 @@ def calls(batch, count, size, shift, everything):
 
     bounded = targets._replace(bounds=new(batch, 4))
     yield "screen_boxes", boxes, labels, new(count, dtype=torch.bool), offsets, new(batch, 2), 80
+    yield "screen_rows", boxes, new(count), new(count), batch, *size, 80, False
     for promotion in ("none", "claim-ties", "claim-first"):
         yield "match_iou", grid, bounded, 0.4, 0.5, promotion, 0.0
     yield "claim_anchors", matched, grid, bounded, False, 0.0

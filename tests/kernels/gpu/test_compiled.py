@@ -16,6 +16,7 @@ from anchorkit.kernels.gpu import launch, softmax
 
 # The kernels of these operators decide integers from floats, so each rounding must be the reference's.
 EXACT = {
+    "screen_rows",
     "match_iou",
     "claim_anchors",
     "ignore_crowds",

@@ -18,6 +18,7 @@ Pointer: TypeAlias = tl.tensor
 Block: TypeAlias = tl.tensor
 Blocks: TypeAlias = tl.tuple
 
+TRITON_VERSION = tuple(map(int, triton.__version__.split(".")[:2]))
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 
 # The interpreter runs each program in Python, so it is far quicker with a few wide ones.

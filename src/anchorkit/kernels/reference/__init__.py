@@ -32,6 +32,7 @@ from anchorkit.kernels.reference.smallest import match_smallest
 from anchorkit.kernels.reference.softmax import background_loss, softmax_loss
 from anchorkit.kernels.reference.suppression import nms, oriented_nms
 from anchorkit.kernels.reference.tally import tally_positives
+from anchorkit.kernels.reference.target_rows import screen_rows
 from anchorkit.kernels.reference.top import select_per_class, select_top
 from anchorkit.kernels.reference.yolo import yolo_loss
 from anchorkit.kernels.reference.yolox import yolox_loss
@@ -70,6 +71,7 @@ __all__ = [
     "quality_loss",
     "scan_outlines",
     "screen_boxes",
+    "screen_rows",
     "select_per_class",
     "select_top",
     "softmax_loss",
