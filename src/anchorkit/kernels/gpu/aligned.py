@@ -6,8 +6,8 @@ from torch import Tensor
 
 from anchorkit.geometry.grid import GridTables
 from anchorkit.kernels import types
-from anchorkit.kernels.gpu.boxes import BACKGROUND, load_box
-from anchorkit.kernels.gpu.centres import begin_walk, launch_walk, walk_anchors
+from anchorkit.kernels.gpu.boxes import BACKGROUND, anchor_at, anchor_index, load_box
+from anchorkit.kernels.gpu.centres import begin_walk, launch_walk, walk_cells
 from anchorkit.kernels.gpu.contests import (
     add_picks,
     check_count,
@@ -19,10 +19,11 @@ from anchorkit.kernels.gpu.contests import (
 )
 from anchorkit.kernels.gpu.keys import index_of, pack, value_of
 from anchorkit.kernels.gpu.launch import Block, Blocks, Pointer, dense, kernel
+from anchorkit.kernels.gpu.oriented_windows import holds_centre, load_outline
 from anchorkit.kernels.gpu.overlap import overlap_and_slopes
+from anchorkit.kernels.gpu.probiou import load_oriented, probiou_of
 from anchorkit.kernels.gpu.scores import load_logits, sigmoid, usable_part
 from anchorkit.kernels.gpu.tiles import Tiling
-from anchorkit.kernels.gpu.windows import load_objects
 from anchorkit.kernels.types import Maps, Targets
 
 ALIGNMENT_EPSILON = tl.constexpr(types.ALIGNMENT_EPSILON)
@@ -41,6 +42,23 @@ def match_aligned(
     keep_best: bool,
 ) -> tuple[Tensor, Tensor]:
     """Compute `reference.match_aligned` with Triton."""
+    powers, kind = (float(score_power), float(iou_power)), "ciou" if complete else "iou"
+    return match_by_overlap(logits, predicted, grid, targets, windows, None, count, powers, kind, keep_best)
+
+
+def match_by_overlap(
+    logits: Maps,
+    predicted: Tensor,
+    grid: GridTables,
+    targets: Targets,
+    windows: Tensor,
+    outlines: Tensor | None,
+    count: int,
+    powers: tuple[float, float],
+    kind: str,
+    keep_best: bool,
+) -> tuple[Tensor, Tensor]:
+    """Match by "iou" or "ciou" or, given the `outlines` of oriented boxes, by "probiou"."""
     check_count(count)
     tiling = Tiling(logits)
     shape = targets.batch_size, grid.num_anchors
@@ -51,22 +69,29 @@ def match_aligned(
     quality = predicted.new_empty(shape)
     ious = predicted.new_empty(shape)
 
-    inputs = (
-        *(*tiling.description(), *dense(predicted, targets.boxes, targets.labels, targets.offsets)),
-        *((float(score_power), float(iou_power)), picks, bids),
-    )
-    kind = "ciou" if complete else "iou"
+    boxes, edges = (targets.boxes, None) if outlines is None else (targets.oriented_boxes, grid.edges)
+    tensors = dense(predicted, boxes, targets.labels, targets.offsets)
+    inputs = *tiling.description(), *tensors, powers, picks, bids
+    candidates = dense(targets.images, outlines, edges)
     results = quality, ious, best_alignments, best_ious
-    launch_walk(_pick, grid, windows, *inputs, *dense(targets.images, targets.roles), count, KIND=kind)
+    launch_walk(_pick, grid, windows, *inputs, *candidates, count, KIND=kind)
     launch_anchors(_settle, matched, *inputs, *results, KIND=kind)
     launch_anchors(_scale, matched, *dense(targets.offsets), *results, KEEP_BEST=keep_best)
     return matched, quality
 
 
 @triton.jit
+def _load(boxes: Pointer, index: Block, mask: Block, KIND: tl.constexpr) -> Blocks:
+    """Read true or predicted boxes, of the kind that the overlap takes."""
+    return load_oriented(boxes, index, mask) if KIND == "probiou" else load_box(boxes, index, mask)
+
+
+@triton.jit
 def _measure(box: Blocks, guess: Blocks, logit: Block, powers: Blocks, KIND: tl.constexpr) -> Blocks:
     """Return the IoU and the alignment of a predicted box and its logit."""
-    iou = usable_part(overlap_and_slopes(guess, box, KIND)[0])
+    iou = usable_part(
+        probiou_of(box, guess) if KIND == "probiou" else overlap_and_slopes(guess, box, KIND)[0]
+    )
     exponent = _log2_of_power(usable_part(sigmoid(logit)), powers[0]) + _log2_of_power(iou, powers[1])
     root = tl.exp2(0.5 * exponent)  # `exp2` flushes subnormal results to 0, and a product does not
     return iou, root * root
@@ -95,23 +120,30 @@ def _pick(
     picks: Pointer,
     bids: Pointer,
     images: Pointer,
-    roles: Pointer,
+    outlines: Pointer,
+    edges: Pointer,
     wanted: int,
     KIND: tl.constexpr,
     BOXES: tl.constexpr,
     STEP: tl.constexpr,
 ) -> None:
     index = tl.program_id(0) * BOXES + tl.arange(0, BOXES)[:, None]
-    box, image, usable = load_objects(boxes, images, roles, index, count)
-    label = tl.load(labels + index, usable, 0)
+    present = index < count
+    box, image = _load(boxes, index, present, KIND), tl.load(images + index, present, 0)
+    label = tl.load(labels + index, present, 0)
     number = index - tl.load(offsets + image)
     row = image * anchors
-    lists = new_shortlists(tl.where(usable, wanted, 0))
-    walk, length = begin_walk(windows, layout, shapes, index, usable)
+    lists = new_shortlists(tl.where(present, wanted, 0))
+    walk, length = begin_walk(windows, layout, shapes, index, present)
+    if outlines is not None:
+        outline = load_outline(outlines, index, present)
     for start in range(0, length, STEP):
-        anchor, real = walk_anchors(walk, start, STEP)
+        entry, cell_row, cell_column, real = walk_cells(walk, start, STEP)
+        anchor = anchor_index(entry, cell_row, cell_column)
+        if outlines is not None:
+            real &= holds_centre(outline, anchor_at(edges, entry, cell_row, cell_column))
         logit = load_logits(logits, table, sizes, image, anchor, label, real)
-        iou, alignment = _measure(box, load_box(predicted, row + anchor, real), logit, powers, KIND)
+        iou, alignment = _measure(box, _load(predicted, row + anchor, real, KIND), logit, powers, KIND)
         tl.atomic_max(bids + row + anchor, pack(iou, number), real & (iou + alignment > 0), sem="relaxed")
         lists = shortlist(lists, pack(alignment, anchor), real & (alignment > 0))
     add_picks(picks + row, lists, number)
@@ -144,8 +176,8 @@ def _settle(
     positive = owner >= 0
     index = tl.load(offsets + image) + owner
     logit = load_logits(logits, table, sizes, image, anchor, tl.load(labels + index, positive, 0), positive)
-    box = load_box(boxes, index, positive)
-    guess = load_box(predicted, place, positive)
+    box = _load(boxes, index, positive, KIND)
+    guess = _load(predicted, place, positive, KIND)
     iou, alignment = _measure(box, guess, logit, powers, KIND)
     tl.store(matched + place, owner, present)
     tl.store(alignments + place, tl.where(positive, alignment, 0.0), present)

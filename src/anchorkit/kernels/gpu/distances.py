@@ -23,7 +23,7 @@ MARGIN = tl.constexpr(LAST_BIN_MARGIN)
 def decode_distances(deltas: Maps, wanted: Tensor, grid: GridTables) -> Tensor:
     """Compute `reference.decode_distances` with Triton."""
     boxes = wanted.new_empty((*wanted.shape, 4), dtype=torch.float32)
-    _tiling(deltas).launch(_decode, *dense(wanted, grid.edges, grid.layout), grid.num_levels, boxes)
+    distance_tiling(deltas).launch(_decode, *dense(wanted, grid.edges, grid.layout), grid.num_levels, boxes)
     return boxes
 
 
@@ -38,7 +38,7 @@ def distance_loss(
     width: int,
 ) -> tuple[Tensor, Tensor]:
     """Compute `reference.distance_loss` with Triton."""
-    tiling = _tiling(deltas)
+    tiling = distance_tiling(deltas)
     misses, errors = tiling.new_sums(), tiling.new_sums()
     inputs = _inputs(matched, weights, grid, targets, height, width)
     tiling.launch(_regress, *inputs, misses, 0, errors, 0, None, None, KIND=kind)
@@ -58,7 +58,7 @@ def distance_loss_backward(
     width: int,
 ) -> Maps:
     """Return the gradients of `distance_loss` with respect to its maps."""
-    tiling = _tiling(deltas)
+    tiling = distance_tiling(deltas)
     gradients = tiling.new_gradients()
     tiling.launch(
         _regress,
@@ -69,7 +69,8 @@ def distance_loss_backward(
     return tiling.restore_dtypes(gradients)
 
 
-def _tiling(deltas: Maps) -> Tiling:
+def distance_tiling(deltas: Maps) -> Tiling:
+    """Return the tiles of maps with 4 · bins columns."""
     width = min(power_of_two(deltas[0].shape[3] // 4), 16)
     # Along rows, a thread holds the four sides of several anchors, and more than these spill its registers.
     in_rows = deltas[0].stride(3) == 1 and width > 8
@@ -84,7 +85,7 @@ def _inputs(
 
 
 @triton.jit
-def _read_side(tile: Blocks, SIDE: tl.constexpr, WIDTH: tl.constexpr, AXIS: tl.constexpr) -> Blocks:
+def read_side(tile: Blocks, SIDE: tl.constexpr, WIDTH: tl.constexpr, AXIS: tl.constexpr) -> Blocks:
     """Return a side's highest logit, log Σ exp(logit − highest) and distance."""
     rows, stride, bins, wanted = tile
     rows += SIDE * bins * stride
@@ -98,7 +99,7 @@ def _read_side(tile: Blocks, SIDE: tl.constexpr, WIDTH: tl.constexpr, AXIS: tl.c
 
 @triton.jit
 def _box_around(prior: Blocks, sides: Blocks) -> Blocks:
-    """Return the box that four results of `_read_side` give. `prior` is the anchor's centre and sides."""
+    """Return the box that four results of `read_side` give. `prior` is the anchor's centre and sides."""
     x, y, width, height = prior
     return (
         x - sides[0][2] * width,
@@ -135,8 +136,8 @@ def _decode(
         rows, stride = find_rows(deltas, table, spot)
         prior = centre_and_sides(anchor_by_index(edges, layout, levels, tl.where(wanted, anchor, 0)))
         tile = rows, stride, columns // 4, wanted
-        left, top = _read_side(tile, 0, WIDTH, AXIS), _read_side(tile, 1, WIDTH, AXIS)
-        right, bottom = _read_side(tile, 2, WIDTH, AXIS), _read_side(tile, 3, WIDTH, AXIS)
+        left, top = read_side(tile, 0, WIDTH, AXIS), read_side(tile, 1, WIDTH, AXIS)
+        right, bottom = read_side(tile, 2, WIDTH, AXIS), read_side(tile, 3, WIDTH, AXIS)
         box = _box_around(prior, (left, top, right, bottom))
     for side in tl.static_range(4):
         tl.store(boxes + place * 4 + side, tl.where(wanted, box[side], 0.0), present)
@@ -183,8 +184,8 @@ def _regress(
         corners = anchor_by_index(edges, layout, levels, tl.where(positive, anchor, 0))
         prior = centre_and_sides(_from_centre(corners, corners))
         box = _from_centre(load_box(boxes, index, positive), corners)
-        left, top = _read_side(tile, 0, WIDTH, AXIS), _read_side(tile, 1, WIDTH, AXIS)
-        right, bottom = _read_side(tile, 2, WIDTH, AXIS), _read_side(tile, 3, WIDTH, AXIS)
+        left, top = read_side(tile, 0, WIDTH, AXIS), read_side(tile, 1, WIDTH, AXIS)
+        right, bottom = read_side(tile, 2, WIDTH, AXIS), read_side(tile, 3, WIDTH, AXIS)
         sides = left, top, right, bottom
         decoded = _box_around(prior, sides)
         overlap, by_x, by_y, by_width, by_height = overlap_and_slopes(decoded, box, KIND)
@@ -195,7 +196,7 @@ def _regress(
             for side in tl.static_range(4):
                 unit = prior[2 + side % 2]
                 fraction = tl.div_rn(unit, input_sides[side % 2])
-                error += _side_error(tile, sides[side], tl.div_rn(gaps[side], unit), fraction, side, WIDTH)
+                error += side_error(tile, sides[side], tl.div_rn(gaps[side], unit), fraction, side, WIDTH)
             tl.store(misses + tl.program_id(0), tl.sum(tl.where(positive, (1 - overlap) * weight, 0.0)))
             tl.store(errors + tl.program_id(0), tl.sum(tl.where(positive, 0.25 * error * weight, 0.0)))
         else:
@@ -209,7 +210,7 @@ def _regress(
             )
             for side in tl.static_range(4):
                 unit = prior[2 + side % 2]
-                _write_side(
+                write_side(
                     tile,
                     sides[side],
                     tl.div_rn(gaps[side], unit),
@@ -242,7 +243,7 @@ def _within_bins(target: Block, bins: Block) -> Block:
 
 
 @triton.jit
-def _side_error(
+def side_error(
     tile: Blocks, summary: Blocks, target: Block, fraction: Block, SIDE: tl.constexpr, WIDTH: tl.constexpr
 ) -> Block:
     """Return the distribution focal loss or, with no bins, L1 in units of which each is `fraction`."""
@@ -261,7 +262,7 @@ def _side_error(
 
 
 @triton.jit
-def _write_side(
+def write_side(
     tile: Blocks,
     summary: Blocks,
     target: Block,
@@ -272,7 +273,7 @@ def _write_side(
     WIDTH: tl.constexpr,
     AXIS: tl.constexpr,
 ) -> None:
-    """Write a side's gradient, given those of its distance and of its `_side_error`."""
+    """Write a side's gradient, given those of its distance and of its `side_error`."""
     rows, stride, bins, positive = tile
     peak, log_sum, distance = summary
     by_distance, by_error = upstream
