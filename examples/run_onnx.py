@@ -57,8 +57,19 @@ def resize(photo, height, width, interpolation):
     return pixels
 
 
+def corners(boxes):
+    """Return the (k, 4, 2) corners of (k, 5) oriented boxes: cx, cy, w, h and radians clockwise."""
+    x, y, width, height, angle = boxes.T[..., None]
+    along, across = width * [-0.5, 0.5, 0.5, -0.5], height * [-0.5, -0.5, 0.5, 0.5]
+    cos, sin = np.cos(angle), np.sin(angle)
+    return np.stack([x + along * cos - across * sin, y + along * sin + across * cos], axis=2)
+
+
 def detect(session, photo):
-    """Return (k, 4) xyxy boxes in the RGB photo's pixels, their scores, and their classes' names."""
+    """Return boxes in the RGB photo's pixels, their scores, and their classes' names.
+
+    Boxes are (k, 4) xyxy or, from an oriented model, (k, 4, 2) corners.
+    """
     metadata = session.get_modelmeta().custom_metadata_map
     rule = json.loads(metadata["resize"])
     interpolation = rule.get("interpolation", "pillow" if rule["antialias"] else "torch")
@@ -75,9 +86,13 @@ def detect(session, photo):
     boxes, scores, labels, *counts = outputs
     if counts:  # It was exported with --free-batch.
         boxes, scores, labels = boxes[0], scores[0], labels[0]
-    boxes = (boxes - [left, top] * 2) * ([photo.width / width, photo.height / height] * 2)
-    boxes = boxes.clip(0, photo.size * 2)
-    inside = (boxes[:, 2:] > boxes[:, :2]).all(axis=1)  # The others lie wholly in the padding.
+    scale = np.array([photo.width / width, photo.height / height])
+    if boxes.shape[1] == 5:
+        boxes = (corners(boxes) - [left, top]) * scale
+        inside = ((boxes.max(axis=1) > 0) & (boxes.min(axis=1) < photo.size)).all(axis=1)
+    else:
+        boxes = ((boxes - [left, top] * 2) * np.tile(scale, 2)).clip(0, photo.size * 2)
+        inside = (boxes[:, 2:] > boxes[:, :2]).all(axis=1)  # The others lie wholly in the padding.
     names = json.loads(metadata["class_names"])
     return boxes[inside], scores[inside], [names[label] for label in labels[inside]]
 

@@ -13,10 +13,10 @@ def assert_same_detections(found, expected, *, pixels=1e-3, score=1e-5, capped=F
     assert len(ours) == len(theirs), f"There are {len(ours)} detections, not {len(theirs)}."
     if not len(ours):
         return
-    agree = (np.abs(ours[:, None] - theirs) <= [pixels] * 4 + [score, 0]).all(axis=2)
+    agree = (np.abs(ours[:, None] - theirs) <= [pixels] * (ours.shape[1] - 2) + [score, 0]).all(axis=2)
     if capped:
-        weakest = theirs[:, 4].min() + score
-        agree |= (ours[:, None, 4] <= weakest) & (theirs[:, 4] <= weakest)
+        weakest = theirs[:, -2].min() + score
+        agree |= (ours[:, None, -2] <= weakest) & (theirs[:, -2] <= weakest)
     rows, columns = linear_sum_assignment(agree, maximize=True)
     unpaired = ~agree[rows, columns]
     assert not unpaired.any(), f"Found\n{ours[rows[unpaired]]}\nin place of\n{theirs[columns[unpaired]]}"
@@ -24,5 +24,9 @@ def assert_same_detections(found, expected, *, pixels=1e-3, score=1e-5, capped=F
 
 def _rows(found):
     return np.column_stack(
-        [np.reshape(found["boxes"].tolist(), (-1, 4)), found["scores"].tolist(), found["labels"].tolist()]
+        [
+            np.reshape(found["boxes"].tolist(), (-1, found["boxes"].shape[-1])),
+            found["scores"].tolist(),
+            found["labels"].tolist(),
+        ]
     )
