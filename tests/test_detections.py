@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from anchorkit.detections import Detections
+from anchorkit.detections import Detections, by_confidence
 from anchorkit.errors import AnchorkitError
 
 FOUR = Detections.from_arrays([1, 0, 1, 1], np.arange(16), [0.2, 0.5, 0.9, 0.7], [0, 0, 1, 1])
@@ -49,3 +49,12 @@ def test_upright_and_oriented_detections_are_not_joined():
     assert Detections.concatenate([FOUR, oriented[:0]]).oriented_boxes is None
     with pytest.raises(AnchorkitError, match="five columns"):
         Detections.concatenate([FOUR, oriented])
+
+
+@pytest.mark.parametrize("largest_group", [3, 2**60])
+def test_the_order_by_confidence_is_that_of_a_stable_sort(largest_group):
+    random = np.random.default_rng(0)
+    scores = random.choice([-1, -0.0, 0.0, 0.5, 0.5 + 1e-16, 1], 500)
+    groups, ties = random.choice([0, largest_group - 1, largest_group], 500), random.integers(4, size=500)
+    assert by_confidence(scores, groups).tolist() == np.lexsort([-scores, groups]).tolist()
+    assert by_confidence(scores, groups, ties).tolist() == np.lexsort([ties, -scores, groups]).tolist()

@@ -88,8 +88,15 @@ class Detections:
 
     def __getitem__(self, rows: NDArray[Any] | slice) -> "Detections":
         """Return the detections that a mask, an array of indices or a slice selects."""
-        turned = None if self.oriented_boxes is None else self.oriented_boxes[rows]
-        return Detections(self.images[rows], self.boxes[rows], self.scores[rows], self.labels[rows], turned)
+        indices = np.arange(len(self))[rows]
+        # Indexing the rows of a table is several times slower than `take`.
+        return Detections(
+            self.images[indices],
+            self.boxes.take(indices, axis=0),
+            self.scores[indices],
+            self.labels[indices],
+            None if self.oriented_boxes is None else self.oriented_boxes.take(indices, axis=0),
+        )
 
     def in_image(self, image: int) -> dict[str, Any]:
         """Return one image's detections as a dict of "boxes", "scores" and "labels"."""
@@ -105,7 +112,8 @@ class Detections:
             images=self.images if images is None else images[self.images],
             labels=self.labels if labels is None else labels[self.labels],
         )
-        return changed[(changed.images >= 0) & (changed.labels >= 0)]
+        known = (changed.images >= 0) & (changed.labels >= 0)
+        return changed if known.all() else changed[known]
 
     def top(self, count: int, *, per_class: bool = False) -> "Detections":
         """Return the `count` most confident detections of each image, or of each class in each image.
@@ -115,6 +123,54 @@ class Detections:
         groups = self.images
         if per_class:
             groups = self.images * (self.labels.max(initial=0) + 1) + self.labels
-        order = np.lexsort([-self.scores, groups])
-        ranks = np.arange(len(order)) - np.searchsorted(groups[order], groups[order])
-        return self[order[ranks < min(count, len(order))]]
+        return self[most_confident(self.scores, groups, count)]
+
+
+def by_confidence(
+    scores: NDArray[np.float64], groups: NDArray[np.int64], ties: NDArray[np.int64] | None = None
+) -> NDArray[np.int64]:
+    """Return the (D,) order by group, then by falling score, then by `ties`, and then by row.
+
+    `groups` and `ties` must not be negative.
+    """
+    if ties is None:
+        order = stable_order(-scores)
+    else:
+        order = _radix_order(ties)
+        order = order[stable_order(-scores[order])]
+    return order[_radix_order(groups[order])]
+
+
+def most_confident(scores: NDArray[np.float64], groups: NDArray[np.int64], count: int) -> NDArray[np.int64]:
+    """Return the rows of each group's `count` highest scores, in the order of `by_confidence`."""
+    order = by_confidence(scores, groups)
+    if count >= len(order):
+        return order
+    ranked = groups[order]
+    is_kept = np.ones(len(order), bool)
+    is_kept[count:] = ranked[count:] != ranked[: len(order) - count]
+    return order[is_kept]
+
+
+def stable_order(values: NDArray[np.float64]) -> NDArray[np.int64]:
+    """Return `np.argsort(values, kind="stable")`, in a fraction of its time.
+
+    NumPy sorts plain integers with SIMD. So each value becomes an integer whose last bits are its row. That
+    drops the value's own last bits, which a stable sort of the almost sorted result makes up for.
+    """
+    bits = (values.astype(np.float64, copy=False) + 0.0).view(np.int64)  # The sum turns -0.0 into 0.0.
+    keys = bits ^ ((bits >> 63) & np.iinfo(np.int64).max)  # Negative floats count backwards.
+    row_mask = (1 << len(values).bit_length()) - 1
+    keys &= ~row_mask
+    keys |= np.arange(len(values))
+    keys.sort()
+    keys &= row_mask
+    return keys[np.argsort(values[keys], kind="stable")]
+
+
+def _radix_order(values: NDArray[np.int64]) -> NDArray[np.int64]:
+    """Return the stable argsort of integers from 0 up. NumPy sorts 16 bits at a time without comparing."""
+    order = np.argsort(values.astype(np.uint16), kind="stable")
+    for shift in range(16, int(values.max(initial=0)).bit_length(), 16):
+        order = order[np.argsort((values >> shift).astype(np.uint16)[order], kind="stable")]
+    return order

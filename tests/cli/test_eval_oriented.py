@@ -38,9 +38,7 @@ def folder(tmp_path, monkeypatch):
     crossed[0, 4] *= -1  # It has the same enclosing box.
     files = {
         "crossed/Task1_ship.txt": "\n".join(
-            f"{name} {score} {corners(box)}"
-            for name in IMAGES
-            for box, score in zip(crossed, (0.95, 0.9), strict=True)
+            f"{name} 0.9 {corners(box)}" for name in IMAGES for box in crossed
         ),
         "right.json": coco("rbox", SHIPS.tolist()),
         "upright.json": coco(
@@ -69,16 +67,22 @@ def read_csv(name):
 
 @pytest.mark.slow
 def test_dotas_results_are_scored_explained_and_drawn_with_their_angles(folder):
-    outputs = "--report", "eval.html", "--boxes", "boxes.csv", "--suspects", "suspects.csv"
+    outputs = "--report", "eval.html", "--boxes", "boxes.csv"
     data = json.loads(run("eval", "crossed", "dota", "--json", "--against", "right.json", *outputs).out)
     assert (data["oriented"], data["found"], data["undetected"]["wrong-angle"]) == (True, 6, 6)
     assert (data["against"]["AP"], data["against"]["AP_probiou"]) == pytest.approx((1, 0.995))
     assert (data["against"]["lost"], data["findings"][0]["kind"]) == (6, "wrong-angle")
     assert float(read_csv("boxes.csv")[0]["oriented_angle"]) == pytest.approx(math.pi / 4, abs=1e-4)
-    missing = next(row for row in read_csv("suspects.csv") if row["kind"] == "missing")
-    assert abs(math.tan(float(missing["detected_angle"])) + 1) < 1e-3
     assert "rotate(45.0 " in Path("eval.html").read_text()
     assert "By ProbIoU" in run("eval", "crossed", "dota").out
+
+
+def test_a_missing_label_is_listed_with_its_angle(folder):
+    extra = {"image_id": "P0", "category_id": "ship", "rbox": [100, 100, 100, 10, -0.8], "score": 0.99}
+    Path("more.json").write_text(json.dumps([*json.loads(Path("right.json").read_text()), extra]))
+    run("eval", "more.json", "dota", "--suspects", "suspects.csv")
+    [row] = read_csv("suspects.csv")
+    assert (row["kind"], row["oriented_angle"], row["detected_width"]) == ("missing", "-0.8", "100.0")
 
 
 @pytest.mark.parametrize(

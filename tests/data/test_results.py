@@ -119,6 +119,24 @@ def test_an_id_that_has_two_names_is_two_categories(tree):
     assert (results.category_ids, results.category_names) == (["1", "1"], ["cat", "dog"])
 
 
+@pytest.mark.parametrize("trap", ["", "}, {"], ids=["plain", "a name that looks like a cut"])
+def test_a_large_file_is_read_in_parts(tree, monkeypatch, trap):
+    monkeypatch.setattr(coco, "_PART_BYTES", 150)
+    records = [RECORD | {"image_id": n // 3, "file_name": trap, "bbox": [n, 1, 2, 3]} for n in range(20)]
+    results = read_results(tree({"a.json": json.dumps(records, indent=1)}) / "a.json")
+    assert (results.boxes[:, 0].tolist(), results.images.tolist()) == (
+        [*range(20)],
+        [n // 3 for n in range(20)],
+    )
+    for change, message in [
+        ({"score": "x"}, "detection 18: "),
+        ({"rbox": TURNED}, 'detection 1: has no "rbox"'),
+    ]:
+        faulty = [*records[:17], records[17] | change, *records[18:]]
+        with pytest.raises(AnchorkitError, match=message):
+            read_results(tree({"b.json": json.dumps(faulty)}) / "b.json")
+
+
 def test_models_are_not_results(tree):
     root = tree(
         {

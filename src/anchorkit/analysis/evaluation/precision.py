@@ -14,7 +14,7 @@ from anchorkit.analysis.evaluation.matching import (
     MatchedDetections,
 )
 from anchorkit.data import Dataset
-from anchorkit.detections import Detections
+from anchorkit.detections import Detections, by_confidence
 
 Array = NDArray[Any]
 
@@ -38,7 +38,7 @@ class ClassRanking(NamedTuple):
             image_order = np.argsort(np.argsort(np.array(dataset.image_ids), kind="stable"))
         classes = np.unique(dataset.labels)
         labels = detections.labels
-        rows = np.lexsort([image_order[detections.images], -detections.scores, labels])
+        rows = by_confidence(detections.scores, labels, image_order[detections.images])
         rows = rows[np.isin(labels[rows], classes)]
         return ClassRanking(classes, rows, np.append(np.searchsorted(labels[rows], classes), len(rows)))
 
@@ -63,7 +63,7 @@ class ClassRanking(NamedTuple):
         recall = np.zeros((len(box_counts), len(states)))
         for step, unranked in enumerate(states):
             # A curve has its corners at the true positives, so only those are visited.
-            ranked = unranked[self.rows]
+            ranked = unranked.take(self.rows, mode="clip")  # The mode spares a check of each row.
             counted = np.flatnonzero(ranked != IGNORED)
             class_starts = np.searchsorted(counted, self.offsets)
             hits = np.flatnonzero(ranked[counted] == TRUE_POSITIVE)
@@ -105,18 +105,21 @@ def mean_ap(dataset: Dataset, matched: MatchedDetections) -> MeanAP:
     return MeanAP(float(precision.mean()), float(precision[:, _IOU_50].mean()))
 
 
-def coco_metrics(dataset: Dataset, matched: MatchedDetections, classes: Array) -> dict[str, Any]:
+def coco_metrics(
+    dataset: Dataset, matched: MatchedDetections, classes: Array, ranking: ClassRanking | None = None
+) -> dict[str, Any]:
     """Return "AP", "AP50", "AP75", AP by size, "AR" and "per_class", from 0 to 1; None where there is no box.
 
     Args:
         classes: the labels to list in "per_class".
+        ranking: that of the matched detections, if it is at hand.
     """
-    ranking = ClassRanking.of(dataset, matched.detections)
+    ranked = ranking or ClassRanking.of(dataset, matched.detections)
 
     def curves(size: int) -> tuple[Array, Array]:
         low, high = AREA_RANGES[size]
         in_range = (matched.box_areas >= low) & (matched.box_areas <= high)
-        return ranking.curves(matched.states[size], dataset.labels[in_range])
+        return ranked.curves(matched.states[size], dataset.labels[in_range])
 
     def summary(table: Array) -> dict[str, float | None]:
         return {"AP": _mean(table), "AP50": _mean(table[:, _IOU_50]), "AP75": _mean(table[:, _IOU_75])}
@@ -127,7 +130,7 @@ def coco_metrics(dataset: Dataset, matched: MatchedDetections, classes: Array) -
         **{key: _mean(curves(size)[0]) for key, size in _AREA_KEYS.items()},
         "AR": _mean(recall),
         "per_class": {
-            dataset.class_names[label]: summary(precision[ranking.classes == label])
+            dataset.class_names[label]: summary(precision[ranked.classes == label])
             for label in classes.tolist()
         },
     }
@@ -149,15 +152,18 @@ def operating_point(
 def _best_threshold(scores: Array, states: Array, boxes: int) -> float:
     if not (states == TRUE_POSITIVE).any():
         return float(scores.min(initial=0))
-    order = np.argsort(-scores)
-    scores = scores[order]
-    true = np.cumsum(states[order] == TRUE_POSITIVE)
-    false = np.cumsum(states[order] == FALSE_POSITIVE)
-    following = np.append(scores[1:], -np.inf)
-    best = int(np.argmax(np.where(scores > following, true / (true + false + boxes), -1)))
+    # F1 rises only at a true positive, so only their confidences can be the best.
+    true_scores, false_scores = (
+        np.sort(scores[states == state]) for state in (TRUE_POSITIVE, FALSE_POSITIVE)
+    )
+    cuts = true_scores[::-1]
+    true = len(true_scores) - np.searchsorted(true_scores, cuts)
+    false = len(false_scores) - np.searchsorted(false_scores, cuts)
+    best = float(cuts[np.argmax(true / (true + false + boxes))])
+    following = scores[scores < best].max(initial=-np.inf)
     # Take the fewest digits that make the same cut, so that what is printed can be typed.
-    rounded = (math.floor(scores[best] * 10**digits) / 10**digits for digits in range(3, 16))
-    return next((value for value in rounded if following[best] < value <= scores[best]), float(scores[best]))
+    rounded = (math.floor(best * 10**digits) / 10**digits for digits in range(3, 16))
+    return next((value for value in rounded if following < value <= best), best)
 
 
 def _mean(values: Array) -> float | None:

@@ -89,7 +89,8 @@ class Scores:
     @cached_property
     def metrics(self) -> dict[str, Any]:
         """COCO's figures, as `coco_metrics` gives them, and those of `probiou_metrics`."""
-        figures = coco_metrics(self.dataset, self.matched_for_ap, self.source.classes)
+        ranking = self._ranking if self.source.deployed is None else None
+        figures = coco_metrics(self.dataset, self.matched_for_ap, self.source.classes, ranking)
         return figures | probiou_metrics(self.truth.labelled, self.source.detections)
 
     @cached_property
@@ -191,8 +192,8 @@ class Scores:
         ignored = np.isin(self.matched.boxes, rows)
         if removed is not None:
             ignored |= removed
-        states = np.where(ignored, IGNORED, self.matched.states_at_50)
-        states = np.append(states, np.full(len(rows), TRUE_POSITIVE)).astype(np.int8)
+        states = np.append(self.matched.states_at_50, np.full(len(rows), TRUE_POSITIVE, np.int8))
+        states[np.flatnonzero(ignored)] = IGNORED
         labels = self.dataset.labels
         precision, _ = self._ranking.led_by(labels[rows], len(self.detections)).curves(states[None], labels)
         return precision[:, 0]

@@ -98,7 +98,8 @@ class SplitDetections:
         cutoffs = cutoffs_at(own_limit, detections, len(dataset))
 
         known = detections.renumbered(labels=labels)
-        _, counts = np.unique(known.images * len(dataset.class_names) + known.labels, return_counts=True)
+        crowded = known[(np.bincount(known.images) > cap)[known.images]]
+        _, counts = np.unique(crowded.images * len(dataset.class_names) + crowded.labels, return_counts=True)
         variants = []
         if counts.max(initial=0) > cap:
             enough = roomy_cap(int(counts.max()))
@@ -109,9 +110,11 @@ class SplitDetections:
     def restricted(self, images: NDArray[np.bool_], classes: NDArray[np.int64]) -> "SplitDetections":
         """Return the same for the images of an (N,) mask, with only the boxes and detections of `classes`."""
         new_indices = indices_within(images)
+        labels = np.arange(len(self.dataset.class_names))
+        same_labels = np.where(np.isin(labels, classes), labels, -1)
 
         def kept(detections: Detections) -> Detections:
-            return detections[np.isin(detections.labels, classes)].renumbered(images=new_indices)
+            return detections.renumbered(images=new_indices, labels=same_labels)
 
         return replace(
             self,

@@ -124,7 +124,11 @@ class Collector:
         values = np.asarray(self._values).reshape(-1, 5)
         readings = [_as_xywh(values[:, :4], name) for name in box_formats]
         # Values that are not corners give negative sides when they are read as corners.
-        plausible = [boxes for boxes in readings if 10 * (boxes[:, 2:] < 0).any(axis=1).sum() <= len(boxes)]
+        plausible = [
+            boxes
+            for boxes in readings
+            if 10 * np.count_nonzero((boxes[:, 2] < 0) | (boxes[:, 3] < 0)) <= len(boxes)
+        ]
         boxes, *alternatives = plausible or readings[:1]
         return Results(
             self.source,
@@ -162,7 +166,9 @@ def too_many_results(name: str) -> AnchorkitError:
 
 
 def _as_xywh(values: NDArray[np.float64], box_format: str) -> NDArray[np.float64]:
+    if box_format == "xywh":
+        return values.copy()
     point, rest = np.hsplit(values, 2)
     if box_format == "xyxy":
         return np.hstack([point, rest - point])
-    return np.hstack([point - rest / 2 if box_format == "cxcywh" else point, rest])
+    return np.hstack([point - rest / 2, rest])

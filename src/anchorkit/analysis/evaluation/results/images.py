@@ -62,7 +62,7 @@ def place_results(results: Results, dataset: Dataset, split: str | None) -> Plac
     refuse_common_mistakes(results, dataset, reading.split, reading.images, probes, boxes[probes.rows])
 
     in_split = split_mask(dataset, reading.split)
-    sizes = dataset.image_sizes[reading.images][results.images]
+    sizes = dataset.image_sizes[reading.images].take(results.images, axis=0)
     corners = pixel_corners(boxes, sizes, results.normalised)
     # If another layout fits better, the values were keypoints and not corners.
     turned = results.oriented_boxes(sizes) if boxes is results.boxes else None
@@ -169,7 +169,8 @@ def _check_leftovers(
             stacklevel=5,
         )
     labelled = np.flatnonzero(split_mask(dataset, reading.split) & (np.diff(dataset.offsets) > 0))
-    silent = len(np.setdiff1d(labelled, reading.images[results.images]))
+    has_detections = np.bincount(results.images, minlength=len(reading.images)) > 0
+    silent = np.count_nonzero(~np.isin(labelled, reading.images[has_detections]))
     if silent > len(labelled) / 2:
         warnings.warn(
             f"{results.source}: has no detection in {silent:,} of the "

@@ -6,7 +6,7 @@ from numpy.typing import NDArray
 from anchorkit.analysis.evaluation.pairs import MATCHING_IOU, NEARBY_IOU, BoxIndex, Indices, strongest
 from anchorkit.data import Dataset
 from anchorkit.data.results import Results
-from anchorkit.detections import Detections
+from anchorkit.detections import Detections, most_confident
 
 Boxes = NDArray[np.float64]
 
@@ -18,9 +18,7 @@ class Probes:
     """The most confident detections, as evidence: under the right reading they lie on labelled boxes."""
 
     def __init__(self, results: Results, dataset: Dataset) -> None:
-        order = np.lexsort([-results.scores, results.images])
-        ranks = np.arange(len(order)) - np.searchsorted(results.images[order], results.images[order])
-        leading = order[ranks < _PROBES_PER_IMAGE]
+        leading = most_confident(results.scores, results.images, _PROBES_PER_IMAGE)
         self.rows = leading[np.argsort(-results.scores[leading], kind="stable")[:_MOST_PROBES]]
         self.images = results.images[self.rows]
         self._results = results
@@ -48,5 +46,7 @@ class Probes:
 
 def pixel_corners(xywh: Boxes, image_sizes: NDArray[np.int64], normalised: bool) -> Boxes:
     """Return (n, 4) xyxy pixels, given each box's image's (n, 2) height and width."""
-    corners = np.hstack([xywh[:, :2], xywh[:, :2] + xywh[:, 2:]])
+    corners = xywh.copy()
+    corners[:, 2] += xywh[:, 0]
+    corners[:, 3] += xywh[:, 1]
     return corners * np.tile(image_sizes[:, ::-1], 2) if normalised else corners

@@ -13,7 +13,7 @@ from anchorkit.analysis.evaluation.split_detections import SplitDetections, indi
 from anchorkit.data import Dataset
 from anchorkit.data.results import Results
 from anchorkit.data.splits import split_mask
-from anchorkit.detections import Detections
+from anchorkit.detections import Detections, stable_order
 from anchorkit.tiling.plan import TileSize
 
 if TYPE_CHECKING:
@@ -59,7 +59,9 @@ class ResultsSource:
         """Return the detections in the (N,) `images` of the split that `find_split` found."""
         detections = self._placed.detections.renumbered(images=indices_within(images))
         classes = np.arange(len(part.class_names))
-        fixed = SplitDetections.of_fixed(part.subset(images), detections, self._labels, classes, cap)
+        fixed = SplitDetections.of_fixed(
+            part if images.all() else part.subset(images), detections, self._labels, classes, cap
+        )
         if detections.scores.min(initial=1) < _VALIDATION_CONFIDENCE:
             best = _without_runner_ups(detections)
             if len(best) < len(detections):
@@ -69,13 +71,20 @@ class ResultsSource:
 
 def _without_runner_ups(detections: Detections) -> Detections:
     """Drop each detection that has exactly the box of a more confident one, and another class."""
-    # Sorting by six keys is slow, so first find the few detections whose boxes may repeat.
-    sums = (detections.boxes * np.sqrt([2, 3, 5, 7])).sum(axis=1) + detections.images
-    _, inverse, counts = np.unique(sums, return_inverse=True, return_counts=True)
-    rows = np.flatnonzero(counts[inverse] > 1)
-    order = rows[np.lexsort([-detections.scores[rows], *detections.boxes[rows].T, detections.images[rows]])]
+    # Sorting by six keys is slow, so the image and the box are first reduced to one number.
+    sums = sum(
+        weight * column for weight, column in zip(np.sqrt([2, 3, 5, 7]), detections.boxes.T, strict=True)
+    )
+    sums = np.asarray(sums + detections.images)
+    ordered = np.sort(sums)
+    if (ordered[1:] != ordered[:-1]).all():
+        return detections
+    order = stable_order(-detections.scores)
+    order = order[stable_order(sums[order])]
     ranked = detections[order]
     starts_a_box = np.ones(len(ranked), bool)
-    starts_a_box[1:] = (ranked.boxes[1:] != ranked.boxes[:-1]).any(axis=1) | (np.diff(ranked.images) != 0)
+    starts_a_box[1:] = (ranked.own_boxes[1:] != ranked.own_boxes[:-1]).any(axis=1) | (
+        np.diff(ranked.images) != 0
+    )
     best_labels = ranked.labels[starts_a_box][np.cumsum(starts_a_box) - 1]
     return detections[np.delete(np.arange(len(detections)), order[ranked.labels != best_labels])]
