@@ -1,5 +1,6 @@
 import csv
 import json
+import math
 
 from PIL import Image
 from support.audits import one_image, write_coco
@@ -53,3 +54,12 @@ def test_a_training_image_leaks_under_any_name(tmp_path):
         str(tmp_path / "test/test0.bmp"): str(tmp_path / "train/train1.bmp"),
     }
     assert "val1.bmp: it is also a training image" in run("audit", tmp_path, "--no-advice").out
+
+
+def test_oriented_boxes_are_compared_by_their_true_iou():
+    cross = [320, 320, 900, 20, math.pi / 4], [320, 320, 900, 20, -math.pi / 4]
+    same_as_the_second = [320, 320, 20, 900, math.pi / 4]
+    dataset = ak.Dataset.from_arrays([[*cross, same_as_the_second, [320, 320, 640, 640, 0]]], (640, 640))
+    problems = ak.audit(dataset, "yolov8-obb", advice=False).label_problems
+    assert problems.by_box.tolist() == ["", "", "duplicate-box", "whole-image-box"]
+    assert next(problems.examples(1)).other == "boxes[0], row 1"

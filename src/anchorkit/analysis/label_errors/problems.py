@@ -11,10 +11,11 @@ from numpy.typing import NDArray
 
 from anchorkit.data import Dataset
 from anchorkit.data.layout import lists_split
+from anchorkit.detect.overlaps import box_iou
 from anchorkit.detect.selectors import UNLIMITED
 from anchorkit.detect.suppression import NMS
 from anchorkit.files import file_digest
-from anchorkit.geometry.iou import overlap
+from anchorkit.geometry.oriented import from_upright, intersection
 
 BOX_KINDS = "duplicate-box", "conflicting-class", "whole-image-box"
 SAME_PLACE_IOU = 0.9
@@ -74,7 +75,8 @@ class LabelProblems:
         earlier = np.arange(dataset.offsets[dataset.box_images[row]], row)
         same_class = dataset.labels[earlier] == dataset.labels[row]
         earlier = earlier[same_class == (self.by_box[row] == "duplicate-box")]
-        iou = overlap(torch.tensor(dataset.boxes[earlier]), torch.tensor(dataset.boxes[row]))
+        boxes = _own_boxes(dataset)
+        iou = box_iou(torch.tensor(boxes[earlier]), torch.tensor(boxes[[row]]))
         return int(earlier[int(iou.argmax())])
 
     def _file(self, index: int) -> str:
@@ -88,17 +90,31 @@ def find_label_problems(dataset: Dataset) -> LabelProblems:
     distinct = dataset.with_boxes(~duplicate)
     conflicting[~duplicate] = _repeats(distinct, np.zeros_like(distinct.labels))
 
+    kinds = np.select([duplicate, conflicting, _fills_image(dataset)], BOX_KINDS, "")
+    return LabelProblems(dataset, kinds, _leaks(dataset))
+
+
+def _own_boxes(dataset: Dataset) -> NDArray[np.float32]:
+    """Return the boxes as they were drawn, since two that cross can have one enclosing box."""
+    return dataset.boxes if dataset.oriented_boxes is None else dataset.oriented_boxes
+
+
+def _fills_image(dataset: Dataset) -> NDArray[np.bool_]:
     image_sides = dataset.image_sizes[dataset.box_images, ::-1]
     sides = dataset.boxes[:, 2:].clip(0, image_sides) - dataset.boxes[:, :2].clip(0, image_sides)
-    whole = (sides >= WHOLE_SIDE * image_sides).all(axis=1)
-    return LabelProblems(dataset, np.select([duplicate, conflicting, whole], BOX_KINDS, ""), _leaks(dataset))
+    fills = (sides >= WHOLE_SIDE * image_sides).all(axis=1)
+    if dataset.oriented_boxes is not None:  # A thin diagonal box spans its image too.
+        images = from_upright(np.pad(image_sides[fills], ((0, 0), (2, 0))))
+        covered = intersection(dataset.oriented_boxes[fills], images)
+        fills[fills] = covered >= WHOLE_SIDE**2 * image_sides[fills].prod(axis=1)
+    return fills
 
 
 def _repeats(dataset: Dataset, groups: NDArray[np.int64]) -> NDArray[np.bool_]:
     """Return (G,): the boxes that lie where an earlier box of their image and group does."""
     if not len(dataset.boxes):
         return np.zeros(0, bool)
-    boxes, classes, offsets = map(torch.tensor, (dataset.boxes, groups, dataset.offsets))
+    boxes, classes, offsets = map(torch.tensor, (_own_boxes(dataset), groups, dataset.offsets))
     return ~NMS(SAME_PLACE_IOU).keep(boxes, classes, offsets, UNLIMITED, (1, 1)).numpy()
 
 
