@@ -3,14 +3,14 @@
 The logits stream in memory order, beside a small buffer of *signs*: +1 where the target is 0, -1 where it is
 1, and 0 where the anchor is ignored. A logit times its sign is the logit of the error, 1 − pₜ.
 
-Nearly every logit is an easy negative. A chunk that holds nothing else takes a shorter formula.
+Nearly every logit is an easy negative. So a chunk of negatives first tries a shorter formula.
 """
 
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from numpy import float32, uint32
+from numpy import float32, int8, uint32
 from torch import Tensor
 
 from anchorkit.kernels.cpu.compiler import Array, inline, loose_inline, loose_kernel, uncounted_kernel
@@ -20,7 +20,7 @@ from anchorkit.kernels.cpu.views import Head, array, dense, gradients_like, head
 from anchorkit.kernels.gradients import Draft, Written
 from anchorkit.kernels.types import BACKGROUND, IGNORED, Maps, Targets
 
-_BLOCK = 4096  # logits beside one buffer of signs, which stays in the first-level cache
+_BLOCK = 8192  # logits beside one buffer of signs, which stays in the first-level cache
 _CHUNK = 512  # logits that are tested together for being easy
 # e^−|logit| stops falling here, at 2e-9 or 4e-18, before the powers taken of it turn subnormal and slow.
 _SATURATED, _SATURATED_BCE = float32(20), float32(40)
@@ -107,13 +107,13 @@ def sweep(
     jobs, sums = [], []
     for view, head, gradient in zip(swept, levels, heads(gradients) or levels, strict=True):
         if is_rows(view):
-            function = _sweep_rows
-            parts = -(-head.cells * head.per_cell // max(_BLOCK // head.width, 1))
+            # With a multiple of 32 anchors, a block ends with no part of a vector left over.
+            block = 32 * max(_BLOCK // 32 // head.width, 1)
+            function, parts, rest = _sweep_rows, -(-head.cells * head.per_cell // block), [block]
         else:
-            function = _sweep_planes
-            parts = head.per_cell
+            function, parts, rest = _sweep_planes, head.per_cell, []
         sums.append(np.zeros((images, parts)))
-        arguments = head, gradient, batch, power, sums[-1]
+        arguments = head, gradient, batch, power, sums[-1], *rest
         jobs.append(KernelJob(function, images * parts, 0.5 * images * head.size, arguments))
     run(*jobs)
     return np.concatenate(sums, axis=1).sum(axis=1), [
@@ -124,12 +124,11 @@ def sweep(
 
 @loose_kernel
 def _sweep_rows(
-    start: int, stop: int, head: Head, gradient: Head, batch: _Batch, gamma: Any, sums: Array
+    start: int, stop: int, head: Head, gradient: Head, batch: _Batch, gamma: Any, sums: Array, block: int
 ) -> None:
-    """Process maps that lie anchor after anchor. A unit is a block of one image's anchors."""
+    """Process maps that lie anchor after anchor. A unit is a `block` of one image's anchors."""
     width = head.width
-    block = max(_BLOCK // width, 1)
-    signs, smalls = np.empty(block * width, float32), np.empty(_CHUNK, float32)
+    signs = np.empty(block * width, int8)
     marked = True
     for unit in range(start, stop):
         image, part = divmod(unit, sums.shape[1])
@@ -140,9 +139,7 @@ def _sweep_rows(
         count = min(block, head.cells * head.per_cell - first)
         boxes = batch.matched[image, head.first + first : head.first + first + count]
         marked = _mark(signs, width, boxes, batch.labels[batch.offsets[image] :])
-        sums[image, part] = _span(
-            head, gradient, batch, gamma, image, first * width, signs[: count * width], smalls
-        )
+        sums[image, part] = _span(head, gradient, batch, gamma, image, first * width, signs[: count * width])
 
 
 @inline
@@ -171,7 +168,7 @@ def _sweep_planes(
     start: int, stop: int, head: Head, gradient: Head, batch: _Batch, gamma: Any, sums: Array
 ) -> None:
     """Process maps that lie channel after channel. A unit is all the classes of one shape in one image."""
-    signs, smalls = np.empty(head.cells, float32), np.empty(_CHUNK, float32)
+    signs = np.empty(head.cells, int8)
     positives, labels = np.empty(head.cells, np.int64), np.empty(head.cells, np.int64)
     for unit in range(start, stop):
         image, slot = divmod(unit, head.per_cell)
@@ -187,66 +184,61 @@ def _sweep_planes(
             for place in range(count):
                 signs[positives[place]] = -1 if labels[place] == column else 1
             offset = (slot * head.width + column) * head.cells
-            sums[image, slot] += _span(head, gradient, batch, gamma, image, offset, signs, smalls)
+            sums[image, slot] += _span(head, gradient, batch, gamma, image, offset, signs)
 
 
 @uncounted_kernel
 def _span(
-    head: Head,
-    gradient: Head,
-    batch: _Batch,
-    gamma: Any,
-    image: int,
-    offset: int,
-    signs: Array,
-    smalls: Array,
+    head: Head, gradient: Head, batch: _Batch, gamma: Any, image: int, offset: int, signs: Array
 ) -> float:
     """Return the loss of an image's logits from `offset` on, one for each sign, and write any gradient."""
     writes = len(batch.factors) > 0
-    factor = batch.factors[image] if writes else ZERO
-    weights = batch.on_one, batch.on_zero, factor
+    weights = batch.on_one, batch.on_zero, batch.factors[image] if writes else ZERO
     total = 0.0
     for first in range(0, len(signs), _CHUNK):
         logits = head.values[image * head.image_stride + offset + first :]
         result = gradient.values[image * gradient.image_stride + offset + first :]
         chunk = signs[first : first + _CHUNK]
-        easy = _exponentiate(logits, chunk, _SATURATED_BCE if gamma is None else _SATURATED, smalls)
-        if gamma is None:
-            if easy:
-                total += _easy_terms(smalls, len(chunk), False, weights, writes, result)
-            else:
-                total += _terms(logits, chunk, smalls, ZERO, weights, writes, result)
-        elif gamma != 2:
-            total += _terms(logits, chunk, smalls, gamma, weights, writes, result)
-        elif easy:
-            total += _easy_terms(smalls, len(chunk), True, weights, writes, result)
-        else:  # A constant γ lets the compiler drop the power.
-            total += _terms(logits, chunk, smalls, _TWO, weights, writes, result)
+        loss, is_done = ZERO, False
+        if (gamma is None or gamma == 2) and _are_negatives(chunk):
+            loss, is_done = _easy_terms(logits, len(chunk), gamma is not None, weights, writes, result)
+        if is_done:
+            total += loss
+        elif gamma is None:
+            total += _terms(logits, chunk, ZERO, weights, writes, result)
+        elif gamma == 2:  # A constant γ lets the compiler drop the power.
+            total += _terms(logits, chunk, _TWO, weights, writes, result)
+        else:
+            total += _terms(logits, chunk, gamma, weights, writes, result)
     return total
 
 
-@loose_inline
-def _exponentiate(logits: Array, signs: Array, limit: Any, smalls: Array) -> bool:
-    """Fill `smalls` with e^−|logit|, and return whether all are easy negatives."""
-    # Read as unsigned integers, the floats below −1 lie between it and the NaNs that follow −∞.
-    lowest, highest, least_sign = uint32(0xFFFFFFFF), uint32(0), bits_of(ONE)
+@inline
+def _are_negatives(signs: Array) -> bool:
+    lowest = int8(1)
     for index in range(len(signs)):
-        logit = load(logits, index)
-        smalls[index], bits = falling_exp(logit, limit), uint32(bits_of(logit))
-        lowest, highest = min(lowest, bits), max(highest, bits)
-        least_sign = min(least_sign, bits_of(signs[index]))
-    return bool(least_sign > 0 and lowest > uint32(bits_of(_EASY)) and highest <= uint32(bits_of(-np.inf)))
+        lowest = min(lowest, signs[index])
+    return bool(lowest > 0)
 
 
 @loose_inline
-def _easy_terms(smalls: Array, count: int, squared: bool, weights: Any, writes: bool, result: Array) -> Any:
-    """Do what `_terms` does for easy negatives, with a γ of 2 if `squared` and otherwise 0."""
+def _easy_terms(
+    logits: Array, count: int, squared: bool, weights: Any, writes: bool, result: Array
+) -> tuple[Any, bool]:
+    """Do what `_terms` does for negatives, with a γ of 2 if `squared` and otherwise 0.
+
+    Return the loss, and whether all were easy. If not, the loss and the gradients are wrong.
+    """
     _, on_zero, factor = weights
     c = _EASY_LOG1P_OVER_X
     scale = factor * on_zero
     total = ZERO
+    lowest, highest = uint32(0xFFFFFFFF), uint32(0)
     for index in range(count):
-        small = smalls[index]
+        logit = load(logits, index)
+        bits = uint32(bits_of(logit))
+        lowest, highest = min(lowest, bits), max(highest, bits)
+        small = falling_exp(logit, _SATURATED if squared else _SATURATED_BCE)
         series = ((((c[0] * small + c[1]) * small + c[2]) * small + c[3]) * small + c[4]) * small + c[5]
         entropy = series * small
         right = ONE / (ONE + small)
@@ -255,20 +247,19 @@ def _easy_terms(smalls: Array, count: int, squared: bool, weights: Any, writes: 
         total += focus * entropy
         if writes:
             store(result, index, scale * (focus * (_TWO * right * entropy + wrong) if squared else wrong))
-    return on_zero * total
+    # Read as unsigned integers, the floats below −1 lie between it and the NaNs that follow −∞.
+    return on_zero * total, lowest > uint32(bits_of(_EASY)) and highest <= uint32(bits_of(-np.inf))
 
 
 @loose_inline
-def _terms(
-    logits: Array, signs: Array, smalls: Array, gamma: Any, weights: Any, writes: bool, result: Array
-) -> Any:
+def _terms(logits: Array, signs: Array, gamma: Any, weights: Any, writes: bool, result: Array) -> Any:
     """Return a chunk's loss and, if it `writes`, store its gradient in `result`."""
     on_one, on_zero, factor = weights
     total = ZERO
     for index in range(len(signs)):
-        logit, sign, small = load(logits, index), signs[index], smalls[index]
-        error = logit * sign if sign != 0 else -_SATURATED
-        small = small if abs(error) < _SATURATED else ZERO
+        sign = float32(signs[index])
+        error = load(logits, index) * sign if sign != 0 else -_SATURATED
+        small = falling_exp(error, _SATURATED) if abs(error) < _SATURATED else ZERO
         large_share = ONE / (ONE + small)
         tail = log1p(small)
         wrong = small * large_share if error < 0 else large_share  # 1 − pₜ

@@ -107,10 +107,10 @@ def _scale(
     PER_IMAGE: tl.constexpr,
 ) -> None:
     image, images = tl.program_id(0), tl.num_programs(0)
-    count = tl.maximum(_total(counts, images * spans), 1.0)
+    count = tl.maximum(total_of(counts, images * spans), 1.0)
     if running is not None:
         count = tl.load(running) + rate * (count - tl.load(running))
-    divisor = tl.maximum(_total(counts + image * spans, spans), 1.0) * images if PER_IMAGE else count
+    divisor = tl.maximum(total_of(counts + image * spans, spans), 1.0) * images if PER_IMAGE else count
     tl.store(scales + image, tl.div_rn(class_weight, divisor))
     tl.store(scales + images + image, tl.div_rn(box_weight, divisor))
     tl.store(result, count, image == 0)
@@ -125,12 +125,13 @@ def _add_up(
     class_total: Pointer,
     box_total: Pointer,
 ) -> None:
-    tl.store(class_total, _total(classes, class_tiles))
-    tl.store(box_total, _total(boxes, box_tiles))
+    tl.store(class_total, total_of(classes, class_tiles))
+    tl.store(box_total, total_of(boxes, box_tiles))
 
 
 @triton.jit
-def _total(values: Pointer, count: Block) -> Block:
+def total_of(values: Pointer, count: Block) -> Block:
+    """Return the sum of `count` float32 values, always added in the same order."""
     total = tl.full((STEP,), 0, tl.float32)
     for start in range(0, count, STEP):
         index = start + tl.arange(0, STEP)
