@@ -19,8 +19,12 @@ import torch
 from torch import Tensor, nn
 
 from anchorkit.errors import AnchorkitError
+from anchorkit.geometry.boxes import convert_boxes
 from anchorkit.geometry.constants import is_capturing, is_traced
+from anchorkit.geometry.grid import Size
 from anchorkit.kernels.types import MAX_COORDINATE, box_problem, label_problem
+
+_LEAST_FRACTION = 1e-5  # A side of this share of the image is still many times a corner's rounding.
 
 
 class _PendingBatch(NamedTuple):
@@ -77,19 +81,32 @@ def check_targets(
 
 
 def check_rows(
-    images: Tensor, labels: Tensor, boxes: Tensor, batch_size: int, num_classes: int, owner: object
+    images: Tensor,
+    labels: Tensor,
+    boxes: Tensor,
+    batch_size: int,
+    num_classes: int,
+    owner: object,
+    fractions_of: Size | None = None,
 ) -> None:
     """Do what `check_targets` does, for the (N,) images, (N,) labels and the boxes of a YOLO trainer.
 
     Those trainers skip a box that has no area or is not finite, so such a box gives a warning and not an
     error, once for each model. A box of zeros is padding.
+
+    Args:
+        fractions_of: the (height, width) of which the boxes' centres and sides are fractions, if they are.
     """
     if is_traced(boxes):
         return
     key = 0 if owner is None else id(owner)
 
     def check(images: Tensor, labels: Tensor, boxes: Tensor, late: bool) -> None:
-        numbers, corners = images.numpy(), boxes.numpy()
+        if fractions_of and _are_plainly_valid(images, labels, boxes, batch_size, num_classes):
+            return
+        if fractions_of:
+            boxes = convert_boxes(boxes * boxes.new_tensor(fractions_of[::-1] * 2), "cxcywh", "xyxy")
+        numbers, labels, corners = images.floor().long().numpy(), labels.floor().long(), boxes.numpy()
 
         def place(row: int) -> str:
             return _place(numbers[row], int(np.count_nonzero(numbers[:row] == numbers[row])), late)
@@ -110,6 +127,21 @@ def check_rows(
 
     _submit([images, labels, boxes], check, key)
     _report_at_deletion(owner)
+
+
+def _are_plainly_valid(
+    images: Tensor, labels: Tensor, fractions: Tensor, batch_size: int, num_classes: int
+) -> bool:
+    """Tell, at little cost to a step, whether rows are valid and far from any limit. NaN fails every test."""
+    numbers, classes, boxes = images.numpy(), labels.numpy(), fractions.numpy()
+    return not len(numbers) or bool(
+        numbers.min() >= 0
+        and numbers.max() < batch_size
+        and classes.min() >= 0
+        and classes.max() < num_classes
+        and boxes.min() > _LEAST_FRACTION
+        and boxes.max() < 2
+    )
 
 
 def _submit_targets(
