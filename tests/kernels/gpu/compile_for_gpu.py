@@ -155,6 +155,27 @@ def calls(batch, count, size, shift, everything):
     yolox = planes(85), True, matched, weights, grid, targets
     yield "yolox_loss", *yolox, YoloXRule(False, "iou", True)
     yield "yolox_loss_backward", new(5), *yolox, YoloXRule(False, "iou", True)
+    outlines = new(count, 5)
+    oriented = targets._replace(oriented_boxes=new(count, 5))
+    turned = planes(65), matched, weights, grid, oriented, True, 0.01, *size
+    yield "outline_boxes", outlines, 16.0, 16.0, 2.0, 0.05
+    yield "scan_outlines", grid, oriented, windows, outlines
+    yield "decode_oriented", planes(65), marked, grid, True
+    yield (
+        "match_oriented",
+        planes(80),
+        new(*matched.shape, 5),
+        grid,
+        oriented,
+        windows,
+        outlines,
+        picks,
+        0.5,
+        6.0,
+        False,
+    )
+    yield "oriented_loss", *turned
+    yield "oriented_loss_backward", new(3, batch), *turned
     yield "tally_positives", matched, None, targets, 80
     yield "subsample", matched, new(*matched.shape), integers(batch, 2)
     yield "select_top", planes(80), -3.0, 1000
