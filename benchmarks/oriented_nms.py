@@ -12,7 +12,7 @@ import os
 
 import torch
 import torchvision
-from measure import hardware, median_ms, with_peak_mb
+from measure import hardware, median_ms, now, with_peak_mb
 
 import anchorkit as ak
 
@@ -44,7 +44,14 @@ SCENES = {
 
 def measured(call, device):
     """Return the result, the milliseconds and the peak megabytes of a call whose kernels are loaded."""
-    result, megabytes = with_peak_mb(lambda _: call(), None, device)
+
+    def timed(_):
+        start = now(device)
+        return call(), now(device) - start
+
+    (result, seconds), megabytes = with_peak_mb(timed, None, device)
+    if seconds > 2:  # Once is enough for so slow a call.
+        return result, 1000 * seconds, megabytes
     return result, median_ms(lambda _: call(), lambda: None, device, 0.5), megabytes
 
 
