@@ -16,7 +16,8 @@ from anchorkit.part import Count, Fraction, Part
 from anchorkit.predictions import HeadSpec, Predictions
 
 UNLIMITED = 2**31 - 1
-_YOLO_EVALUATION_THRESHOLD = 0.001
+EVALUATION_THRESHOLD = 0.001
+"""The confidence down to which a YOLO's AP is measured."""
 
 
 class Selection(NamedTuple):
@@ -158,7 +159,7 @@ class TopPerImage(Part):
         return HeadSpec(num_classes)
 
     def for_evaluation(self) -> Self:
-        return replace(self, score_threshold=_YOLO_EVALUATION_THRESHOLD, multi_label=True)
+        return replace(self, score_threshold=EVALUATION_THRESHOLD, multi_label=True)
 
     def score_table(self, predictions: Predictions) -> Tensor:
         return predictions.logits.float().sigmoid()
@@ -229,7 +230,7 @@ class ObjectnessGate(Part):
         return HeadSpec(num_classes, confidence="objectness")
 
     def for_evaluation(self) -> Self:
-        return replace(self, score_threshold=_YOLO_EVALUATION_THRESHOLD, multi_label=True)
+        return replace(self, score_threshold=EVALUATION_THRESHOLD, multi_label=True)
 
     def score_table(self, predictions: Predictions) -> Tensor:
         return _gated(predictions)
