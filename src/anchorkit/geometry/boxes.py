@@ -1,6 +1,5 @@
 """Converts between box formats. Public boxes are xyxy: left, top, right and bottom, in input pixels."""
 
-from itertools import pairwise
 from typing import Literal, get_args
 
 import torch
@@ -9,14 +8,6 @@ from torch import Tensor
 from anchorkit.errors import AnchorkitError, suggest
 
 BoxFormat = Literal["xyxy", "xywh", "cxcywh"]
-
-SIZE_EDGES = (8, 16, 32, 64, 128, 256, 512)
-"""Where one band of √area ends and the next begins, in input pixels."""
-SIZE_BANDS = (
-    f"<{SIZE_EDGES[0]}",
-    *(f"{low}-{high}" for low, high in pairwise(SIZE_EDGES)),
-    f"{SIZE_EDGES[-1]}+",
-)
 
 
 def centres_and_sides(boxes: Tensor) -> tuple[Tensor, Tensor]:
