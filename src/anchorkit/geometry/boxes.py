@@ -41,7 +41,8 @@ def convert_boxes(boxes: Tensor, source: BoxFormat, target: BoxFormat) -> Tensor
         if name not in get_args(BoxFormat):
             raise AnchorkitError(f"Unknown box format {name!r}. {suggest(name, get_args(BoxFormat))}")
     if boxes.shape[-1:] != (4,):
-        raise AnchorkitError(f"Boxes must have shape (..., 4), not {tuple(boxes.shape)}.")
+        hint = " Oriented boxes have one format: cx, cy, w, h, angle." if boxes.shape[-1:] == (5,) else ""
+        raise AnchorkitError(f"Boxes must have shape (..., 4), not {tuple(boxes.shape)}.{hint}")
     if source == target:
         return boxes
     first, second = boxes[..., :2], boxes[..., 2:]

@@ -1,40 +1,17 @@
-"""Computes IoU, GIoU, DIoU and CIoU."""
+"""Computes IoU, GIoU, DIoU and CIoU of upright boxes."""
 
 import math
-from typing import Literal, get_args
+from typing import Literal
 
 import torch
 from torch import Tensor
 
-from anchorkit.errors import AnchorkitError, suggest
 from anchorkit.geometry.boxes import area
 
 IoUKind = Literal["iou", "giou", "diou", "ciou"]
 
 # The losses add this to their denominators, as torchvision's do. Matching adds nothing.
 LOSS_EPSILON = 1e-7
-
-
-def box_iou(first: Tensor, second: Tensor, kind: IoUKind = "iou", *, aligned: bool = False) -> Tensor:
-    """Return IoU, GIoU, DIoU or CIoU, in float32 unless the boxes are float64.
-
-    GIoU subtracts the share of the enclosing box that lies outside the union. DIoU subtracts the centres'
-    squared distance over the enclosing box's squared diagonal. CIoU also subtracts v² / (1 − IoU + v), where
-    v = 4 / π² · (atan(w₁ / h₁) − atan(w₂ / h₂))².
-
-    Args:
-        first: (..., N, 4) xyxy boxes.
-        second: (..., M, 4) xyxy boxes, in the same unit.
-        kind: "iou", "giou", "diou" or "ciou".
-        aligned: compare box i with box i and return (..., N), rather than all (..., N, M) pairs.
-    """
-    if kind not in get_args(IoUKind):
-        raise AnchorkitError(f"Unknown kind of IoU {kind!r}. {suggest(kind, get_args(IoUKind))}")
-    # Half types overflow on the area of a 256 × 256 box.
-    first, second = (boxes.to(torch.promote_types(boxes.dtype, torch.float32)) for boxes in (first, second))
-    if aligned:
-        return overlap(first, second, kind)
-    return overlap(first[..., :, None, :], second[..., None, :, :], kind)
 
 
 def intersection(first: Tensor, second: Tensor) -> Tensor:
