@@ -14,7 +14,7 @@ from PIL import Image
 from torch import Tensor
 
 from anchorkit.data import Dataset
-from anchorkit.data.images import open_image, to_eight_bits, upright_rgb
+from anchorkit.data.pixels import open_image, to_eight_bits, upright_rgb
 from anchorkit.errors import AnchorkitError
 from anchorkit.files import StrPath
 from anchorkit.geometry import clipping, oriented

@@ -7,8 +7,9 @@ from PIL import Image
 from support.shapes import COLOURS, STILL, small_recipe, write_shapes
 
 import anchorkit as ak
+from anchorkit.preprocess import as_tensor, resized_pixels
 from anchorkit.settings import Settings
-from anchorkit.training.dataloader import TrainingBatches
+from anchorkit.training.dataloader import TrainingBatches, ValidationImages
 
 
 @pytest.mark.parametrize("resize", [ak.ShortSide(48, 80), ak.Letterbox((64, 64)), ak.Stretch((64, 48))])
@@ -61,3 +62,17 @@ def test_an_image_of_another_shape_than_its_boxes_is_skipped(shapes):
     Image.new("RGB", (96, 128)).save(shapes.with_name("2.png"))
     [problem] = TrainingBatches(dataset, small_recipe("retinanet"), Settings(batch_size=4))[0].problems
     assert "2.png: is 128 × 96, but its boxes are for 96 × 128" in problem
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_validation_images_are_those_of_prediction_and_are_read_once(shapes, workers):
+    dataset = ak.read_dataset(shapes)
+    resize = ak.Letterbox((64, 64))
+    dataset.image_paths[2].write_bytes(b"broken")
+    expected = resized_pixels(Image.open(dataset.image_paths[0]), (48, 64))
+    images = ValidationImages(dataset, resize, workers)
+    for _ in range(2):
+        problem, source = images.read([2, 0])
+        assert "3.png: cannot be opened" in problem
+        assert source.size == (96, 128) and torch.equal(as_tensor(source.image), expected)
+        dataset.image_paths[0].write_bytes(b"broken")

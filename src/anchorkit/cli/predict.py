@@ -3,7 +3,7 @@
 import warnings
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Literal
 
 from cyclopts import Parameter, validators
 
@@ -36,6 +36,7 @@ def predict(
     /,
     *,
     out: Path,
+    save: Annotated[list[Literal["csv", "yolo"]] | None, Parameter(consume_multiple=True)] = None,
     score_threshold: float | None = None,
     draw_above: Annotated[float, Parameter(validator=validators.Number(gte=0, lte=1))] = 0.3,
     max_detections: int | None = None,
@@ -53,6 +54,7 @@ def predict(
     Args:
         images: An image, a video, a folder, a quoted glob, or a dataset, whose ids the results then take.
         out: The folder for the pictures and results.json.
+        save: Also write the detections as results.csv, or as YOLO's text files with a confidence in labels/.
         score_threshold: Keep detections whose confidence is above this. By default the model's.
         draw_above: Draw only the detections whose confidence is at least this.
         max_detections: The maximum number of detections per image. By default the model's, which on tiles
@@ -72,7 +74,7 @@ def predict(
     options = DetectOptions(score_threshold, max_detections, size, nms_threshold, tiling=tiling)
     inputs = _inputs(images, DataOptions(split=split, images=image_folder))
     with terminal_progress() as progress:
-        written = write_results(loaded, options, inputs, out, draw_above, progress)
+        written = write_results(loaded, options, inputs, out, draw_above, progress, save or ())
 
     kinds = {"picture": written.pictures, "video": written.videos}
     drawn = " and ".join(counted(count, kind) for kind, count in kinds.items() if count)

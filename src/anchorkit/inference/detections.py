@@ -7,9 +7,11 @@ from typing import Any, Self
 from PIL import Image
 from torch import Tensor
 
+from anchorkit.geometry import rotated
 from anchorkit.inference import drawing
 from anchorkit.inference.sources import Origin
 
+CORNER_COLUMNS = "x1", "y1", "x2", "y2", "x3", "y3", "x4", "y4"
 _SHOWN_IN_NOTEBOOK = 8
 
 
@@ -17,7 +19,8 @@ class ImageDetections(dict[str, Any]):
     """One image's detections, best first.
 
     Its keys are "boxes" (k, 4) float32 xyxy in the image's own pixels, "scores" (k,), "labels" (k,), the k
-    class "names", and the image's "path" or None. A video frame also has its "frame" number, from 0.
+    class "names", and the image's "path" or None. A video frame also has its "frame" number, from 0. An
+    oriented model's boxes are (k, 5): cx, cy, w, h and radians clockwise.
     """
 
     _origin: Origin
@@ -40,12 +43,17 @@ class ImageDetections(dict[str, Any]):
         return drawing.draw(image, self, self._class_names, above, self._origin.stated_size)
 
     def table(self) -> list[dict[str, Any]]:
-        """Return a row for each detection, in the form that `pandas.DataFrame` takes."""
+        """Return a row for each detection, in the form that `pandas.DataFrame` takes.
+
+        An upright box is its corners x1, y1 and x2, y2. An oriented one has all four, up to x4, y4.
+        """
         where = {key: self[key] for key in ("path", "frame") if key in self}
-        rows = zip(self["names"], self["scores"].tolist(), self["boxes"].tolist(), strict=True)
+        boxes = self["boxes"]
+        corners = rotated.corners(boxes).flatten(1) if boxes.shape[1] == 5 else boxes
+        rows = zip(self["names"], self["scores"].tolist(), corners.tolist(), strict=True)
         return [
-            where | {"name": name, "score": score, "x1": x1, "y1": y1, "x2": x2, "y2": y2}
-            for name, score, (x1, y1, x2, y2) in rows
+            where | {"name": name, "score": score} | dict(zip(CORNER_COLUMNS, values, strict=False))
+            for name, score, values in rows
         ]
 
     def _repr_jpeg_(self) -> bytes:

@@ -104,7 +104,7 @@ class Model(ABC):
 
         Yields:
             A dict for each variant, on the CPU and best first: "boxes" (k, 4) float32 xyxy in the image's
-            pixels, "scores" (k,) float32 and "labels" (k,) int64.
+            pixels, "scores" (k,) float32 and "labels" (k,) int64. An oriented model's boxes are (k, 5).
         """
 
     def trained_on(self, dataset: Dataset, split: str = "all") -> NDArray[np.bool_] | None:
@@ -144,6 +144,7 @@ class Model(ABC):
         Returns:
             A dict for each image: "boxes" (k, 4) float32 xyxy in its own pixels, "scores" (k,), "labels"
             (k,), the k class "names", its "path" or None, and a video's "frame". Each has `draw` and `table`.
+            An oriented model's boxes are (k, 5): cx, cy, w, h and radians clockwise.
         """
         tiling = self.tiling_under(tile, overlap)
         options = DetectOptions(score_threshold, max_detections, image_size, nms_threshold, tiling=tiling)
@@ -193,6 +194,7 @@ class Model(ABC):
 
         The graph takes "image", (1, 3, H, W) float32 RGB from 0 to 1, resized and padded as its metadata
         says. It gives "boxes" (k, 4) xyxy in input pixels, "scores" (k,) and "labels" (k,), best first.
+        Oriented boxes have five columns in place of four.
 
         Args:
             input_size: fixes (H, W). By default they are free if they follow each image's aspect ratio in

@@ -1,11 +1,11 @@
-"""Writes the output of `anchorkit predict`: a drawn copy of each image and video, and COCO results."""
+"""Writes the output of `anchorkit predict`: a drawn copy of each image and video, and the results."""
 
 import dataclasses
 import json
 import os
 import warnings
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from itertools import count, islice
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,11 +14,12 @@ from PIL import Image
 
 from anchorkit.data import Dataset
 from anchorkit.errors import AnchorkitError
-from anchorkit.inference import drawing, video
+from anchorkit.inference import drawing, result_files, video
 from anchorkit.inference.coco_ids import coco_ids
 from anchorkit.inference.detect import DetectOptions
 from anchorkit.inference.detections import ImageDetections
 from anchorkit.inference.model import Model, predict_each
+from anchorkit.inference.result_files import CLASSES_NAME, TABLE_NAME, ExtraFormat
 from anchorkit.inference.sources import Origin, pictures
 from anchorkit.outputs import OutputFolder
 from anchorkit.preprocess import open_dataset_image, to_rgb
@@ -59,32 +60,55 @@ def write_results(
     out: Path,
     draw_above: float,
     progress: Progress,
+    formats: Collection[ExtraFormat] = (),
 ) -> Written:
     """Detect in every file, and write the drawn copies and the results into the folder `out`.
 
     An unreadable file is skipped with a warning, unless all are unreadable.
+
+    Args:
+        formats: those to write beside COCO's.
     """
-    return _Writer(model, options, inputs, out, draw_above).write(progress)
+    return _Writer(model, options, inputs, out, draw_above, formats).write(progress)
 
 
 class _Writer:
     def __init__(
-        self, model: Model, options: DetectOptions, inputs: PredictInputs, out: Path, draw_above: float
+        self,
+        model: Model,
+        options: DetectOptions,
+        inputs: PredictInputs,
+        out: Path,
+        draw_above: float,
+        formats: Collection[ExtraFormat],
     ) -> None:
         self.model = model
         self.options = options
         self.dataset = inputs.dataset
         self.draw_above = draw_above
+        self.formats = formats
         self.folder = OutputFolder(out, "predict")
         self.names = _relative_names(inputs, out)
         self.drawn_names = _drawn_names(self.names)
         self.folder.require_own()
-        self.folder.check([RESULTS_NAME, *self.drawn_names.values()], self.names)
+        self.folder.check([*self._result_names(), *self.drawn_names.values()], self.names)
         self.indices = _dataset_indices(self.names, inputs.dataset)
         self.ids = coco_ids(model, self.names, inputs.dataset, self.indices)
         self.results: list[dict[str, Any]] = []
+        self.table: list[dict[str, Any]] = []
         self.best_score = 0.0
         self.problems: dict[Path, AnchorkitError] = {}
+
+    def _result_names(self) -> Iterator[str]:
+        """Yield the files that will hold the results, except those of the videos' frames."""
+        yield RESULTS_NAME
+        if "csv" in self.formats:
+            yield TABLE_NAME
+        if "yolo" in self.formats:
+            images = [name for name in self.names.values() if not video.is_video(name)]
+            result_files.check_label_names(images)
+            yield CLASSES_NAME
+            yield from map(result_files.label_name, images)
 
     def write(self, progress: Progress) -> Written:
         images = [file for file in self.names if not video.is_video(file)]
@@ -103,6 +127,10 @@ class _Writer:
         for problem in self.problems.values():
             warnings.warn(f"Skipping a file. {problem}", stacklevel=3)
         self.folder.write(RESULTS_NAME, json.dumps(self.results))
+        if "csv" in self.formats:
+            self.folder.write(TABLE_NAME, result_files.table_file(self.table))
+        if "yolo" in self.formats:
+            self.folder.write(CLASSES_NAME, "".join(f"{name}\n" for name in self.model.class_names))
         images = [file for file in images if file not in self.problems]
         videos = [file for file in videos if file not in self.problems]
         best_score = self.best_score or self._best_candidate(
@@ -135,6 +163,7 @@ class _Writer:
                 raise
 
         earlier_results = len(self.results)
+        earlier_rows = len(self.table)
         try:
             with self.folder.open(self.drawn_names[file]) as draft, video.writing(Path(draft.name)) as add:
                 for found, image in predict_each(self.model, self.options, opened()):
@@ -143,6 +172,7 @@ class _Writer:
             if file not in self.problems:  # The fault is in the model or the output, and not in this video.
                 raise
             del self.results[earlier_results:]
+            del self.table[earlier_rows:]
 
     def _record(self, found: ImageDetections, image: Image.Image) -> Image.Image:
         """Add an image's detections to the results, and return the image with them drawn on it."""
@@ -150,17 +180,19 @@ class _Writer:
         source = {"image_id": self.ids.images[file], "file_name": self.names[file].as_posix()}
         if "frame" in found:
             source["frame"] = found["frame"]
-        columns = (found[key].tolist() for key in ("boxes", "scores", "labels"))
-        for (x1, y1, x2, y2), score, label in zip(*columns, strict=True):
+        boxes = result_files.coco_boxes(found["boxes"])
+        for box, score, label in zip(boxes, found["scores"].tolist(), found["labels"].tolist(), strict=True):
             self.best_score = max(self.best_score, score)
             if (category_id := self.ids.categories[label]) is not None:
-                box = [round(value, 3) for value in (x1, y1, x2 - x1, y2 - y1)]
-                self.results.append(
-                    {**source, "category_id": category_id, "bbox": box, "score": round(score, 5)}
-                )
+                self.results.append({**source, "category_id": category_id, **box, "score": round(score, 5)})
         stated_size = None
         if self.dataset is not None and file in self.indices:
             stated_size = tuple(self.dataset.image_sizes[self.indices[file]].tolist())
+        if "csv" in self.formats:
+            self.table += [row | {"image": source["file_name"]} for row in found.table()]
+        if "yolo" in self.formats:
+            text = result_files.yolo_text(found, stated_size or (image.height, image.width))
+            self.folder.write(result_files.label_name(self.names[file], found.get("frame")), text)
         return drawing.draw(image, found, self.model.class_names, self.draw_above, stated_size)
 
     def _best_candidate(self, opened: Iterable[tuple[Origin, Image.Image]]) -> float:

@@ -105,7 +105,8 @@ class Detector(nn.Module):
 
         Returns:
             The recipe's loss terms, and for two stages "roi_cls" and "roi_box" too; train on their sum. Or
-            each image's "boxes" (k, 4) xyxy input pixels, "scores" (k,) and "labels" (k,).
+            each image's "boxes" in input pixels, (k, 4) xyxy or (k, 5) oriented, and (k,) "scores" and
+            "labels".
         """
         if targets is None:
             return self.detect_under(images, image_sizes, [self.recipe])[0]

@@ -119,7 +119,7 @@ class RunImages(msgspec.Struct, kw_only=True):
             for how, names in groups.items()
             if names
         ]
-        return "; ".join(parts) or "other ignore regions, or images in another split or order"
+        return "; ".join(parts) or "other angles or ignore regions, or images in another split or order"
 
 
 def find_images(

@@ -43,6 +43,7 @@ from anchorkit.training.tile_batches import TileBatches
 _STEPS_PER_CHECK = 10  # Reading a loss makes the CPU wait for the GPU.
 _STEPS_PER_RELEASE = 50  # Inputs of changing sizes leave gaps in the heap, which must not pile up.
 _CHECKPOINT_SECONDS = 600  # within an epoch; one is also saved at the end of each
+_RECORDED_SCORES = "AP", "AP50", "AP75", "AP_probiou", "AP50_probiou"  # Only oriented runs have the last two.
 _ADVERSARIAL_SHARE = 0.5
 _ADVERSARIAL_STEP = 4 / 255
 
@@ -357,7 +358,7 @@ class Loop:
         if group.is_main:
             monitor.show_validation(self.folder, self.validation, detections)
         scores = validation_metrics(self.validation, detections, unreadable, self.max_detections)
-        return {name: scores[name] for name in ("AP", "AP50", "AP75") if scores[name] is not None}
+        return {name: scores[name] for name in _RECORDED_SCORES if scores.get(name) is not None}
 
     def save_checkpoint(self) -> None:
         self.folder.save_checkpoint(self.detector, self.optimizer.tensors(), self.state)

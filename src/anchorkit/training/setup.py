@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from anchorkit.analysis.audit.audit import audit
+from anchorkit.analysis.audit.audit import audit_on
 from anchorkit.analysis.audit.tiles import tiling_for
 from anchorkit.analysis.fitting.fit import fit_on
 from anchorkit.data import Dataset
@@ -392,7 +392,7 @@ def _build_detector(
 
 def _warn_of_poor_anchors(recipe: Recipe, training: Dataset, seed: int) -> None:
     sample = np.random.default_rng(seed).permutation(len(training))[:_AUDITED_IMAGES]
-    found = audit(training.subset(sample), recipe, advice=False, trainer="anchorkit")
+    found = audit_on(training.subset(sample), recipe, None, "anchorkit")
     if found.missed <= _MANY_UNASSIGNED * found.boxes and found.covered >= _FEW_COVERED * found.boxes:
         return
     counts = {

@@ -70,7 +70,7 @@ def test_settings_that_the_graph_cannot_follow_are_not_ignored(tmp_path):
     ("metadata", "message"),
     [
         ({}, "was not exported by anchorkit"),
-        (FORMAT_1 | {"anchorkit_onnx": 3, "resize": "new"}, "is format 3.*Upgrade"),
+        (FORMAT_1 | {"anchorkit_onnx": 4, "resize": "new"}, "is format 4.*Upgrade"),
         (FORMAT_1 | {"resize": {"mode": "stretch"}}, "has damaged metadata"),
         (None, "is damaged, or is not an ONNX model"),
     ],

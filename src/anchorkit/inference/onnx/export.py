@@ -20,7 +20,14 @@ from anchorkit.geometry.grid import Size
 from anchorkit.inference.detect import DetectOptions
 from anchorkit.inference.onnx import operators
 from anchorkit.inference.onnx.batch_norm import batch_norm
-from anchorkit.inference.onnx.metadata import FORMAT_VERSION, Filtering, Metadata, Resizing, resizing_for
+from anchorkit.inference.onnx.metadata import (
+    FORMAT_VERSION,
+    UPRIGHT_FORMAT_VERSION,
+    Filtering,
+    Metadata,
+    Resizing,
+    resizing_for,
+)
 from anchorkit.inference.onnx.traced import GraphLayout, Traced
 from anchorkit.models.detector import Detector
 from anchorkit.outputs import check_outputs, write_output
@@ -60,7 +67,7 @@ def export_onnx(run: "Run", path: StrPath, options: DetectOptions, *, free_batch
         model = _graph(detector, resizing, size, free_batch=free_batch, nms=nms)
 
     metadata = Metadata(
-        anchorkit_onnx=FORMAT_VERSION,
+        anchorkit_onnx=FORMAT_VERSION if recipe.oriented else UPRIGHT_FORMAT_VERSION,
         class_names=run.class_names,
         category_ids=run.category_ids,
         resize=resizing,
@@ -117,10 +124,11 @@ def _graph(
     batch = "batch" if free_batch else 1
     _name_axes(model.graph.input[0], [batch, 3, *(("height", "width") if multiple else size)])
     rows = [batch, "detections"] if free_batch else ["detections"]
-    shapes: list[list[Any]] = [[*rows, 4], rows, rows, [batch]]
+    columns = 5 if recipe.oriented else 4
+    shapes: list[list[Any]] = [[*rows, columns], rows, rows, [batch]]
     if not nms:
         anchors = "anchors" if multiple else model.graph.output[0].type.tensor_type.shape.dim[1].dim_value
-        shapes = [[batch, anchors or "anchors", 4], [batch, anchors or "anchors", recipe.num_classes]]
+        shapes = [[batch, anchors or "anchors", columns], [batch, anchors or "anchors", recipe.num_classes]]
     for output, shape in zip(model.graph.output, shapes, strict=False):
         _name_axes(output, shape)
     if layout.takes_sizes:
@@ -153,6 +161,7 @@ def _traced(detector: Detector, size: Size, layout: GraphLayout) -> onnx.ModelPr
 
     table: dict[Any, Any] = {
         torch.ops.anchorkit_onnx.nms.default: operators.nms,
+        torch.ops.anchorkit_onnx.oriented_nms.default: operators.oriented_nms,
         torch.ops.anchorkit_onnx.pool_some.default: operators.pool_some,
     }
     if torch.__version__ < "2.11":  # The exporter of 2.6 fails on onnxscript's own batch norm.
@@ -174,7 +183,7 @@ def _traced(detector: Detector, size: Size, layout: GraphLayout) -> onnx.ModelPr
             cause = str(error.__cause__ or error).partition("\n")[0][:160]
             raise AnchorkitError(f"PyTorch cannot export this network ({cause}).") from error
     assert program is not None
-    return program.model_proto
+    return operators.inlined(program.model_proto) if detector.recipe.oriented else program.model_proto
 
 
 @contextmanager

@@ -23,7 +23,9 @@ from anchorkit.geometry.resize import (
 from anchorkit.interop.weights.trained import Interpolation, Pixels
 from anchorkit.preprocess import place
 
-FORMAT_VERSION = 2  # Format 1 had only "class_names" and "resize", with no "interpolation".
+# Format 1 had only "class_names" and "resize", with no "interpolation". Format 3 adds only oriented boxes.
+FORMAT_VERSION = 3
+UPRIGHT_FORMAT_VERSION = 2
 _WIDE_AND_TALL = [(100, 200), (200, 100)]
 
 

@@ -1,9 +1,10 @@
 """The steps that a trace cannot follow, as ONNX graphs.
 
-Both forms of NMS take K candidates of each of B images, best first, and return (B, K) float32: 1 where kept.
+Each form of NMS takes K candidates of each of B images, best first, and returns (B, K) float32: 1 where kept.
 
-    boxes: (B, K, 4) float32 xyxy.
+    boxes: (B, K, 4) float32 xyxy, or (B, K, 5) oriented boxes.
     members: (B, G, K) bool: each group's usable candidates. Boxes suppress only within a group.
+    groups: (B, K) int64, in place of `members`: each candidate's group, or −1 if it is not usable.
     cap: (1,) int64. At least an image's first `cap` survivors are marked.
     threshold, exponent: (1,) float32, as in `NMS`.
 
@@ -12,10 +13,14 @@ onnxscript compiles these functions' source, so they keep to the part of Python 
 
 # mypy: ignore-errors
 
+from onnx import ModelProto, helper, inliner
 from onnxscript import BOOL, FLOAT, INT64, script
 from onnxscript import opset18 as op
 
+from anchorkit.geometry.rotated_formulas import ROUNDING_EPSILONS
+
 OPSET = 18
+_ROUNDING = ROUNDING_EPSILONS * 2.0**-23
 
 
 @script()
@@ -60,6 +65,94 @@ def diou_nms(
         rounds = rounds + 1
         more = op.And(op.ReduceMax(waiting, keepdims=0) > 0.0, rounds < op.Squeeze(cap))
     return kept
+
+
+@script()
+def _between(values: FLOAT[...], low: FLOAT[...], high: FLOAT[...]) -> FLOAT[...]:
+    return op.Min(op.Max(values, low), high)
+
+
+@script()
+def _oriented_iou(box: FLOAT[1, 5], others: FLOAT[...]) -> FLOAT[...]:
+    """Return the (n, 1) IoU of a box with (n, 5) others, by the integral of `rotated.intersection`."""
+    x, y, width, height, angle = op.Split(box, axis=1, num_outputs=5)
+    xs, ys, widths, heights, angles = op.Split(others, axis=1, num_outputs=5)
+    along = widths * op.Constant(value_floats=[-0.5, 0.5, 0.5, -0.5])
+    across = heights * op.Constant(value_floats=[-0.5, -0.5, 0.5, 0.5])
+    cos = op.Cos(angles - angle)
+    sin = op.Sin(angles - angle)
+    start_x = (xs - x) * op.Cos(angle) + (ys - y) * op.Sin(angle) + (along * cos - across * sin)
+    start_y = (ys - y) * op.Cos(angle) - (xs - x) * op.Sin(angle) + (along * sin + across * cos)
+    following = op.Constant(value_ints=[1, 2, 3, 0])
+    end_x = op.Gather(start_x, following, axis=1)
+    end_y = op.Gather(start_y, following, axis=1)
+
+    zero = op.Constant(value_float=0.0)
+    one = op.Constant(value_float=1.0)
+    entry_x = _between(start_x, -0.5 * width, 0.5 * width)
+    exit_x = _between(end_x, -0.5 * width, 0.5 * width)
+    run = op.Where(end_x == start_x, one, end_x - start_x)
+    entry_y = start_y + (end_y - start_y) * _between((entry_x - start_x) / run, zero, one)
+    exit_y = end_y - (end_y - start_y) * _between((end_x - exit_x) / run, zero, one)
+    clamped_entry = _between(entry_y, -0.5 * height, 0.5 * height)
+    clamped_exit = _between(exit_y, -0.5 * height, 0.5 * height)
+    middle = 0.5 * (clamped_entry + clamped_exit)
+    beyond_exit = (exit_y - clamped_exit) * (clamped_exit - middle)
+    beyond_entry = (entry_y - clamped_entry) * (clamped_entry - middle)
+    rise = op.Where(exit_y == entry_y, one, exit_y - entry_y)
+    integral = op.ReduceSum((entry_x - exit_x) * (middle + (beyond_exit - beyond_entry) / rise), [1])
+
+    area = width * height
+    areas = widths * heights
+    shared = op.Where(integral > _ROUNDING * area, op.Min(integral, area, areas), zero)
+    return shared / (area + areas - shared)
+
+
+@script()
+def oriented_nms(boxes: FLOAT[...], groups: INT64[...], cap: INT64[1], threshold: FLOAT[1]) -> FLOAT[...]:
+    """Run the greedy loop by the exact IoU, image after image. Only a group's nearby boxes are compared."""
+    first = op.Constant(value_ints=[0])
+    rows = op.Reshape(boxes, [-1, 5])
+    row_groups = op.Reshape(groups, [-1])
+    per_image = op.Shape(groups, start=1)
+    xs, ys, widths, heights, _ = op.Split(op.Transpose(rows), axis=0, num_outputs=5)
+    row_xs = op.Reshape(xs, [-1])
+    row_ys = op.Reshape(ys, [-1])
+    radii = op.Reshape(0.5 * op.Sqrt(widths * widths + heights * heights), [-1])
+
+    waiting = op.Reshape(op.NonZero(row_groups >= 0), [-1])
+    kept = op.ConstantOfShape(op.Shape(row_groups))
+    last_image = op.Constant(value_ints=[-1])
+    taken = op.Constant(value_ints=[0])
+    more = op.Size(waiting) > 0
+    while more:
+        best = op.Gather(waiting, first)
+        image = best / per_image
+        taken = op.Where(image == last_image, taken, first) + 1
+        last_image = op.Identity(image)
+        kept = op.ScatterElements(kept, best, op.Constant(value_floats=[1.0]))
+
+        same_image = waiting < (image + 1) * per_image
+        alike = op.And(same_image, op.Gather(row_groups, waiting) == op.Gather(row_groups, best))
+        gap_x = op.Gather(row_xs, waiting) - op.Gather(row_xs, best)
+        gap_y = op.Gather(row_ys, waiting) - op.Gather(row_ys, best)
+        reach = op.Gather(radii, waiting) + op.Gather(radii, best)
+        near = op.Reshape(op.NonZero(op.And(alike, gap_x * gap_x + gap_y * gap_y <= reach * reach)), [-1])
+        iou = _oriented_iou(op.Gather(rows, best), op.Gather(rows, op.Gather(waiting, near)))
+        dropped = op.ScatterElements(waiting == best, near, op.Reshape(iou, [-1]) > threshold)
+        dropped = op.Or(op.Or(dropped, waiting == best), op.And(same_image, taken >= cap))
+        waiting = op.Compress(waiting, op.Not(dropped), axis=0)
+        more = op.Size(waiting) > 0
+    return op.Reshape(kept, op.Shape(groups))
+
+
+def inlined(model: ModelProto) -> ModelProto:
+    """Write out the functions that `oriented_nms` calls in its loop. PyTorch leaves them undefined."""
+    functions = [function.to_function_proto() for function in (_between, _oriented_iou)]
+    model.functions.extend(functions)
+    if all(opset.domain != functions[0].domain for opset in model.opset_import):
+        model.opset_import.append(helper.make_opsetid(functions[0].domain, 1))
+    return inliner.inline_local_functions(model)
 
 
 def nms(boxes, members, cap, threshold, exponent=None):

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from anchorkit.detect.postprocess import Postprocess
 from anchorkit.detect.suppression import NMS
+from anchorkit.geometry import rotated
 from anchorkit.geometry.boxes import extend
 from anchorkit.geometry.generators import GeneratorTraits
 from anchorkit.geometry.grid import AnchorGrid, Anchors, Size
@@ -26,11 +27,17 @@ torch.library.define(
     "(Tensor boxes, Tensor members, Tensor cap, Tensor threshold, Tensor? exponent) -> Tensor",
 )
 torch.library.define(
+    "anchorkit_onnx::oriented_nms", "(Tensor boxes, Tensor groups, Tensor cap, Tensor threshold) -> Tensor"
+)
+torch.library.define(
     "anchorkit_onnx::pool_some",
     "(Tensor pooled, Tensor level, Tensor boxes, Tensor chosen, float scale, int side, int samples, "
     "bool aligned) -> Tensor",
 )
 torch.library.register_fake("anchorkit_onnx::nms", lambda boxes, *_: boxes.new_empty(boxes.shape[:2]))
+torch.library.register_fake(
+    "anchorkit_onnx::oriented_nms", lambda boxes, *_: boxes.new_empty(boxes.shape[:2])
+)
 torch.library.register_fake("anchorkit_onnx::pool_some", lambda pooled, *_: torch.empty_like(pooled))
 
 
@@ -61,7 +68,7 @@ class GraphLayout(NamedTuple):
 class _Slots(NamedTuple):
     """K candidates for each of B images. Slots that hold no candidate are not `usable`."""
 
-    boxes: Tensor  # (B, K, 4) float32 xyxy pixels
+    boxes: Tensor  # (B, K, 4) float32 xyxy pixels, or (B, K, 5) oriented boxes
     scores: Tensor
     labels: Tensor
     levels: Tensor
@@ -189,16 +196,23 @@ class Traced(nn.Module):
         self, found: _Slots, rules: Postprocess, nms: NMS | None, far: Tensor, unit: Tensor, is_sorted: bool
     ) -> _Slots:
         """Follow `Postprocess.apply`. `far` is where boxes are clipped, and `unit` what DIoU measures in."""
-        plus_one = self.detector.recipe.plus_one
+        oriented = self.detector.recipe.oriented
+        plus_one = self.detector.recipe.plus_one and not oriented
 
         def clipped(found: _Slots) -> _Slots:
+            if oriented:
+                around = rotated.enclosing(found.boxes).clamp(min=0).minimum(far)
+                return found._replace(
+                    usable=found.usable & ((around[..., 2:] - around[..., :2]).amin(dim=2) > 0)
+                )
             inside = extend(found.boxes, -plus_one).clamp(min=0).minimum(far - int(plus_one))
             return found._replace(boxes=extend(inside, plus_one))
 
         def large(found: _Slots) -> _Slots:
             if rules.min_side is None:
                 return found
-            shorter = (found.boxes[..., 2:] - found.boxes[..., :2]).amin(dim=2)
+            sides = found.boxes[..., 2:4] if oriented else found.boxes[..., 2:] - found.boxes[..., :2]
+            shorter = sides.amin(dim=2)
             return found._replace(
                 usable=found.usable & (shorter >= rules.min_side if rules.min_side else shorter > 0)
             )
@@ -224,11 +238,18 @@ class Traced(nn.Module):
             "level": (found.levels, len(self.grid.levels)),
             "image": (found.labels * 0, 1),
         }[rules.suppress_within]
-        kept: Tensor = torch.ops.anchorkit_onnx.nms(
+        cap = torch.tensor([rules.max_detections or found.scores.shape[1]])
+        threshold = torch.tensor([float(nms.iou_threshold)])
+        kept: Tensor
+        if self.detector.recipe.oriented:
+            groups = groups.masked_fill(~found.usable, -1)
+            kept = torch.ops.anchorkit_onnx.oriented_nms(found.boxes, groups, cap, threshold)
+            return kept > 0
+        kept = torch.ops.anchorkit_onnx.nms(
             found.boxes / unit if nms.distance_exponent else found.boxes,
             (groups[:, None] == torch.arange(count)[:, None]) & found.usable[:, None],
-            torch.tensor([rules.max_detections or found.scores.shape[1]]),
-            torch.tensor([float(nms.iou_threshold)]),
+            cap,
+            threshold,
             torch.tensor([float(nms.distance_exponent)]) if nms.distance_exponent else None,
         )
         return kept > 0

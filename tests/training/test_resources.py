@@ -1,0 +1,77 @@
+import ctypes
+import os
+import platform
+import resource
+
+import pytest
+import torch
+from safetensors.torch import load_file
+from support.shapes import micro_settings, skip_plots, small_recipe
+
+import anchorkit as ak
+from anchorkit.runs.folder import RunFolder
+from anchorkit.training import loop, resources
+from anchorkit.training.train import train_until
+
+pytestmark = pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="these are Linux's and glibc's")
+
+
+@pytest.mark.parametrize(
+    ("own", "files", "cores"),
+    [
+        ("0::/", {"cpu.max": "max 100000"}, 16),
+        ("0::/", {"cpu.max": "250000 100000"}, 3),
+        ("0::/job/step", {"job/cpu.max": "400000 100000", "job/step/cpu.max": "max 100000"}, 4),
+        ("0::/", {"cpu.max": "6400000 100000"}, 16),
+        # A container sees its own group at the root, under the name that it has outside.
+        ("2:cpu:/docker/ab", {"cpu/cpu.cfs_quota_us": "200000", "cpu/cpu.cfs_period_us": "100000"}, 2),
+        ("2:cpu:/", {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, 16),
+    ],
+)
+def test_cores_follow_the_affinity_and_the_quota(own, files, cores, tmp_path, monkeypatch):
+    for name, text in (files | {"own": own}).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(f"{text}\n")
+    monkeypatch.setattr(resources, "_OWN_CGROUPS", tmp_path / "own")
+    monkeypatch.setattr(resources, "_CGROUP_ROOT", tmp_path)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(16)))
+    assert resources.usable_cores() == cores
+
+
+def resident_after_freeing(size):
+    """Return how many bytes this process keeps of a block that it fills and frees."""
+
+    def resident():
+        with open("/proc/self/statm") as file:  # noqa: PTH123
+            return int(file.read().split()[1]) * resource.getpagesize()
+
+    resources.release_freed_memory()
+    before = resident()
+    ctypes.memset(ctypes.create_string_buffer(size), 1, size)
+    return resident() - before
+
+
+def test_freed_memory_is_kept_only_while_training(monkeypatch):
+    monkeypatch.setattr(os, "environ", {})
+    size = 2**27
+    with resources.keeping_freed_memory():
+        assert resident_after_freeing(size) > 0.9 * size
+    assert resident_after_freeing(size) < 0.1 * size
+
+
+def test_a_run_that_began_in_float32_stays_in_it(shapes, tmp_path, monkeypatch):
+    skip_plots(monkeypatch)
+    recipe = small_recipe("retinanet")
+    settings = micro_settings(epochs=2, validate_every=2)
+    ak.train(shapes, recipe, out=tmp_path / "whole", **settings)
+    train_until(loop.Pause(epoch=1), shapes, recipe, out=tmp_path / "run", **settings)
+    monkeypatch.setattr(loop, "gains_from_cpu_bfloat16", lambda *_: True)
+    ak.train(shapes, out=tmp_path / "run", resume=True, device="cpu")
+    weights = [load_file(tmp_path / name / "weights.safetensors") for name in ("whole", "run")]
+    torch.testing.assert_close(*weights, rtol=0, atol=0)
+
+    train_until(loop.Pause(epoch=0), shapes, recipe, out=tmp_path / "begun", **settings)
+    types = []
+    monkeypatch.setattr(loop, "autocast", lambda _, dtype: types.append(dtype) or torch.enable_grad())
+    ak.train(shapes, out=tmp_path / "begun", resume=True, device="cpu")
+    assert set(types) == {torch.bfloat16} and RunFolder(tmp_path / "begun").read_state().cpu_bfloat16
