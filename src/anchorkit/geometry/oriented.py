@@ -5,6 +5,7 @@ Results are float64. This module does not import torch; `rotated` has the same g
 
 from collections.abc import Callable
 from itertools import combinations
+from typing import Final
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -94,8 +95,8 @@ def _floats(values: ArrayLike) -> Floats:
 def _by_chunks(measure: Callable[[Floats, Floats], Floats], first: ArrayLike, second: ArrayLike) -> Floats:
     """Apply a measure of (n, 5) pairs to boxes that broadcast, without ever copying all the pairs."""
     columns = [*formulas.columns(_floats(first)), *formulas.columns(_floats(second))]
-    flags = ("external_loop", "buffered", "zerosize_ok")
-    with np.nditer([*columns, None], flags, order="C", buffersize=_CHUNK) as chunks:  # type: ignore[arg-type]
+    flags: Final = ("external_loop", "buffered", "zerosize_ok")
+    with np.nditer([*columns, None], flags, order="C", buffersize=_CHUNK) as chunks:
         for *pairs, measured in chunks:
             measured[...] = measure(np.stack(pairs[:5]).T, np.stack(pairs[5:]).T)
         return chunks.operands[-1]

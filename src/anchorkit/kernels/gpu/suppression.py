@@ -172,7 +172,7 @@ def _load_entries(boxes: Pointer, groups: Pointer, index: Block, mask: Block, KI
         entries = x, y, half_width, half_height, cos, sin, group
     else:
         left, top, right, bottom = load_box(boxes, index, mask)
-        entries = left, top, right, bottom, group
+        entries = left, top, right, bottom, group  # type: ignore[assignment]
     return entries
 
 
