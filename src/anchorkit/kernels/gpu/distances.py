@@ -3,6 +3,8 @@
 Only the bins of wanted or positive anchors are read. A tile is one column wide if the head has no bins.
 """
 
+from typing import Any
+
 import torch
 import triton
 import triton.language as tl
@@ -27,7 +29,13 @@ def decode_distances(deltas: Maps, wanted: Tensor, grid: GridTables) -> Tensor:
     return boxes
 
 
-def distance_loss(
+def distance_loss(deltas: Maps, *arguments: Any) -> tuple[Tensor, Tensor]:
+    """Compute `reference.distance_loss` with Triton."""
+    misses, errors = distance_sums(deltas, *arguments)
+    return misses.sum(dim=1), errors.sum(dim=1)
+
+
+def distance_sums(
     deltas: Maps,
     matched: Tensor,
     weights: Tensor | None,
@@ -37,12 +45,12 @@ def distance_loss(
     height: int,
     width: int,
 ) -> tuple[Tensor, Tensor]:
-    """Compute `reference.distance_loss` with Triton."""
+    """Return each tile's share of the two losses, both (B, tiles)."""
     tiling = distance_tiling(deltas)
     misses, errors = tiling.new_sums(), tiling.new_sums()
     inputs = _inputs(matched, weights, grid, targets, height, width)
     tiling.launch(_regress, *inputs, misses, 0, errors, 0, None, None, KIND=kind)
-    return misses.sum(dim=1), errors.sum(dim=1)
+    return misses, errors
 
 
 def distance_loss_backward(
