@@ -24,7 +24,6 @@ from anchorkit.kernels.reference.dense import anchor_boxes
 # A multiple of 16, but not a power of two, whose rows would share cache sets.
 _CHUNK = 1040
 _NEGLIGIBLE = float32(-40)  # A bin's distance below the best is capped here, to avoid subnormals.
-_COLUMNS_AHEAD = 2
 _CACHED_GRIDS = 8
 
 
@@ -172,10 +171,10 @@ def _gather(values: Array, starts: Array, step: int, columns: Array) -> None:
         return
     for column in range(width):
         plane = np.uint64(column * step)
-        # There are too many planes for the processor's own prefetching to follow.
-        for place in range(0, count, 8):
-            prefetch(values, np.int64(starts[place]) + (column + _COLUMNS_AHEAD) * step)
         for place in range(count):
+            # There are too many planes for the processor's own prefetching to follow. The hint also keeps
+            # LLVM from using gather instructions, which are slower than single loads.
+            prefetch(values, np.int64(starts[place]) + (column + 1) * step)
             columns[column, place] = load(values, plane + starts[place])
 
 
@@ -190,7 +189,7 @@ def _scatter(values: Array, starts: Array, step: int, columns: Array) -> None:
     for column in range(width):
         plane = np.uint64(column * step)
         for place in range(count):
-            prefetch(values, np.int64(starts[place]) + (column + _COLUMNS_AHEAD) * step)
+            prefetch(values, np.int64(starts[place]) + (column + 1) * step)
             store(values, plane + starts[place], columns[column, place])
 
 
