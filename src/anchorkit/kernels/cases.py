@@ -1,9 +1,11 @@
 """One test case for each operator: the arguments on which a kernel is compared with its reference.
 
-The check at first use takes the `SMALL` scale, and `anchorkit check` the `REALISTIC` one. Tensors are on the
-CPU. No match in a case depends on rounding, so a correct kernel gives exactly the reference's matches.
+The check at first use takes the `SMALL` scale, in the form that `imitation` gives it, and `anchorkit check`
+the `REALISTIC` one. Tensors are on the CPU. No match in a case depends on rounding, so a correct kernel gives
+exactly the reference's matches.
 """
 
+import itertools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -23,8 +25,6 @@ from anchorkit.kernels import reference
 from anchorkit.kernels.reference import dense
 from anchorkit.kernels.types import BACKGROUND, CROWD, IGNORED, OBJECT, Maps, Targets
 from anchorkit.kernels.yolo import CellCoding, LinkedPairs, YoloRule, YoloXRule
-
-_STRIDES = (8, 16, 32)
 
 
 class Scale(NamedTuple):
@@ -46,20 +46,22 @@ class Scene:
 
     scale: Scale
     dtype: torch.dtype = torch.float32
+    seed: int = 0
+    levels: int = 3
+    bounded: bool = False  # whether only the anchors inside the image take part
+    paired: bool = False  # whether positives are counted from pairs
 
     def uniform(self, *shape: int) -> Tensor:
-        """Return float32 values from 0 to 1, which depend on the shape alone: not on PyTorch or its seed."""
-        return torch.from_numpy(np.random.RandomState(shape or 0).random_sample(shape).astype(np.float32))
+        """Return float32 values from 0 to 1, which depend on the shape and `seed` alone: not on PyTorch."""
+        return torch.from_numpy(self._lots(*shape).random_sample(shape).astype(np.float32))
 
     def normal(self, *shape: int) -> Tensor:
         """Return float32 values from the standard normal distribution, seeded as in `uniform`."""
-        return torch.from_numpy(np.random.RandomState(shape).standard_normal(shape).astype(np.float32))
+        return torch.from_numpy(self._lots(*shape).standard_normal(shape).astype(np.float32))
 
     def integers(self, stop: int, *shape: int) -> Tensor:
         """Return int64 values from 0 to `stop` − 1, seeded as in `uniform`."""
-        return torch.from_numpy(
-            np.random.RandomState((stop, *shape)).randint(stop, size=shape, dtype=np.int64)
-        )
+        return torch.from_numpy(self._lots(stop, *shape).randint(stop, size=shape, dtype=np.int64))
 
     def boxes(self, *shape: int) -> Tensor:
         """Return (..., 4) float32 xyxy boxes in the image, with sides from 12 pixels to half of its own."""
@@ -89,6 +91,10 @@ class Scene:
     def images(self) -> int:
         return len(self.scale.box_counts)
 
+    @property
+    def strides(self) -> tuple[int, ...]:
+        return tuple(8 << level for level in range(self.levels))
+
     @cached_property
     def targets(self) -> Targets:
         """The ground truth. Its last box is a crowd region."""
@@ -99,7 +105,8 @@ class Scene:
         roles = torch.full_like(labels, OBJECT, dtype=torch.int8)
         labels[-1] = 0
         roles[-1] = CROWD
-        return Targets(self.boxes(total), labels, images, roles, self.offsets(counts), None, True)
+        bounds = self.floats([[0, 0, *self.scale.image_size[::-1]]] * self.images) if self.bounded else None
+        return Targets(self.boxes(total), labels, images, roles, self.offsets(counts), bounds, True)
 
     @cached_property
     def oriented_targets(self) -> Targets:
@@ -110,11 +117,12 @@ class Scene:
     @cached_property
     def grid(self) -> GridTables:
         """Anchor boxes, three to a cell."""
-        return self._tables(SizeRatioAnchors(((16,), (32,), (64,)), (0.5, 1, 2), _STRIDES))
+        sizes = tuple((2 * stride,) for stride in self.strides)
+        return self._tables(SizeRatioAnchors(sizes, (0.5, 1, 2), self.strides))
 
     @cached_property
     def points(self) -> GridTables:
-        return self._tables(AnchorPoints(_STRIDES))
+        return self._tables(AnchorPoints(self.strides))
 
     @cached_property
     def matched(self) -> Tensor:
@@ -128,7 +136,7 @@ class Scene:
 
     @cached_property
     def matched_points(self) -> Tensor:
-        ranges = self.floats([[0, math.inf]] * len(_STRIDES))
+        ranges = self.floats([[0, math.inf]] * self.levels)
         return reference.match_smallest(self.points, self.targets, self.windows, ranges, True, False)
 
     @cached_property
@@ -154,9 +162,12 @@ class Scene:
         """Softmax logits on `grid`. Background is the likeliest class, as in a trained head."""
         return self.head(self.grid, self.scale.classes + 1, first=2 * math.log(self.scale.classes))
 
+    def _lots(self, *key: int) -> np.random.RandomState:
+        return np.random.RandomState([number + 1000 * self.seed for number in key] or self.seed)
+
     def _tables(self, generator: AnchorGenerator) -> GridTables:
         size = self.scale.image_size
-        levels = generator.levels(size, default_grid_sizes(_STRIDES, size))
+        levels = generator.levels(size, default_grid_sizes(self.strides, size))
         return AnchorGrid(levels, size, torch.device("cpu")).tables
 
 
@@ -171,6 +182,16 @@ def _screening_rows(s: Scene) -> tuple[Any, ...]:
     images, labels = s.integers(s.images + 1, count), s.integers(s.scale.classes + 1, count)  # some invalid
     boxes = 1.5 * s.uniform(count, 4) - 0.1
     return boxes, images.float(), labels.float(), s.images, *s.scale.image_size, s.scale.classes, True
+
+
+def _matching_smallest(s: Scene) -> tuple[Any, ...]:
+    edges = [0, *(16 * 4**level for level in range(s.levels - 1)), math.inf]
+    return s.points, s.targets, s.windows, s.floats(list(itertools.pairwise(edges))), False, True
+
+
+def _tallying(s: Scene) -> tuple[Any, ...]:
+    paired = s.integers(len(s.targets.boxes) + 1, s.scale.candidates) - 1 if s.paired else None
+    return s.matched, paired, s.targets, s.scale.classes
 
 
 def _mined(s: Scene) -> tuple[Any, ...]:
@@ -201,7 +222,7 @@ def _yolo_terms(s: Scene) -> tuple[Any, ...]:
     matched.masked_fill_((matched < 0) & (s.matched == IGNORED), IGNORED)
     maps = s.head(s.grid, 5 + s.scale.classes)
     pairs = LinkedPairs(*pairing[:3], *links)
-    coding = CellCoding([2.0] * len(_STRIDES), True)
+    coding = CellCoding([2.0] * s.levels, True)
     rule = YoloRule(True, False, "last", 0.1)
     return maps, True, matched, pairs, s.grid, s.targets, coding, "ciou", rule
 
@@ -248,10 +269,7 @@ CASES: dict[str, Callable[[Scene], tuple[Any, ...]]] = {
     "ignore_predicted": _ignoring,
     "centre_windows": lambda s: (s.points, s.targets, True, 16.0, 16.0, 2.5, False),
     "mark_windows": lambda s: (s.points, s.targets, s.windows),
-    "match_smallest": lambda s: (
-        *(s.points, s.targets, s.windows),
-        *(s.floats([[0, 16], [16, 64], [64, math.inf]]), False, True),
-    ),
+    "match_smallest": _matching_smallest,
     "decode_distances": lambda s: (s.head(s.points, 64), s.matched_points >= 0, s.points),
     "match_aligned": lambda s: (
         *(s.point_logits, s.predicted, s.points, s.targets, s.windows),
@@ -261,7 +279,7 @@ CASES: dict[str, Callable[[Scene], tuple[Any, ...]]] = {
         *(s.point_logits, s.point_weights, s.predicted, s.points, s.targets, s.windows),
         *(10, 3.0),
     ),
-    "tally_positives": lambda s: (s.matched, None, s.targets, s.scale.classes),
+    "tally_positives": _tallying,
     "focal_loss": lambda s: (s.logits, s.matched, s.targets, 0.25, 2.0, s.uniform(s.images)),
     "softmax_loss": _mined,
     "box_loss": lambda s: (s.head(s.grid, 4), s.matched, s.grid, s.targets, [1.0] * 4, 4.0, "smooth-l1", 0.5),

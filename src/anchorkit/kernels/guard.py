@@ -1,26 +1,28 @@
 """Replaces a kernel that is wrong or fails by its reference, so that training goes on with right results.
 
-At its first use on a device, a kernel is compared with its reference. All of this happens inside the
-registered operator, so it does not break a compiled graph.
+At its first use on a device, and whenever a call has a new form, a kernel is compared with its reference. All
+of this happens inside the registered operator, so it does not break a compiled graph.
 """
 
+import functools
 import importlib
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from types import ModuleType
 from typing import Any
 
 import torch
 
 from anchorkit.errors import AnchorkitError
-from anchorkit.kernels.cases import SMALL, Scene
-from anchorkit.kernels.verify import ReferenceKernel, difference, map_tensors
+from anchorkit.kernels.imitation import case_like, form_of
+from anchorkit.kernels.verify import ReferenceKernel, difference, map_tensors, tensors_in
 
 _PACKAGES = {"numba": "anchorkit.kernels.cpu", "triton": "anchorkit.kernels.gpu"}
 _OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "not enough memory")
 _LONGEST_CAUSE = 300
 
 
+@functools.cache
 def kernel_module(backend: str, plain: ReferenceKernel) -> ModuleType:
     """Import the backend's file that has the name of the reference's."""
     stem = plain.reference.__module__.rpartition(".")[2]
@@ -36,9 +38,8 @@ class Guard:
     """Records which kernels have passed their check in this process, and runs them."""
 
     def __init__(self) -> None:
-        self._functions: dict[
-            tuple[ReferenceKernel, torch.device], Callable[..., Any]
-        ] = {}  # kernel or reference
+        self._passed: dict[tuple[ReferenceKernel, torch.device, Hashable], Callable[..., Any]] = {}  # by form
+        self._failed: set[tuple[ReferenceKernel, torch.device]] = set()
         self._works: dict[str, bool] = {}  # by type of device: whether any kernel has passed
         self._warned: set[str] = set()
 
@@ -51,7 +52,10 @@ class Guard:
         **keywords: Any,
     ) -> Any:
         """Call the kernel if it has passed its check, and otherwise its reference, without the `keywords`."""
-        function = self._functions.get((plain, device)) or self._first_use(backend, plain, device, arguments)
+        if self._failed and (plain, device) in self._failed:
+            return plain(*arguments)
+        passed = self._passed.get((plain, device, form_of(plain, arguments)))
+        function = passed or self._first_use(backend, plain, device, arguments)
         if function is plain:
             return plain(*arguments)
         try:
@@ -76,24 +80,20 @@ class Guard:
     ) -> Callable[..., Any]:
         if _is_capturing(device):  # Reading a value would end the capture. The next plain call is checked.
             return load_kernel(backend, plain)
-        # Use the caller's dtype, so that the kernel under test is one that must be compiled anyway.
-        maps = arguments[plain.gradients]
-        scene = Scene(SMALL, maps[0].dtype if isinstance(maps, list) else torch.float32)
         try:
-            kernel, case = load_kernel(backend, plain), plain.case(scene)
-            expected = plain(*case)
-            cause = difference(kernel(*map_tensors(case, lambda tensor: tensor.to(device))), expected)
+            kernel = load_kernel(backend, plain)
+            cause = _fault(kernel, plain, device, arguments)
         except Exception as error:
             cause = _cause(error)
         if cause:
             self._fall_back(backend, plain, device, cause)
             return plain
-        self._functions[plain, device] = kernel
+        self._passed[plain, device, form_of(plain, arguments)] = kernel
         self._works[device.type] = True
         return kernel
 
     def _fall_back(self, backend: str, plain: ReferenceKernel, device: torch.device, cause: str) -> None:
-        self._functions[plain, device] = plain
+        self._failed.add((plain, device))
         self._works.setdefault(device.type, False)
         # A missing compiler stops every kernel with the same message, which needs only one warning.
         self.warn_once(
@@ -102,6 +102,28 @@ class Guard:
             "reference replaces it, and any other kernel that fails in the same way. For a bug report, run "
             f"`anchorkit check --device {device}`.",
         )
+
+
+def _fault(
+    kernel: Callable[..., Any], plain: ReferenceKernel, device: torch.device, arguments: Sequence[Any]
+) -> str | None:
+    """Say how the kernel differs from its reference on a case in the form of the call, or return None."""
+    for seed in range(2):
+        case = case_like(plain, arguments, seed)
+        expected = plain(*case)
+        fault = difference(kernel(*map_tensors(case, lambda tensor: _moved(tensor, device))), expected)
+        # A choice by score can meet a near tie under the call's settings, but hardly in two scenes.
+        chooses_by_score = isinstance(case[0], list) and not tensors_in(expected)[0].is_floating_point()
+        if not (fault and chooses_by_score):
+            break
+    return fault
+
+
+def _moved(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """Return a tensor on `device` with the same strides. `Tensor.to` would close their gaps."""
+    if tensor.device == device:
+        return tensor
+    return tensor.new_empty_strided(tensor.shape, tensor.stride(), device=device).copy_(tensor)
 
 
 def reraise_interrupt(error: BaseException | None) -> None:

@@ -35,7 +35,10 @@ class ReferenceKernel:
 
     def case(self, scene: Scene) -> tuple[Any, ...]:
         """Return arguments for the kernel, on the CPU."""
-        arguments = CASES[self.reference.__name__](scene)
+        return self.with_upstream(CASES[self.reference.__name__](scene), scene)
+
+    def with_upstream(self, arguments: tuple[Any, ...], scene: Scene) -> tuple[Any, ...]:
+        """Return the operator's arguments, after the output gradients if this is a backward pass."""
         if not self.gradients:
             return arguments
         outputs = tensors_in(ReferenceKernel(self.reference)(*arguments))
