@@ -302,6 +302,10 @@ CASES: dict[str, Callable[[Scene], tuple[Any, ...]]] = {
         *(s.head(s.points, 65), s.matched_points, s.point_weights, s.points, s.oriented_targets),
         *(True, 0.01, *s.scale.image_size),
     ),
+    "yolov8_loss": lambda s: (
+        *([*s.point_logits, *s.head(s.points, 64)], s.uniform(3), s.matched_points, s.point_weights),
+        *(s.points, s.targets, "ciou", *s.scale.image_size),
+    ),
     "centerness_loss": lambda s: (s.head(s.points, 1), s.matched_points, s.points, s.targets),
     "yolox_loss": lambda s: (
         *(s.head(s.points, 5 + s.scale.classes), True, s.matched_points, s.point_weights),

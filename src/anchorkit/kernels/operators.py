@@ -139,6 +139,10 @@ def _two_scalars(maps: Maps, *_: Any) -> tuple[Tensor, Tensor]:
     return _scalar(maps), _scalar(maps)
 
 
+def _three_scalars(maps: Maps, *_: Any) -> tuple[Tensor, Tensor, Tensor]:
+    return _scalar(maps), _scalar(maps), _scalar(maps)
+
+
 def _selected(maps: Maps, *_: Any) -> tuple[Tensor, ...]:
     count = torch.library.get_ctx().new_dynamic_size()
     return tuple(_empty(maps[0], dtype, count) for dtype in (torch.int64, torch.int64, torch.float32))
@@ -184,6 +188,7 @@ focal_box_loss = operator(reference.focal_box_loss, _two_scalars, gradients=2, d
 yolo_loss = operator(reference.yolo_loss, _level_sums, gradients=1)
 quality_loss = operator(reference.quality_loss, _scalar, gradients=1, drafts=True)
 distance_loss = operator(reference.distance_loss, _two_per_image, gradients=2)
+yolov8_loss = operator(reference.yolov8_loss, _three_scalars, gradients=3, drafts=True)
 centerness_loss = operator(reference.centerness_loss, _per_image, gradients=1)
 yolox_loss = operator(reference.yolox_loss, _yolox_sums, gradients=1)
 background_loss = operator(reference.background_loss, _per_anchor)

@@ -35,6 +35,7 @@ from anchorkit.kernels.reference.tally import tally_positives
 from anchorkit.kernels.reference.target_rows import screen_rows
 from anchorkit.kernels.reference.top import select_per_class, select_top
 from anchorkit.kernels.reference.yolo import yolo_loss
+from anchorkit.kernels.reference.yolov8 import yolov8_loss
 from anchorkit.kernels.reference.yolox import yolox_loss
 
 __all__ = [
@@ -78,5 +79,6 @@ __all__ = [
     "subsample",
     "tally_positives",
     "yolo_loss",
+    "yolov8_loss",
     "yolox_loss",
 ]
