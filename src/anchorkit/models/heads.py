@@ -64,7 +64,8 @@ class AnchorHead(nn.Module):
         )
         self.box_channels = recipe.head.box_channels
         # As in FCOS, distances pass through a ReLU. GIoU would reward a box that is inside out on both axes.
-        self.rectifies = declared(CoderTraits, recipe.coder).max_distance == math.inf
+        # An angle may be negative, so oriented boxes are left as they are.
+        self.rectifies = declared(CoderTraits, recipe.coder).max_distance == math.inf and not recipe.oriented
 
     def forward(self, levels: list[Tensor]) -> Predictions:
         logits, deltas, confidence = [], [], []
