@@ -2,10 +2,10 @@
 
     pip install hotcoco tidecv
     python benchmarks/evaluation.py coco_val2017.json.gz
-    python benchmarks/evaluation.py  # only the cost of --against, on 3,000 classes
+    python benchmarks/evaluation.py coco_val2017.json.gz --all  # also pycocotools, TIDE, crowds and --against
 
 The detections are the labels, moved and mislabelled at random, plus random boxes. Each time is that of a
-whole process, unless it says otherwise.
+whole process, unless it says otherwise. anchorkit runs with its default options, and the peers give only AP.
 """
 
 import argparse
@@ -23,6 +23,7 @@ from pathlib import Path
 import numpy as np
 from trials import print_table
 
+TURNS = 5
 PEER = """
 import sys, numpy
 from {module} import COCO
@@ -89,13 +90,13 @@ def detections(labels, each, random):
 
 
 def measured(*command):
-    """Return a process's output, seconds and peak MB."""
+    """Return a process's output, seconds, CPU seconds and peak MB."""
     start = time.perf_counter()
     process = subprocess.Popen([sys.executable, *map(str, command)], stdout=subprocess.PIPE, text=True)
     output = process.stdout.read()
     _, status, usage = os.wait4(process.pid, 0)
     assert status == 0, command
-    return output, time.perf_counter() - start, usage.ru_maxrss / 1000
+    return output, time.perf_counter() - start, usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1000
 
 
 def tide_counts(labels, results):
@@ -117,7 +118,7 @@ def tide_counts(labels, results):
     return {kind: sum(counts[name] for name in theirs) for kind, theirs in names.items()}
 
 
-def write_case(folder, coco, name, cap):
+def write_case(folder, coco, name, cap, with_tide):
     """Write the labels and the results. This has its own process, since a child inherits peak memory."""
     random = np.random.default_rng(0)
     labels = json.loads(gzip.decompress(coco.read_bytes())) if name == "COCO val" else crowds(random)
@@ -126,7 +127,7 @@ def write_case(folder, coco, name, cap):
     results = list(detections(labels, cap, random))
     (folder / "labels.json").write_text(json.dumps({"info": {}, **labels}))
     (folder / "results.json").write_text(json.dumps(results))
-    return tide_counts(labels, results) if name == "COCO val" else None
+    return tide_counts(labels, results) if with_tide else None
 
 
 def time_against():
@@ -147,38 +148,53 @@ def time_against():
     print_table(["3,000 classes", "CPU seconds"], [[name, f"{best:.2f}"] for name, best in seconds.items()])
 
 
-def time_beside_peers(coco):
-    """Print the AP, the time and the memory of each tool."""
-    rows = []
-    _, seconds, peak = measured("-c", "import anchorkit.inference.evaluate")
-    print(f"Our imports alone take {seconds:.1f} s and {peak:.0f} MB.")
-    for name, cap in (("COCO val", 100), ("Crowds", 3000)):
-        with tempfile.TemporaryDirectory() as folder, ProcessPoolExecutor(1) as pool:
-            theirs = pool.submit(write_case, Path(folder), coco, name, cap).result()
-            labels, results = Path(folder, "labels.json"), Path(folder, "results.json")
-            command = "-m", "anchorkit", "eval", results, labels, "--json", "--max-detections", cap
-            every = json.loads(measured(*command, "--score-threshold", 0)[0])  # This fills the cache too.
-            if theirs:
-                print(f"False positives: ours {every['false_detections']}, TIDE's {theirs}.")
-            output, seconds, peak = measured(*command)
-            rows.append(
-                [name, "anchorkit", f"{json.loads(output)['AP']:.6f}", f"{seconds:.1f}", f"{peak:.0f}"]
-            )
-            for peer, program in PEERS.items():
-                if (peer, name) == ("pycocotools", "Crowds"):
-                    continue  # It loops in Python over every pair.
-                output, seconds, peak = measured("-c", program, labels, results, cap)
-                rows.append([name, peer, f"{float(output.split()[-1]):.6f}", f"{seconds:.1f}", f"{peak:.0f}"])
-    print_table(["Data", "Tool", "AP", "Seconds", "Peak, MB"], rows)
+def time_case(coco, name, cap, peers, with_tide=False):
+    """Return a row for each tool: its AP, and the medians of its time and memory. The tools take turns."""
+    with tempfile.TemporaryDirectory() as folder, ProcessPoolExecutor(1) as pool:
+        theirs = pool.submit(write_case, Path(folder), coco, name, cap, with_tide).result()
+        labels, results = Path(folder, "labels.json"), Path(folder, "results.json")
+        ours = "-m", "anchorkit", "eval", results, labels
+        data = json.loads(measured(*ours, "--json", "--score-threshold", 0)[0])
+        assert data["max_detections"] == cap
+        if theirs:
+            print(f"False positives: ours {data['false_detections']}, TIDE's {theirs}.")
+        commands = {"anchorkit": ours} | {peer: ("-c", PEERS[peer], labels, results, cap) for peer in peers}
+        aps = {"anchorkit": data["AP"]}
+        costs = {tool: [] for tool in commands}
+        for turn in range(TURNS):
+            for tool, command in commands.items():
+                if tool != "pycocotools" or turn == 0:
+                    output, *cost = measured(*command)
+                    costs[tool].append(cost)
+                    if tool in peers:
+                        aps[tool] = float(output.split()[-1])
+    medians = {tool: np.median(each, axis=0) for tool, each in costs.items()}
+    return [
+        [
+            name,
+            tool,
+            f"{aps[tool]:.6f}",
+            f"{wall:.2f}",
+            f"{wall / medians['hotcoco'][0]:.2f}",
+            f"{cpu:.2f}",
+            f"{peak:.0f}",
+        ]
+        for tool, (wall, cpu, peak) in medians.items()
+    ]
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("coco", type=Path, nargs="?", help="COCO's validation labels, gzipped.")
-    coco = parser.parse_args().coco
-    if coco:
-        time_beside_peers(coco)
-    time_against()
+    parser.add_argument("coco", type=Path, help="COCO's validation labels, gzipped.")
+    parser.add_argument("--all", action="store_true", help="Add the comparisons that take minutes.")
+    arguments = parser.parse_args()
+    peers = list(PEERS) if arguments.all else ["hotcoco"]
+    rows = time_case(arguments.coco, "COCO val", 100, peers, with_tide=arguments.all)
+    if arguments.all:  # pycocotools would loop in Python over every pair of a crowd.
+        rows += time_case(arguments.coco, "Crowds", 3000, ["hotcoco"])
+    print_table(["Data", "Tool", "AP", "Seconds", "Over hotcoco", "CPU seconds", "Peak, MB"], rows)
+    if arguments.all:
+        time_against()
 
 
 if __name__ == "__main__":

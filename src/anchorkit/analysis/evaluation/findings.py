@@ -20,7 +20,13 @@ if TYPE_CHECKING:
     from anchorkit.analysis.audit.result import Audit
 
 Remedy = Literal[
-    "refit-anchors", "change-geometry", "train-on-tiles", "train-more", "check-labels", "inspect"
+    "refit-anchors",
+    "change-geometry",
+    "train-on-tiles",
+    "train-rotated",
+    "train-more",
+    "check-labels",
+    "inspect",
 ]
 
 NOTABLE_GAIN = 0.005  # of mAP50
@@ -270,10 +276,10 @@ def _other_errors(scores: Scores, unexplained: Mask, measured_kinds: set[str]) -
     boxes = undetected("wrong-angle")
     false = _near_misses(scores, unexplained | scores.found, ("wrong-angle",))
     text = (
-        f"Wrong angles cause {_cost(boxes, false)}. Training with random rotation may help, as may labels "
-        "whose angles follow one rule."
+        f"Wrong angles cause {_cost(boxes, false)}. More training on rotated images, or more exact labels, "
+        "may help."
     )
-    yield _Errors("wrong-angle", text, ("train-more", "check-labels"), boxes, false)
+    yield _Errors("wrong-angle", text, ("train-rotated", "train-more", "check-labels"), boxes, false)
 
     false = scores.false_positives("background")
     text = f"No labelled box explains {_false(false)}. The most confident may be unlabelled objects."

@@ -14,6 +14,7 @@ from anchorkit.files import read_head, read_text
 from anchorkit.limits import MAX_RESULTS_BYTES
 
 _FILE_NAME = re.compile(r"task([12])_(.+)\.txt", re.IGNORECASE)
+_NUMBERS_IN_A_TITLE = 2
 _ORIENTED_ROW, _UPRIGHT_ROW = "image score x1 y1 x2 y2 x3 y3 x4 y4", "image score left top right bottom"
 
 
@@ -63,7 +64,7 @@ def _add_rows(collector: Collector, path: Path, text: str, form: str) -> None:
     for line, content in enumerate(lines(text), 1):
         fields = split_row(content)
         # A title or a header has words where a detection has its numbers.
-        if not fields or (not has_started and 2 * sum(map(is_number, fields[1:])) < count):
+        if not fields or (not has_started and sum(map(is_number, fields)) <= _NUMBERS_IN_A_TITLE):
             continue
         has_started = True
         try:

@@ -103,6 +103,8 @@ def _steps(remedy: Remedy, evaluation: "Evaluation") -> Iterator[NextStep]:
         yield NextStep("This ranks the likely label errors:", suspects)
     elif remedy == "train-on-tiles" and can_train:
         yield _train_on_tiles(evaluation)
+    elif request.trainer == "ultralytics" and remedy == "train-rotated":
+        yield from _ultralytics_steps(remedy, evaluation)
     elif request.trainer == "ultralytics" and remedy in ("change-geometry", "train-more"):
         if can_train:
             yield _trial(request)
@@ -140,9 +142,13 @@ def _ultralytics_steps(remedy: Remedy, evaluation: "Evaluation") -> Iterator[Nex
         arguments = _earlier_arguments(request)
         if size := request.settings.get("image_size"):
             arguments["imgsz"] = np.max(size)
+        purpose = "This fine-tunes the model in Ultralytics"
+        if remedy == "train-rotated":  # Ultralytics rotates no image by default.
+            arguments.setdefault("degrees", 180)
+            purpose += ", with random rotation"
         words = [f"{name}={value}" for name, value in arguments.items() if value != []]
         train = command("yolo", "train", f"model={checkpoint}", f"data={request.data}", *words)
-        yield NextStep("This fine-tunes the model in Ultralytics:", train)
+        yield NextStep(f"{purpose}:", train)
 
 
 def _earlier_arguments(request: EvaluationRequest) -> dict[str, Any]:

@@ -7,6 +7,7 @@ import numpy as np
 
 from anchorkit.analysis.evaluation.change import INTERVAL_NOTE
 from anchorkit.analysis.evaluation.evaluation import Evaluation
+from anchorkit.analysis.evaluation.reasons import KINDS
 from anchorkit.analysis.evaluation.scores import Scores
 from anchorkit.report.evaluation import summary, tables
 from anchorkit.report.evaluation.commands import closing_step, findings_to_show
@@ -96,9 +97,7 @@ def _confusion_matrix(scores: Scores) -> ConfusionMatrix:
     """Return the matrix of the most confused classes, with the rest in one row and column."""
     dataset = scores.dataset
     class_count = len(dataset.class_names)
-    unconfused = np.any(
-        [scores.false_positives(kind) for kind in ("background", "misplaced", "duplicate")], axis=0
-    )
+    unconfused = np.any([scores.false_positives(kind) for kind in KINDS if kind != "wrong-class"], axis=0)
     false_labels = scores.detections.labels[unconfused]
     pairs = np.reshape(list(scores.confusions), (-1, 2)).astype(int)
     pair_counts = np.array(list(scores.confusions.values()), int)
