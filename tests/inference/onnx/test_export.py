@@ -18,6 +18,7 @@ from support.yolov5_models import write_tiny_checkpoint
 from torch import nn
 
 import anchorkit as ak
+from anchorkit.geometry import oriented
 from anchorkit.settings import Settings
 
 SCRIPT = runpy.run_path(str(Path(__file__).parents[3] / "examples" / "run_onnx.py"))
@@ -232,3 +233,18 @@ def test_without_nms_the_graph_gives_every_anchors_box_and_scores(tmp_path):
     [found], [wanted] = (one.predict(noise(80, 80), **options) for one in (ak.load_model(file), model))
     assert len(wanted["scores"]) > 3
     assert_same_detections(found, wanted, pixels=0.01)
+
+
+def test_an_oriented_graph_suppresses_by_the_exact_iou(tmp_path):
+    recipe = small_recipe("yolov8-obb", strides=(8,), score_threshold=0.001, max_detections=12)
+    model = shallow_model(recipe.replace(nms=ak.NMS(0.3)))
+    file = tmp_path / "model.onnx"
+    model.export_onnx(file, free_batch=True)
+    assert assert_the_graph_detects_alike(file, model.detector, list(torch.randn(3, 3, 48, 64))) == [12] * 4
+
+    photo = noise(96, 128)
+    [expected] = model.predict(photo)
+    [found] = ak.load_model(file).predict(photo)
+    assert_same_detections(found, expected, pixels=0.01, score=1e-4, capped=True)
+    corners, _, _ = SCRIPT["detect"](session_of(file), photo)
+    assert oriented.iou(oriented.from_corners(corners), found["boxes"]).min() > 0.999

@@ -12,6 +12,7 @@ import torch
 from PIL import Image
 from torch import Tensor
 
+from anchorkit.detect.selectors import EVALUATION_THRESHOLD
 from anchorkit.detect.suppression import nms
 from anchorkit.errors import AnchorkitError
 from anchorkit.files import read_bytes
@@ -22,7 +23,6 @@ from anchorkit.limits import MAX_WEIGHTS_BYTES
 from anchorkit.preprocess import NetworkInput, SourceImage, input_batch, prepare
 from anchorkit.text import option
 
-_EVALUATION_THRESHOLD = 0.001
 _MAX_CANDIDATES = 30_000
 _FATAL_ONLY = 4  # ONNX Runtime's log level. Its errors are raised too.
 
@@ -133,13 +133,13 @@ def load_onnx(path: Path, device: torch.device) -> OnnxModel:
 def _threshold(filtering: Filtering, options: DetectOptions) -> float | None:
     if options.score_threshold is not None:
         return options.score_threshold
-    return _EVALUATION_THRESHOLD if options.for_evaluation else filtering.score_threshold
+    return EVALUATION_THRESHOLD if options.for_evaluation else filtering.score_threshold
 
 
 def _suppressed(
     outputs: dict[str, Tensor], filtering: Filtering, options: DetectOptions
 ) -> dict[str, Tensor]:
-    """Turn (A, 4) "boxes" and (A, C) "scores" into detections. `options` outrank the exported settings."""
+    """Turn (A, 4 or 5) "boxes" and (A, C) "scores" into detections. `options` outrank the file's."""
     threshold = _threshold(filtering, options)
     overlap = filtering.nms_threshold if options.nms_threshold is None else options.nms_threshold
     cap = options.max_detections or filtering.max_detections
