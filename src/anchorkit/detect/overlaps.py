@@ -87,7 +87,8 @@ def _oriented_iou(first: Tensor, second: Tensor, probabilistic: bool, aligned: b
 
 def _table(first: Tensor, second: Tensor, probabilistic: bool) -> Tensor:
     """Run the kernel on (..., N, 5) and (..., M, 5) boxes whose leading dimensions broadcast."""
-    batch = torch.broadcast_shapes(first.shape[:-2], second.shape[:-2])
+    # `torch.broadcast_shapes` would spend half a second importing SymPy.
+    batch = torch.broadcast_tensors(first[..., :0, :], second[..., :0, :])[0].shape[:-2]
     dtype = torch.promote_types(first.dtype, second.dtype)
     flat = [boxes.to(dtype).expand(*batch, -1, 5)[None].flatten(0, -3) for boxes in (first, second)]
     return operators.oriented_iou(flat[0], flat[1], probabilistic).view(
