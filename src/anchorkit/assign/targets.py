@@ -12,7 +12,7 @@ from torch import Tensor
 from anchorkit.assign.screening import check_targets
 from anchorkit.errors import AnchorkitError
 from anchorkit.geometry.boxes import extend
-from anchorkit.geometry.constants import constant, is_traced
+from anchorkit.geometry.constants import constant, is_traced, to_device
 from anchorkit.geometry.grid import Size
 from anchorkit.geometry.layout import as_size
 from anchorkit.kernels import operators
@@ -154,14 +154,14 @@ def off_image_unless_valid(boxes: Tensor, valid: Tensor | None = None) -> Tensor
 def joined_labels(targets: TargetDicts, device: torch.device, num_classes: int) -> Tensor:
     """Return the batch's (N,) labels, clamped to the classes. Boxes with none get 0."""
     boxes = [_boxes(target, image, False) for image, target in enumerate(targets)]
-    return _move(_column(targets, boxes, "labels", torch.int64, required=False), device).clamp(
+    return to_device(_column(targets, boxes, "labels", torch.int64, required=False), device).clamp(
         0, num_classes - 1
     )
 
 
 def size_tensor(sizes: Sequence[Any] | Tensor, like: Tensor) -> Tensor:
     """Return (B, 2) float32 heights and widths on the device of `like`. It never waits for the device."""
-    return _move(_stacked(sizes), like.device)
+    return to_device(_stacked(sizes), like.device)
 
 
 def _stacked(sizes: Sequence[Any] | Tensor) -> Tensor:
@@ -172,7 +172,7 @@ def _stacked(sizes: Sequence[Any] | Tensor) -> Tensor:
     if any(row.shape != (2,) for row in rows):
         raise AnchorkitError("Each image size must be (height, width).")
     device = next((row.device for row in rows if row.device.type != "cpu"), rows[0].device)
-    return torch.stack([_move(row, device) for row in rows]).float()
+    return torch.stack([to_device(row, device) for row in rows]).float()
 
 
 def _boxes(target: Mapping[str, Any], image: int, oriented: bool) -> Tensor:
@@ -238,15 +238,10 @@ def _move_together(columns: list[Tensor | None], device: torch.device) -> list[A
     moved = {}
     if len(on_cpu) > 1 and device.type != "cpu" and not is_traced(next(iter(on_cpu.values()))):
         raw = np.concatenate([column.numpy().ravel().view(np.uint8) for column in on_cpu.values()])
-        parts = _move(torch.from_numpy(raw), device).split([column.nbytes for column in on_cpu.values()])
+        parts = to_device(torch.from_numpy(raw), device).split([column.nbytes for column in on_cpu.values()])
         for (place, column), part in zip(on_cpu.items(), parts, strict=True):
             moved[place] = part.view(column.dtype).view(column.shape)
     return [
-        None if column is None else _move(moved.get(place, column), device)
+        None if column is None else to_device(moved.get(place, column), device)
         for place, column in enumerate(columns)
     ]
-
-
-def _move(values: Tensor, device: torch.device) -> Tensor:
-    # A copy to the CPU must have arrived before it is read, and MPS may read its source after it is freed.
-    return values.to(device, non_blocking=device.type not in ("cpu", "mps"))

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from anchorkit.geometry.boxes import extend
+from anchorkit.geometry.constants import to_device
 
 Size = tuple[int, int]
 
@@ -196,4 +197,4 @@ class AnchorGrid:
 
 
 def _upload(values: object, dtype: type, device: torch.device) -> Tensor:
-    return torch.from_numpy(np.asarray(values, dtype)).to(device, non_blocking=True)
+    return to_device(torch.from_numpy(np.asarray(values, dtype)), device)

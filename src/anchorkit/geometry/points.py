@@ -19,8 +19,10 @@ from anchorkit.part import Fraction, Part
 
 LAST_BIN_MARGIN = 0.01  # A target stays this far under the last bin, so that it lies between two.
 LEAST_ANGLE = -math.pi / 4  # A sigmoid's angles run from here through half a turn.
+_MOST_BINS = 256
+_FALLING_LOGITS = tuple(-0.4 * value for value in range(_MOST_BINS))
 
-Bins = Annotated[int, msgspec.Meta(ge=1, le=256)]
+Bins = Annotated[int, msgspec.Meta(ge=1, le=_MOST_BINS)]
 
 
 @dataclass(frozen=True)
@@ -85,12 +87,12 @@ class DistanceCoder(Part):
     @property
     def max_distance(self) -> float:
         """How far, in anchor sides, an edge can lie from the anchor's centre."""
-        return self.bins - 1 - LAST_BIN_MARGIN if self.bins > 1 else math.inf
+        return _max_distance(self.bins)
 
     @property
     def initial_deltas(self) -> tuple[float, ...]:
         """A new head's deltas. They reach about two anchor sides each way, so small objects get assigned."""
-        return (2.0,) * 4 if self.bins == 1 else tuple(-0.4 * value for value in range(self.bins)) * 4
+        return _initial_deltas(self.bins)
 
     def encode(self, boxes: Tensor, anchors: Anchors) -> Tensor:
         return _deltas(_distances(boxes, anchors), self.bins)
@@ -130,12 +132,12 @@ class OrientedCoder(Part):
     @property
     def max_distance(self) -> float:
         """How far, in anchor sides, an edge can lie from the anchor's centre."""
-        return DistanceCoder(self.bins).max_distance
+        return _max_distance(self.bins)
 
     @property
     def initial_deltas(self) -> tuple[float, ...]:
         """A new head's deltas: a square of about four anchor sides."""
-        return *DistanceCoder(self.bins).initial_deltas, 0.0
+        return *_initial_deltas(self.bins), 0.0
 
     def encode(self, boxes: Tensor, anchors: Anchors) -> Tensor:
         """Return the deltas of (..., 5) boxes. Under a sigmoid, half turns bring the angle into its range."""
@@ -207,6 +209,14 @@ def _turned(vectors: Tensor, angles: Tensor) -> Tensor:
     return torch.cat([x * cos - y * sin, x * sin + y * cos], dim=-1)
 
 
+def _max_distance(bins: int) -> float:
+    return bins - 1 - LAST_BIN_MARGIN if bins > 1 else math.inf
+
+
+def _initial_deltas(bins: int) -> tuple[float, ...]:
+    return (2.0,) * 4 if bins == 1 else _FALLING_LOGITS[:bins] * 4
+
+
 def _deltas(distances: Tensor, bins: int) -> Tensor:
     """Return the (..., 4 · bins) outputs that predict (..., 4) distances."""
     return distances if bins == 1 else _shares(distances, bins).clamp(min=1e-30).log().flatten(-2)
@@ -231,7 +241,7 @@ def _distance_loss(
 
 def _shares(distances: Tensor, bins: int) -> Tensor:
     """Return (..., 4, bins): each distance split between the two bins on either side of it."""
-    distances = distances.clamp(0, bins - 1 - LAST_BIN_MARGIN)
+    distances = distances.clamp(0, _max_distance(bins))
     return (1 - (distances[..., None] - _bin_values(bins, distances)).abs()).relu()
 
 

@@ -67,7 +67,7 @@ def match_by_overlap(
     picks, bids, best_alignments, best_ious = targets.labels.new_zeros(sum(parts)).split_with_sizes(parts)
     matched = windows.new_empty(shape)
     quality = predicted.new_empty(shape)
-    ious = predicted.new_empty(shape)
+    ious = predicted.new_empty(shape) if keep_best else None
 
     boxes, edges = (targets.boxes, None) if outlines is None else (targets.oriented_boxes, grid.edges)
     tensors = dense(predicted, boxes, targets.labels, targets.offsets)
@@ -181,7 +181,8 @@ def _settle(
     iou, alignment = _measure(box, guess, logit, powers, KIND)
     tl.store(matched + place, owner, present)
     tl.store(alignments + place, tl.where(positive, alignment, 0.0), present)
-    tl.store(ious + place, iou, positive)
+    if ious is not None:
+        tl.store(ious + place, iou, positive)
     tl.atomic_max(best_alignments + index, pack(alignment, anchor), positive, sem="relaxed")
     tl.atomic_max(best_ious + index, pack(iou, anchor), positive, sem="relaxed")
 
