@@ -57,8 +57,8 @@ class Predictions:
         logits, deltas = _checked("logits", logits, 3), _checked("deltas", deltas, 3)
         _expect("deltas", deltas, (*logits.shape[:2], max(deltas.shape[2], 4)), logits)
         self.one_to_one = one_to_one
-        self.logit_maps: Maps = [logits[:, :, None]]
-        self.delta_maps: Maps = [deltas[:, :, None]]
+        self.logit_maps: Maps = [logits.unsqueeze(2)]
+        self.delta_maps: Maps = [deltas.unsqueeze(2)]
         self.objectness_maps: Maps | None = None
         self._angle_maps: Maps = []
         self._whole: Maps | None = None  # YOLO's maps, of which the three above are slices

@@ -14,7 +14,7 @@ from anchorkit.kernels.cases import CASES, SMALL, Scene
 from anchorkit.kernels.cpu import focal, quality
 from anchorkit.kernels.verify import map_tensors, tensors_in
 
-DRAFTING = pytest.mark.parametrize("name", ["focal_loss", "quality_loss", "focal_box_loss"])
+DRAFTING = pytest.mark.parametrize("name", ["focal_loss", "quality_loss", "focal_box_loss", "yolov8_loss"])
 
 
 @pytest.fixture(autouse=True)

@@ -108,12 +108,19 @@ class YoloV8Loss(Part):
         return HeadSpec(num_classes)
 
     def compute(self, step: Step) -> dict[str, Tensor]:
+        predictions, grid, matched = step.predictions, step.anchors, step.assignment.matched
         quality = quality_of(step.assignment)
-        boxes, distances = _box_terms(step, quality)
-        weights, sums = {"box": self.box_weight}, [boxes]
-        if distances is not None:
-            weights["l1" if step.predictions.box_channels == 4 else "dfl"] = self.distance_weight
-            sums.append(distances)
+        distance_name = "l1" if predictions.box_channels == 4 else "dfl"
+        if kind := _fused_iou_kind(step):
+            maps = [*predictions.logit_maps, *predictions.delta_maps]
+            scales = _quality_scales(quality, self.class_weight, self.box_weight, self.distance_weight)
+            classes, boxes, distances = operators.yolov8_loss(
+                maps, scales, matched, quality, grid.tables, step.targets, kind, *grid.image_size
+            )
+            return {"cls": classes, "box": boxes, distance_name: distances}
+
+        sums = _box_terms(step, quality)
+        weights = {"box": self.box_weight} | ({distance_name: self.distance_weight} if len(sums) > 1 else {})
         return quality_terms(step, quality, self.class_weight, weights, torch.stack(sums))
 
     def per_image(self, terms: dict[str, Tensor], batch_size: int, image_size: Size) -> dict[str, Tensor]:
@@ -133,28 +140,37 @@ def quality_terms(
     Args:
         weights, sums: the other terms' names with their weights, and their (T, B) sums.
     """
-    matched = step.assignment.matched
-    gains = tuple(weight * matched.shape[0] for weight in (class_weight, *weights.values()))
-    scales = constant(gains, quality) / quality.sum().clamp(min=1)
-    classes = operators.quality_loss(step.predictions.logit_maps, matched, quality, step.targets, scales[0])
+    logits, matched = step.predictions.logit_maps, step.assignment.matched
+    scales = _quality_scales(quality, class_weight, *weights.values())
+    classes = operators.quality_loss(logits, matched, quality, step.targets, scales[0])
     return {"cls": classes} | dict(zip(weights, (sums.sum(dim=1) * scales[1:]).unbind(), strict=True))
 
 
-def _box_terms(step: Step, weights: Tensor | None) -> tuple[Tensor, Tensor | None]:
+def _quality_scales(quality: Tensor, *weights: float) -> Tensor:
+    """Return each weight times the batch size, over the batch's total quality."""
+    gains = constant(tuple(weight * quality.shape[0] for weight in weights), quality)
+    return gains / quality.sum().clamp(min=1)
+
+
+def _fused_iou_kind(step: Step) -> str | None:
+    """Return the box loss's kind of IoU if `operators.distance_loss` can compute it, and otherwise None."""
+    # Exact types, because a subclass may have changed the formula that the kernel repeats.
+    if type(step.coder) is DistanceCoder and type(step.box_loss) is IoULoss:
+        return step.box_loss.kind
+    return None
+
+
+def _box_terms(step: Step, weights: Tensor | None) -> tuple[Tensor, ...]:
     """Return (B,) sums over the positives: of the box loss, and of the coder's `distance_loss` if it has one.
 
     Args:
         weights: (B, A) float32, or None for 1.
     """
-    coder = step.coder
-    loss = step.box_loss
-    grid = step.anchors
-    matched = step.assignment.matched
-    # Exact types, because a subclass may have changed the formula that the kernel repeats.
-    if type(coder) is DistanceCoder and type(loss) is IoULoss:
+    grid, matched = step.anchors, step.assignment.matched
+    if kind := _fused_iou_kind(step):
         maps = step.predictions.delta_maps
         return operators.distance_loss(
-            maps, matched, weights, grid.tables, step.targets, loss.kind, *grid.image_size
+            maps, matched, weights, grid.tables, step.targets, kind, *grid.image_size
         )
 
     positives = step.positives()
@@ -166,9 +182,9 @@ def _box_terms(step: Step, weights: Tensor | None) -> tuple[Tensor, Tensor | Non
         return losses.new_zeros(matched.shape[0]).index_add(0, images, losses * weight)
 
     boxes = by_image(step.box_losses(positives, deltas))
-    distance_loss = declared(CoderTraits, coder).distance_loss
+    distance_loss = declared(CoderTraits, step.coder).distance_loss
     if distance_loss is None:
-        return boxes, None
+        return (boxes,)
     return boxes, by_image(distance_loss(deltas, positives.boxes, positives.anchors, grid.image_size))
 
 

@@ -13,7 +13,16 @@ import triton.language as tl
 from torch import Tensor
 
 from anchorkit.kernels.gpu.boxes import IGNORED
-from anchorkit.kernels.gpu.launch import Block, Blocks, Pointer, block_size, blocks, launch, power_of_two
+from anchorkit.kernels.gpu.launch import (
+    TRITON_VERSION,
+    Block,
+    Blocks,
+    Pointer,
+    block_size,
+    blocks,
+    launch,
+    power_of_two,
+)
 from anchorkit.kernels.types import Maps
 
 # A table has a row for each map, and travels among a kernel's arguments. Triton specialises on a tuple's
@@ -22,7 +31,7 @@ Table = tuple[tuple[int, ...], ...]
 BIAS = tl.constexpr(2**61)
 
 # The axis of a block that Triton spreads over neighbouring threads when it does not know the strides.
-THREAD_AXIS = 0 if triton.__version__.startswith("3.6.") else 1
+THREAD_AXIS = 0 if TRITON_VERSION < (3, 7) else 1
 
 
 class Tiling:

@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from anchorkit.geometry.grid import GridTables
-from anchorkit.kernels.gpu.distances import distance_loss, distance_loss_backward
+from anchorkit.kernels.gpu.distances import distance_loss_backward, distance_sums
 from anchorkit.kernels.gpu.focal import FocalTerm, focal_sums
 from anchorkit.kernels.gpu.launch import Pointer, kernel, launch
 from anchorkit.kernels.gpu.quality import PLAIN_BCE, quality_loss_backward
@@ -28,7 +28,7 @@ def yolov8_loss(
     """Compute `reference.yolov8_loss` with Triton."""
     levels = len(maps) // 2
     classes = focal_sums(maps[:levels], FocalTerm(matched, quality, targets, *PLAIN_BCE, scales[0]), draft)
-    misses, errors = distance_loss(maps[levels:], matched, quality, grid, targets, *settings)
+    misses, errors = distance_sums(maps[levels:], matched, quality, grid, targets, *settings)
     terms = classes.new_empty(()), classes.new_empty(()), classes.new_empty(())
     launch(_add_up_terms, 1, classes, classes.numel(), misses, errors, misses.numel(), scales, *terms)
     return terms
