@@ -1,14 +1,17 @@
 """Time each family's steps beside its peer, the dense formula under torch.compile and the bandwidth floor.
 
-    python benchmarks/kernels.py [--device cuda] [--yolov5 PATH] [--only retinanet ssd] [--plot FILE.png]
+    python benchmarks/kernels.py [--device cuda] [--yolov5 PATH] [--only retinanet] [--all] [--plot FILE.png]
 
 The CPU runs batch 2 in float32, and a GPU batch 8 in bfloat16; SSD takes batch 32 and YOLO 16 on both. Every
-call gets new boxes, and results are compared before anything is timed.
+call gets new boxes, and results are compared before anything is timed. The sides take turns. "Copies" is our
+time over that of copying the logits. Without --all, it runs the rows that docs/benchmarks.md gives.
 """
 
 import argparse
 import functools
+import statistics
 import sys
+import time
 
 import matplotlib.pyplot as plt
 import measure
@@ -30,8 +33,35 @@ HEADER = (
     "Peer, MB",
 )
 
+STEP = "assign + loss + backward"
+PUBLISHED = {  # the boxes per image of each family's steps
+    "retinanet": {"assign": (1000,), STEP: (7,), "detect": (0,)},
+    "rpn": {STEP: (20,), "detect": (0,)},
+    "ssd": {STEP: (7,), "detect": (0,)},
+    "yolov5": {STEP: (7, 1000), "detect": (0,)},
+    "nms": {"100,000 candidates of one class": (0,)},
+}
+PATIENCE = 8  # seconds, after which a slow row starts no further round
 
-def run_row(step, count, device, with_dense):
+
+def in_turns(calls, new_input, device, seconds):
+    """Return each call's median milliseconds, by name. In a round, each gets 0.3 s or at least one call."""
+    times, rounds, start = {name: [] for name in calls}, 0, time.perf_counter()
+    while time.perf_counter() - start < (seconds if rounds >= 3 else max(seconds, PATIENCE)):
+        for name, call in calls.items():
+            times[name].append(measure.median_ms(call, new_input, device, 0.3, least=1))
+        rounds += 1
+    return {name: statistics.median(own) for name, own in times.items()}
+
+
+def copier(tensors):
+    """Return a call that copies the tensors into buffers that exist."""
+    sources = [tensor.detach() for tensor in tensors]
+    buffers = [source.clone() for source in sources]
+    return lambda _: list(map(torch.Tensor.copy_, buffers, sources))
+
+
+def run_row(step, count, device, with_dense, seconds):
     """Return the milliseconds and the peak megabytes of each side that fits in memory."""
     room = 0.6 * measure.total_memory(device) / max(count * step.anchors, 1)
     sides = {"ours": step.ours}
@@ -48,15 +78,9 @@ def run_row(step, count, device, with_dense):
         torch.testing.assert_close(
             results["ours"], results[side], rtol=step.tolerance, atol=0, check_dtype=False
         )
-    new_input = functools.partial(step.new_input, count)
-    return {side: measure.median_ms(call, new_input, device) for side, call in sides.items()}, peaks
-
-
-def copy_ms(tensors, device):
-    """Return the time of copying the tensors into buffers that exist."""
-    sources = [tensor.detach() for tensor in tensors]
-    buffers = [source.clone() for source in sources]
-    return measure.median_ms(lambda _: list(map(torch.Tensor.copy_, buffers, sources)), lambda: None, device)
+    if step.logits:
+        sides["copy"] = copier(step.logits)
+    return in_turns(sides, functools.partial(step.new_input, count), device, seconds), peaks
 
 
 def number(value):
@@ -93,7 +117,9 @@ def main():
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("--device", type=torch.device, default="cpu")
-    parser.add_argument("--only", nargs="+", choices=FAMILIES, default=list(FAMILIES))
+    parser.add_argument("--only", nargs="+", choices=FAMILIES)
+    parser.add_argument("--all", action="store_true", help="every family, step and count of boxes")
+    parser.add_argument("--seconds", type=float, default=3, help="the least time for a row")
     parser.add_argument("--yolov5", help="where yolov5 7.0.14 is installed, if not in this environment")
     parser.add_argument(
         "--no-dense", action="store_true", help="skip torch.compile, which needs a C++ compiler"
@@ -114,10 +140,16 @@ def main():
     print(f"{measure.hardware(device)}; reads {read / 1e6:.0f} GB/s, writes {write / 1e6:.0f} GB/s\n")
     print("|", " | ".join(HEADER), "|\n|---|---|" + "--:|" * (len(HEADER) - 2))
     plotted = []
-    for family in options.only:
+    for family in options.only or (FAMILIES if options.all else PUBLISHED):
+        everything = options.all or family not in PUBLISHED
         for step in FAMILIES[family](device, batch_size, dtype, peer):
-            for count in step.box_counts:
-                times, peaks = run_row(step, count, device, not options.no_dense)
+            is_plotted = bool(options.plot) and (family, step.name) == ("retinanet", "assign")
+            shown = step.box_counts if everything or is_plotted else PUBLISHED[family].get(step.name, ())
+            wants_dense = everything or is_plotted or (family, step.name) == ("retinanet", STEP)
+            for count in (count for count in step.box_counts if count in shown):
+                times, peaks = run_row(
+                    step, count, device, wants_dense and not options.no_dense, options.seconds
+                )
                 speed_up = f"{number(times['peer'] / times['ours'])}×" if "peer" in times else "–"
                 floor = step.bytes_read / read + step.bytes_written / write
                 cells = [
@@ -128,10 +160,10 @@ def main():
                     number(times.get("peer")),
                     speed_up,
                 ]
-                copies = times["ours"] / copy_ms(step.logits, device) if step.logits else None
+                copies = times["ours"] / times["copy"] if step.logits else None
                 cells += map(number, (times.get("dense"), floor, copies, peaks["ours"], peaks.get("peer")))
                 print("|", " | ".join(cells), "|", flush=True)
-                if (family, step.name) == ("retinanet", "assign"):
+                if is_plotted:
                     plotted.append((count, times))
     if options.plot:
         plot(plotted, measure.hardware(device), options.plot)

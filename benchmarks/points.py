@@ -1,37 +1,30 @@
 """Time the families with anchor points beside their peers: the loss alone, and a whole YOLO11n step.
 
-    python benchmarks/points.py [--device cuda] [--only yolov8 yolox fcos step account] [--cap GB]
+    python benchmarks/points.py [--device cuda] [--only yolov8 yolox fcos step account] [--all] [--cap GB]
 
 It needs Ultralytics and YOLOX, which `make test` installs. Inputs are 8 × 640 × 640 with 80 classes. Both
-sides take turns on the same new boxes, and their losses are compared before anything is timed.
+sides take turns on the same new boxes, and their losses are compared before anything is timed. "Copies" is
+our time over that of copying the head's outputs. Without --all, the losses run the rows that
+docs/benchmarks.md gives.
 """
 
 import argparse
 import copy
 import resource
 import statistics
-import time
 import warnings
 
 import measure
 import torch
 from families import random_targets
-from kernels import number
+from kernels import copier, in_turns, number
 from point_peers import PEERS, predictions_of, ultralytics_batch
 
 import anchorkit as ak
 
 BATCH, SIZE, CLASSES = 8, (640, 640), 80
 BOX_COUNTS = 7, 150, 1000
-
-
-def in_turns(calls, new_input, device, seconds):
-    """Return each call's median milliseconds. In a round, each gets 0.3 s or at least one call."""
-    times, deadline = [[] for _ in calls], time.perf_counter() + seconds
-    while time.perf_counter() < deadline or len(times[0]) < 3:
-        for own, call in zip(times, calls, strict=True):
-            own.append(measure.median_ms(call, new_input, device, 0.3, least=1))
-    return [statistics.median(own) for own in times]
+PUBLISHED = {"yolov8": BOX_COUNTS, "yolo26": (7, 1000), "yolox": (7, 150), "fcos": (7, 1000)}
 
 
 def head_outputs(recipe, anchors, dtype):
@@ -51,7 +44,7 @@ def head_outputs(recipe, anchors, dtype):
 
 
 def sides_of(name, device, dtype):
-    """Return our assign + loss + backward and the peer's, and the bytes of their gradients."""
+    """Return our assign + loss + backward and the peer's, and the head's outputs."""
     recipe, peer = ak.preset(name), PEERS[name](CLASSES, SIZE, device=device)
     anchors = recipe.anchors(SIZE, device=device)
     outputs = head_outputs(recipe, anchors, dtype)
@@ -75,29 +68,38 @@ def sides_of(name, device, dtype):
         return call
 
     ours = trained(lambda targets: recipe.loss(predictions, anchors, targets))
-    return ours, trained(peer_loss), sum(leaf.nbytes for leaf in leaves)
+    return ours, trained(peer_loss), leaves
 
 
-def compare(label, ours, peer, new_input, device, tolerance, seconds, gradient_bytes=0):
+def compare(label, ours, peer, new_input, device, tolerance, seconds, leaves=()):
     same = new_input()
     ours(same)  # loads the compiled kernels
     (found, our_peak), (expected, peer_peak) = (
         measure.with_peak_mb(call, same, device) for call in (ours, peer)
     )
     torch.testing.assert_close(found, expected, rtol=tolerance, atol=0)
-    our_ms, peer_ms = in_turns((ours, peer), new_input, device, seconds)
+    calls = {"ours": ours, "peer": peer} | ({"copy": copier(leaves)} if leaves else {})
+    times = in_turns(calls, new_input, device, seconds)
+    our_ms, peer_ms, copies = times["ours"], times["peer"], times["ours"] / times["copy"] if leaves else None
+    gradient_bytes = sum(leaf.nbytes for leaf in leaves)
     peaks = (max(peak - gradient_bytes / 1e6, 0) for peak in (our_peak, peer_peak))
-    cells = *label, number(our_ms), number(peer_ms), f"{peer_ms / our_ms:.3g}×", *map(number, peaks)
+    cells = (
+        *label,
+        number(our_ms),
+        number(peer_ms),
+        f"{peer_ms / our_ms:.3g}×",
+        *map(number, (*peaks, copies)),
+    )
     print(f"| {' | '.join(map(str, cells))} |", flush=True)
 
 
-def losses(name, device, dtype, seconds):
-    ours, peer, gradient_bytes = sides_of(name, device, dtype)
+def losses(name, device, dtype, seconds, everything):
+    ours, peer, leaves = sides_of(name, device, dtype)
     # YOLOX builds boxes × candidates × classes tensors, which at 1,000 boxes take more than 10 GB.
-    for count in BOX_COUNTS[: 2 if name == "yolox" else 3]:
+    for count in BOX_COUNTS if everything and name != "yolox" else PUBLISHED[name]:
         tolerance = 1e-4 if dtype == torch.float32 else 0.05
         new_input = lambda count=count: random_targets(count, BATCH, SIZE, device)  # noqa: E731
-        compare((name, count), ours, peer, new_input, device, tolerance, seconds, gradient_bytes)
+        compare((name, count), ours, peer, new_input, device, tolerance, seconds, leaves)
 
 
 def whole_steps(device, dtype):
@@ -177,6 +179,7 @@ def main():
     parser.add_argument(
         "--only", nargs="+", choices=[*PEERS, "step", "account"], default=[*PEERS, "step", "account"]
     )
+    parser.add_argument("--all", action="store_true", help="every count of boxes")
     parser.add_argument("--seconds", type=float, default=5, help="the least time for a row")
     parser.add_argument("--cap", type=float, help="instead, try a crowded step within this many GB")
     options = parser.parse_args()
@@ -189,12 +192,12 @@ def main():
 
     print(f"{measure.hardware(device)}. A loss's memory is beyond its gradients.\n")
     print(
-        "| Step | Boxes | Ours, ms | Peer, ms | Speed-up | Ours, MB | Peer, MB "
-        "|\n|---|--:|--:|--:|--:|--:|--:|"
+        "| Step | Boxes | Ours, ms | Peer, ms | Speed-up | Ours, MB | Peer, MB | Copies "
+        "|\n|---|--:|--:|--:|--:|--:|--:|--:|"
     )
     for name in PEERS:
         if name in options.only:
-            losses(name, device, dtype, options.seconds)
+            losses(name, device, dtype, options.seconds, options.all)
     if "step" in options.only:
         patched, stock, new_batch = whole_steps(device, dtype)
         for count in BOX_COUNTS:
