@@ -3,13 +3,16 @@
 import contextlib
 from unittest import mock
 
+import numba
 import pytest
 import torch
+from numba.core.registry import CPUDispatcher
 from support.scenes import as_maps, head_outputs
 
 import anchorkit as ak
 from anchorkit.kernels import dispatch, guard, operators
 from anchorkit.kernels.cases import CASES, SMALL, Scene
+from anchorkit.kernels.cpu import compiler
 from anchorkit.kernels.imitation import case_like, form_of
 from anchorkit.kernels.verify import map_tensors
 
@@ -29,7 +32,7 @@ def launches():
     jit = pytest.importorskip("triton.runtime.jit")
     from anchorkit.kernels.gpu import launch
 
-    def launched(plain, arguments):
+    def launched(plain, arguments, **keywords):
         seen = set()
 
         def note(kernel, _):
@@ -42,7 +45,7 @@ def launches():
             mock.patch.multiple(launch, WIDE_BLOCKS=False, INTERPRETED=True),
             torch.no_grad(),
         ):
-            guard.load_kernel("triton", plain)(*arguments)
+            guard.load_kernel("triton", plain)(*arguments, **keywords)
         return seen
 
     return launched
@@ -53,8 +56,8 @@ def recorded_calls():
     """Give the list of the kernels' calls in the block. Their references stand in for them."""
     calls = []
 
-    def run(_, plain, __, arguments, **___):
-        calls.append((plain, arguments))
+    def run(_, plain, __, arguments, **keywords):
+        calls.append((plain, arguments, keywords))
         return plain(*arguments)
 
     with mock.patch.object(dispatch._guard, "run", run):
@@ -99,35 +102,36 @@ def training_calls(name, layout, dtype, classes):
 )
 @pytest.mark.parametrize("name", ONE_STAGE)
 def test_the_check_launches_every_variant_that_a_step_does(launches, name, layout, dtype, classes):
-    checked = {}
-    for plain, arguments in training_calls(name, layout, dtype, classes):
+    checked, drafts = {}, []
+    for plain, arguments, keywords in training_calls(name, layout, dtype, classes):
         key = plain, form_of(plain, arguments)
         if key not in checked:
             checked[key] = launches(plain, case_like(plain, arguments))
-        assert set() < launches(plain, arguments) <= checked[key], plain.name
+        if "draft" in keywords:
+            drafts.append(keywords["draft"])
+        if "written" in keywords:  # The reference wrote none.
+            keywords = {"written": drafts.pop().written}
+        assert set() < launches(plain, arguments, **keywords) <= checked[key], plain.name
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["yolo26", "retinanet", "yolov5"])
-def test_after_the_check_a_step_compiles_no_cpu_kernel(name):
-    from numba import typeof
-
-    from anchorkit.kernels.cpu import threads
-
-    def jobs(plain, arguments):
+@pytest.mark.parametrize("name", ["yolov8", "yolo26"])
+def test_the_check_calls_every_cpu_variant_that_a_step_does(name):
+    def variants(plain, arguments):
         seen = set()
 
-        def note(_, kernel, units, cost, given):
-            seen.add((kernel, *map(typeof, given)))
-            return tuple.__new__(threads.KernelJob, (lambda *_: None, units, cost, given))
+        def note(kernel, *given):
+            seen.add((kernel, *map(numba.typeof, given)))
+            return CPUDispatcher.__call__(kernel, *given)
 
-        with mock.patch.object(threads.KernelJob, "__new__", note), torch.no_grad():
+        with mock.patch.object(compiler._Kernel, "__call__", note), torch.no_grad():
             guard.load_kernel("numba", plain)(*arguments)
         return seen
 
-    for plain, arguments in training_calls(name, "transposed", torch.float32, 9):
-        if isinstance(arguments[plain.gradients], list):  # Only the kernels that read maps have variants.
-            assert set() < jobs(plain, arguments) <= jobs(plain, case_like(plain, arguments)), plain.name
+    calls = training_calls(name, "transposed", torch.float32, 9)
+    trained = set().union(*(variants(plain, arguments) for plain, arguments, _ in calls))
+    checked = set().union(*(variants(plain, case_like(plain, arguments)) for plain, arguments, _ in calls))
+    assert set() < trained <= checked
 
 
 def test_a_call_of_a_new_form_is_checked_again(monkeypatch):

@@ -154,7 +154,7 @@ def operator(
             lambda *arguments: [torch.empty_like(view) for view in arguments[gradients]],
         )
         register_autograd(forward, backward)
-        record = eager_function(forward, backward, _execute_unseen, drafts)
+        record = eager_function(forward, backward, _execute_plainly, drafts)
 
     def dispatch(*arguments: Any) -> Any:
         device = device_of(arguments)
@@ -170,11 +170,11 @@ def operator(
             return forward.call(chosen, arguments)
         # PyTorch's dispatcher costs the host more than a launch does, so a plain call goes around it.
         if not torch.is_grad_enabled():
-            return _execute_unseen(chosen, forward.plain, arguments)
+            return _execute_plainly(chosen, forward.plain, arguments)
         if gradients and any(view.requires_grad for view in arguments[0]):
             return record(chosen, arguments[1:], *arguments[0])
         with torch.set_grad_enabled(False):
-            return _execute_unseen(chosen, forward.plain, arguments)
+            return _execute_plainly(chosen, forward.plain, arguments)
 
     dispatch.__name__, dispatch.__doc__ = reference.__name__, reference.__doc__
     return cast(Function, dispatch)
@@ -208,6 +208,14 @@ def _execute_unseen(*arguments: Any, **keywords: Any) -> Any:
     if _hidden_execute is None and "torch._dynamo" in sys.modules:  # It is slow to import, so we never do.
         _hidden_execute = torch.compiler.disable(_execute)
     return (_hidden_execute or _execute)(*arguments, **keywords)
+
+
+def _execute_plainly(chosen: str, plain: ReferenceKernel, arguments: Sequence[Any], **keywords: Any) -> Any:
+    """Execute a call that went around PyTorch's dispatcher. A profile shows it as if it had not."""
+    if not torch.autograd._profiler_enabled():
+        return _execute_unseen(chosen, plain, arguments, **keywords)
+    with torch.profiler.record_function(f"anchorkit::{plain.name}"):
+        return _execute_unseen(chosen, plain, arguments, **keywords)
 
 
 def _register(plain: ReferenceKernel, fake: Callable[..., Any]) -> Registered:

@@ -1,4 +1,4 @@
-"""Registers operators with PyTorch, so that its compiler, its profiler and its modes see each as one call."""
+"""Registers operators with PyTorch, so that its compiler and its modes see each as one call."""
 
 import typing
 from collections.abc import Callable, Sequence
@@ -28,13 +28,12 @@ LIBRARY = torch.library.Library("anchorkit", "DEF")
 
 
 def is_watched() -> bool:
-    """Tell whether PyTorch traces, profiles or transforms this call, and so needs a registered operator."""
+    """Tell whether PyTorch traces or transforms this call, and so needs a registered operator."""
     return bool(
         torch.compiler.is_compiling()
         or torch._C._len_torch_dispatch_stack()
         or torch._C._are_functorch_transforms_active()
         or torch._C._get_tracing_state()
-        or torch.autograd._profiler_enabled()
     )
 
 

@@ -12,6 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from anchorkit.errors import AnchorkitError
+from anchorkit.kernels.compiling import announce
 
 # Inside a kernel: a tensor in global memory, a block of values or one value, and a tuple of those.
 Pointer: TypeAlias = tl.tensor
@@ -29,7 +30,12 @@ def kernel(function: Callable[..., None]) -> Any:
     """Apply `triton.jit` so that a new count, size or pointer alignment does not recompile the kernel."""
     parameters = inspect.signature(function).parameters.values()
     at_run_time = [parameter.name for parameter in parameters if parameter.annotation is not tl.constexpr]
-    return triton.jit(function, do_not_specialize=at_run_time)
+
+    def name(_: object) -> str:
+        announce("GPU")  # Triton asks for the name only when its cache lacks the kernel.
+        return function.__name__
+
+    return triton.jit(function, do_not_specialize=at_run_time, repr=name)
 
 
 def block_size(on_gpu: int, needed: int, widest: int) -> int:
