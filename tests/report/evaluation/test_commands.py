@@ -5,12 +5,17 @@ import json
 import shlex
 from pathlib import Path
 
+import numpy as np
 import pytest
+import torch
+from PIL import Image
 from support.commands import run as command
 from support.results import detection, perfect, scattered, write_labels
 from support.shapes import write_shapes
+from support.ultralytics_models import TINY_OBB, build, save
 
 import anchorkit as ak
+from anchorkit.geometry import oriented
 
 RUN = Path(__file__).parents[2] / "fixtures" / "run-v1"
 CAT, DOG = 1, 2
@@ -149,3 +154,32 @@ def test_an_ultralytics_user_is_led_to_a_trial_in_their_own_terms(run):
     assert text.count("anchorkit fit shapes/shapes.json --recipe best.pt --trial --out better-2.pt") == 1
     assert "max_det=100" in text and "Ultralytics prints a different mAP" in text
     assert "anchorkit train" not in text
+
+
+@pytest.mark.slow
+def test_wrong_angles_lead_to_rotation_with_the_checkpoints_own_arguments():
+    network = build(TINY_OBB)
+    with torch.no_grad():  # Every box is 9 cells long and 1 wide, and lies at 45°.
+        for box_branch, angle_branch in zip(network.model[-1].cv2, network.model[-1].cv4, strict=True):
+            box_branch[-1].weight.zero_()
+            box_branch[-1].bias.fill_(-30).view(4, 16)[[0, 0, 1, 1, 2, 2, 3, 3], [4, 5, 0, 1] * 2] = 0
+            angle_branch[-1].weight.zero_()
+            angle_branch[-1].bias.zero_()
+        network.model[-1].cv3[0][-1].bias.fill_(0)
+    checkpoint = save(network, Path("best.pt"), mosaic=0.5, data="old.yaml")
+    photo = Image.new("RGB", (64, 64))
+    [found] = ak.load_model(checkpoint).predict(photo, max_detections=1)
+    across = oriented.corners(np.asarray(found["boxes"][0]) * [1, 1, 1, 1, -1]) / 64
+    for split in ("train", "val"):
+        for folder in ("images", "labels"):
+            Path(folder, split).mkdir(parents=True)
+        photo.save(f"images/{split}/a.png")
+        Path(f"labels/{split}/a.txt").write_text(
+            " ".join(map(str, [int(found["labels"][0]), *across.ravel()]))
+        )
+    Path("data.yaml").write_text("train: images/train\nval: images/val\nnames: [cat, dog]")
+    data = evaluated(checkpoint, "data.yaml")
+    assert (data["oriented"], data["AP"], data["limits"]["current"]["nms_threshold"]) == (True, 0, 0.7)
+    words = shlex.split(finding_of("wrong-angle", data)["command"])
+    assert words[:3] == ["anchorkit", "yolo", "train"]
+    assert set(words[3:]) == {"model=best.pt", "data=data.yaml", "imgsz=64", "mosaic=0.5", "degrees=180"}
