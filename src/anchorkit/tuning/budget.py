@@ -5,7 +5,8 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
-from anchorkit.analysis.audit.audit import Audit, audit_on
+from anchorkit.analysis.audit.audit import audit_on
+from anchorkit.analysis.audit.result import Audit
 from anchorkit.analysis.audit.tiles import are_images_large, tiling_for
 from anchorkit.analysis.fitting.acceptance import regressions
 from anchorkit.analysis.fitting.candidates import Candidate, recommend, worth_listing

@@ -16,7 +16,7 @@ from anchorkit.recipes.recipe import Recipe
 from anchorkit.settings import Settings
 from anchorkit.tuning.arms import arms_of
 from anchorkit.tuning.runs import Job, Log, Runs, check_seeds
-from anchorkit.tuning.sources import GivenModel
+from anchorkit.tuning.sources import GivenModel, warn_of_angles
 
 _ULTRALYTICS_CAP = 300  # detections per image
 
@@ -65,6 +65,7 @@ def compare(
     if len({source.is_ultralytics for source in sources}) > 1:  # The two trainers' default limits differ.
         defaults["max_detections"] = detection_cap(without_test_split(dataset), _ULTRALYTICS_CAP)
     arms = arms_of(sources, defaults | settings)
+    warn_of_angles(dataset, arms[0][0])
     trainers = [trainer for _, trainer in arms]
 
     runs = Runs(dataset, out, trainers, devices, log, progress or notebook_progress())

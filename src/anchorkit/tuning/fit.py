@@ -19,7 +19,7 @@ from anchorkit.progress import Progress, notebook_progress
 from anchorkit.settings import Settings
 from anchorkit.text import option
 from anchorkit.tiling.plan import TileSize
-from anchorkit.tuning.sources import GivenModel
+from anchorkit.tuning.sources import GivenModel, warn_of_angles
 
 MAX_BUDGET = 64
 
@@ -95,6 +95,7 @@ def fit(
 
     [(current, trainer)] = arms_of([source], {"epochs": EPOCHS, **settings})
     dataset, current = load_inputs(data, current)
+    warn_of_angles(dataset, current)
     current = current.replace(num_classes=len(dataset.class_names))
     options["scale_jitter"] = scale_jitter or Settings().jitter_for_fitting
     folder = tempfile.mkdtemp(prefix="anchorkit-trial-") if trial is True else trial
@@ -121,6 +122,7 @@ def _fit_to_labels(
     options: dict[str, Any],
 ) -> Fit:
     dataset, current = load_inputs(data, source.recipe)
+    warn_of_angles(dataset, current)
     images = split_for_fitting(dataset, held_out, options["seed"])
     if budget is None and not current.has_points:
         return fit_on(images, current, tiling_for(images.fitting, current, *tiles), **options)

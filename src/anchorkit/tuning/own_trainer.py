@@ -114,6 +114,7 @@ class OwnTrainer:
             )
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", POOR_ANCHORS)  # The arm's AP will show how poor they are.
+            warnings.filterwarnings("ignore", ".* no angles")  # This was said before the first run.
             history = train_until(
                 Pause(task.epoch, task.deadline),
                 task.dataset,

@@ -107,9 +107,7 @@ class Runs:
         check_images(self.dataset)
         self.starting_scores: dict[str, Score | None] = {}
         self._notes = [*dict.fromkeys(trainer.description for trainer in trainers), split_description]
-        self._data_digest = digest(
-            *(dataset_digest(self.dataset.split(name)).encode() for name in ("train", "val"))
-        )
+        self._data_digests: dict[bool, str] = {}  # by whether angles count
         self._entrants: dict[str, _Entrant] = {}
         self._time_left = TimeLeft()
         self._last_line = -math.inf
@@ -129,7 +127,11 @@ class Runs:
             unique = f"{name} ({number})"
         recipe = recipe.replace(num_classes=len(self.dataset.class_names))
         recipe_text = recipe_to_yaml(recipe.replace(name="custom", fitted_size=None), name_own_parts=True)
-        inputs = {"trainer": trainer.name, "data": self._data_digest, "recipe": digest(recipe_text.encode())}
+        inputs = {
+            "trainer": trainer.name,
+            "data": self._data_digest(recipe.oriented),
+            "recipe": digest(recipe_text.encode()),
+        }
         if tiling:
             inputs["tiles"] = str(tiling)
         cost = self.multiply_adds(recipe, trainer, tiling)
@@ -204,6 +206,13 @@ class Runs:
         comparison = Comparison(tuple(arms), tuple(notes))
         self._record.save_results(comparison.to_dict())
         return comparison
+
+    def _data_digest(self, oriented: bool) -> str:
+        if oriented not in self._data_digests:
+            splits = (self.dataset.split(name) for name in ("train", "val"))
+            digests = (dataset_digest(split, oriented=oriented).encode() for split in splits)
+            self._data_digests[oriented] = digest(*digests)
+        return self._data_digests[oriented]
 
     def _cost_of_epoch(self, entrant: _Entrant) -> float:
         """Return the relative cost of an epoch. A run that only ranks its recipe takes one tile per image."""

@@ -4,6 +4,7 @@ import copy
 import os
 import re
 import sys
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -11,6 +12,8 @@ from pathlib import Path
 from typing import Any
 
 from anchorkit.analysis.audit.live_model import RecipeSource, recipe_of
+from anchorkit.data import Dataset
+from anchorkit.data.oriented import enclosing_notice
 from anchorkit.interop.configs.load import load_network
 from anchorkit.interop.configs.ultralytics.network import ModelYaml
 from anchorkit.interop.patching.models import unpatch
@@ -99,6 +102,14 @@ class GivenModel:
         model.task = sys.modules["ultralytics.nn.tasks"].guess_model_task(model)
         model.args = dict(vars(model).get("args") or {})
         return Checkpoint(model.cpu().float().eval(), model.args, Path(self.name))
+
+
+def warn_of_angles(dataset: Dataset, recipe: Recipe) -> None:
+    """Say so if only one of the labels and the recipe has angles."""
+    if recipe.oriented and dataset.oriented_boxes is None:
+        warnings.warn("The labels have no angles, so every box was taken at an angle of 0.", stacklevel=3)
+    elif not recipe.oriented and (notice := enclosing_notice(dataset, f"The recipe {recipe.name}")):
+        warnings.warn(f"{notice} To keep them, give yolov8-obb or an OBB model.", stacklevel=3)
 
 
 def _live_model(origin: object) -> Any:

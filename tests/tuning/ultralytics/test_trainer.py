@@ -8,8 +8,9 @@ from pathlib import Path
 import pytest
 import torch
 import yaml
+from PIL import Image
 from support.commands import run
-from support.ultralytics_models import build, save
+from support.ultralytics_models import TINY_OBB, build, save
 from torch.utils.flop_counter import FlopCounterMode
 
 import anchorkit as ak
@@ -208,3 +209,36 @@ def test_a_trial_fine_tunes_on_tiles_and_scores_whole_images(dots, best):
     data = Path(yaml.safe_load((tiled.runs[0] / "args.yaml").read_text())["data"])
     assert (ak.read_dataset(data).image_sizes == 40).all()
     assert tiled.mean == ak.evaluate(tiled.runs[0], dots, split="val", tile=40, advice=False).metrics["AP"]
+
+
+@pytest.fixture
+def diagonals(tmp_path):
+    """Eight images in YOLO's OBB layout, each with a diagonal dog."""
+    for number in range(8):
+        split = "train" if number < 6 else "val"
+        for kind in ("images", "labels"):
+            (tmp_path / "data" / kind / split).mkdir(parents=True, exist_ok=True)
+        Image.new("RGB", (64, 64), (30 * number, 0, 0)).save(tmp_path / f"data/images/{split}/{number}.png")
+        (tmp_path / f"data/labels/{split}/{number}.txt").write_text("1 0.3 0.2 0.8 0.7 0.7 0.8 0.2 0.3")
+    (tmp_path / "data/data.yaml").write_text("train: images/train\nval: images/val\nnames: [cat, dog]")
+    return tmp_path / "data/data.yaml"
+
+
+@pytest.mark.slow
+def test_an_obb_model_is_fine_tuned_on_oriented_labels(diagonals, tmp_path):
+    file = str(save(build(TINY_OBB), tmp_path / "obb.pt", task="obb", batch=6))
+    comparison = ak.compare(
+        diagonals, [file, f"{file} finer_level=true"], out=tmp_path / "runs", seeds=1, epochs=1
+    )
+    for arm in comparison.arms:
+        assert ak.load_model(arm.best_run).recipe.oriented
+    [written] = (tmp_path / "runs").glob(".dataset-*/data.yaml")
+    expected = ak.read_dataset(diagonals).oriented_boxes
+    assert ak.read_dataset(written).oriented_boxes == pytest.approx(expected, abs=1e-3)
+
+
+def test_angles_are_never_dropped_silently(diagonals, best, tmp_path):
+    with pytest.raises(ak.AnchorkitError, match="Some arms detect oriented boxes and others upright ones"):
+        ak.compare(diagonals, ["yolov8", "yolov8-obb"], out=tmp_path / "runs")
+    with pytest.warns(UserWarning, match="the enclosing upright box was taken for 8 rotated boxes"):
+        ak.fit(diagonals, best)

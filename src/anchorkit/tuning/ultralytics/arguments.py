@@ -45,6 +45,7 @@ _SAME_MEANING = {
     "learning_rate": "lr0",
     "weight_decay": "weight_decay",
     "mosaic": "mosaic",
+    "rotation": "degrees",
     "optimizer": "optimizer",
 }
 _FLIPS = {"none": (0.0, 0.0), "horizontal": (0.5, 0.0), "both": (0.5, 0.5)}
