@@ -1,12 +1,10 @@
 """Packs targets in the form that YOLO trainers use: one row for each box, with the index of its image."""
 
-import torch
 from torch import Tensor
 
 from anchorkit.assign.screening import check_rows
-from anchorkit.assign.targets import off_image_unless_valid, screened
-from anchorkit.geometry.constants import constant
 from anchorkit.geometry.grid import Size
+from anchorkit.kernels import operators
 from anchorkit.kernels.types import Targets
 
 
@@ -19,6 +17,7 @@ def pack_rows(
     num_classes: int,
     *,
     owner: object = None,
+    fractions: bool = False,
 ) -> Targets:
     """Pack (N,) image indices, (N,) labels and (N, 4) xyxy or (N, 5) oriented boxes in pixels.
 
@@ -27,13 +26,17 @@ def pack_rows(
     Args:
         size: the input's (height, width).
         owner: the model that is being trained, as in `pack_targets`.
+        fractions: the (N, 4) boxes are instead centres and sides, as fractions of the input's.
     """
-    images, labels, boxes = images.long(), labels.long(), boxes.detach().float()
-    check_rows(images, labels, boxes, batch_size, num_classes, owner)
-    images, order = images.sort(stable=True)
-    in_batch = (images >= 0) & (images < batch_size)
-    boxes = off_image_unless_valid(boxes[order], in_batch)
-    labels = labels[order] * (boxes[:, 2] > 0)
-    numbers = torch.arange(batch_size + 1, device=boxes.device)
-    offsets = torch.searchsorted(images.clamp(0, batch_size - 1), numbers)
-    return screened(boxes, labels, None, offsets, constant((size,) * batch_size, boxes), num_classes)
+    images, labels, boxes = images.float(), labels.float(), boxes.detach().float()
+    check_rows(images, labels, boxes, batch_size, num_classes, owner, size if fractions else None)
+    outlines = None
+    # The box around an oriented one is what is screened. It has no area if that one is invalid.
+    if boxes.shape[1] == 5:
+        outlines, boxes = operators.outline_boxes(boxes, 0.0, 0.0, 0.0, 0.0)
+    boxes, labels, images, roles, offsets, order = operators.screen_rows(
+        boxes, images, labels, batch_size, *size, num_classes, fractions
+    )
+    return Targets(
+        boxes, labels, images, roles, offsets, None, False, None if outlines is None else outlines[order]
+    )

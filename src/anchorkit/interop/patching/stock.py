@@ -75,10 +75,12 @@ def require_stock_function(function: Any) -> None:
 
 def replaced_global(function: Any) -> str | None:
     """Return the full name of a replaced function that `function` calls, directly or not, or None."""
-    check = _checks.get(function)
-    if check is None or any(namespace.get(name) is not value for namespace, name, value in check.seen):
-        check = _checks[function] = _check_globals(inspect.unwrap(function))
-    return check.replaced
+    return _current_check(function).replaced
+
+
+def checked_globals(function: Any) -> list[tuple[dict[str, Any], str]]:
+    """Return the namespace and the name of each global on which `replaced_global(function)` depends."""
+    return [(namespace, name) for namespace, name, _ in _current_check(function).seen]
 
 
 def can_bypass(module: nn.Module, *bases: type) -> bool:
@@ -125,6 +127,13 @@ def written_in(function: Any, name: str) -> str | None:
         else:
             break
     return None
+
+
+def _current_check(function: Any) -> _Check:
+    check = _checks.get(function)
+    if check is None or any(namespace.get(name) is not value for namespace, name, value in check.seen):
+        check = _checks[function] = _check_globals(inspect.unwrap(function))
+    return check
 
 
 def _check_globals(root: FunctionType) -> _Check:

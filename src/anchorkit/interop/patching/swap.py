@@ -30,7 +30,8 @@ from anchorkit.recipes.recipe import Recipe
 _PATCH_MODULES = {
     "torchvision": ("torchvision.retinanet", "torchvision.fcos", "torchvision.ssd", "torchvision.rcnn"),
     "detectron2": ("detectron2.patches",),
-    "ultralytics.nn.tasks": ("ultralytics.model", "ultralytics.yolo"),
+    "ultralytics.nn.tasks": ("ultralytics.model",),
+    "ultralytics.engine.model": ("ultralytics.yolo",),
     "yolox.models": ("yolox.head",),
 }
 
@@ -223,7 +224,18 @@ def blank_patched(cls: type) -> nn.Module:
 
 def outside_graphs(function: Callable[..., Any]) -> Callable[..., Any]:
     """Keep a function out of `torch.compile`'s graph, as it reads settings and its shapes follow the data."""
-    return torch.compiler.disable(function)
+    if "torch._dynamo" in sys.modules:
+        return torch.compiler.disable(function)
+    hidden: list[Callable[..., Any]] = []
+
+    @functools.wraps(function)
+    def call(*arguments: Any, **keywords: Any) -> Any:
+        # Hiding it imports the compiler, which takes over a second, so that waits until another has done so.
+        if not hidden and "torch._dynamo" in sys.modules:
+            hidden.append(torch.compiler.disable(function))
+        return (hidden[0] if hidden else function)(*arguments, **keywords)
+
+    return call
 
 
 def exporting() -> bool:

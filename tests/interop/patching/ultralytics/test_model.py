@@ -3,6 +3,7 @@
 import copy
 import json
 import pickle
+import sys
 
 import pytest
 import torch
@@ -20,6 +21,7 @@ from ultralytics.nn import tasks
 from ultralytics.nn.tasks import DetectionModel
 
 import anchorkit as ak
+from anchorkit.interop.patching.swap import outside_graphs
 
 EVERYTHING, ASSIGNMENT = "patched: assignment and the class", "patched: assignment. "
 
@@ -98,6 +100,15 @@ def test_a_compiled_model_gives_the_same_step(model):
     expected = step(copy.deepcopy(model), batch)
     ak.patch(model)
     assert_same_step(step(torch.compile(model, backend="eager"), batch), expected)
+
+
+@pytest.mark.slow
+def test_the_compiler_is_not_imported_for_the_patch_and_is_kept_out_once_it_is(monkeypatch):
+    with monkeypatch.context() as context:
+        context.delitem(sys.modules, "torch._dynamo", raising=False)
+        is_traced = outside_graphs(lambda: torch.compiler.is_compiling())
+        assert not is_traced() and "torch._dynamo" not in sys.modules
+    assert torch.compile(lambda x: x + is_traced(), backend="eager")(torch.zeros(1)) == 0
 
 
 def test_a_gradient_penalty_is_the_stock_one(model):

@@ -49,6 +49,6 @@ class FusedLoss:
         logged = terms.detach() / targets.batch_size
         # Releases that name their terms log them as a dict.
         names = getattr(criterion, "loss_names", None)
-        return terms, logged if names is None else dict(zip(names, logged, strict=True))
+        return terms, logged if names is None else dict(zip(names, logged.unbind(), strict=True))
 
     loss = __call__

@@ -177,12 +177,13 @@ def _run_own_loss_method(model: Any, loss: Any, batch: dict[str, Any], preds: An
 def _accelerated(model: Any, criterion: Any) -> Iterator[Any]:
     """Put our stand-ins into a criterion for the length of the block, and yield what to call."""
     state, plans = _state_of(model), _plans(model, criterion)
-    options = StepOptions(model=model)
-    if ignore := options_for(model).ignore:
-        options = replace(options, ignored=class_numbers(ignore, ModelPatch.class_names(model)))
+    ignore = options_for(model).ignore
+    ignored = class_numbers(ignore, ModelPatch.class_names(model)) if ignore else ()
     if model.training:
-        options = replace(options, steered_stride=state.steered_stride, account=account_for(model))
+        options = StepOptions(ignored, state.steered_stride, account_for(model), model)
         _announce(state, min(plans.values(), default=_NO_ASSIGNER))
+    else:
+        options = StepOptions(ignored, model=model)
     if not plans and (options.ignored or options.steered_stride is not None):
         raise AnchorkitError(
             f"The model's criterion is a {type(criterion).__name__}, which has no assigner, so regions "
@@ -191,7 +192,9 @@ def _accelerated(model: Any, criterion: Any) -> Iterator[Any]:
 
     with contextlib.ExitStack() as stack:
         callable_criterion = criterion
-        for name, head in head_criteria(criterion).items():
+        for number, (name, head) in enumerate(head_criteria(criterion).items()):
+            if number:  # Only the one-to-many head is counted.
+                options = replace(options, account=None)
             share = plans[name].share
             if share is not Share.EVERYTHING:
                 stack.enter_context(AssignerStandIn(head, options, share is Share.ASSIGNMENT).installed())
@@ -199,7 +202,6 @@ def _accelerated(model: Any, criterion: Any) -> Iterator[Any]:
                 callable_criterion = FusedLoss(head, options)
             else:
                 stack.enter_context(shadowed(criterion, name, FusedLoss(head, options)))
-            options = replace(options, account=None)  # Only the one-to-many head is counted.
         yield callable_criterion
 
 
@@ -236,7 +238,9 @@ def _announce(state: _TrainingState, plan: Plan) -> None:
 
 
 def _state_of(model: Any) -> _TrainingState:
-    return _states.setdefault(model, _TrainingState())
+    if model not in _states:
+        _states[model] = _TrainingState()
+    return _states[model]
 
 
 def _arguments_of(model: Any) -> Any:

@@ -6,7 +6,8 @@ same numbers on a small scene. The last test catches edits to Ultralytics' sourc
 
 import copy
 import enum
-from collections.abc import Callable
+import weakref
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -30,7 +31,7 @@ from anchorkit.interop.patching.ultralytics.reading import (
     read_strides,
     tensor_values,
 )
-from anchorkit.interop.patching.ultralytics.stock_code import replaced_code
+from anchorkit.interop.patching.ultralytics.stock_code import Snapshot, replaced_code
 from anchorkit.recipes.presets import cached_preset
 
 # Our kernels read these at every call, or Ultralytics uses them as scratch space.
@@ -66,13 +67,28 @@ class Plan(NamedTuple):
         return f"the account only. The model keeps its own assigner and loss terms. {self.reason}"
 
 
+# Only these plans are kept. Where Ultralytics' loss runs, the time that planning takes does not show.
+_wholly_ours: weakref.WeakKeyDictionary[Any, tuple[Snapshot, Plan]] = weakref.WeakKeyDictionary()
+
+
 def plan_for(criterion: Any) -> Plan:
     """Return the plan for one head's criterion, as it is now."""
+    if isinstance(criterion, stock_losses.v8DetectionLoss) and criterion in _wholly_ours:
+        snapshot, plan = _wholly_ours[criterion]
+        if snapshot.matches(*_watched(criterion)):
+            return plan
+        del _wholly_ours[criterion]
     if reason := _why_own_assigner(criterion) or _difference(_compare_assigners, criterion):
         return Plan(Share.NOTHING, reason)
     if reason := _why_own_terms(criterion) or _difference(_compare_losses, criterion):
         return Plan(Share.ASSIGNMENT, reason)
-    return Plan(Share.EVERYTHING, oriented=is_oriented(criterion))
+    plan = Plan(Share.EVERYTHING, oriented=is_oriented(criterion))
+    _wholly_ours[criterion] = Snapshot(*_watched(criterion)), plan
+    return plan
+
+
+def _watched(criterion: Any) -> tuple[list[Any], Iterable[Any]]:
+    return _parts(criterion), read_gains(criterion).values()
 
 
 def _why_own_assigner(criterion: Any) -> str | None:
@@ -119,7 +135,8 @@ def _why_own_terms(criterion: Any) -> str | None:
 
 
 def _parts(criterion: Any) -> list[Any]:
-    parts = [criterion, criterion.assigner, criterion.bce, criterion.bbox_loss, criterion.bbox_loss.dfl_loss]
+    box_loss = criterion.bbox_loss
+    parts = [criterion, criterion.assigner, criterion.bce, box_loss, getattr(box_loss, "dfl_loss", None)]
     return [part for part in parts if part is not None]
 
 

@@ -13,7 +13,6 @@ from ultralytics.utils import tal
 
 from anchorkit.assign.dynamic import TaskAlignedAssigner
 from anchorkit.errors import AnchorkitError
-from anchorkit.geometry.boxes import corners
 from anchorkit.geometry.constants import constant
 from anchorkit.geometry.grid import AnchorGrid, Size
 from anchorkit.geometry.points import LEAST_ANGLE
@@ -97,19 +96,25 @@ def read_targets(
         batch[key].to(anchors.device, non_blocking=anchors.device.type == "cuda")
         for key in ("batch_idx", "cls", "bboxes")
     )
-    scales = anchors.image_size[::-1] * 2
     if recipe.oriented:
         if boxes.numel() != 5 * labels.numel():
             raise AnchorkitError(
                 "The model is for oriented boxes, and these labels are upright. Give it YOLO OBB labels, "
                 "which `anchorkit convert --to yolo-obb` writes, or train a detection model."
             )
-        boxes = boxes.view(-1, 5) * constant((*scales, 1), boxes)
+        boxes = boxes.view(-1, 5) * constant((*anchors.image_size[::-1] * 2, 1), boxes)
     else:
-        boxes = corners(*(boxes.view(-1, 4) * constant(scales, boxes)).split(2, dim=1))
+        boxes = boxes.view(-1, 4)
     size = anchors.image_size
     return pack_rows(
-        images.flatten(), labels.flatten(), boxes, batch_size, size, recipe.num_classes, owner=model
+        images.flatten(),
+        labels.flatten(),
+        boxes,
+        batch_size,
+        size,
+        recipe.num_classes,
+        owner=model,
+        fractions=not recipe.oriented,
     )
 
 
