@@ -99,3 +99,22 @@ def test_what_needs_names_or_a_recipe_is_refused(shapes, tmp_path):
     ]:
         with pytest.raises(ak.AnchorkitError, match=message):
             call()
+
+
+def test_five_columns_are_oriented_boxes_and_follow_their_window():
+    model = constant(GOOD | {"boxes": [[9, 8, 6, 2, 0.5], [5, 5, 4, -1, 0]]})
+    source = SourceImage(PHOTO, stated_size=(60, 80), window=(20, 10, 60, 50))
+    [[found]] = model.detect([source], [DetectOptions()])
+    assert found["boxes"].tolist() == [pytest.approx([38, 26, 12, 4, 0.5])]
+
+
+@pytest.mark.parametrize(("fifth", "cause"), [([0.2, 0.8], "holds the scores"), ([30, 0], "from degrees")])
+def test_a_fifth_column_that_is_not_radians_is_refused(fifth, cause):
+    with pytest.raises(ak.AnchorkitError, match=cause):
+        constant(GOOD | {"boxes": np.column_stack([GOOD["boxes"], fifth])}).predict(PHOTO)
+
+
+def test_four_and_five_columns_do_not_mix():
+    outputs = [GOOD, GOOD | {"boxes": [[9, 8, 6, 2, 0.5]] * 2}]
+    with pytest.raises(ak.AnchorkitError, match="one kind of box"):
+        ak.load_model(lambda _: outputs, names=["car", "bus"]).predict([PHOTO] * 2)
