@@ -10,7 +10,7 @@ from anchorkit.errors import AnchorkitError
 
 
 def yolo(*arguments: Annotated[str, Parameter(allow_leading_hyphen=True)]) -> None:
-    """Run Ultralytics' yolo command with anchorkit's faster loss.
+    """Run Ultralytics' yolo command with anchorkit's faster loss and validation.
 
     Training runs on anchorkit's kernels and writes assignment.csv, which counts the boxes that got no
     positive anchor. Checkpoints are loaded without running any of their code. For example:

@@ -52,6 +52,7 @@ def load_model(
             - a live torchvision or Ultralytics model, which is copied;
             - a function that takes a list of (3, H, W) uint8 RGB tensors, each at its own size. It returns a
               dict for each: "boxes" (k, 4) xyxy in that image's pixels, "scores" (k,) and "labels" (k,).
+              Oriented boxes are (k, 5): cx, cy, w, h and radians clockwise.
         config: darknet's cfg, if it does not lie beside the weights.
         names: the class names in order, a dict from label to name, or a file with one name on each line. A
             function needs them. By default they are the source's own, which for darknet are those of a .names

@@ -54,7 +54,8 @@ def patch(model: nn.Module, *, ignore: Sequence[str | int] | None = None, steer:
 
     What is replaced:
 
-    - Ultralytics: assignment and the class, box and distance losses, as far as they are the stock ones.
+    - Ultralytics: assignment, the class, box, distance and angle losses, and the validator's NMS, as far as
+      they are the stock ones.
     - YOLOX's head: SimOTA and all four losses.
     - torchvision's RetinaNet, FCOS, SSD and SSDlite, and detectron2's RetinaNet: anchors, assignment, hard
       negative mining, losses and post-processing. A head with its own `forward` or with hooks is still
@@ -80,8 +81,8 @@ def patch(model: nn.Module, *, ignore: Sequence[str | int] | None = None, steer:
 
     Args:
         model: a torchvision, detectron2, Ultralytics or YOLOX detector, or any module that holds one.
-        ignore: for Ultralytics' detection models, the names or numbers of classes whose boxes are ignore
-            regions. They are neither objects nor background, in the loss and in validation. Ultralytics'
+        ignore: for Ultralytics' detection and OBB models, the names or numbers of classes whose boxes are
+            ignore regions. They are neither objects nor background, in the loss and in validation. Its
             trainer and validator default to the `ignore` list of the dataset's YAML.
         steer: False stops Ultralytics' trainer from steering small boxes to a level that anchorkit added.
 

@@ -87,7 +87,7 @@ class Patch:
     def check_options(module: Any, options: PatchOptions, owner: Any) -> None:
         """Raise an error unless the patch can follow these options. `owner` holds the module, or is None."""
         if options.ignore:
-            raise AnchorkitError("ignore= works only for Ultralytics' detection models.")
+            raise AnchorkitError("ignore= works only for Ultralytics' detection and OBB models.")
 
     @classmethod
     def summary(cls, module: Any) -> str:

@@ -13,7 +13,7 @@ from ultralytics.utils import tal
 
 from anchorkit.assign.dynamic import TaskAlignedAssigner
 from anchorkit.errors import AnchorkitError
-from anchorkit.geometry.constants import constant
+from anchorkit.geometry.constants import constant, to_device
 from anchorkit.geometry.grid import AnchorGrid, Size
 from anchorkit.geometry.points import LEAST_ANGLE
 from anchorkit.interop.configs.ultralytics.read import angle_coding
@@ -92,10 +92,7 @@ def read_targets(
     batch: dict[str, Any], anchors: AnchorGrid, recipe: Recipe, batch_size: int, model: object
 ) -> Targets:
     """Pack a batch's boxes, which are centres and sides as fractions of the image, and then any angle."""
-    images, labels, boxes = (
-        batch[key].to(anchors.device, non_blocking=anchors.device.type == "cuda")
-        for key in ("batch_idx", "cls", "bboxes")
-    )
+    images, labels, boxes = (to_device(batch[key], anchors.device) for key in ("batch_idx", "cls", "bboxes"))
     if recipe.oriented:
         if boxes.numel() != 5 * labels.numel():
             raise AnchorkitError(
