@@ -14,7 +14,7 @@ from anchorkit.kernels.cpu.distances_chunks import (
     Distances,
     anchor_frames,
     for_each_chunk,
-    sums_by_image,
+    weighted_sums,
 )
 from anchorkit.kernels.cpu.overlap import KINDS, iou_loss_and_slopes
 from anchorkit.kernels.cpu.views import array, gradients_like, heads
@@ -37,8 +37,14 @@ def decode_distances(deltas: Maps, wanted: Tensor, grid: GridTables) -> Tensor:
 def distance_loss(deltas: Maps, matched: Tensor, *arguments: Any) -> tuple[Tensor, Tensor]:
     """Compute `reference.distance_loss` with Numba."""
     positives = _Positives(deltas, matched, *arguments)
-    results = for_each_chunk(positives.levels, positives.mask, positives.terms, positives.nanoseconds)
-    misses, errors = sums_by_image(results, 2, len(matched))
+
+    def add_up(chunk: Chunk) -> Array:
+        distances, weights, misses, wanted, _ = positives.compare(chunk)
+        errors = distances.errors(wanted, positives.frames, positives.input_sides)
+        return weighted_sums(chunk, weights, [misses, errors], len(matched))
+
+    sums = for_each_chunk(positives.levels, positives.mask, add_up, positives.nanoseconds)
+    misses, errors = sum(sums, np.zeros((2, len(matched)))).astype(float32)
     return torch.from_numpy(misses.copy()), torch.from_numpy(errors.copy())
 
 
@@ -50,7 +56,7 @@ def distance_loss_backward(by_misses: Tensor, by_errors: Tensor, deltas: Maps, *
 
     def differentiate(chunk: Chunk) -> None:
         distances, weights, _, wanted, slopes = positives.compare(chunk)
-        by_miss, by_error = upstream[:, chunk.images] * weights
+        by_miss, by_error = upstream.take(chunk.images, axis=1) * weights
         distances.write_gradients(
             outputs[chunk.level], slopes * by_miss, by_error, wanted, positives.frames, positives.input_sides
         )
@@ -83,12 +89,7 @@ class _Positives:
         self._boxes, self._offsets = array(targets.boxes), array(targets.offsets)
         self._kind = KINDS[kind]
 
-    def terms(self, chunk: Chunk) -> Array:
-        """Return (2, n): each anchor's two weighted losses."""
-        distances, weights, misses, wanted, _ = self.compare(chunk)
-        return np.stack([misses, distances.errors(wanted, self.frames, self.input_sides)]) * weights
-
-    def compare(self, chunk: Chunk) -> tuple[Distances, Any, Array, Array, Array]:
+    def compare(self, chunk: Chunk) -> tuple[Distances, Array, Array, Array, Array]:
         """Return the chunk's distances and weights, and what `_compare` fills."""
         _, images, anchors = chunk
         distances = Distances(self.levels[chunk.level], chunk)
@@ -96,7 +97,7 @@ class _Positives:
         misses = np.empty(len(rows), float32)
         wanted, slopes = np.empty((2, 4, len(rows)), float32)
         _compare(distances.means, self.frames, anchors, self._boxes, rows, self._kind, misses, wanted, slopes)
-        weights = float32(1) if self._weights is None else self._weights[images, anchors]
+        weights = np.ones_like(misses) if self._weights is None else self._weights[images, anchors]
         return distances, weights, misses, wanted, slopes
 
 

@@ -1,13 +1,13 @@
 """Reads the distances that a head predicts at chosen anchors, and writes their gradients.
 
 The anchors are taken a chunk at a time and copied side by side, so that the softmax over the bins vectorises
-across anchors whatever the maps' strides. Each step is a small kernel that Python calls: a kernel that called
-the others would compile them all again.
+across anchors whatever the maps' strides. Each step is a small kernel that Python calls, so that decoding,
+the losses and the gradients share its machine code. Python holds the GIL between steps, so it does little.
 """
 
 import functools
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 from numpy import float32
@@ -18,13 +18,16 @@ from anchorkit.geometry.points import LAST_BIN_MARGIN
 from anchorkit.kernels.cpu.compiler import Array, bare_kernel, prefetch, uncounted_kernel
 from anchorkit.kernels.cpu.floats import ONE, ZERO, exp, load, log, store
 from anchorkit.kernels.cpu.threads import KernelJob, run
-from anchorkit.kernels.cpu.views import Head
+from anchorkit.kernels.cpu.views import Head, row_start
 from anchorkit.kernels.reference.dense import anchor_boxes
 
 # A multiple of 16, but not a power of two, whose rows would share cache sets.
 _CHUNK = 1040
 _NEGLIGIBLE = float32(-40)  # A bin's distance below the best is capped here, to avoid subnormals.
 _CACHED_GRIDS = 8
+_QUARTER = float32(0.25)
+
+Result = TypeVar("Result")
 
 
 class Chunk(NamedTuple):
@@ -36,9 +39,9 @@ class Chunk(NamedTuple):
 
 
 def for_each_chunk(
-    levels: list[Head], chosen: Array, work: Callable[[Chunk], Array | None], nanoseconds: float
-) -> list[tuple[Chunk, Array | None]]:
-    """Call `work` on chunks of the (B, A) bool `chosen` anchors, and return each chunk with its result.
+    levels: list[Head], chosen: Array, work: Callable[[Chunk], Result], nanoseconds: float
+) -> list[Result]:
+    """Call `work` on chunks of the (B, A) bool `chosen` anchors, and return its results in their order.
 
     Args:
         nanoseconds: the rough cost of one anchor.
@@ -53,7 +56,7 @@ def for_each_chunk(
         total += len(places)
         for start in range(0, len(places), _CHUNK):
             chunks.append(Chunk(level, images[start : start + _CHUNK], anchors[start : start + _CHUNK]))
-    results: list[Array | None] = [None] * len(chunks)
+    results: dict[int, Result] = {}
 
     def do(start: int, stop: int) -> None:
         with np.errstate(all="ignore"):  # A diverged head gives infinities, which pass on as in PyTorch.
@@ -61,17 +64,15 @@ def for_each_chunk(
                 results[index] = work(chunks[index])
 
     run(KernelJob(do, len(chunks), nanoseconds * total, ()))
-    return list(zip(chunks, results, strict=True))
+    return [results[index] for index in range(len(chunks))]
 
 
-def sums_by_image(results: list[tuple[Chunk, Array | None]], terms: int, batch_size: int) -> Array:
-    """Return the (terms, B) float32 sums of the chunks' (terms, n) results, in an order that never varies."""
-    sums = np.zeros((terms, batch_size))
-    for chunk, values in results:
-        assert values is not None
-        for term in range(terms):
-            sums[term] += np.bincount(chunk.images, values[term], batch_size)
-    return sums.astype(float32)
+def weighted_sums(chunk: Chunk, weights: Array, terms: list[Array], batch_size: int) -> Array:
+    """Return (T, B) float64: by image, the sums of T of the chunk's (n,) terms times its (n,) weights."""
+    sums = np.zeros((len(terms), batch_size))
+    for values, row in zip(terms, sums, strict=True):
+        _add_by_image(chunk.images, weights, values, row)
+    return sums
 
 
 def anchor_frames(grid: GridTables) -> Array:
@@ -90,23 +91,13 @@ def _slot(edges: bytes, layout: bytes) -> list[Array]:
 def read_columns(head: Head, chunk: Chunk) -> Array:
     """Return the chunk's outputs as (K, n) float32."""
     columns = np.empty((head.width, len(chunk.anchors)), float32)
-    _gather(head.values, _row_starts(head, chunk), head.column_stride, columns)
+    _gather(head, chunk.images, chunk.anchors, np.empty(len(chunk.anchors), np.uint64), columns)
     return columns
 
 
 def write_columns(head: Head, chunk: Chunk, columns: Array) -> None:
     """Write (K, n) float32 to the chunk's places in a map."""
-    _scatter(head.values, _row_starts(head, chunk), head.column_stride, columns)
-
-
-def _row_starts(head: Head, chunk: Chunk) -> Array:
-    cells = chunk.anchors - head.first
-    starts = chunk.images * head.image_stride
-    if head.per_cell > 1:
-        cells, slots = np.divmod(cells, head.per_cell)
-        starts += slots * head.slot_stride
-    starts += cells * head.cell_stride
-    return starts.view(np.uint64)  # Unsigned indices spare Numba's test for negative ones.
+    _scatter(head, chunk.images, chunk.anchors, np.empty(len(chunk.anchors), np.uint64), columns)
 
 
 class Distances:
@@ -121,8 +112,9 @@ class Distances:
         self._outputs = self.means = read_columns(head, chunk)
         self._has_bins = head.width > 4
         if self._has_bins:
-            self.means, self._log_totals, scratch = np.empty((3, 4, len(chunk.anchors)), float32)
-            _summarise(self._outputs, self.means, self._log_totals, scratch[0])
+            rows = np.empty((9, len(chunk.anchors)), float32)
+            self.means, self._log_totals = rows[:4], rows[4:8]
+            _summarise(self._outputs, self.means, self._log_totals, rows[8])
 
     def errors(self, wanted: Array, frames: Array, input_sides: tuple[int, int]) -> Array:
         """Return (n,): the coder's `distance_loss` for the (4, n) float32 `wanted` distances.
@@ -149,7 +141,7 @@ class Distances:
         """Write the outputs' gradients, given those of the (4, n) `means` and the (n,) `errors`."""
         if self._has_bins:
             columns = self._outputs
-            _differentiate(columns, self.means, self._log_totals, wanted, by_means, by_errors / 4)
+            _differentiate(columns, self.means, self._log_totals, wanted, by_means, by_errors)
         else:
             slopes = np.sign(self.means - wanted) * self._fractions(frames, input_sides)
             columns = by_means + by_errors / 4 * slopes
@@ -162,8 +154,17 @@ class Distances:
 
 
 @bare_kernel
-def _gather(values: Array, starts: Array, step: int, columns: Array) -> None:
+def _add_by_image(images: Array, weights: Array, values: Array, sums: Array) -> None:
+    for place in range(len(images)):
+        sums[images[place]] += weights[place] * values[place]
+
+
+@bare_kernel
+def _gather(head: Head, images: Array, anchors: Array, starts: Array, columns: Array) -> None:
+    values, step = head.values, head.column_stride
     width, count = columns.shape
+    for place in range(count):
+        starts[place] = row_start(head, images[place], anchors[place])
     if step == 1:
         for place in range(count):
             for column in range(width):
@@ -179,8 +180,11 @@ def _gather(values: Array, starts: Array, step: int, columns: Array) -> None:
 
 
 @bare_kernel
-def _scatter(values: Array, starts: Array, step: int, columns: Array) -> None:
+def _scatter(head: Head, images: Array, anchors: Array, starts: Array, columns: Array) -> None:
+    values, step = head.values, head.column_stride
     width, count = columns.shape
+    for place in range(count):
+        starts[place] = row_start(head, images[place], anchors[place])
     if step == 1:
         for place in range(count):
             for column in range(width):
@@ -232,14 +236,14 @@ def _add_cross_entropies(logits: Array, log_totals: Array, wanted: Array, errors
             share = target - float32(lower)
             below = log_totals[side, place] - logits[side * bins + lower, place]
             above = log_totals[side, place] - logits[side * bins + lower + 1, place]
-            errors[place] += float32(0.25) * ((ONE - share) * below + share * above)
+            errors[place] += _QUARTER * ((ONE - share) * below + share * above)
 
 
 @uncounted_kernel
 def _differentiate(
-    logits: Array, means: Array, log_totals: Array, wanted: Array, by_means: Array, by_entropies: Array
+    logits: Array, means: Array, log_totals: Array, wanted: Array, by_means: Array, by_errors: Array
 ) -> None:
-    """Replace the logits by their gradients, given those of each side's mean and cross-entropy."""
+    """Replace the logits by their gradients, given those of the means and of the mean cross-entropy."""
     bins = len(logits) // 4
     last = float32(bins - 1 - LAST_BIN_MARGIN)
     for column in range(len(logits)):
@@ -252,4 +256,5 @@ def _differentiate(
             target = (target if target < last else last) if target > ZERO else ZERO
             nearness = ONE - abs(target - value)
             through_mean = by_means[side, place] * share * (value - means[side, place])
-            row[place] = through_mean + by_entropies[place] * (share - (nearness if nearness > 0 else ZERO))
+            surplus = share - (nearness if nearness > 0 else ZERO)
+            row[place] = through_mean + _QUARTER * by_errors[place] * surplus

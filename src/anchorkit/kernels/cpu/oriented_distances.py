@@ -18,7 +18,7 @@ from anchorkit.kernels.cpu.distances_chunks import (
     anchor_frames,
     for_each_chunk,
     read_columns,
-    sums_by_image,
+    weighted_sums,
     write_columns,
 )
 from anchorkit.kernels.cpu.floats import HALF
@@ -48,8 +48,14 @@ def decode_oriented(maps: Maps, wanted: Tensor, grid: GridTables, sigmoid: bool)
 def oriented_loss(maps: Maps, matched: Tensor, *arguments: Any) -> Tensor:
     """Compute `reference.oriented_loss` with Numba."""
     positives = _Positives(maps, matched, *arguments)
-    results = for_each_chunk(positives.levels, positives.mask, positives.terms, positives.nanoseconds)
-    return torch.from_numpy(sums_by_image(results, 3, len(matched)))
+
+    def add_up(chunk: Chunk) -> Array:
+        distances, weights, losses, wanted, _ = positives.compare(chunk)
+        errors = distances.errors(wanted, positives.frames, positives.input_sides)
+        return weighted_sums(chunk, weights, [losses[0], errors, losses[1]], len(matched))
+
+    sums = for_each_chunk(positives.levels, positives.mask, add_up, positives.nanoseconds)
+    return torch.from_numpy(sum(sums, np.zeros((3, len(matched)))).astype(float32))
 
 
 def oriented_loss_backward(by_sums: Tensor, maps: Maps, *arguments: Any) -> Maps:
@@ -61,7 +67,7 @@ def oriented_loss_backward(by_sums: Tensor, maps: Maps, *arguments: Any) -> Maps
 
     def differentiate(chunk: Chunk) -> None:
         distances, weights, _, wanted, slopes = positives.compare(chunk)
-        by_miss, by_error, by_turn = upstream[:, chunk.images] * weights
+        by_miss, by_error, by_turn = upstream.take(chunk.images, axis=1) * weights
         distances.write_gradients(
             outputs[chunk.level],
             slopes[:4] * by_miss,
@@ -116,12 +122,6 @@ class _Positives:
         self._boxes = np.stack(
             [x, y, box_width, box_height, np.cos(angle), np.sin(angle), squareness], axis=1
         )
-
-    def terms(self, chunk: Chunk) -> Array:
-        """Return (3, n): each anchor's three weighted losses."""
-        distances, weights, losses, wanted, _ = self.compare(chunk)
-        errors = distances.errors(wanted, self.frames, self.input_sides)
-        return np.stack([losses[0], errors, losses[1]]) * weights
 
     def compare(self, chunk: Chunk) -> tuple[Distances, Array, Array, Array, Array]:
         """Return the chunk's distances and weights, and what `_compare` fills."""
