@@ -158,6 +158,7 @@ def test_a_polygon_among_rotated_boxes_gets_its_least_rectangle(tree):
     ("files", "message"),
     [
         ({"a.csv": table("angle", 0.6)}, "no known unit"),
+        ({"a.csv": table("angle", "#N/A")}, "no known unit"),
         ({"a.csv": "filename,xmin,ymin,xmax,ymax,angle\na.png,75,40,125,60,37\n"}, "no known unit"),
         ({"a.txt": "0 0.5 0.5 0.25 0.2 37\n0 0.2 0.2 0.1 0.1 37\n"}, "If it is an angle"),
     ],

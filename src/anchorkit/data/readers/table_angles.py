@@ -28,13 +28,14 @@ def clockwise_radians(
         is_centred: Whether the boxes are centres and sizes. Beside other boxes, a column that names no unit
             may be about something else, such as the camera.
     """
-    finite = np.abs(angles[np.isfinite(angles)])
-    if not finite.any():
+    if not angles.any():
         return None
+    # A stray value may be a slip, but many past a whole turn cannot be radians.
+    are_large = np.count_nonzero(np.abs(angles) > 2 * np.pi) > np.count_nonzero(angles) / 10
     heading = heading.lower()
     if "rad" in heading:
         unit = "radians"
-    elif re.search("deg|°", heading) or (is_centred and 10 * (finite > 2 * np.pi).sum() > len(finite)):
+    elif re.search("deg|°", heading) or (is_centred and are_large):
         unit = "degrees"
     else:
         builder.warn(

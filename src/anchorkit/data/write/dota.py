@@ -69,5 +69,8 @@ def _rows(dataset: Dataset, image: int, words: list[str], used_labels: list[int]
 
 def _corner_texts(boxes: NDArray[np.floating]) -> list[str]:
     """Return the eight coordinates of each of (n, 5) boxes, to a thousandth of a pixel."""
-    points = corners(boxes).reshape(-1, 8).round(3) + 0.0  # The sum turns -0.0 into 0.0.
-    return [" ".join(map(str, values)) for values in points.tolist()]
+    points = corners(boxes).round(3) + 0.0  # The sum turns -0.0 into 0.0.
+    # DOTA goes clockwise from the object's front, or else from the top left.
+    order = (points.sum(axis=2).argmin(axis=1)[:, None] + np.arange(4)) % 4
+    points = np.take_along_axis(points, order[..., None], axis=1)
+    return [" ".join(map(str, values)) for values in points.reshape(-1, 8).tolist()]
