@@ -96,3 +96,15 @@ def test_ultralytics_reads_the_output(tree, ultralytics):
     assert config["names"] == {0: "no", 1: "细胞"}
     centred = np.concatenate([label["bboxes"] for label in labels]) * [200, 100, 200, 100]
     assert np.allclose(centred, [[20.4, 30, 20.6, 20], [12.5, 30, 35, 20]])
+
+
+def test_convert_says_when_it_loses_angles_or_has_none(tree):
+    root = tree({"set/a.txt": "86 27 126 57 114 73 74 43 ship 0", "set/a.png": SIZE})
+    kept = run("convert", root / "set", "--to", "yolo-obb", "--out", root / "obb")
+    assert "1 oriented box" in kept.out and "angles" not in kept.err
+    assert read_dataset(root / "obb").oriented_boxes[0] == pytest.approx([100, 50, 50, 20, 0.6435], abs=1e-4)
+
+    lost = run("convert", root / "obb", "--to", "coco", "--out", root / "coco")
+    assert lost.err.count("enclosing upright box was taken for 1 rotated box") == 1
+    assert "no angles" in run("convert", root / "coco", "--to", "dota", "--out", root / "dota").err
+    assert (root / "dota/train/labelTxt/a.txt").read_text().startswith("74.0 27.0 126.0 27.0 126.0 73.0")

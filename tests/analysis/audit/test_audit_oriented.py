@@ -3,10 +3,13 @@
 import csv
 import io
 import math
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
+from PIL import Image
+from support.commands import run
 
 import anchorkit as ak
 from anchorkit.report.audit.boxes import boxes_csv
@@ -90,3 +93,17 @@ def test_candidates_are_ultralytics():
         points * scales, torch.tensor(boxes, dtype=torch.float32)[None], torch.ones(1, 200, 1)
     )
     assert audited(*boxes).positives.tolist() == inside[0].sum(dim=1).tolist()
+
+
+def test_the_command_audits_oriented_labels_as_such_and_converts_them_for_ultralytics(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("set").mkdir()
+    Path("set/a.txt").write_text("0 0.43 0.27 0.63 0.57 0.57 0.73 0.37 0.43\n0 0.1 0.3 0.1 0.4\n")
+    Image.new("RGB", (200, 100)).save("set/a.png")
+    printed = run("audit", "set", "--no-advice").out
+    assert printed.startswith("yolov8-obb on set")
+    assert "anchorkit convert set --to yolo-obb --out obb" in printed
+
+    run("convert", "set", "--to", "yolo-obb", "--out", "obb")
+    again = run("audit", "obb", "--no-advice").out
+    assert "2 boxes" in again and "anchorkit convert" not in again and "drops" not in again

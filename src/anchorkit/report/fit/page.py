@@ -19,7 +19,7 @@ def fit_page(fit: Fit, source: str) -> str:
         kind="Anchor fit",
         lead=_headline(fit),
         remarks=[*fit.notes, f"Before the fit: {findings.lead(fit.before)}"],
-        warnings=(*fit.warnings, *fit.before.dataset.warnings),
+        warnings=(*fit.warnings, *fit.before.warnings),
         comparisons={f"choice-{index}": table for index, table in enumerate(trials.fit_tables(fit))}
         | {"comparison": tables.before_and_after(audits)},
         advice=None,
