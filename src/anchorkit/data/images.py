@@ -11,7 +11,6 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from anchorkit.data.layout import file_name, split_of, walk
-from anchorkit.data.pixels import open_image, to_eight_bits, upright_rgb  # noqa: F401
 
 IMAGE_SUFFIXES = frozenset(
     f".{name}"

@@ -68,7 +68,7 @@ def _misses_image(oriented: NDArray[np.float32], sizes: NDArray[np.float32]) -> 
     """Return a (G,) mask of the oriented boxes that lie wholly outside, as one can beside a corner."""
     extents = sizes[:, ::-1]
     centres = oriented[:, :2]
-    misses = ((centres < 0) | (centres > extents)).any(axis=1)
+    misses = np.any((centres < 0) | (centres > extents), axis=1)
     images = from_upright(np.pad(extents[misses], ((0, 0), (2, 0))))
     with np.errstate(all="ignore"):
         misses[misses] = intersection(oriented[misses], images) == 0

@@ -33,6 +33,7 @@ def test_remedies_for_small_boxes_with_their_gain_and_cost():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ak.presets())
+@pytest.mark.filterwarnings("ignore:The labels have no angles")
 def test_every_preset_gets_remedies_that_an_audit_bears_out(name):
     dataset = scattered([(120, 200)] * 2, per_image=8)
     remedies = ak.audit(dataset, name).advice.remedies

@@ -11,6 +11,7 @@ from support.audits import one_image, scattered
 
 import anchorkit as ak
 from anchorkit.analysis.audit import batches
+from anchorkit.data.oriented import boxes_for
 
 SIZES = [(120, 200), (200, 120), (120, 200), (90, 90)]
 
@@ -34,6 +35,16 @@ VARIANTS = {
 }
 
 
+def turned(dataset):
+    """The same boxes, each at a random angle."""
+    boxes = boxes_for(dataset, oriented=True)
+    boxes[:, 4] = np.random.default_rng(0).uniform(-3, 3, len(boxes))
+    images = dataset.offsets[1:-1]
+    return ak.Dataset.from_arrays(
+        np.split(boxes, images), dataset.image_sizes, np.split(dataset.labels, images)
+    )
+
+
 def by_definition(dataset, recipe):
     """Each image alone, through the public `assign` on the dense backend, judged as the manual words it."""
     verdicts, positives, best = [], [], []
@@ -41,7 +52,7 @@ def by_definition(dataset, recipe):
     for size, (start, stop) in zip(dataset.image_sizes, pairwise(dataset.offsets), strict=True):
         placed = recipe.resize.place([size])
         boxes, anchors = (
-            torch.tensor(placed.to_input(dataset.boxes[start:stop])),
+            torch.tensor(placed.to_input(boxes_for(dataset, recipe.oriented)[start:stop])),
             recipe.anchors(placed.padded[0].tolist()),
         )
         target = {"boxes": boxes, "labels": torch.tensor(dataset.labels[start:stop])}
@@ -49,7 +60,10 @@ def by_definition(dataset, recipe):
             target["image_size"] = placed.resized[0].tolist()
         with ak.backend("reference"):
             assignment = recipe.assign(anchors, [target])
-        iou = ak.box_iou(boxes + edge, anchors.boxes + edge)
+        upright = boxes
+        if recipe.oriented:
+            upright = torch.cat([boxes[:, :2] - boxes[:, 2:4] / 2, boxes[:, :2] + boxes[:, 2:4] / 2], dim=1)
+        iou = ak.box_iou(upright + edge, anchors.boxes + edge)
         best += iou.amax(dim=1).tolist()
         for box in range(len(boxes)):
             owned = (assignment.matched[0] == box).nonzero()[:, 0]
@@ -63,7 +77,10 @@ def by_definition(dataset, recipe):
                 passes = ak.box_iou(*at_origin) >= 0.5
             elif recipe.rule.test == "centre":
                 centres = (anchors.boxes[owned, :2] + anchors.boxes[owned, 2:]) / 2
-                passes = ((centres > boxes[box, :2]) & (centres < boxes[box, 2:])).all(dim=1)
+                if recipe.oriented:  # Turning the centres back sets the box upright.
+                    offsets = torch.view_as_complex(centres - boxes[box, :2]) * torch.exp(-1j * boxes[box, 4])
+                    centres = boxes[box, :2] + torch.view_as_real(offsets)
+                passes = ((centres > upright[box, :2]) & (centres < upright[box, 2:])).all(dim=1)
             verdicts.append("covered" if passes.any() else "fallback" if len(owned) else "missed")
             positives.append(len(owned))
     return verdicts, positives, best
@@ -74,7 +91,7 @@ def by_definition(dataset, recipe):
 def test_verdicts_follow_the_recipes_own_assignment(name):
     recipe = ak.preset("retinanet", **VARIANTS[name]) if name in VARIANTS else ak.preset(name)
     recipe = recipe.replace(image_size=300 if "ssd300" in name else 512 if name == "ssd512" else 256)
-    dataset = scattered(SIZES)
+    dataset = turned(scattered(SIZES)) if recipe.oriented else scattered(SIZES)
     audit = ak.audit(dataset, recipe, advice=False)
     verdicts, positives, best = by_definition(dataset, recipe)
 
@@ -134,6 +151,7 @@ def test_a_box_outside_the_image_is_listed_and_leaves_the_good_one_alone():
 
 
 @pytest.mark.parametrize("name", ak.presets())
+@pytest.mark.filterwarnings("ignore:The labels have no angles")
 def test_coverage_is_the_same_across_a_wide_image(name):
     random = np.random.default_rng(0)
     centres, halves = random.uniform((-32, 250), (32, 470), (150, 1, 2)), random.uniform(30, 90, (150, 1, 2))

@@ -126,7 +126,7 @@ class ResizedDataset:
         self._placement = recipe.resize.place(dataset.image_sizes)
         self.boxes = self._to_input(boxes_for(dataset, recipe.oriented), dataset.offsets)
         self._crowds = self._to_input(dataset.crowd_boxes, dataset.crowd_offsets)
-        upright = enclosing(self.boxes) if recipe.oriented else self.boxes
+        upright = enclosing(self.boxes).astype(np.float32) if recipe.oriented else self.boxes
         self._upright_sides = upright[:, 2:] + recipe.plus_one - upright[:, :2]
         self.sides = self.boxes[:, 2:4] if recipe.oriented else self._upright_sides
         if recipe.oriented:

@@ -10,7 +10,7 @@ import numpy as np
 
 from anchorkit.analysis.audit.batches import Batch, Ints, locate
 from anchorkit.analysis.audit.crowding import find_crowding
-from anchorkit.analysis.audit.reach import least_reach_in_windows, least_reach_of_pairs
+from anchorkit.analysis.audit.reach import least_reach_of_pairs, windows_out_of_reach
 from anchorkit.analysis.match_rules import Mask, passes
 from anchorkit.assign.assigner import candidates_of
 from anchorkit.assign.windows import Windows
@@ -119,7 +119,7 @@ class CandidateMatches:
         return find_crowding(batch.anchors.tables, batch.targets.offsets.numpy(), self._windows, self.counts)
 
     def out_of_reach(self, limit: float) -> Mask:
-        return least_reach_in_windows(self._batch, self._windows, self._sizes, limit) > limit
+        return windows_out_of_reach(self._batch, self._windows, self._sizes, limit)
 
     def rivals(self, missed: Mask) -> Ints:
         return np.full(len(missed), -1)  # Boxes do not compete for candidates.

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from anchorkit.analysis.audit.batches import Batch, Ints, locate
-from anchorkit.analysis.match_rules import Floats
+from anchorkit.analysis.match_rules import Floats, Mask
 from anchorkit.assign.windows import Windows
 
 _PAIRS_AT_ONCE = 500_000
@@ -28,34 +28,33 @@ def least_reach_of_pairs(batch: Batch, boxes: Ints, anchors: Floats) -> Floats:
     return least
 
 
-def least_reach_in_windows(batch: Batch, windows: Windows, counts: Ints, limit: float) -> Floats:
-    """Return (N,): each box's least distance over its candidates, of which it has (N, S) `counts`.
-
-    Where that is surely within `limit`, it may be any larger distance that is too.
-    """
+def windows_out_of_reach(batch: Batch, windows: Windows, counts: Ints, limit: float) -> Mask:
+    """Return (N,): the boxes whose distance passes `limit` from each of their (N, S) `counts` candidates."""
+    if batch.oriented_boxes is not None:
+        return _rotated_out_of_reach(batch, windows, counts, limit)
     metrics = batch.anchors.tables.metrics.numpy()
     origins, strides, sides = metrics[:, :2], metrics[:, 2:4], metrics[:, 4:]
     cells = windows.cells.numpy()
-    if batch.oriented_boxes is None:
-        boxes = batch.boxes[:, None]
-        nearest = np.rint(((boxes[..., :2] + boxes[..., 2:]) / 2 - origins) / strides)
-        nearest = nearest.clip(cells[..., [2, 0]], cells[..., [3, 1]] - 1)
-        reach = _upright_reach(boxes, origins + nearest * strides, sides)
-        return np.where(counts > 0, reach, np.inf).min(axis=1)
+    boxes = batch.boxes[:, None]
+    nearest = np.rint(((boxes[..., :2] + boxes[..., 2:]) / 2 - origins) / strides)
+    nearest = nearest.clip(cells[..., [2, 0]], cells[..., [3, 1]] - 1)
+    reach = _upright_reach(boxes, origins + nearest * strides, sides)
+    return np.where(counts > 0, reach, np.inf).min(axis=1) > limit
 
-    # The cell nearest to a rotated box's centre may lie outside it, so long boxes have each candidate tried.
-    bounds = batch.sides.max(axis=1, keepdims=True) / sides.min(axis=1)
-    least = np.where(counts > 0, bounds, np.inf).min(axis=1)
-    doubtful = (least > limit) & counts.any(axis=1)
-    parts = np.cumsum(Windows(windows.cells).counts.numpy().sum(axis=1) * doubtful) // _PAIRS_AT_ONCE
-    for part in np.unique(parts[doubtful]):
-        chosen = torch.from_numpy(doubtful & (parts == part))
-        pairs = replace(windows, cells=windows.cells * chosen[:, None, None]).pairs(
-            batch.anchors, batch.targets
-        )
+
+def _rotated_out_of_reach(batch: Batch, windows: Windows, counts: Ints, limit: float) -> Mask:
+    """The cell nearest to a rotated box's centre may lie outside it, so in doubt each candidate is tried."""
+    # From inside a box, its farthest edge lies between half of its length and all of it.
+    lengths = np.where(counts > 0, (batch.sides[:, None] / batch.shapes).max(axis=2), np.inf)
+    beyond = lengths.min(axis=1) > limit
+    doubtful = beyond[:, None] & (lengths / 2 <= limit)
+    parts = np.cumsum((Windows(windows.cells).counts.numpy() * doubtful).sum(axis=1)) // _PAIRS_AT_ONCE
+    for part in np.unique(parts[doubtful.any(axis=1)]):
+        chosen = torch.from_numpy(doubtful & (parts == part)[:, None])
+        pairs = replace(windows, cells=windows.cells * chosen[..., None]).pairs(batch.anchors, batch.targets)
         _, anchors = locate(batch.anchors, pairs.anchors.numpy())
-        least = np.minimum(least, least_reach_of_pairs(batch, pairs.boxes.numpy(), anchors))
-    return least
+        beyond &= least_reach_of_pairs(batch, pairs.boxes.numpy(), anchors) > limit
+    return beyond
 
 
 def _upright_reach(boxes: Floats, centres: Floats, sides: Floats) -> Floats:

@@ -52,7 +52,7 @@ def _oriented_values(boxes: Floats, extents: Floats) -> tuple[Floats, Mask]:
 
 def _is_rejected(points: Floats, slack: float) -> Mask:
     values = _centres_and_sizes(points)
-    return ((values < -slack) | (values > 1 + slack)).any(axis=1)
+    return np.any((values < -slack) | (values > 1 + slack), axis=1)
 
 
 def _centres_and_sizes(points: Floats) -> Floats:
