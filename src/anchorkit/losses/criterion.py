@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from anchorkit.assign.assignment import Assignment, Pairs
+from anchorkit.geometry.boxes import centres_and_sides
 from anchorkit.geometry.coders import BoxCoder
 from anchorkit.geometry.grid import AnchorGrid, Anchors, Size
 from anchorkit.kernels.types import Targets
@@ -25,7 +26,7 @@ class Positives(NamedTuple):
     used: Tensor  # (P,) float32: 1, or 0 for padding
     quality: Tensor  # (P,) float32: the assignment's, or else `used`
     labels: Tensor  # (P,) int64
-    boxes: Tensor  # (P, 4) float32 xyxy pixels
+    boxes: Tensor  # (P, 4) float32 xyxy pixels, or (P, 5) if they are oriented
     anchors: Anchors
 
 
@@ -55,7 +56,11 @@ class Step:
         quality = self.assignment.quality
         anchors = self.anchors.take(pairs.anchors)
         used = pairs.anchors >= 0
-        boxes = torch.where(used[:, None], self.targets.boxes[pairs.boxes], anchors.boxes)
+        boxes, padding = self.targets.boxes, anchors.boxes
+        if self.targets.oriented_boxes is not None:
+            boxes = self.targets.oriented_boxes
+            padding = torch.cat([*centres_and_sides(padding), torch.zeros_like(padding[:, :1])], dim=1)
+        boxes = torch.where(used[:, None], boxes[pairs.boxes], padding)
         weights = used.float()
         quality = weights if quality is None else quality[pairs.images, pairs.anchors] * weights
         return Positives(pairs, weights, quality, self.targets.labels[pairs.boxes], boxes, anchors)
