@@ -1,20 +1,27 @@
-"""The recordings in tests/vectors/points, on every backend."""
+"""The recordings in tests/vectors/points and tests/vectors/oriented, on every backend."""
 
+from itertools import product
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 from point_peers import predictions_of
+from support import oriented_scenes
 from support.point_scenes import CLASSES, assert_same_detections, assert_same_training, gradients_of
+from support.scenes import POINT_PRESETS
 
 import anchorkit as ak
 
-pytestmark = pytest.mark.parametrize("name", ["fcos", "yolox", "yolov8", "yolo26"])
+CASES = [
+    *product(POINT_PRESETS, ["empty", "crowded", "extreme", "overlapping"]),
+    *product(oriented_scenes.PRESETS, oriented_scenes.RECORDED_CASES),
+]
 
 
 def recording(name, device):
-    with np.load(Path(__file__).parents[1] / "vectors" / "points" / f"{name}.npz") as file:
+    folder = "points" if name in POINT_PRESETS else "oriented"
+    with np.load(Path(__file__).parents[1] / "vectors" / folder / f"{name}.npz") as file:
         arrays = {key: torch.from_numpy(file[key]).to(device) for key in file}
 
     def under(prefix):
@@ -26,7 +33,7 @@ def recording(name, device):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("case", ["empty", "crowded", "extreme", "overlapping"])
+@pytest.mark.parametrize(("name", "case"), CASES)
 def test_losses_and_gradients(name, case, device):
     recipe, anchors, outputs, under = recording(name, device)
     terms = recipe.loss(predictions_of(outputs), anchors, [under(f"{case}/{image}/") for image in range(2)])
@@ -35,6 +42,7 @@ def test_losses_and_gradients(name, case, device):
     )
 
 
+@pytest.mark.parametrize("name", POINT_PRESETS)
 def test_detections(name, device):
     recipe, anchors, outputs, under = recording(name, device)
     expected = [under(f"detections/{image}/") for image in range(2)]

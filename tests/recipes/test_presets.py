@@ -1,4 +1,4 @@
-"""What holds for every preset."""
+"""What holds for every preset of upright boxes. test_oriented.py has the others."""
 
 import copy
 import pickle
@@ -8,6 +8,7 @@ import torch
 from support.scenes import (
     OTHER_TERMS,
     POINT_PRESETS,
+    UPRIGHT_PRESETS,
     as_maps,
     awkward_targets,
     for_each_head,
@@ -19,7 +20,7 @@ from support.scenes import (
 
 import anchorkit as ak
 
-pytestmark = pytest.mark.parametrize("name", ak.presets())
+pytestmark = pytest.mark.parametrize("name", UPRIGHT_PRESETS)
 
 BOXES = [[10.0, 12, 52, 60], [70, 30, 121, 85]]
 

@@ -31,7 +31,7 @@ def test_no_keyword_could_mean_two_settings(name):
                 yield from names(part)
 
     every = list(names(ak.preset(name)))
-    if name in ("yolov8", "yolo26"):  # The one exception, which the manual names: it goes to the assigner.
+    if name.startswith(("yolov8", "yolo26")):  # The manual names this one exception: the assigner gets it.
         changed = ak.preset(name, min_side=3)
         assert (changed.assigner.min_side, changed.postprocess.min_side) == (3, None)
         every.remove("min_side")
@@ -65,6 +65,16 @@ def test_no_keyword_could_mean_two_settings(name):
         ("fcos", {"ranges": [(0, 64), (64, 128)]}, "ranges has 2 entries"),
         ("fcos", {"ranges": [(64, 8)] * 5}, "from low to high"),
         ("faster-rcnn", {"coder": ak.DistanceCoder(16)}, "one head of four deltas"),
+        (
+            "yolov8",
+            {"coder": ak.OrientedCoder()},
+            "oriented boxes, but this TaskAlignedAssigner is for upright",
+        ),
+        ("yolov8", {"box_loss": ak.ProbIoULoss()}, "upright boxes, but this ProbIoULoss is for oriented"),
+        ("yolov8", {"drop_below": 2}, "drop_below is for oriented boxes"),
+        ("yolov8-obb", {"criterion": ak.YoloV8Loss()}, "this YoloV8Loss is for upright"),
+        ("yolov8-obb", {"plus_one": True}, "plus_one is for the corners of upright boxes"),
+        ("yolo26-obb", {"one_to_one": ak.OneToOne()}, "this TaskAlignedAssigner is for upright"),
     ],
 )
 def test_nonsense_is_refused_when_the_recipe_is_built(name, keywords, complaint):

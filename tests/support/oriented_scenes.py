@@ -8,6 +8,7 @@ from support.scenes import seeded
 
 PRESETS = "yolov8-obb", "yolo26-obb"
 CASES = *point_scenes.CASES, "squares", "range-ends", "on-centres"
+RECORDED_CASES = "empty", "crowded", "squares", "range-ends"
 
 
 def scene(case, size, seed=0):

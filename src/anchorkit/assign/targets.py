@@ -1,5 +1,6 @@
 """Packs a batch's targets, given as one dict for each image, into checked tensors on the model's device."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
@@ -15,6 +16,7 @@ from anchorkit.geometry.boxes import extend
 from anchorkit.geometry.constants import constant, is_traced, to_device
 from anchorkit.geometry.grid import Size
 from anchorkit.geometry.layout import as_size
+from anchorkit.geometry.points import LEAST_ANGLE
 from anchorkit.kernels import operators
 from anchorkit.kernels.dispatch import backend_for
 from anchorkit.kernels.types import MAX_COORDINATE, Targets
@@ -24,6 +26,7 @@ TargetDicts = Sequence[Mapping[str, Any]]
 
 _OFF_IMAGE = -2.0, -2.0, -1.0, -1.0
 _OFF_IMAGE_ORIENTED = -1.5, -1.5, 1.0, 1.0, 0.0
+_ANGLE_SLACK = 1e-3  # radians past an end of the range that still count as that end
 
 
 @dataclass(frozen=True)
@@ -64,7 +67,8 @@ def pack_targets(
             (G,) and "image_size", the unpadded (height, width).
         default_size: the size of an image that gives none.
         class_agnostic: labels are optional, and all become 0.
-        oriented: the boxes are (G, 5) instead: cx, cy, w, h and the angle.
+        oriented: the boxes are (G, 5) instead: cx, cy, w, h and the angle. An angle outside −π/4 to 3π/4 is
+            brought there by half turns.
         owner: the model that is being trained. If the targets are on a GPU, the error comes at one of this
             model's later steps, so that the CPU never waits. With None, the CPU waits and it comes now.
     """
@@ -89,7 +93,7 @@ def pack_targets(
     if not from_cpu:
         offsets = check_targets(packed, labels, crowds, offsets, num_classes, owner)
     return screened(
-        packed,
+        _within_half_turn(packed) if oriented else packed,
         labels,
         crowds,
         offsets,
@@ -162,6 +166,16 @@ def joined_labels(targets: TargetDicts, device: torch.device, num_classes: int) 
 def size_tensor(sizes: Sequence[Any] | Tensor, like: Tensor) -> Tensor:
     """Return (B, 2) float32 heights and widths on the device of `like`. It never waits for the device."""
     return to_device(_stacked(sizes), like.device)
+
+
+def _within_half_turn(boxes: Tensor) -> Tensor:
+    """Return the same (N, 5) rectangles, with angles that a head can predict.
+
+    Half a turn swaps a box's left and right, so the distances' loss would otherwise pull against ProbIoU.
+    """
+    from_middle = boxes[:, 4:] - (LEAST_ANGLE + math.pi / 2)
+    half_turns = (from_middle / math.pi).round() * (from_middle.abs() > math.pi / 2 + _ANGLE_SLACK)
+    return torch.cat([boxes[:, :4], boxes[:, 4:] - math.pi * half_turns], dim=1)
 
 
 def _stacked(sizes: Sequence[Any] | Tensor) -> Tensor:
