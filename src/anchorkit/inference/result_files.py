@@ -52,8 +52,9 @@ def yolo_text(found: Mapping[str, Any], size: Size) -> str:
 
 def label_name(name: Path, frame: int | None = None) -> str:
     """Return the name of the YOLO file of an image, or of a video's frame."""
-    stem = name.with_suffix("").as_posix()
-    return f"labels/{stem}.txt" if frame is None else f"labels/{stem}/{frame}.txt"
+    if frame is None:
+        return f"labels/{name.with_suffix('.txt').as_posix()}"
+    return f"labels/{name.as_posix()}/{frame}.txt"
 
 
 def check_label_names(images: Sequence[Path]) -> None:

@@ -53,7 +53,7 @@ def _cpu_quotas() -> Iterator[float]:
 def gains_from_cpu_bfloat16(network: nn.Module, narrowest_input: int) -> bool:
     """Tell whether this CPU trains the network faster in bfloat16, and safely at this width in pixels."""
     weights = sum(weight.numel() for weight in network.parameters())
-    has_instructions = torch.backends.mkldnn.is_available() and torch.cpu._is_avx512_bf16_supported()  # type: ignore[no-untyped-call]
+    has_instructions = torch.backends.mkldnn.is_available() and torch.cpu._is_avx512_bf16_supported()
     return has_instructions and weights >= _FEWEST_WEIGHTS_TO_GAIN and narrowest_input >= _NARROWEST_SAFE
 
 
