@@ -10,7 +10,7 @@ _announced: set[str] = set()
 
 @contextlib.contextmanager
 def compiling(hardware: str) -> Iterator[None]:
-    """Say on stderr, once for each kind of hardware, why the program pauses, and hold off the collector.
+    """Say why the program pauses, and hold off the garbage collector.
 
     A compiler makes so many objects that Python would search all of PyTorch's for garbage again and again.
     """
@@ -20,11 +20,15 @@ def compiling(hardware: str) -> Iterator[None]:
     try:
         yield
     finally:
+        if not gc.get_freeze_count():  # This makes the new objects old, so they wait for a full collection.
+            gc.freeze()
+            gc.unfreeze()
         if was_collecting:
             gc.enable()
 
 
 def announce(hardware: str) -> None:
+    """Say that the kernels for the "CPU" or the "GPU" are compiling, unless that has been said."""
     if hardware not in _announced and sys.stderr is not None:
         _announced.add(hardware)
         print(f"anchorkit is compiling its {hardware} kernels, which later runs reuse...", file=sys.stderr)
