@@ -34,71 +34,52 @@ def decode_distances(deltas: Maps, wanted: Tensor, grid: GridTables) -> Tensor:
     return torch.from_numpy(boxes)
 
 
-def distance_loss(deltas: Maps, matched: Tensor, *arguments: Any) -> tuple[Tensor, Tensor]:
+def distance_loss(deltas: Maps, *arguments: Any) -> tuple[Tensor, Tensor]:
     """Compute `reference.distance_loss` with Numba."""
-    positives = _Positives(deltas, matched, *arguments)
-
-    def add_up(chunk: Chunk) -> Array:
-        distances, weights, misses, wanted, _ = positives.compare(chunk)
-        errors = distances.errors(wanted, positives.frames, positives.input_sides)
-        return weighted_sums(chunk, weights, [misses, errors], len(matched))
-
-    sums = for_each_chunk(positives.levels, positives.mask, add_up, positives.nanoseconds)
-    misses, errors = sum(sums, np.zeros((2, len(matched)))).astype(float32)
+    (misses, errors), _ = regress(None, deltas, *arguments)
     return torch.from_numpy(misses.copy()), torch.from_numpy(errors.copy())
 
 
 def distance_loss_backward(by_misses: Tensor, by_errors: Tensor, deltas: Maps, *arguments: Any) -> Maps:
     """Return the gradients of `distance_loss` with respect to its maps."""
-    positives = _Positives(deltas, *arguments)
-    gradients = gradients_like(deltas, zeroed=True)
-    outputs, upstream = heads(gradients), np.stack([array(by_misses), array(by_errors)])
-
-    def differentiate(chunk: Chunk) -> None:
-        distances, weights, _, wanted, slopes = positives.compare(chunk)
-        by_miss, by_error = upstream.take(chunk.images, axis=1) * weights
-        distances.write_gradients(
-            outputs[chunk.level], slopes * by_miss, by_error, wanted, positives.frames, positives.input_sides
-        )
-
-    for_each_chunk(positives.levels, positives.mask, differentiate, 2 * positives.nanoseconds)
-    return gradients
+    return regress(np.stack([array(by_misses), array(by_errors)]), deltas, *arguments)[1]
 
 
-class _Positives:
-    """The arguments of `distance_loss`, as arrays."""
+def regress(
+    upstream: Array | None,
+    deltas: Maps,
+    matched: Tensor,
+    weights: Tensor | None,
+    grid: GridTables,
+    targets: Targets,
+    kind: str,
+    height: int,
+    width: int,
+) -> tuple[Array, Maps]:
+    """Return the (2, B) float32 losses and, given their (2, B) float32 `upstream`, the maps' gradients."""
+    gradients = [] if upstream is None else gradients_like(deltas, zeroed=True)
+    levels, outputs, frames = heads(deltas), heads(gradients), anchor_frames(grid)
+    owners, boxes, offsets = array(matched), array(targets.boxes), array(targets.offsets)
+    all_weights = None if weights is None else array(weights)
 
-    def __init__(
-        self,
-        deltas: Maps,
-        matched: Tensor,
-        weights: Tensor | None,
-        grid: GridTables,
-        targets: Targets,
-        kind: str,
-        height: int,
-        width: int,
-    ) -> None:
-        self.levels = heads(deltas)
-        self.frames = anchor_frames(grid)
-        self.input_sides = width, height
-        self.nanoseconds = 100 + 2 * self.levels[0].width
-        self._matched = array(matched)
-        self.mask = self._matched >= 0
-        self._weights = None if weights is None else array(weights)
-        self._boxes, self._offsets = array(targets.boxes), array(targets.offsets)
-        self._kind = KINDS[kind]
+    def work(chunk: Chunk) -> Array:
+        level, images, anchors = chunk
+        distances = Distances(levels[level], chunk)
+        rows = offsets[images] + owners[images, anchors]
+        results = np.empty((9, len(rows)), float32)
+        wanted, slopes, misses = results[:4], results[4:8], results[8]
+        _compare(distances.means, frames, anchors, boxes, rows, KINDS[kind], misses, wanted, slopes)
+        errors = distances.errors(wanted, frames, (width, height))
+        own_weights = np.ones_like(misses) if all_weights is None else all_weights[images, anchors]
+        if upstream is not None:
+            by_miss, by_error = upstream.take(images, axis=1) * own_weights
+            distances.write_gradients(
+                outputs[level], slopes * by_miss, by_error, wanted, frames, (width, height)
+            )
+        return weighted_sums(chunk, own_weights, [misses, errors], len(owners))
 
-    def compare(self, chunk: Chunk) -> tuple[Distances, Array, Array, Array, Array]:
-        """Return the chunk's distances and weights, and what `_compare` fills."""
-        _, images, anchors = chunk
-        distances = Distances(self.levels[chunk.level], chunk)
-        rows = self._offsets[images] + self._matched[images, anchors]
-        misses = np.empty(len(rows), float32)
-        wanted, slopes = np.empty((2, 4, len(rows)), float32)
-        _compare(distances.means, self.frames, anchors, self._boxes, rows, self._kind, misses, wanted, slopes)
-        weights = np.ones_like(misses) if self._weights is None else self._weights[images, anchors]
-        return distances, weights, misses, wanted, slopes
+    sums = for_each_chunk(levels, owners >= 0, work, 100 + 4 * levels[0].width)
+    return sum(sums, np.zeros((2, len(owners)))).astype(float32), gradients
 
 
 @bare_kernel

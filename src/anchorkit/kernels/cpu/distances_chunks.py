@@ -138,7 +138,10 @@ class Distances:
         frames: Array,
         input_sides: tuple[int, int],
     ) -> None:
-        """Write the outputs' gradients, given those of the (4, n) `means` and the (n,) `errors`."""
+        """Write the outputs' gradients, given those of the (4, n) `means` and the (n,) `errors`.
+
+        This uses up the outputs, so ask for the errors first.
+        """
         if self._has_bins:
             columns = self._outputs
             _differentiate(columns, self.means, self._log_totals, wanted, by_means, by_errors)

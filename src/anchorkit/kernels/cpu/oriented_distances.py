@@ -45,41 +45,74 @@ def decode_oriented(maps: Maps, wanted: Tensor, grid: GridTables, sigmoid: bool)
     return torch.from_numpy(boxes)
 
 
-def oriented_loss(maps: Maps, matched: Tensor, *arguments: Any) -> Tensor:
+def oriented_loss(maps: Maps, *arguments: Any) -> Tensor:
     """Compute `reference.oriented_loss` with Numba."""
-    positives = _Positives(maps, matched, *arguments)
-
-    def add_up(chunk: Chunk) -> Array:
-        distances, weights, losses, wanted, _ = positives.compare(chunk)
-        errors = distances.errors(wanted, positives.frames, positives.input_sides)
-        return weighted_sums(chunk, weights, [losses[0], errors, losses[1]], len(matched))
-
-    sums = for_each_chunk(positives.levels, positives.mask, add_up, positives.nanoseconds)
-    return torch.from_numpy(sum(sums, np.zeros((3, len(matched)))).astype(float32))
+    return torch.from_numpy(_regress(None, maps, *arguments)[0])
 
 
 def oriented_loss_backward(by_sums: Tensor, maps: Maps, *arguments: Any) -> Maps:
     """Return the gradients of `oriented_loss` with respect to its maps."""
-    positives = _Positives(maps, *arguments)
-    gradients = gradients_like(maps, zeroed=True)
-    outputs, angle_outputs = map(heads, box_parts(gradients))
-    upstream = array(by_sums)
+    return _regress(array(by_sums), maps, *arguments)[1]
 
-    def differentiate(chunk: Chunk) -> None:
-        distances, weights, _, wanted, slopes = positives.compare(chunk)
-        by_miss, by_error, by_turn = upstream.take(chunk.images, axis=1) * weights
-        distances.write_gradients(
-            outputs[chunk.level],
-            slopes[:4] * by_miss,
-            by_error,
+
+def _regress(
+    upstream: Array | None,
+    maps: Maps,
+    matched: Tensor,
+    weights: Tensor,
+    grid: GridTables,
+    targets: Targets,
+    sigmoid: bool,
+    added_variance: float,
+    height: int,
+    width: int,
+) -> tuple[Array, Maps]:
+    """Return the (3, B) float32 losses and, given their (3, B) float32 `upstream`, the maps' gradients."""
+    assert targets.oriented_boxes is not None
+    gradients = [] if upstream is None else gradients_like(maps, zeroed=True)
+    levels, angle_levels = map(heads, box_parts(maps))
+    outputs, angle_outputs = map(heads, box_parts(gradients)) if gradients else ([], [])
+    frames, boxes = anchor_frames(grid), _described(array(targets.oriented_boxes))
+    owners, all_weights, offsets = array(matched), array(weights), array(targets.offsets)
+
+    def work(chunk: Chunk) -> Array:
+        level, images, anchors = chunk
+        distances = Distances(levels[level], chunk)
+        angles, angle_slopes = _read_angles(angle_levels[level], chunk, sigmoid)
+        rows = offsets[images] + owners[images, anchors]
+        results = np.empty((12, len(rows)), float32)
+        losses, wanted, slopes = results[:2], results[2:6], results[6:]
+        _compare(
+            distances.means,
+            angles,
+            frames,
+            anchors,
+            boxes,
+            rows,
+            float(added_variance),
+            losses,
             wanted,
-            positives.frames,
-            positives.input_sides,
+            slopes,
         )
-        write_columns(angle_outputs[chunk.level], chunk, slopes[4:5] * by_miss + slopes[5:] * by_turn)
+        errors = distances.errors(wanted, frames, (width, height))
+        own_weights = all_weights[images, anchors]
+        if upstream is not None:
+            by_miss, by_error, by_twist = upstream.take(images, axis=1) * own_weights
+            by_means = slopes[:4] * by_miss
+            distances.write_gradients(outputs[level], by_means, by_error, wanted, frames, (width, height))
+            by_angles = slopes[4:5] * by_miss + slopes[5:] * by_twist
+            write_columns(angle_outputs[level], chunk, by_angles * angle_slopes)
+        return weighted_sums(chunk, own_weights, [losses[0], errors, losses[1]], len(owners))
 
-    for_each_chunk(positives.levels, positives.mask, differentiate, 2 * positives.nanoseconds)
-    return gradients
+    sums = for_each_chunk(levels, owners >= 0, work, 150 + 4 * levels[0].width)
+    return sum(sums, np.zeros((3, len(owners)))).astype(float32), gradients
+
+
+def _described(boxes: Array) -> Array:
+    """Return (N, 7) float64: the centre, the sides, the angle's cosine and sine, and its term's weight."""
+    x, y, width, height, angle = boxes.astype(float64).T
+    squareness = np.exp(-((np.log(width / height) / ASPECT_SCALE) ** 2))
+    return np.stack([x, y, width, height, np.cos(angle), np.sin(angle), squareness], axis=1)
 
 
 def _read_angles(head: Head, chunk: Chunk, sigmoid: bool) -> tuple[Array, Any]:
@@ -91,49 +124,6 @@ def _read_angles(head: Head, chunk: Chunk, sigmoid: bool) -> tuple[Array, Any]:
         radians = float32(LEAST_ANGLE) + shares * _HALF_TURN
         slopes = shares * (1 - shares) * _HALF_TURN
     return np.stack([radians, np.cos(radians), np.sin(radians)]), slopes
-
-
-class _Positives:
-    """The arguments of `oriented_loss`, as arrays."""
-
-    def __init__(
-        self,
-        maps: Maps,
-        matched: Tensor,
-        weights: Tensor,
-        grid: GridTables,
-        targets: Targets,
-        sigmoid: bool,
-        added_variance: float,
-        height: int,
-        width: int,
-    ) -> None:
-        assert targets.oriented_boxes is not None
-        self.levels, self._angle_levels = map(heads, box_parts(maps))
-        self.frames = anchor_frames(grid)
-        self.input_sides = width, height
-        self.nanoseconds = 150 + 2 * self.levels[0].width
-        self._matched, self._weights = array(matched), array(weights)
-        self.mask = self._matched >= 0
-        self._offsets = array(targets.offsets)
-        self._sigmoid, self._added_variance = sigmoid, float(added_variance)
-        x, y, box_width, box_height, angle = array(targets.oriented_boxes).astype(float64).T
-        squareness = np.exp(-((np.log(box_width / box_height) / ASPECT_SCALE) ** 2))
-        self._boxes = np.stack(
-            [x, y, box_width, box_height, np.cos(angle), np.sin(angle), squareness], axis=1
-        )
-
-    def compare(self, chunk: Chunk) -> tuple[Distances, Array, Array, Array, Array]:
-        """Return the chunk's distances and weights, and what `_compare` fills."""
-        _, images, anchors = chunk
-        distances = Distances(self.levels[chunk.level], chunk)
-        angles, angle_slopes = _read_angles(self._angle_levels[chunk.level], chunk, self._sigmoid)
-        rows = self._offsets[images] + self._matched[images, anchors]
-        losses, wanted, slopes = (np.empty((height, len(rows)), float32) for height in (2, 4, 6))
-        inputs = distances.means, angles, self.frames, anchors, self._boxes, rows, self._added_variance
-        _compare(*inputs, losses, wanted, slopes)
-        slopes[4:] *= angle_slopes
-        return distances, self._weights[images, anchors], losses, wanted, slopes
 
 
 @bare_kernel
@@ -169,7 +159,7 @@ def _compare(
     """Compare n anchors' (4, n) distances and their angles with their `rows` of the boxes.
 
     Args:
-        boxes: (N, 7) float64: the centre, the sides, the angle's cosine and sine, and its term's weight.
+        boxes: as `_described` returns them.
         losses: (2, n), is filled with 1 − ProbIoU and the angle's term.
         wanted: (4, n), is filled with the true distances.
         slopes: (6, n), is filled with the first loss's derivatives by the distances and by the angle, and
