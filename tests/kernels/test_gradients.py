@@ -71,6 +71,16 @@ def test_a_wrong_and_a_right_guess_give_the_same_bits(fast_device, name):
     assert_like_the_reference(right, leaves, loss, 0.3)
 
 
+def test_each_term_may_have_its_own_upstream_gradient(fast_device):
+    leaves, rest = arguments_of("yolov8_loss", fast_device)
+
+    def loss():
+        classes, boxes, _ = operators.yolov8_loss(leaves, *rest)
+        return classes + 2 * boxes
+
+    assert_like_the_reference(torch.autograd.grad(loss(), leaves), leaves, loss)
+
+
 def test_each_image_may_have_its_own_upstream_gradient(fast_device):
     leaves, rest = arguments_of("focal_loss", fast_device)
 
@@ -149,14 +159,14 @@ def test_no_gradient_is_written_where_none_is_recorded(sweeps, name):
     for leaf in leaves:
         leaf.requires_grad_(False)
     torch.testing.assert_close(loss(), recorded)
-    assert [len(call.args[1]) for call in sweeps.call_args_list] == [len(leaves[0]), 0, 0]
+    assert [call.args[-1] is None for call in sweeps.call_args_list] == [False, True, True]
 
 
 def test_only_a_few_losses_hold_gradients_while_they_wait(sweeps):
     leaves, loss = operator_case("quality_loss")
     count = gradients.MOST_WAITING + 2
     total = sum(loss() for _ in range(count))
-    assert sum(len(call.args[1]) > 0 for call in sweeps.call_args_list) == gradients.MOST_WAITING
+    assert sum(call.args[-1] is not None for call in sweeps.call_args_list) == gradients.MOST_WAITING
     assert_like_the_reference(torch.autograd.grad(total, leaves), leaves, loss, count)
 
 

@@ -6,6 +6,7 @@ The logits stream in memory order, beside a small buffer of *signs*: +1 where th
 Nearly every logit is an easy negative. So a chunk of negatives first tries a shorter formula.
 """
 
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,6 +16,7 @@ from torch import Tensor
 
 from anchorkit.kernels.cpu.compiler import Array, inline, loose_inline, loose_kernel, uncounted_kernel
 from anchorkit.kernels.cpu.floats import ONE, ZERO, bits_of, exp, falling_exp, fit, load, log1p, store
+from anchorkit.kernels.cpu.gradients import confirmed, drafted
 from anchorkit.kernels.cpu.threads import KernelJob, run
 from anchorkit.kernels.cpu.views import Head, array, dense, gradients_like, heads, is_rows
 from anchorkit.kernels.gradients import Draft, Written
@@ -51,14 +53,10 @@ def focal_loss(
     draft: Draft | None = None,
 ) -> Tensor:
     """Compute `reference.focal_loss` with Numba."""
-    by_image = np.ones(len(matched), float32) if scales is None else array(scales)
-    if draft is None or scales is None:
-        sums, _ = sweep(logits, NO_GRADIENT, array(matched), targets, alpha, gamma)
-    else:
-        guess = copied_guess(draft)
-        sums, gradients = sweep(logits, guess * by_image, array(matched), targets, alpha, gamma)
-        draft.written = Written(gradients, torch.from_numpy(guess))
-    return torch.from_numpy((sums * by_image).astype(float32))
+    compute = partial(sweep, logits, array(matched), targets, alpha, gamma)
+    if scales is None:  # The normaliser then comes with the upstream gradient, which no guess would match.
+        return torch.from_numpy(compute(None)[0].astype(float32))
+    return torch.from_numpy(drafted(draft, array(scales), compute))
 
 
 def focal_loss_backward(
@@ -72,30 +70,18 @@ def focal_loss_backward(
     written: Written | None = None,
 ) -> Maps:
     """Return the gradients of `focal_loss` with respect to its maps."""
-    if gradients := confirmed(written, upstream):
-        return gradients
     factors = array(upstream) if scales is None else array(upstream) * array(scales)
-    return sweep(logits, factors, array(matched), targets, alpha, gamma)[1]
-
-
-def copied_guess(draft: Draft) -> Array:
-    """Return the () float32 upstream gradient that a draft is to be written for."""
-    return np.array(array(draft.guess).flat[0])
-
-
-def confirmed(written: Written | None, upstream: Tensor) -> Maps:
-    """Return a draft's gradients if its guess was right. Otherwise free them, and return no maps."""
-    if written is None:
-        return []
-    if (array(upstream) != written.upstream.numpy()).any():
-        written.gradients.clear()
-    return written.gradients
+    return (
+        confirmed(written, array(upstream))
+        or sweep(logits, array(matched), targets, alpha, gamma, factors)[1]
+    )
 
 
 def sweep(
-    logits: Maps, factors: Array, matched: Array, targets: Targets, alpha: float, gamma: float
+    logits: Maps, matched: Array, targets: Targets, alpha: float, gamma: float, upstream: Array | None
 ) -> tuple[Array, Maps]:
-    """Return each image's float64 loss, and the maps' gradients times the images' (B,) float32 `factors`."""
+    """Return the (B,) float64 losses and, given their (B,) float32 `upstream`, the maps' gradients."""
+    factors = NO_GRADIENT if upstream is None else upstream
     swept = dense(logits)
     levels = heads(swept)
     gradients = gradients_like(swept, zeroed=False) if len(factors) else []

@@ -3,14 +3,16 @@
 BCE(x, t) = softplus(x) − t · x, so a positive changes one term of the loss and one of the gradient.
 """
 
+from functools import partial
+
 import numpy as np
 import torch
-from numpy import float32
 from torch import Tensor
 
 from anchorkit.kernels.cpu.compiler import Array, kernel
 from anchorkit.kernels.cpu.floats import load, sigmoid, store
-from anchorkit.kernels.cpu.focal import NO_GRADIENT, confirmed, copied_guess, sweep
+from anchorkit.kernels.cpu.focal import NO_GRADIENT, sweep
+from anchorkit.kernels.cpu.gradients import confirmed, drafted
 from anchorkit.kernels.cpu.views import Head, array, heads, row_start
 from anchorkit.kernels.gradients import Draft, Written
 from anchorkit.kernels.types import BACKGROUND, Maps, Targets
@@ -27,14 +29,9 @@ def quality_loss(
     draft: Draft | None = None,
 ) -> Tensor:
     """Compute `reference.quality_loss` with Numba."""
-    if draft is None:
-        total, _ = _sweep(logits, NO_GRADIENT, matched, quality, targets)
-    else:
-        guess = copied_guess(draft)
-        factors = np.full(len(matched), guess * array(scale))
-        total, gradients = _sweep(logits, factors, matched, quality, targets)
-        draft.written = Written(gradients, torch.from_numpy(guess))
-    return torch.from_numpy(np.array(total * array(scale), float32))
+    return torch.from_numpy(
+        drafted(draft, array(scale), partial(soft_sweep, logits, matched, quality, targets))
+    )
 
 
 def quality_loss_backward(
@@ -47,22 +44,21 @@ def quality_loss_backward(
     written: Written | None = None,
 ) -> Maps:
     """Return the gradients of `quality_loss` with respect to its maps."""
-    if gradients := confirmed(written, upstream):
-        return gradients
-    factors = np.full(len(matched), array(upstream) * array(scale))
-    return _sweep(logits, factors, matched, quality, targets)[1]
+    factor = array(upstream) * array(scale)
+    return confirmed(written, array(upstream)) or soft_sweep(logits, matched, quality, targets, factor)[1]
 
 
-def _sweep(
-    logits: Maps, factors: Array, matched: Tensor, quality: Tensor, targets: Targets
-) -> tuple[float, Maps]:
-    """Return the batch's loss, and the maps' gradients times the images' `factors`."""
+def soft_sweep(
+    logits: Maps, matched: Tensor, quality: Tensor, targets: Targets, upstream: Array | None
+) -> tuple[Array, Maps]:
+    """Return the batch's () float64 loss and, given its () float32 `upstream`, the maps' gradients."""
     boxes = array(matched)
-    sums, gradients = sweep(logits, factors, np.minimum(boxes, BACKGROUND), targets, *_PLAIN_BCE)
-    shared = factors, boxes, array(quality), array(targets.labels), array(targets.offsets)
+    factors = None if upstream is None else np.full(len(boxes), upstream)
+    sums, gradients = sweep(logits, np.minimum(boxes, BACKGROUND), targets, *_PLAIN_BCE, factors)
+    shared = boxes, array(quality), array(targets.labels), array(targets.offsets)
     levels = heads(logits)
     products = [
-        _correct(head, gradient, *shared)
+        _correct(head, gradient, NO_GRADIENT if factors is None else factors, *shared)
         for head, gradient in zip(levels, heads(gradients) or levels, strict=True)
     ]
     return sums.sum() - sum(products), gradients

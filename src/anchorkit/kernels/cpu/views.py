@@ -13,7 +13,7 @@ from anchorkit.kernels.cpu.memory import borrow
 from anchorkit.kernels.types import Maps, Targets
 
 CELLS_AHEAD = 48  # how far a walk over one output of every cell prefetches
-_HELD_AS = {torch.float32: torch.float32, torch.bfloat16: torch.uint16, torch.float16: torch.int16}
+_HELD_AS = {torch.bfloat16: torch.uint16, torch.float16: torch.int16}
 _NO_BOUNDS = np.empty((0, 4), np.float32)
 
 
@@ -84,12 +84,12 @@ def heads(maps: Maps) -> list[Head]:
     result = []
     first = 0
     for view in maps:
-        _, cells, per_cell, width = view.shape
-        span = 1 + sum((size - 1) * stride for size, stride in zip(view.shape, view.stride(), strict=True))
-        values = (
-            view.detach().as_strided((span if view.numel() else 0,), (1,)).view(_HELD_AS[view.dtype]).numpy()
-        )
+        images, cells, per_cell, width = view.shape
         image_stride, cell_stride, slot_stride, column_stride = view.stride()
+        last = (images - 1) * image_stride + (cells - 1) * cell_stride
+        last += (per_cell - 1) * slot_stride + (width - 1) * column_stride
+        span = view.detach().as_strided((last + 1 if view.numel() else 0,), (1,))
+        values = (span if view.dtype == torch.float32 else span.view(_HELD_AS[view.dtype])).numpy()
         result.append(
             Head(values, first, cells, per_cell, width, image_stride, cell_stride, slot_stride, column_stride)
         )
@@ -127,12 +127,21 @@ def shape_start(outputs: ByShape, shape: int, image: int, column: int) -> tuple[
 
 def is_rows(view: Tensor) -> bool:
     """Tell whether each image's part of a map is contiguous, anchor after anchor."""
-    return view[:1].is_contiguous()
+    return _is_packed(view, (3, 2, 1))
 
 
 def is_planes(view: Tensor) -> bool:
     """Tell whether each image's part of a map is contiguous channel after channel, as in NCHW."""
-    return view[:1].permute(0, 2, 3, 1).is_contiguous()
+    return _is_packed(view, (1, 3, 2))
+
+
+def _is_packed(view: Tensor, fastest_first: tuple[int, ...]) -> bool:
+    sizes, strides, step = view.shape, view.stride(), 1
+    for axis in fastest_first:
+        if sizes[axis] > 1 and strides[axis] != step:
+            return False
+        step *= sizes[axis]
+    return True
 
 
 def dense(maps: Maps) -> Maps:
