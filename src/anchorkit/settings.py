@@ -41,7 +41,8 @@ class Settings(Part):
         weight_decay: The decoupled weight decay of both Muon and AdamW.
         clip_gradients: The maximum gradient norm. 0 turns clipping off.
         precision: auto is mixed precision on a GPU. A CPU with bfloat16 instructions then trains in bfloat16
-            too, unless the network is tiny, and validates in float32. On other CPUs, bfloat16 is slow.
+            too, unless the network is tiny or has grouped convolutions, and validates in float32. On other
+            CPUs, bfloat16 is slow.
         seed: Decides the initial weights, the order of the images, the augmentation and any held-out images.
         flip: Which ways images are mirrored. both suits microscopes and aerial views, and none suits text.
         scale_jitter: Images are scaled up or down by a factor of up to 1 + this, and then cropped or padded.

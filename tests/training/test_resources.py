@@ -59,6 +59,17 @@ def test_freed_memory_is_kept_only_while_training(monkeypatch):
     assert resident_after_freeing(size) < 0.1 * size
 
 
+@pytest.mark.parametrize(
+    ("channels", "groups", "width", "gains"),
+    [(1024, 1, 96, True), (1024, 2, 96, False), (64, 1, 96, False), (1024, 1, 64, False)],
+)
+def test_bfloat16_is_for_large_dense_networks(channels, groups, width, gains, monkeypatch):
+    monkeypatch.setattr(torch.backends.mkldnn, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: True)
+    network = torch.nn.Conv2d(channels, channels, 3, groups=groups, device="meta")
+    assert resources.gains_from_cpu_bfloat16(network, width) == gains
+
+
 def test_a_run_that_began_in_float32_stays_in_it(shapes, tmp_path, monkeypatch):
     skip_plots(monkeypatch)
     recipe = small_recipe("retinanet")

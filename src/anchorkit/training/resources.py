@@ -52,9 +52,12 @@ def _cpu_quotas() -> Iterator[float]:
 
 def gains_from_cpu_bfloat16(network: nn.Module, narrowest_input: int) -> bool:
     """Tell whether this CPU trains the network faster in bfloat16, and safely at this width in pixels."""
-    weights = sum(weight.numel() for weight in network.parameters())
-    has_instructions = torch.backends.mkldnn.is_available() and torch.cpu._is_avx512_bf16_supported()
-    return has_instructions and weights >= _FEWEST_WEIGHTS_TO_GAIN and narrowest_input >= _NARROWEST_SAFE
+    # oneDNN's depthwise convolutions are slower in bfloat16: a MobileNet's step takes half as long again.
+    has_groups = any(isinstance(layer, nn.Conv2d) and layer.groups > 1 for layer in network.modules())
+    is_small = sum(weight.numel() for weight in network.parameters()) < _FEWEST_WEIGHTS_TO_GAIN
+    if has_groups or is_small or narrowest_input < _NARROWEST_SAFE:
+        return False
+    return bool(torch.backends.mkldnn.is_available() and torch.cpu._is_avx512_bf16_supported())
 
 
 @contextmanager
