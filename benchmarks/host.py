@@ -12,8 +12,8 @@ and the copies of the targets that a GPU's late check starts. Neither side pays 
 """
 
 import argparse
+import contextlib
 import copy
-import os
 import statistics
 import sys
 import time
@@ -25,6 +25,7 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import anchorkit as ak
+from anchorkit.kernels import dispatch, guard
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 from support.host_work import warm_step
@@ -58,14 +59,29 @@ def median_ms(step, runs=20):
     return 1000 * statistics.median(times)
 
 
-def print_times():
-    os.environ["TRITON_INTERPRET"] = "1"  # which lets the backend take CPU tensors
+@contextlib.contextmanager
+def stubbed_launches():
+    """Send CPU tensors the way of a GPU's, through the guard, and give a list that grows at each launch."""
     from triton.runtime.jit import KernelInterface
+
+    from anchorkit.kernels.gpu import launch
+
+    launches = []
+    with (
+        mock.patch.object(KernelInterface, "__getitem__", lambda *_: lambda *_, **__: launches.append(1)),
+        mock.patch.object(launch, "is_on_current_gpu", lambda tensor: tensor.get_device() < 0),
+        mock.patch.dict(dispatch._BY_DEVICE, cpu="triton"),
+        mock.patch.object(dispatch, "_guard", guard.Guard()),
+        mock.patch.object(guard, "_fault", lambda *_: None),  # No stub would pass the check at first use.
+    ):
+        yield launches
+
+
+def print_times():
     from ultralytics.cfg import get_cfg
     from ultralytics.nn.tasks import DetectionModel
 
     torch.set_num_threads(1)
-    launches = []
     print("| Model | Stock, ms | Patched, ms | Patched over stock | Launches stubbed |")
     print("|---|" + "--:|" * 4)
     for name in ("yolov8n", "yolo26n"):
@@ -74,10 +90,7 @@ def print_times():
         patched = copy.deepcopy(stock)
         ak.patch(patched)
         steps = loss_step(stock), loss_step(patched)
-        stub = mock.patch.object(
-            KernelInterface, "__getitem__", lambda *_: lambda *_, **__: launches.append(1)
-        )
-        with stub, ak.backend("triton"):
+        with stubbed_launches() as launches:
             turns = [[median_ms(step) for step in steps] for _ in range(9)]
             launches.clear()
             steps[1]()

@@ -128,7 +128,9 @@ def why_no_kernels(device: torch.device) -> str | None:
 def _chosen(device: torch.device) -> str:
     if _choice.name is not None:
         return _choice.name
-    return "auto" if _DEVICE_LEFT_ON_AUTO.get(_DEFAULT) == device.type else _DEFAULT
+    if _DEFAULT in _DEVICE_LEFT_ON_AUTO and _DEVICE_LEFT_ON_AUTO[_DEFAULT] == device.type:
+        return "auto"
+    return _DEFAULT
 
 
 def operator(
@@ -158,15 +160,15 @@ def operator(
 
     def dispatch(*arguments: Any) -> Any:
         device = device_of(arguments)
-        chosen = _chosen(device)
-        if chosen == "auto" and device.type not in _BY_DEVICE:
+        chosen, kind = _chosen(device), device.type
+        if chosen == "auto" and kind not in _BY_DEVICE:
             _warn_of_no_kernels(device)
             chosen = "reference"
         # PyTorch would silently drop a forward-mode tangent at a custom operator.
         if chosen == "reference" or (gradients and _has_tangent(arguments[0])):
             with without_autocast(device):
                 return reference(*arguments)
-        if is_watched() or device.type == "meta":
+        if is_watched() or kind == "meta":
             return forward.call(chosen, arguments)
         # PyTorch's dispatcher costs the host more than a launch does, so a plain call goes around it.
         if not torch.is_grad_enabled():
@@ -193,7 +195,7 @@ def _warn_of_no_kernels(device: torch.device) -> None:
         )
 
 
-def _execute(chosen: str, plain: ReferenceKernel, arguments: Sequence[Any], **keywords: Any) -> Any:
+def _execute(chosen: str, plain: ReferenceKernel, arguments: Sequence[Any], keywords: dict[str, Any]) -> Any:
     device = device_of(arguments)
     if chosen == "auto":
         return _guard.run(_BY_DEVICE[device.type], plain, device, arguments, **keywords)
@@ -202,22 +204,22 @@ def _execute(chosen: str, plain: ReferenceKernel, arguments: Sequence[Any], **ke
     return load_kernel(chosen, plain)(*arguments, **keywords)
 
 
-def _execute_unseen(*arguments: Any, **keywords: Any) -> Any:
-    """Call `_execute`, hidden from Dynamo, which after a graph break would trace into Numba or Triton."""
+def _executor() -> Callable[..., Any]:
+    """Return `_execute`, hidden from Dynamo, which after a graph break would trace into Numba or Triton."""
     global _hidden_execute
     if _hidden_execute is None and "torch._dynamo" in sys.modules:  # It is slow to import, so we never do.
         _hidden_execute = torch.compiler.disable(_execute)
-    return (_hidden_execute or _execute)(*arguments, **keywords)
+    return _hidden_execute or _execute
 
 
 def _execute_plainly(chosen: str, plain: ReferenceKernel, arguments: Sequence[Any], **keywords: Any) -> Any:
     """Execute a call that went around PyTorch's dispatcher. A profile shows it as if it had not."""
     if not torch.autograd._profiler_enabled():
-        return _execute_unseen(chosen, plain, arguments, **keywords)
+        return _executor()(chosen, plain, arguments, keywords)
     with torch.profiler.record_function(f"anchorkit::{plain.name}"):
-        return _execute_unseen(chosen, plain, arguments, **keywords)
+        return _executor()(chosen, plain, arguments, keywords)
 
 
 def _register(plain: ReferenceKernel, fake: Callable[..., Any]) -> Registered:
     REFERENCES[plain.name] = plain
-    return Registered(plain, fake, _execute_unseen)
+    return Registered(plain, fake, lambda *call: _executor()(*call, {}))

@@ -38,6 +38,11 @@ def kernel(function: Callable[..., None]) -> Any:
     return triton.jit(function, do_not_specialize=at_run_time, repr=name)
 
 
+def has_wide_blocks() -> bool:
+    """Tell whether blocks are sized for the interpreter."""
+    return WIDE_BLOCKS
+
+
 def block_size(on_gpu: int, needed: int, widest: int) -> int:
     """Return a block's side: `on_gpu`, or under the interpreter enough for `needed` items, up to `widest`."""
     return min(power_of_two(needed), widest) if WIDE_BLOCKS else on_gpu
@@ -45,7 +50,7 @@ def block_size(on_gpu: int, needed: int, widest: int) -> int:
 
 def power_of_two(count: int) -> int:
     """Return the least power of two that is at least `count`."""
-    return 1 << max(count - 1, 0).bit_length()
+    return 1 << (count - 1).bit_length() if count > 1 else 1
 
 
 def blocks(count: int, size: int) -> int:
@@ -58,6 +63,11 @@ def dense(*tensors: Tensor | None) -> list[Tensor | None]:
     return [None if tensor is None else tensor.contiguous() for tensor in tensors]
 
 
+def is_on_current_gpu(tensor: Tensor) -> bool:
+    """Tell whether a launch on the tensor's device needs no change of device, as is nearly always so."""
+    return tensor.is_cuda and tensor.get_device() == torch.cuda.current_device()
+
+
 def launch(function: Any, programs: int, *arguments: Any, exact: bool = True, **constants: Any) -> None:
     """Run `programs` programs of a kernel on the device of its first argument.
 
@@ -65,6 +75,9 @@ def launch(function: Any, programs: int, *arguments: Any, exact: bool = True, **
         exact: round every product before it is added, as PyTorch's separate operations do.
     """
     if not programs:
+        return
+    if not INTERPRETED and is_on_current_gpu(arguments[0]):
+        function[(programs,)](*arguments, enable_fp_fusion=not exact, **constants)
         return
     device = arguments[0].device
     if device.type == "cpu" and not INTERPRETED:
