@@ -3,6 +3,7 @@
     python benchmarks/validation.py best.pt PATH/TO/data.yaml [--image-size 128 320] [--confidence 0.001]
 
 Each size is validated twice, for the mAP. Both validators then post-process the same batches in turns.
+The stock NMS has its clock stopped, or on a busy machine its time limit would skip images and lower its mAP.
 Ultralytics writes a cache beside the dataset's labels, so give it a copy.
 """
 
@@ -10,17 +11,18 @@ import argparse
 import statistics
 import tempfile
 import time
+from types import SimpleNamespace
 
 import point_peers  # noqa: F401 - keeps Ultralytics offline
 import torch
 import ultralytics.data.utils
 from measure import hardware
 from ultralytics import YOLO
-from ultralytics.utils import torch_utils
+from ultralytics.utils import nms, torch_utils
 
 import anchorkit as ak
 
-ROUNDS = 5
+ROUNDS = 3
 
 
 def validate(options, size, patched):
@@ -69,6 +71,7 @@ def main():
     parser.add_argument("--confidence", type=float, default=0.001)
     options = parser.parse_args()
     ultralytics.data.utils.check_font = lambda *_: None
+    nms.time = SimpleNamespace(time=lambda: 0.0)
     torch_utils.NUM_THREADS = 1
     torch.set_num_threads(1)
 
