@@ -28,7 +28,7 @@ nav:
   - index.md
   - tutorial.md
   - Diagnose: [audit.md, eval.md, datasets.md]
-  - Improve: [ultralytics.md, fit.md, tiles.md, patch.md, configs.md]
+  - Improve: [ultralytics.md, fit.md, tiles.md, oriented.md, patch.md, configs.md]
   - Train and ship: [train.md, models.md]
   - Build a detector: [build.md, families.md, conventions.md]
   - Look up: [glossary.md, reference.md, api.md, limits.md, benchmarks.md]

@@ -170,6 +170,7 @@ def test_models_are_not_results(tree):
         ("x/Task1_a.txt", f"a 0.9 {ROW}\na {ROW} 0.9", "line 2: its score would be 83"),
         ("x/Task1_a.txt", f"a 0.9 {ROW}\na 0.9 nan 1 2 3 4 5 6 7", "line 2: .*not finite"),
         ("a.json", json.dumps([RECORD | {"rbox": [9, 9, 5, 2, 37]}]), "look like degrees"),
+        ("a.json", json.dumps([RECORD | {"angle": 0}, RECORD | {"angle": 30}]), "detection 2: has an angle"),
         ("a.json", json.dumps([RECORD | {"rbox": [9, 9, 5, 2, "nan"]}]), "detection 1: .*not finite"),
         ("a.json", json.dumps([RECORD | {"bbox": TURNED}]), 'length 4.*for an oriented box, "rbox"'),
         (

@@ -8,6 +8,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from anchorkit.detect.selectors import EVALUATION_THRESHOLD
 from anchorkit.detections import Detections
 from anchorkit.geometry.grid import Size
 from anchorkit.inference.detect import DetectOptions
@@ -18,7 +19,6 @@ from anchorkit.tiling.plan import Tiling
 DetectViews = Callable[[Iterable[SourceImage], Sequence[DetectOptions]], Iterator[list[dict[str, Tensor]]]]
 """Yields the detections of each image or window under each variant, as `Model.detect` does."""
 
-_EVALUATION_FLOOR = 0.001  # AP goes down to this, so it is exact for what ships at ten times that.
 _PIXELS_HELD_ALONE = 2**22  # A larger image is finished before the next one is decoded.
 _LONGEST_WHOLE_VIEW = 4096  # A larger image is shrunk first, since some resizes copy it as floats.
 
@@ -81,7 +81,8 @@ def _for_one_tile(options: DetectOptions, fixed_threshold: float | None) -> Dete
     """Lower the threshold to admit every detection that may shape a box above it, and set a tile's cap."""
     floor = options.score_threshold
     if floor is not None:
-        lowest = fixed_threshold or (_EVALUATION_FLOOR if options.for_evaluation else 0.0)
+        # AP goes down to that threshold, so it is exact for what ships at ten times as much.
+        lowest = fixed_threshold or (EVALUATION_THRESHOLD if options.for_evaluation else 0.0)
         floor = min(floor, max(LEAST_SAY * floor, lowest))
     cap = options.max_per_tile or options.max_detections
     return replace(options, score_threshold=floor, max_detections=cap, tiling=None, max_per_tile=None)

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from anchorkit.detections import Detections
 from anchorkit.geometry.grid import Size
 from anchorkit.tiling.plan import Floats, Ints, Tiling, clip_to_windows, expand, seams_of
-from anchorkit.tiling.shapes import ORIENTED, OUTWARDS, UPRIGHT
+from anchorkit.tiling.shapes import ORIENTED, OUTWARDS, UPRIGHT, Shape
 
 LEAST_SAY = 0.1
 """A detection shapes a joined box only if it has this share of that box's confidence. So the result above a
@@ -24,6 +24,7 @@ _MIN_IOU = 0.4
 _AREA_EXPONENT = 0.05
 _MIN_MARGIN = 3.0  # A box that ends within a margin of a seam may go on beyond it.
 _MARGIN_SHARE = 0.01  # of a tile's side
+_PAIRS_AT_ONCE = 4096
 
 
 class _Links(NamedTuple):
@@ -59,11 +60,10 @@ def merge(found: Detections, tiling: Tiling, size: Size) -> Detections:
         growth += np.where(is_cut, gaps.clip(min=0), 0)
     grown = shape.grown(seen, growth)
     limits = np.where(is_cut, seams + OUTWARDS * margin / 2, OUTWARDS * np.inf)
-    first, second = _neighbours(found, UPRIGHT.grown(found.boxes, growth), tiling, size, windows)
-    shared, union = shape.areas_within(
-        grown[first], grown[second], clip_to_windows(limits[first], limits[second])
-    )
-    links = _links(first, second, shared, union, len(found))
+    # An oriented box may reach far beyond its view's seams, where it is compared with nothing.
+    extents = clip_to_windows(UPRIGHT.grown(found.boxes, growth), limits)
+    pairs = _neighbours(found, extents, tiling, size, windows)
+    links = _links(pairs, _strengths(pairs, shape, grown, limits), len(found))
 
     kept = np.ones(len(found), bool)
     boxes = seen.copy()
@@ -152,10 +152,8 @@ class _Grouping:
             heapq.heappush(offers, (priority, other))
 
 
-def _neighbours(
-    found: Detections, boxes: Floats, tiling: Tiling, size: Size, windows: Ints
-) -> tuple[Ints, Ints]:
-    """Return the pairs of detections of one class, from two views, that may overlap.
+def _neighbours(found: Detections, boxes: Floats, tiling: Tiling, size: Size, windows: Ints) -> Ints:
+    """Return the (P, 2) pairs of detections of one class, from two views, that may overlap.
 
     Each detection is listed at every seam between its own view and another that it touches. Sorting a seam's
     list along its length then finds the pairs without comparing all with all.
@@ -184,21 +182,31 @@ def _neighbours(
     second = rows[order[earlier + places + 1]]
     touch = (boxes[first, :2] <= boxes[second, 2:]) & (boxes[second, :2] <= boxes[first, 2:])
     wanted = touch.all(axis=1) & (found.images[first] != found.images[second])
-    return first[wanted], second[wanted]
+    return np.stack([first[wanted], second[wanted]], axis=1)
 
 
-def _links(first: Ints, second: Ints, shared: Floats, union: Floats, count: int) -> _Links:
-    """Link the pairs that agree, given the areas of their intersection and union where both views see them.
+def _strengths(pairs: Ints, shape: Shape, boxes: Floats, limits: Floats) -> Floats:
+    """Return how strongly each pair agrees inside the limits of both its boxes, or 0 if it does not.
 
     Any two boxes that fill the corner that their tiles share have an IoU of 1, so a larger area counts too.
     """
-    iou = shared / np.maximum(union, 1e-9)
-    agree = iou >= _MIN_IOU
-    strengths = (iou * shared**_AREA_EXPONENT)[agree]
-    owners = np.concatenate([first[agree], second[agree]])
+    strengths = np.zeros(len(pairs))
+    for start in range(0, len(pairs), _PAIRS_AT_ONCE):
+        first, second = pairs[start : start + _PAIRS_AT_ONCE].T
+        in_both = clip_to_windows(limits[first], limits[second])
+        shared, union = shape.areas_within(boxes[first], boxes[second], in_both)
+        iou = shared / np.maximum(union, 1e-9)
+        strengths[start : start + _PAIRS_AT_ONCE] = np.where(iou >= _MIN_IOU, iou * shared**_AREA_EXPONENT, 0)
+    return strengths
+
+
+def _links(pairs: Ints, strengths: Floats, count: int) -> _Links:
+    agree = strengths > 0
+    first, second = pairs[agree].T
+    owners = np.concatenate([first, second])
     order = np.argsort(owners, kind="stable")
     return _Links(
         np.searchsorted(owners[order], np.arange(count + 1)).tolist(),
-        np.concatenate([second[agree], first[agree]])[order].tolist(),
-        np.tile(strengths, 2)[order].tolist(),
+        np.concatenate([second, first])[order].tolist(),
+        np.tile(strengths[agree], 2)[order].tolist(),
     )

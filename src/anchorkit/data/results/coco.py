@@ -43,6 +43,8 @@ class _Detection(msgspec.Struct, gc=False):
     poly: tuple[float, float, float, float, float, float, float, float] | None = None
     file_name: str | None = None
     category_name: str | int | None = None
+    angle: float | None = None  # Only to refuse it, since tools differ on its unit and its direction.
+    rotation: float | None = None
 
 
 class _Document(msgspec.Struct):
@@ -126,6 +128,12 @@ def _boxes(part: list[_Detection], earlier_key: str, done: int, name: str) -> tu
     key = earlier_key or "bbox"
     if turned := [one for one in part if one.poly or one.rbox]:
         key = "poly" if key == "poly" or any(one.poly for one in turned) else "rbox"
+    with_angles = [number for number, one in enumerate(part, done + 1) if one.angle or one.rotation]
+    if key == "bbox" and with_angles:
+        raise AnchorkitError(
+            f'{name}, detection {with_angles[0]:,}: has an angle beside "bbox", and tools differ on what one '
+            f"means. {_FORM}"
+        )
     boxes = list(map(attrgetter(key), part))
     is_new_key = done > 0 and key != earlier_key
     if is_new_key or not all(boxes):
