@@ -41,7 +41,7 @@ def test_an_empty_image_may_stand_beside_targets_on_a_device(empty):
 
 
 def test_one_upload_carries_every_column_unchanged(monkeypatch):
-    monkeypatch.setattr("anchorkit.assign.targets._move", lambda values, _: values)
+    monkeypatch.setattr("anchorkit.assign.targets.to_device", lambda values, _: values)
     columns = [
         torch.tensor([0, 3]),
         torch.tensor([7, 8, 9]),

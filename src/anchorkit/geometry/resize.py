@@ -237,7 +237,7 @@ def stretch(size: tuple[int, int], pad_multiple: int = 1) -> Stretch | PaddedStr
 
 
 def _moved(
-    boxes: NDArray[np.float32], scale: NDArray[np.float32], shift: NDArray[np.float32]
+    boxes: NDArray[np.float32], scale: NDArray[np.floating], shift: NDArray[np.floating]
 ) -> NDArray[np.float32]:
     """Return (G, 5) oriented boxes after a (..., 2) scale and then a shift, each in x and y."""
     matrix = np.concatenate([scale[..., None] * np.eye(2), shift[..., None]], axis=-1)

@@ -61,7 +61,7 @@ def _find_windows(
 @inline
 def _passing_cells(
     grid: GridArrays, batch: TargetArrays, tests: _Tests, box: int, shape: int, axis: int
-) -> tuple[int, int]:
+) -> tuple[Any, Any]:
     """Return the start and stop of the columns (axis 0) or rows: estimated from the metrics, and trimmed."""
     inside, widen_below, min_side, radius, by_width = tests
     low, high = batch.boxes[box, axis], batch.boxes[box, axis + 2]
