@@ -12,6 +12,7 @@ from typing import NamedTuple, Self
 import torch
 from torch import Tensor
 
+from anchorkit.geometry.constants import is_capturing
 from anchorkit.kernels.types import Maps
 
 # Each draft holds a gradient's memory, so later losses get none until there is a backward pass.
@@ -40,8 +41,7 @@ class Draft:
     def __init__(self, device: torch.device, turn: int) -> None:
         self._place = device, turn
         # A CUDA graph would go on reading the last step's tensor after it is freed.
-        is_capturing = device.type == "cuda" and torch.cuda.is_current_stream_capturing()
-        last = None if is_capturing else _last_upstream.get(self._place)
+        last = None if is_capturing(device) else _last_upstream.get(self._place)
         self.guess = torch.ones((), dtype=torch.float32, device=device) if last is None else last
         self.written: Written | None = None
 
@@ -57,7 +57,7 @@ class Draft:
 
         It is handed over once. Its new owner may change it, so a retained graph computes its own afterwards.
         """
-        if upstream.numel():
+        if upstream.numel() and torch._C._has_storage(upstream):  # Under `vmap`, no kernel could read it.
             _last_upstream[self._place] = upstream
         _turns[self._place[0]] = 0
         written, self.written = self.written, None

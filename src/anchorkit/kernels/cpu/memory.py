@@ -7,8 +7,10 @@ writing the gradient does. A block is reused only after every tensor that uses i
 import weakref
 
 import numpy as np
+import torch
 
 from anchorkit.kernels.cpu.compiler import Array
+from anchorkit.kernels.cpu.threads import KernelJob, run
 
 SMALLEST_KEPT = 2**22  # bytes. The allocator keeps smaller blocks by itself.
 
@@ -16,10 +18,10 @@ SMALLEST_KEPT = 2**22  # bytes. The allocator keeps smaller blocks by itself.
 _spare: dict[int, Array] = {}
 
 
-def borrow(size: int) -> Array:
-    """Return `size` uninitialised bytes. Whatever uses the memory must keep the returned array alive."""
+def borrow(size: int, zeroed: bool = False) -> Array:
+    """Return `size` bytes, unset unless `zeroed`. Whatever uses them must keep the returned array alive."""
     if size < SMALLEST_KEPT:
-        return np.empty(size, np.uint8)
+        return np.zeros(size, np.uint8) if zeroed else np.empty(size, np.uint8)
     fitting = [block for block in _spare.copy().values() if size <= len(block) <= 2 * size]
     block = _spare.pop(id(min(fitting, key=len)), None) if fitting else None
     if block is None:
@@ -27,7 +29,20 @@ def borrow(size: int) -> Array:
         block = np.empty(size, np.uint8)
     loan = block[:size]
     weakref.finalize(loan, _spare.__setitem__, id(block), block).atexit = False
+    if zeroed:
+        _clear(loan)
     return loan
+
+
+def _clear(memory: Array) -> None:
+    """Zero one long piece on each thread. The C library writes those past the cache, over twice as fast."""
+    pieces = np.array_split(memory, torch.get_num_threads())
+
+    def fill(start: int, stop: int) -> None:
+        for piece in pieces[start:stop]:
+            piece.fill(0)
+
+    run(KernelJob(fill, len(pieces), 0.04 * len(memory), ()))
 
 
 def release() -> None:

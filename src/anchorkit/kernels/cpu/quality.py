@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from anchorkit.kernels.cpu.compiler import Array, kernel
+from anchorkit.kernels.cpu.compiler import Array, bare_kernel
 from anchorkit.kernels.cpu.floats import load, sigmoid, store
 from anchorkit.kernels.cpu.focal import NO_GRADIENT, sweep
 from anchorkit.kernels.cpu.gradients import confirmed, drafted
@@ -55,7 +55,7 @@ def soft_sweep(
     boxes = array(matched)
     factors = None if upstream is None else np.full(len(boxes), upstream)
     sums, gradients = sweep(logits, np.minimum(boxes, BACKGROUND), targets, *_PLAIN_BCE, factors)
-    shared = boxes, array(quality), array(targets.labels), array(targets.offsets)
+    shared = np.flatnonzero(boxes >= 0), boxes, array(quality), array(targets.labels), array(targets.offsets)
     levels = heads(logits)
     products = [
         _correct(head, gradient, NO_GRADIENT if factors is None else factors, *shared)
@@ -64,22 +64,27 @@ def soft_sweep(
     return sums.sum() - sum(products), gradients
 
 
-@kernel
+@bare_kernel
 def _correct(
-    head: Head, gradient: Head, factors: Array, matched: Array, quality: Array, labels: Array, offsets: Array
+    head: Head,
+    gradient: Head,
+    factors: Array,
+    positives: Array,
+    matched: Array,
+    quality: Array,
+    labels: Array,
+    offsets: Array,
 ) -> float:
-    """Return the positives' sum of t · x and, given `factors`, write their gradients."""
+    """Return the sum of t · x over this map's `positives` and, given `factors`, write their gradients."""
     total = 0.0
-    for image in range(len(matched)):
-        boxes = matched[image, head.first : head.first + head.cells * head.per_cell]
-        for place in range(len(boxes)):
-            if boxes[place] >= 0:
-                anchor, label = head.first + place, labels[offsets[image] + boxes[place]]
-                target = quality[image, anchor]
-                logit = load(head.values, row_start(head, image, anchor) + label * head.column_stride)
-                total += target * logit
-                if len(factors):
-                    slope = (sigmoid(logit) if logit == logit else logit) - target
-                    at = row_start(gradient, image, anchor) + label * gradient.column_stride
-                    store(gradient.values, at, factors[image] * slope)
+    for index in range(len(positives)):
+        image, anchor = divmod(positives[index], matched.shape[1])
+        if head.first <= anchor < head.first + head.cells * head.per_cell:
+            label, target = labels[offsets[image] + matched[image, anchor]], quality[image, anchor]
+            logit = load(head.values, row_start(head, image, anchor) + label * head.column_stride)
+            total += target * logit
+            if len(factors):
+                slope = (sigmoid(logit) if logit == logit else logit) - target
+                at = row_start(gradient, image, anchor) + label * gradient.column_stride
+                store(gradient.values, at, factors[image] * slope)
     return total

@@ -153,9 +153,7 @@ def gradients_like(maps: Maps, zeroed: bool) -> Maps:
     """Return what `torch.empty_like` would, but in memory that an earlier gradient may have left mapped."""
     gradients = []
     for view in maps:
-        memory = torch.from_numpy(borrow(max(view.numel(), 1) * view.element_size()))
-        if zeroed:
-            memory.zero_()
+        memory = torch.from_numpy(borrow(max(view.numel(), 1) * view.element_size(), zeroed))
         strides = torch.empty_like(view, device="meta").stride()
         gradients.append(view.new_empty(0).set_(memory.untyped_storage(), 0, view.shape, strides))
     return gradients
