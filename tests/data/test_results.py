@@ -180,7 +180,7 @@ def test_models_are_not_results(tree):
         ),
         ("a.csv", "image,cx,cy,w,h,angle,score\na,9,9,5,2,0.5,0.9", "line 2: has an angle"),
     ],
-    ids=range(21),
+    ids=range(22),
 )
 def test_files_that_cannot_be_used(tree, name, text, message):
     with pytest.raises(AnchorkitError, match=message):
