@@ -180,7 +180,7 @@ def _span(
     """Return the loss of an image's logits from `offset` on, one for each sign, and write any gradient."""
     writes = len(batch.factors) > 0
     weights = batch.on_one, batch.on_zero, batch.factors[image] if writes else ZERO
-    total = 0.0
+    total = np.float64(0)
     for first in range(0, len(signs), _CHUNK):
         logits = head.values[image * head.image_stride + offset + first :]
         result = gradient.values[image * gradient.image_stride + offset + first :]
@@ -234,7 +234,7 @@ def _easy_terms(
         if writes:
             store(result, index, scale * (focus * (_TWO * right * entropy + wrong) if squared else wrong))
     # Read as unsigned integers, the floats below −1 lie between it and the NaNs that follow −∞.
-    return on_zero * total, lowest > uint32(bits_of(_EASY)) and highest <= uint32(bits_of(-np.inf))
+    return on_zero * total, bool(lowest > uint32(bits_of(_EASY)) and highest <= uint32(bits_of(-np.inf)))
 
 
 @loose_inline

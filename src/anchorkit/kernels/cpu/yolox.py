@@ -159,7 +159,7 @@ def _write(maps: ByShape, spot: tuple[int, int, int], row: Array, count: int, sc
 @loose_kernel
 def _entropies(logits: Array, wanted: Array, count: int) -> float:
     """Return the BCE of the first `count` logits, and replace each by its slope. A target of -1 has none."""
-    total = 0.0
+    total = np.float64(0)
     for index in range(count):
         loss, slope = cross_entropy(logits[index], wanted[index], ONE, ZERO)
         total += loss if wanted[index] != -1 else ZERO

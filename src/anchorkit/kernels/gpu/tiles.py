@@ -20,6 +20,7 @@ from anchorkit.kernels.gpu.launch import (
     Pointer,
     block_size,
     blocks,
+    has_wide_blocks,
     launch,
     power_of_two,
 )
@@ -40,22 +41,11 @@ class Tiling:
     def __init__(self, maps: Maps, tile: int = 2048, widest: int = 16) -> None:
         self._dtypes = [view.dtype for view in maps]
         self.maps = maps if len(set(self._dtypes)) == 1 else [view.float() for view in maps]
-        self.batch_size, _, per_cell, self.columns = maps[0].shape
-        _, cell_stride, slot_stride, column_stride = self.maps[0].stride()
-
-        shapes = tuple((view.shape[1], view.shape[2]) for view in maps)
-        width = min(power_of_two(self.columns), widest)
-        in_rows = column_stride == 1 and width > 1
-        # Along rows a thread needs a pointer for each of its values, so it has registers for half as many.
-        height = min(tile // width // (2 if in_rows else 1), 1024)
-        height = block_size(height, max(cells * slots for cells, slots in shapes), 2**13)
-        self.sizes, self.tiles, self.anchors = _measure(shapes, height)
-        self._constants: dict[str, Any] = {
-            "ANCHORS": height,
-            "WIDTH": width,
-            "AXIS": THREAD_AXIS if in_rows else 1 - THREAD_AXIS,  # the tile's axis of columns
-            "BY_SLOT": per_cell > 1 and cell_stride < slot_stride,
-        }
+        shapes = tuple([view.shape for view in maps])
+        self.batch_size, _, _, self.columns = shapes[0]
+        self.sizes, self.tiles, self.anchors, self._constants = _plan(
+            shapes, self.maps[0].stride(), tile, widest, has_wide_blocks()
+        )
 
     def description(self) -> tuple[Tensor, Table, Table]:
         """Return the arguments with which a kernel can `locate` any anchor."""
@@ -84,20 +74,38 @@ class Tiling:
 def places(maps: Maps) -> Table:
     """Return each map's distance from the first and its four strides, in elements."""
     origin, size = maps[0].data_ptr(), maps[0].element_size()
-    return tuple(_encode(((view.data_ptr() - origin) // size, *view.stride())) for view in maps)
+    return tuple([_encode(((view.data_ptr() - origin) // size, *view.stride())) for view in maps])
 
 
 @functools.lru_cache(256)
-def _measure(shapes: tuple[tuple[int, int], ...], height: int) -> tuple[Table, int, int]:
-    """Return each map's first tile, first anchor, cells and anchors per cell, and all tiles and anchors."""
+def _plan(
+    shapes: tuple[torch.Size, ...], strides: tuple[int, ...], tile: int, widest: int, wide: bool
+) -> tuple[Table, int, int, dict[str, Any]]:
+    """Return a table, the counts of tiles and anchors, and the kernels' constants.
+
+    The table has each map's first tile, first anchor, cells and anchors per cell.
+    """
+    _, cell_stride, slot_stride, column_stride = strides
+    width = min(power_of_two(shapes[0][3]), widest)
+    in_rows = column_stride == 1 and width > 1
+    # Along rows a thread needs a pointer for each of its values, so it has registers for half as many.
+    height = min(tile // width // (2 if in_rows else 1), 1024)
+    if wide:
+        height = block_size(height, max(cells * per_cell for _, cells, per_cell, _ in shapes), 2**13)
+    constants = {
+        "ANCHORS": height,
+        "WIDTH": width,
+        "AXIS": THREAD_AXIS if in_rows else 1 - THREAD_AXIS,  # the tile's axis of columns
+        "BY_SLOT": shapes[0][2] > 1 and cell_stride < slot_stride,
+    }
     rows = []
     tiles = 0
     anchors = 0
-    for cells, per_cell in shapes:
+    for _, cells, per_cell, _ in shapes:
         rows.append(_encode((tiles, anchors, cells, per_cell)))
         tiles += blocks(cells * per_cell, height)
         anchors += cells * per_cell
-    return tuple(rows), tiles, anchors
+    return tuple(rows), tiles, anchors, constants
 
 
 @functools.lru_cache(1024)
@@ -110,7 +118,7 @@ def decode(row: Blocks) -> Blocks:
     """Undo `_encode` on one row of a table."""
     values = (row[0] >> 1) - BIAS, (row[1] >> 1) - BIAS, (row[2] >> 1) - BIAS, (row[3] >> 1) - BIAS
     if len(row) == 5:
-        values = values[0], values[1], values[2], values[3], (row[4] >> 1) - BIAS
+        values = values[0], values[1], values[2], values[3], (row[4] >> 1) - BIAS  # type: ignore[assignment]
     return values
 
 
