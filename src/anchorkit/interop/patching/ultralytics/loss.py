@@ -1,6 +1,6 @@
 """The whole loss of a stock Ultralytics criterion for upright or oriented boxes, on our kernels."""
 
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -16,13 +16,30 @@ from anchorkit.interop.patching.ultralytics.reading import (
 )
 from anchorkit.kernels.types import Targets
 from anchorkit.losses.criterion import Step
+from anchorkit.predictions import HeadSpec
+from anchorkit.recipes.recipe import Recipe
+
+
+class LossSettings(NamedTuple):
+    """The recipe of one head's criterion, with what every step would otherwise work out from it."""
+
+    recipe: Recipe
+    rule: TaskAlignedAssigner
+    head: HeadSpec
+
+    @staticmethod
+    def of(criterion: Any) -> "LossSettings":
+        """Read a stock criterion as it is now."""
+        recipe = read_recipe(criterion)
+        return LossSettings(recipe, cast(TaskAlignedAssigner, recipe.assigner), recipe.head)
 
 
 class FusedLoss:
-    """Stands in for one head's criterion, whose settings it reads at every call."""
+    """Stands in for one head's criterion, for one call."""
 
-    def __init__(self, criterion: Any, options: StepOptions) -> None:
+    def __init__(self, criterion: Any, settings: LossSettings, options: StepOptions) -> None:
         self._criterion = criterion
+        self._settings = settings
         self._options = options
 
     def __getattr__(self, name: str) -> Any:
@@ -31,12 +48,11 @@ class FusedLoss:
     def __call__(self, preds: Any, batch: dict[str, Any]) -> tuple[Tensor, Any]:
         """Return the box, class, distance and any angle losses times the batch size, and what to log."""
         criterion = self._criterion
-        recipe = read_recipe(criterion)
-        rule = cast(TaskAlignedAssigner, recipe.assigner)
+        recipe, rule, head = self._settings
         predictions, sizes = read_outputs(preds, criterion.nc, criterion.reg_max, rule.oriented)
         anchors = recipe.anchors(grid_sizes=sizes, device=predictions.device)
-        predictions.check(anchors, recipe.head)
-        targets = read_targets(batch, anchors, recipe, predictions.batch_size, self._options.model)
+        predictions.check(anchors, head)
+        targets = read_targets(batch, anchors, predictions, rule.oriented, self._options.model)
 
         def match(objects: Targets, windows: Windows) -> Assignment:
             boxes = predicted_boxes(predictions, anchors, objects, windows, recipe.coder)

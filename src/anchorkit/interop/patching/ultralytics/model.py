@@ -147,13 +147,16 @@ def steer(model: Any, stride: int | None) -> None:
 
 def current_plan(model: Any) -> Plan:
     """Return how much of a model's loss our kernels would run now. Of two heads, the lesser counts."""
-    plans = _plans(model, _criterion_of(model)).values()
-    return min(plans, default=_NO_ASSIGNER)
+    return _least(_plans(model, _criterion_of(model), next(model.parameters()).device))
 
 
 @outside_graphs
 def _run_criterion(model: Any, preds: Any, batch: dict[str, Any]) -> Any:
-    with _accelerated(model, model.criterion) as criterion:
+    criterion = model.criterion
+    plans, options = _begin_step(model, criterion)
+    if settings := plans.get("", _NO_ASSIGNER).settings:  # The usual case needs nothing swapped.
+        return FusedLoss(criterion, settings, options)(preds, batch)
+    with _accelerated(criterion, plans, options):
         return criterion(preds, batch)
 
 
@@ -163,25 +166,30 @@ def _run_own_loss_method(model: Any, loss: Any, batch: dict[str, Any], preds: An
     with contextlib.ExitStack() as stack:
         init_criterion = model.init_criterion
 
-        def init_accelerated() -> Any:
-            return stack.enter_context(_accelerated(model, init_criterion()))
+        def accelerate(criterion: Any) -> Any:
+            stack.enter_context(_accelerated(criterion, *_begin_step(model, criterion)))
+            return criterion
 
         if getattr(model, "criterion", None) is None:
-            stack.enter_context(shadowed(model, "init_criterion", init_accelerated))
+            stack.enter_context(shadowed(model, "init_criterion", lambda: accelerate(init_criterion())))
         else:
-            stack.enter_context(_accelerated(model, model.criterion))
+            accelerate(model.criterion)
         return loss(batch, preds)
 
 
-@contextlib.contextmanager
-def _accelerated(model: Any, criterion: Any) -> Iterator[Any]:
-    """Put our stand-ins into a criterion for the length of the block, and yield what to call."""
-    state, plans = _state_of(model), _plans(model, criterion)
+def _begin_step(model: Any, criterion: Any) -> tuple[dict[str, Plan], StepOptions]:
+    """Return the plan for each of `head_criteria`, and what this step ignores, steers and counts."""
+    state = _state_of(model)
+    # Finding a parameter is slow, and Ultralytics' criteria know their device.
+    device = getattr(criterion, "device", None)
+    plans = _plans(
+        model, criterion, device if isinstance(device, torch.device) else next(model.parameters()).device
+    )
     ignore = options_for(model).ignore
     ignored = class_numbers(ignore, ModelPatch.class_names(model)) if ignore else ()
     if model.training:
         options = StepOptions(ignored, state.steered_stride, account_for(model), model)
-        _announce(state, min(plans.values(), default=_NO_ASSIGNER))
+        _announce(state, _least(plans))
     else:
         options = StepOptions(ignored, model=model)
     if not plans and (options.ignored or options.steered_stride is not None):
@@ -189,26 +197,30 @@ def _accelerated(model: Any, criterion: Any) -> Iterator[Any]:
             f"The model's criterion is a {type(criterion).__name__}, which has no assigner, so regions "
             "cannot be ignored and boxes cannot be steered. Train without ignore= and with steer=False."
         )
+    return plans, options
 
+
+@contextlib.contextmanager
+def _accelerated(criterion: Any, plans: dict[str, Plan], options: StepOptions) -> Iterator[None]:
+    """Put our stand-ins into a criterion for the length of the block."""
     with contextlib.ExitStack() as stack:
-        callable_criterion = criterion
-        for number, (name, head) in enumerate(head_criteria(criterion).items()):
-            if number:  # Only the one-to-many head is counted.
-                options = replace(options, account=None)
-            share = plans[name].share
-            if share is not Share.EVERYTHING:
+        for name, head in head_criteria(criterion).items():
+            share, _, settings = plans[name]
+            if settings is None:
                 stack.enter_context(AssignerStandIn(head, options, share is Share.ASSIGNMENT).installed())
-            elif head is criterion:
-                callable_criterion = FusedLoss(head, options)
             else:
-                stack.enter_context(shadowed(criterion, name, FusedLoss(head, options)))
-        yield callable_criterion
+                stack.enter_context(shadowed(criterion, name, FusedLoss(head, settings, options)))
+            options = replace(options, account=None)  # Only the one-to-many head is counted.
+        yield
 
 
-def _plans(model: Any, criterion: Any) -> dict[str, Plan]:
+def _least(plans: dict[str, Plan]) -> Plan:
+    return min(plans.values(), key=lambda plan: plan.share, default=_NO_ASSIGNER)
+
+
+def _plans(model: Any, criterion: Any, device: torch.device) -> dict[str, Plan]:
     """Return the plan for each of `head_criteria`."""
     heads = head_criteria(criterion)
-    device = next(model.parameters()).device
     if leave_to_framework(device):
         return dict.fromkeys(heads, Plan(Share.NOTHING, f"anchorkit has no kernels on {device}."))
     plans = {name: plan_for(head) for name, head in heads.items()}

@@ -22,7 +22,7 @@ from anchorkit.interop.patching import verify
 from anchorkit.interop.patching.stock import has_hooks
 from anchorkit.interop.patching.ultralytics.assigner import AssignerInputs, AssignerStandIn
 from anchorkit.interop.patching.ultralytics.candidates import StepOptions
-from anchorkit.interop.patching.ultralytics.loss import FusedLoss
+from anchorkit.interop.patching.ultralytics.loss import FusedLoss, LossSettings
 from anchorkit.interop.patching.ultralytics.reading import (
     is_oriented,
     read_assigner,
@@ -52,15 +52,19 @@ class Share(enum.IntEnum):
 
 
 class Plan(NamedTuple):
-    """How much of one head's criterion runs on our kernels, and a sentence on why it is not more."""
+    """How much of one head's criterion runs on our kernels, and a sentence on why it is not more.
+
+    Attributes:
+        settings: what `FusedLoss` needs, if it can run everything.
+    """
 
     share: Share
     reason: str = ""
-    oriented: bool = False
+    settings: LossSettings | None = None
 
     def __str__(self) -> str:
-        if self.share is Share.EVERYTHING:
-            last_terms = "box, distance and angle" if self.oriented else "box and distance"
+        if self.settings is not None:
+            last_terms = "box, distance and angle" if self.settings.rule.oriented else "box and distance"
             return f"assignment and the class, {last_terms} losses"
         if self.share is Share.ASSIGNMENT:
             return f"assignment. The model keeps its own loss terms. {self.reason}"
@@ -82,7 +86,7 @@ def plan_for(criterion: Any) -> Plan:
         return Plan(Share.NOTHING, reason)
     if reason := _why_own_terms(criterion) or _difference(_compare_losses, criterion):
         return Plan(Share.ASSIGNMENT, reason)
-    plan = Plan(Share.EVERYTHING, oriented=is_oriented(criterion))
+    plan = Plan(Share.EVERYTHING, settings=LossSettings.of(criterion))
     _wholly_ours[criterion] = Snapshot(*_watched(criterion)), plan
     return plan
 
@@ -248,7 +252,7 @@ def _compare_losses(criterion: Any) -> None:
         return results | {"loss": terms, "logged loss": logged, "gradient": verify.gradient(terms, leaves)}
 
     expected = verify.theirs(lambda: run(twin))
-    verify.require_same(run(FusedLoss(twin, StepOptions())), expected)
+    verify.require_same(run(FusedLoss(twin, LossSettings.of(twin), StepOptions())), expected)
 
 
 def _made_up_outputs(criterion: Any, batch_size: int) -> tuple[Any, list[Tensor]]:

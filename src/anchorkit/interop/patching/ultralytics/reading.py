@@ -89,11 +89,11 @@ def head_predictions(preds: Any, head: Any) -> Predictions:
 
 
 def read_targets(
-    batch: dict[str, Any], anchors: AnchorGrid, recipe: Recipe, batch_size: int, model: object
+    batch: dict[str, Any], anchors: AnchorGrid, predictions: Predictions, oriented: bool, model: object
 ) -> Targets:
     """Pack a batch's boxes, which are centres and sides as fractions of the image, and then any angle."""
     images, labels, boxes = (to_device(batch[key], anchors.device) for key in ("batch_idx", "cls", "bboxes"))
-    if recipe.oriented:
+    if oriented:
         if boxes.numel() != 5 * labels.numel():
             raise AnchorkitError(
                 "The model is for oriented boxes, and these labels are upright. Give it YOLO OBB labels, "
@@ -102,17 +102,8 @@ def read_targets(
         boxes = boxes.view(-1, 5) * constant((*anchors.image_size[::-1] * 2, 1), boxes)
     else:
         boxes = boxes.view(-1, 4)
-    size = anchors.image_size
-    return pack_rows(
-        images.flatten(),
-        labels.flatten(),
-        boxes,
-        batch_size,
-        size,
-        recipe.num_classes,
-        owner=model,
-        fractions=not recipe.oriented,
-    )
+    limits = predictions.batch_size, anchors.image_size, predictions.num_logits
+    return pack_rows(images.flatten(), labels.flatten(), boxes, *limits, owner=model, fractions=not oriented)
 
 
 def read_gains(criterion: Any) -> dict[str, Any]:
