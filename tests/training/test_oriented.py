@@ -13,7 +13,7 @@ from anchorkit.runs.folder import RunFolder
 from anchorkit.training import loop
 from anchorkit.training.train import train_until
 
-pytestmark = pytest.mark.filterwarnings("ignore:These anchors suit the data badly")
+pytestmark = pytest.mark.filterwarnings("ignore:These anchors suit the data badly|The model was trained on")
 
 
 @pytest.fixture(scope="module")

@@ -1,7 +1,7 @@
-import ctypes
 import os
 import platform
-import resource
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -38,25 +38,31 @@ def test_cores_follow_the_affinity_and_the_quota(own, files, cores, tmp_path, mo
     assert resources.usable_cores() == cores
 
 
-def resident_after_freeing(size):
-    """Return how many bytes this process keeps of a block that it fills and frees."""
+KEPT_OF_A_BLOCK = """
+import ctypes, mmap
+from anchorkit.training.resources import keeping_freed_memory
 
-    def resident():
-        with open("/proc/self/statm") as file:  # noqa: PTH123
-            return int(file.read().split()[1]) * resource.getpagesize()
+def resident():
+    return int(open("/proc/self/statm").read().split()[1]) * mmap.PAGESIZE
 
-    resources.release_freed_memory()
-    before = resident()
-    ctypes.memset(ctypes.create_string_buffer(size), 1, size)
-    return resident() - before
+def free_a_block():
+    ctypes.memset(ctypes.create_string_buffer(2**27), 1, 2**27)
+    print(round((resident() - before) / 2**27))
+
+before = resident()
+free_a_block()
+with keeping_freed_memory():
+    free_a_block()
+free_a_block()
+"""
 
 
-def test_freed_memory_is_kept_only_while_training(monkeypatch):
-    monkeypatch.setattr(os, "environ", {})
-    size = 2**27
-    with resources.keeping_freed_memory():
-        assert resident_after_freeing(size) > 0.9 * size
-    assert resident_after_freeing(size) < 0.1 * size
+@pytest.mark.slow
+def test_freed_memory_is_kept_only_while_training():
+    # A new process, since after any failed allocation glibc uses an arena that keeps no large block.
+    untuned = {name: value for name, value in os.environ.items() if not name.startswith(("MALLOC", "GLIBC"))}
+    shares = subprocess.check_output([sys.executable, "-c", KEPT_OF_A_BLOCK], env=untuned, text=True)
+    assert shares.split() == ["0", "1", "0"]
 
 
 @pytest.mark.parametrize(
