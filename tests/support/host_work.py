@@ -54,7 +54,7 @@ def warm_step(name, from_maps, packed=False, images=8, boxes=20):
     recipe = ak.preset(name)
     anchors = recipe.anchors(device=META)
     image = {
-        "boxes": torch.empty(boxes, 4, device=META),
+        "boxes": torch.empty(boxes, 5 if recipe.oriented else 4, device=META),
         "labels": torch.empty(boxes, dtype=int, device=META),
     }
     targets = recipe.pack(anchors, [image] * images) if packed else [image] * images
