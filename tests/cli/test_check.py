@@ -44,7 +44,7 @@ def broken_kernels(monkeypatch, two_presets):
 
     sound = focal.focal_loss_backward
     monkeypatch.setattr(
-        focal, "focal_loss_backward", lambda *given: [1.001 * level for level in sound(*given)]
+        focal, "focal_loss_backward", lambda *given, **_: [1.001 * level for level in sound(*given)]
     )
     monkeypatch.setattr(matching, "best_anchors", no_compiler)
 

@@ -303,8 +303,8 @@ CASES: dict[str, Callable[[Scene], tuple[Any, ...]]] = {
         *(True, 0.01, *s.scale.image_size),
     ),
     "yolov8_loss": lambda s: (
-        *([*s.point_logits, *s.head(s.points, 64)], s.uniform(3), s.matched_points, s.point_weights),
-        *(s.points, s.targets, "ciou", *s.scale.image_size),
+        *([*s.point_logits, *s.head(s.points, 64)], [0.5, 7.5, 1.5], s.floats(40.0)),
+        *(s.matched_points, s.point_weights, s.points, s.targets, "ciou", *s.scale.image_size),
     ),
     "centerness_loss": lambda s: (s.head(s.points, 1), s.matched_points, s.points, s.targets),
     "yolox_loss": lambda s: (

@@ -113,9 +113,17 @@ class YoloV8Loss(Part):
         distance_name = "l1" if predictions.box_channels == 4 else "dfl"
         if kind := _fused_iou_kind(step):
             maps = [*predictions.logit_maps, *predictions.delta_maps]
-            scales = _quality_scales(quality, self.class_weight, self.box_weight, self.distance_weight)
+            gains = [self.class_weight, self.box_weight, self.distance_weight]
             classes, boxes, distances = operators.yolov8_loss(
-                maps, scales, matched, quality, grid.tables, step.targets, kind, *grid.image_size
+                maps,
+                gains,
+                quality.sum(),
+                matched,
+                quality,
+                grid.tables,
+                step.targets,
+                kind,
+                *grid.image_size,
             )
             return {"cls": classes, "box": boxes, distance_name: distances}
 
@@ -141,15 +149,10 @@ def quality_terms(
         weights, sums: the other terms' names with their weights, and their (T, B) sums.
     """
     logits, matched = step.predictions.logit_maps, step.assignment.matched
-    scales = _quality_scales(quality, class_weight, *weights.values())
+    gains = tuple(weight * matched.shape[0] for weight in (class_weight, *weights.values()))
+    scales = constant(gains, quality) / quality.sum().clamp(min=1)
     classes = operators.quality_loss(logits, matched, quality, step.targets, scales[0])
     return {"cls": classes} | dict(zip(weights, (sums.sum(dim=1) * scales[1:]).unbind(), strict=True))
-
-
-def _quality_scales(quality: Tensor, *weights: float) -> Tensor:
-    """Return each weight times the batch size, over the batch's total quality."""
-    gains = constant(tuple(weight * quality.shape[0] for weight in weights), quality)
-    return gains / quality.sum().clamp(min=1)
 
 
 def _fused_iou_kind(step: Step) -> str | None:

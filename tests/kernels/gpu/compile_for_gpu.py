@@ -152,7 +152,7 @@ def calls(batch, count, size, shift, everything):
         "distance_loss", planes(64), matched, weights, grid, targets, "ciou", *size, outputs=2
     )
     yield from with_backward("centerness_loss", planes(1), matched, grid, targets)
-    yolov8 = [*planes(80), *planes(64)], new(3), matched, weights, grid, targets, "ciou", *size
+    yolov8 = [*planes(80), *planes(64)], [1.0] * 3, new(), matched, weights, grid, targets, "ciou", *size
     yield "yolov8_loss", *yolov8
     yield "yolov8_loss_backward", new(), new(), new(), *yolov8
     yolox = planes(85), True, matched, weights, grid, targets

@@ -17,10 +17,10 @@ from anchorkit.kernels.types import Maps, Targets
 
 
 def yolov8_loss(
-    maps: Maps, scales: Tensor, *arguments: Any, draft: Draft | None = None
+    maps: Maps, weights: list[float], total: Tensor, *arguments: Any, draft: Draft | None = None
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Compute `reference.yolov8_loss` with Numba."""
-    terms = drafted(draft, array(scales), lambda by_sums: _sums(by_sums, maps, *arguments))
+    terms = drafted(draft, _scales(maps, weights, total), lambda by_sums: _sums(by_sums, maps, *arguments))
     classes, misses, errors = (torch.from_numpy(np.array(term)) for term in terms)
     return classes, misses, errors
 
@@ -30,13 +30,20 @@ def yolov8_loss_backward(
     by_misses: Tensor,
     by_errors: Tensor,
     maps: Maps,
-    scales: Tensor,
+    weights: list[float],
+    total: Tensor,
     *arguments: Any,
     written: Written | None = None,
 ) -> Maps:
     """Return the gradients of `yolov8_loss` with respect to its maps."""
     upstream = np.array([array(by_classes), array(by_misses), array(by_errors)])
-    return confirmed(written, upstream) or _sums(upstream * array(scales), maps, *arguments)[1]
+    if gradients := confirmed(written, upstream):
+        return gradients
+    return _sums(upstream * _scales(maps, weights, total), maps, *arguments)[1]
+
+
+def _scales(maps: Maps, weights: list[float], total: Tensor) -> Array:
+    return (np.array(weights) * len(maps[0]) / np.maximum(array(total), 1)).astype(np.float32)
 
 
 def _sums(

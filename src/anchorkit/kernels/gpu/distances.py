@@ -16,7 +16,15 @@ from anchorkit.kernels.gpu.boxes import anchor_by_index, centre_and_sides, load_
 from anchorkit.kernels.gpu.launch import Block, Blocks, Pointer, dense, kernel, power_of_two
 from anchorkit.kernels.gpu.overlap import overlap_and_slopes
 from anchorkit.kernels.gpu.softmax import summarise_softmax
-from anchorkit.kernels.gpu.tiles import Tiling, column_block, find_rows, find_tile, load_matches, places
+from anchorkit.kernels.gpu.tiles import (
+    Tiling,
+    column_block,
+    factor_stride,
+    find_rows,
+    find_tile,
+    load_matches,
+    places,
+)
 from anchorkit.kernels.types import Maps, Targets
 
 MARGIN = tl.constexpr(LAST_BIN_MARGIN)
@@ -49,7 +57,7 @@ def distance_sums(
     tiling = distance_tiling(deltas)
     misses, errors = tiling.new_sums(), tiling.new_sums()
     inputs = _inputs(matched, weights, grid, targets, height, width)
-    tiling.launch(_regress, *inputs, misses, 0, errors, 0, None, None, KIND=kind)
+    tiling.launch(_regress, *inputs, misses, 0, errors, 0, (1.0, 1.0), None, None, None, KIND=kind)
     return misses, errors
 
 
@@ -64,14 +72,20 @@ def distance_loss_backward(
     kind: str,
     height: int,
     width: int,
+    gains: tuple[float, float] = (1.0, 1.0),
+    divisor: Tensor | None = None,
 ) -> Maps:
-    """Return the gradients of `distance_loss` with respect to its maps."""
+    """Return the gradients of `distance_loss` with respect to its maps.
+
+    The (B,) or () upstream ones are multiplied by `gains`, and divided by a () `divisor` that is above 1.
+    """
     tiling = distance_tiling(deltas)
     gradients = tiling.new_gradients()
     tiling.launch(
         _regress,
         *_inputs(matched, weights, grid, targets, height, width),
-        *(by_misses, by_misses.stride(0), by_errors, by_errors.stride(0), gradients[0], places(gradients)),
+        *(by_misses, factor_stride(by_misses), by_errors, factor_stride(by_errors), gains, divisor),
+        *(gradients[0], places(gradients)),
         KIND=kind,
     )
     return tiling.restore_dtypes(gradients)
@@ -171,6 +185,8 @@ def _regress(
     misses_stride: int,
     errors: Pointer,
     errors_stride: int,
+    gains: Blocks,
+    divisor: Pointer,
     gradients: Pointer,
     gradient_table: Blocks,
     KIND: tl.constexpr,
@@ -208,8 +224,9 @@ def _regress(
             tl.store(misses + tl.program_id(0), tl.sum(tl.where(positive, (1 - overlap) * weight, 0.0)))
             tl.store(errors + tl.program_id(0), tl.sum(tl.where(positive, 0.25 * error * weight, 0.0)))
         else:
-            by_overlap = -weight * tl.load(misses + spot[0] * misses_stride)
-            by_error = 0.25 * weight * tl.load(errors + spot[0] * errors_stride)
+            share = weight if divisor is None else weight / tl.maximum(tl.load(divisor), 1.0)
+            by_overlap = -share * gains[0] * tl.load(misses + spot[0] * misses_stride)
+            by_error = 0.25 * share * gains[1] * tl.load(errors + spot[0] * errors_stride)
             slopes = (
                 by_width - 0.5 * by_x,
                 by_height - 0.5 * by_y,

@@ -11,7 +11,15 @@ import triton.language as tl
 from torch import Tensor
 
 from anchorkit.kernels.gpu.launch import Block, Blocks, Pointer, dense, kernel
-from anchorkit.kernels.gpu.tiles import Tiling, column_block, find_rows, find_tile, load_matches, places
+from anchorkit.kernels.gpu.tiles import (
+    Tiling,
+    column_block,
+    factor_stride,
+    find_rows,
+    find_tile,
+    load_matches,
+    places,
+)
 from anchorkit.kernels.gradients import Draft, Written
 from anchorkit.kernels.types import Maps, Targets
 
@@ -31,6 +39,8 @@ class FocalTerm(NamedTuple):
     alpha: float
     gamma: float
     scales: Tensor | None  # (B,) or (): factors on the images
+    gain: float = 1.0
+    divisor: Tensor | None = None  # (): divides the loss, if it is above 1
 
 
 def focal_loss(
@@ -80,22 +90,19 @@ def focal_gradients(upstream: Tensor, logits: Maps, term: FocalTerm, written: Wr
     tiling = Tiling(logits)
     gradients, guess = written or (tiling.new_gradients(), upstream)
     job = AMEND if written else DIFFERENTIATE
-    _launch(tiling, term, job, upstream, gradients, upstream, _image_stride(upstream), guess)
+    _launch(tiling, term, job, upstream, gradients, upstream, factor_stride(upstream), guess)
     return tiling.restore_dtypes(gradients)
-
-
-def _image_stride(factors: Tensor | None) -> int:
-    return factors.stride(0) if factors is not None and factors.ndim else 0
 
 
 def _launch(
     tiling: Tiling, term: FocalTerm, job: tl.constexpr, sums: Tensor, gradients: Maps, *upstream: Tensor | int
 ) -> None:
-    weights = (term.alpha, 1.0 - term.alpha) if term.alpha >= 0 else (1.0, 1.0)
+    on_one, on_zero = (term.alpha, 1.0 - term.alpha) if term.alpha >= 0 else (1.0, 1.0)
     tiling.launch(
         _focal,
         *dense(term.matched, term.quality, term.targets.labels, term.targets.offsets),
-        *(*weights, term.gamma, term.scales, _image_stride(term.scales)),
+        *(on_one * term.gain, on_zero * term.gain, term.gamma),
+        *(term.scales, factor_stride(term.scales), term.divisor),
         *(job.value, sums, gradients[0], places(gradients), *upstream),
         POWER={0.0: "none", 2.0: "square"}.get(term.gamma, "any"),
         exact=False,
@@ -119,6 +126,7 @@ def _focal(
     gamma: float,
     scales: Pointer,
     scales_stride: int,
+    divisor: Pointer,
     job: int,
     sums: Pointer,
     gradients: Pointer,
@@ -144,6 +152,8 @@ def _focal(
         if quality is not None:
             shortfall = 1 - tl.load(quality + spot[0] * anchors + anchor, positive, 1)
         factor = 1.0 if scales is None else tl.load(scales + spot[0] * scales_stride)
+        if divisor is not None:
+            factor = tl.div_rn(factor, tl.maximum(tl.load(divisor), 1.0))
         scale = tl.where(counted, given * factor, 0.0)
         writes = present & (job != SUM)
 

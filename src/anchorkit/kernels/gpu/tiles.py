@@ -77,6 +77,11 @@ def places(maps: Maps) -> Table:
     return tuple([_encode(((view.data_ptr() - origin) // size, *view.stride())) for view in maps])
 
 
+def factor_stride(factors: Tensor | None) -> int:
+    """Return the step from one image's factor to the next, in a (B,) tensor or a () one that all share."""
+    return factors.stride(0) if factors is not None and factors.ndim else 0
+
+
 @functools.lru_cache(256)
 def _plan(
     shapes: tuple[torch.Size, ...], strides: tuple[int, ...], tile: int, widest: int, wide: bool

@@ -7,9 +7,9 @@ from torch import Tensor
 
 from anchorkit.geometry.grid import GridTables
 from anchorkit.kernels.gpu.distances import distance_loss_backward, distance_sums
-from anchorkit.kernels.gpu.focal import FocalTerm, focal_sums
+from anchorkit.kernels.gpu.focal import FocalTerm, focal_gradients, focal_sums
 from anchorkit.kernels.gpu.launch import Pointer, kernel, launch
-from anchorkit.kernels.gpu.quality import PLAIN_BCE, quality_loss_backward
+from anchorkit.kernels.gpu.quality import PLAIN_BCE
 from anchorkit.kernels.gpu.scaled import total_of
 from anchorkit.kernels.gradients import Draft, Written
 from anchorkit.kernels.types import Maps, Targets
@@ -17,7 +17,8 @@ from anchorkit.kernels.types import Maps, Targets
 
 def yolov8_loss(
     maps: Maps,
-    scales: Tensor,
+    weights: list[float],
+    total: Tensor,
     matched: Tensor,
     quality: Tensor,
     grid: GridTables,
@@ -27,10 +28,12 @@ def yolov8_loss(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Compute `reference.yolov8_loss` with Triton."""
     levels = len(maps) // 2
-    classes = focal_sums(maps[:levels], FocalTerm(matched, quality, targets, *PLAIN_BCE, scales[0]), draft)
+    class_gain, *gains = (float(weight) * matched.shape[0] for weight in weights)
+    term = FocalTerm(matched, quality, targets, *PLAIN_BCE, None, class_gain, total)
+    classes = focal_sums(maps[:levels], term, draft)
     misses, errors = distance_sums(maps[levels:], matched, quality, grid, targets, *settings)
     terms = classes.new_empty(()), classes.new_empty(()), classes.new_empty(())
-    launch(_add_up_terms, 1, classes, classes.numel(), misses, errors, misses.numel(), scales, *terms)
+    launch(_add_up_terms, 1, classes, classes.numel(), misses, errors, misses.numel(), *gains, total, *terms)
     return terms
 
 
@@ -39,7 +42,8 @@ def yolov8_loss_backward(
     by_misses: Tensor,
     by_errors: Tensor,
     maps: Maps,
-    scales: Tensor,
+    weights: list[float],
+    total: Tensor,
     matched: Tensor,
     quality: Tensor,
     grid: GridTables,
@@ -49,11 +53,12 @@ def yolov8_loss_backward(
 ) -> Maps:
     """Return the gradients of `yolov8_loss` with respect to its maps."""
     levels = len(maps) // 2
-    by_class, by_miss, by_error = scales.unbind()
-    upstream = (by_misses * by_miss).expand(len(matched)), (by_errors * by_error).expand(len(matched))
+    class_gain, box_gain, distance_gain = (float(weight) * matched.shape[0] for weight in weights)
+    term = FocalTerm(matched, quality, targets, *PLAIN_BCE, None, class_gain, total)
+    regression = matched, quality, grid, targets, *settings, (box_gain, distance_gain), total
     return [
-        *quality_loss_backward(by_classes, maps[:levels], matched, quality, targets, by_class, written),
-        *distance_loss_backward(*upstream, maps[levels:], matched, quality, grid, targets, *settings),
+        *focal_gradients(by_classes, maps[:levels], term, written),
+        *distance_loss_backward(by_misses, by_errors, maps[levels:], *regression),
     ]
 
 
@@ -64,11 +69,14 @@ def _add_up_terms(
     misses: Pointer,
     errors: Pointer,
     box_count: int,
-    scales: Pointer,
+    box_gain: float,
+    distance_gain: float,
+    total: Pointer,
     class_term: Pointer,
     box_term: Pointer,
     distance_term: Pointer,
 ) -> None:
+    divisor = tl.maximum(tl.load(total), 1.0)
     tl.store(class_term, total_of(classes, class_count))
-    tl.store(box_term, total_of(misses, box_count) * tl.load(scales + 1))
-    tl.store(distance_term, total_of(errors, box_count) * tl.load(scales + 2))
+    tl.store(box_term, total_of(misses, box_count) * box_gain / divisor)
+    tl.store(distance_term, total_of(errors, box_count) * distance_gain / divisor)
