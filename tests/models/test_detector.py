@@ -9,6 +9,11 @@ TARGETS = [
     {"boxes": torch.tensor([[8.0, 6, 40, 44], [50, 20, 70, 50]]), "labels": torch.tensor([0, 2])},
     {"boxes": torch.zeros(0, 4), "labels": torch.zeros(0, dtype=torch.int64)},
 ]
+ORIENTED_TARGETS = [
+    TARGETS[0] | {"boxes": torch.tensor([[24.0, 25, 38, 20, 1], [60, 35, 30, 20, -0.5]])},
+    TARGETS[1] | {"boxes": torch.zeros(0, 5)},
+]
+ORIENTED_TERMS = {"yolov8-obb": {"dfl", "angle"}, "yolo26-obb": {"l1", "angle"}}
 
 
 def tiny(recipe, backbone="test_resnet", **keywords):
@@ -17,21 +22,21 @@ def tiny(recipe, backbone="test_resnet", **keywords):
 
 def check_trains_and_detects(detector, size=(75, 101)):
     images = torch.rand(2, 3, *size, generator=torch.Generator().manual_seed(0))
-    losses = detector(images, TARGETS)
+    losses = detector(images, ORIENTED_TARGETS if detector.recipe.oriented else TARGETS)
     sum(losses.values()).backward()
     assert all(loss.isfinite() for loss in losses.values())
     # DDP waits for ever on a trainable weight that gets no gradient.
     assert [name for name, w in detector.named_parameters() if w.requires_grad and w.grad is None] == []
     with torch.no_grad():
         found = detector.eval()(images)
-    assert [image["boxes"].shape[1:] for image in found] == [(4,), (4,)]
+    assert [image["boxes"].shape[1:] for image in found] == [(5 if detector.recipe.oriented else 4,)] * 2
     return losses
 
 
 @pytest.mark.parametrize("name", ak.presets())
 def test_every_preset_has_a_network_at_any_size(name):
     recipe = ak.preset(name, num_classes=3)
-    extra = {"roi_cls", "roi_box"} if recipe.box_head else OTHER_TERMS.get(name, set())
+    extra = {"roi_cls", "roi_box"} if recipe.box_head else (OTHER_TERMS | ORIENTED_TERMS).get(name, set())
     assert set(check_trains_and_detects(tiny(recipe))) == {"cls", "box"} | extra
 
 
