@@ -74,10 +74,8 @@ class _KernelLibrary(JITCodeLibrary):
     def _optimize_functions(self, module: Any) -> None:
         """Simplify only code that counts references, which Numba must prune before the full optimisation."""
         module.data_layout = self._codegen._data_layout
-        functions = list(module.functions)
-        if module.name != "wrapper" and any(function.name == "NRT_decref" for function in functions):
-            defined = [function for function in functions if not function.is_declaration]
-            super()._optimize_functions(SimpleNamespace(functions=defined))
+        if module.name != "wrapper" and any(function.name == "NRT_decref" for function in module.functions):
+            super()._optimize_functions(module)
 
 
 class _CalleeLibrary(_KernelLibrary):
