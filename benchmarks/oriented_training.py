@@ -23,6 +23,7 @@ THEIRS = (
     "model=yolo11n-obb.yaml imgsz=320 epochs=19 batch=8 nbs=8 optimizer=AdamW lr0=0.002 warmup_epochs=2 "
     "warmup_bias_lr=0 close_mosaic=3 amp=False cache=True val=False plots=False device=cpu exist_ok=True"
 )
+NMS_THRESHOLD = 0.5  # By the true IoU, for both. It was chosen on the val split.
 # Ultralytics would download a font.
 COMMAND = (
     "import sys, ultralytics.data.utils, anchorkit.cli; ultralytics.data.utils.check_font = lambda *_: None; "
@@ -71,7 +72,8 @@ def main():
     for folder, (name, arguments, variables) in arms.items():
         minutes = cpu_minutes(arguments, results / f"{folder}.seconds", variables)
         model = ak.load_model(results / folder)
-        scores = model.evaluate(data, split="test" if options.test else "val", max_detections=300)
+        split = "test" if options.test else "val"
+        scores = model.evaluate(data, split=split, max_detections=300, nms_threshold=NMS_THRESHOLD)
         rows.append([name, f"{minutes:.1f}", *(f"{100 * scores[key]:.1f}" for key in SCORES)])
     print_table(["Trainer", "CPU minutes", *SCORES.values()], rows)
 
