@@ -55,7 +55,8 @@ def yolov8_loss_backward(
     levels = len(maps) // 2
     class_gain, box_gain, distance_gain = (float(weight) * matched.shape[0] for weight in weights)
     term = FocalTerm(matched, quality, targets, *PLAIN_BCE, None, class_gain, total)
-    regression = matched, quality, grid, targets, *settings, (box_gain, distance_gain), total
+    gains = box_gain, distance_gain
+    regression: tuple[Any, ...] = matched, quality, grid, targets, *settings, gains, total
     return [
         *focal_gradients(by_classes, maps[:levels], term, written),
         *distance_loss_backward(by_misses, by_errors, maps[levels:], *regression),
