@@ -34,8 +34,9 @@ def clipped(boxes: ArrayLike, windows: ArrayLike) -> tuple[Floats, Floats]:
     return pieces, shares
 
 
-def areas_within(first: Floats, second: Floats, windows: Floats) -> tuple[Floats, Floats]:
+def areas_within(first: ArrayLike, second: ArrayLike, windows: ArrayLike) -> tuple[Floats, Floats]:
     """Return the (n,) intersection and union of pairs of (n, 5) boxes, inside (n, 4) windows."""
+    first, second, windows = (np.asarray(values, np.float64) for values in (first, second, windows))
     origins = second[:, :2]
     bounds = windows - np.tile(origins, 2)
     of_first = _inside_windows(_corners_from(first, origins), bounds)

@@ -152,11 +152,11 @@ class Views:
         turned = None
         if oriented_boxes is not None:
             is_cut = visible < 1
-            turned = oriented_boxes[rows].astype(np.float64)
-            turned[is_cut], visible[is_cut] = clipped(turned[is_cut], seams[is_cut])
-            pieces[is_cut] = clip_to_windows(enclosing(turned[is_cut]), pieces[is_cut])
-            turned[:, :2] -= windows[:, :2]
-            turned = turned.astype(np.float32)
+            exact = oriented_boxes[rows].astype(np.float64)
+            exact[is_cut], visible[is_cut] = clipped(exact[is_cut], seams[is_cut])
+            pieces[is_cut] = clip_to_windows(enclosing(exact[is_cut]), pieces[is_cut])
+            exact[:, :2] -= windows[:, :2]
+            turned = exact.astype(np.float32)
         moved = (pieces - windows[:, [0, 1, 0, 1]]).astype(np.float32)
         order = np.lexsort([rows, views])
         # A tile may touch the enclosing box of an oriented box, and hold none of the box itself.
