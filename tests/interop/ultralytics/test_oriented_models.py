@@ -31,7 +31,9 @@ def test_a_checkpoint_and_a_live_model_give_ultralytics_boxes(config, preset, tm
     file = save(network, tmp_path / "train/weights/best.pt", imgsz=640, task="obb")
     assert ak.load_recipe(tmp_path / "train") == ak.preset(preset, num_classes=2)
     for source in (file, YOLO(file)):
-        torch.testing.assert_close(decoded(ak.load_model(source)), network(IMAGES)[0], rtol=1e-4, atol=1e-3)
+        model = ak.load_model(source)
+        assert model.recipe.nms == ak.preset("yolov8-obb").nms
+        torch.testing.assert_close(decoded(model), network(IMAGES)[0], rtol=1e-4, atol=1e-3)
 
 
 @torch.no_grad()

@@ -41,7 +41,7 @@ def _trained(model: Any, recipe: Recipe, arguments: dict[str, Any]) -> Trained:
     needs_no_nms = bool(getattr(head, "end2end", False))
     _restore_fused_head(head)
     if not needs_no_nms:
-        usual = preset("yolov8")
+        usual = preset("yolov8-obb" if recipe.oriented else "yolov8")
         recipe = recipe.replace(one_to_one=None, selector=usual.selector, nms=usual.nms)
     stride = yolo_stride(recipe)
     height, width = (-(-side // stride) * stride for side in recipe.resize.input_size)
