@@ -61,7 +61,7 @@ def test_matching_rounds_every_operation_as_the_reference_does(report):
         pattern = r"\b(?:add|sub|mul|div|rcp|fma|mad|min|max)\.[\w.]*f(?:32|64)\b"
         arithmetic.update(re.findall(pattern, report["ptx"][kernel]))
     # Without `.rn`, the assembler would be free to fuse a product with a sum.
-    division = "div.rn.ftz.f32" if launch.TRITON_VERSION == (3, 3) else "div.rn.f32"  # docs/gpu.md says so
+    division = "div.rn.ftz.f32" if launch.TRITON_VERSION < (3, 6) else "div.rn.f32"  # docs/gpu.md says so
     assert arithmetic == {"add.rn.f32", "sub.rn.f32", "mul.rn.f32", division, "min.f32", "max.f32"}
 
 
