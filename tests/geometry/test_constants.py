@@ -1,3 +1,5 @@
+from unittest import mock
+
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode, is_fake
 
@@ -41,3 +43,13 @@ def test_one_that_a_graph_captured_outlives_the_cache(monkeypatch):
     assert constant((5.5,), LIKE) is warm
     constants._slot.cache_clear()
     assert list(constants._captured.values()) == [warm]
+
+
+def test_an_expanded_tensor_goes_to_a_gpu(monkeypatch):
+    def pin_memory(values):  # PyTorch's keeps the strides, and so refuses those that overlap.
+        return torch.empty_strided(values.shape, values.stride()).copy_(values)
+
+    monkeypatch.setattr(constants, "is_capturing", lambda _: False)
+    with mock.patch.multiple(torch.Tensor, pin_memory=pin_memory, to=lambda values, *_, **__: values):
+        sizes = constants.to_device(torch.tensor([480.0, 640]).expand(2, 2), torch.device("cuda"))
+    assert sizes.tolist() == [[480, 640], [480, 640]]

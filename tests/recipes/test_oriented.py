@@ -54,6 +54,13 @@ def test_decoding_undoes_encoding_under_a_sigmoid(angle, decoded):
     torch.testing.assert_close(found, torch.tensor([[23, 18, 48, 16, decoded]]), rtol=0, atol=1e-4)
 
 
+def test_distances_that_sum_to_less_than_0_are_detected_as_the_rectangle_that_they_were_trained_as():
+    recipe = ak.preset("yolo26-obb", num_classes=1, strides=[8])
+    predictions = ak.Predictions(torch.ones(1, 1, 1), torch.tensor([[[-1.0, 1, -2, 1, 0]]]))
+    [found] = recipe.detect(predictions, recipe.anchors((8, 8)))
+    assert found["boxes"].tolist() == [[0, 4, 24, 16, 0]]
+
+
 def test_a_thin_diagonal_box_holds_far_fewer_centres_than_its_window():
     recipe, anchors = one_level()
     targets = recipe.pack(anchors, one_image(DIAGONAL))

@@ -19,7 +19,7 @@ def to_device(values: Tensor, device: torch.device) -> Tensor:
     # CUDA may wait for the stream before it copies from pageable memory. PyTorch keeps a pinned block from
     # other uses until the copy is done.
     if device.type == "cuda" and values.is_cpu and not is_traced(values) and not is_capturing(device):
-        values = values.pin_memory()
+        values = values.contiguous().pin_memory()  # An expanded tensor cannot be pinned.
     # A copy to the CPU must have arrived before it is read, and MPS may read its source after it is freed.
     return values.to(device, non_blocking=device.type not in ("cpu", "mps"))
 

@@ -157,7 +157,9 @@ class OrientedCoder(Part):
         angles = deltas[..., -1:].float()
         if self.angle == "sigmoid":
             angles = LEAST_ANGLE + angles.sigmoid() * math.pi
-        return torch.cat([centres + _turned(0.5 * (far - near), angles), near + far, angles], dim=-1)
+        # With one bin, distances may sum to less than 0. ProbIoU trains that as the same rectangle.
+        extent = (near + far).abs()
+        return torch.cat([centres + _turned(0.5 * (far - near), angles), extent, angles], dim=-1)
 
     def distance_loss(self, deltas: Tensor, boxes: Tensor, anchors: Anchors, image_size: Size) -> Tensor:
         """Return (P,), as `DistanceCoder` does. The true distances are along the axes of the true box."""

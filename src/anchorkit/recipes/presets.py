@@ -274,6 +274,7 @@ def _yolov8_obb() -> Recipe:
         coder=OrientedCoder(bins=16, angle="sigmoid"),
         box_loss=ProbIoULoss(),
         criterion=OrientedLoss(),
+        nms=NMS(0.5),  # Ultralytics' 0.7 is a ProbIoU. As a true IoU, it would leave many duplicates.
     )
 
 

@@ -138,8 +138,8 @@ def _write_boxes(
         shift = turned(HALF * (right - left), HALF * (bottom - top), angles[1, place], angles[2, place])
         boxes[image, anchor, 0] = x + shift[0]
         boxes[image, anchor, 1] = y + shift[1]
-        boxes[image, anchor, 2] = left + right
-        boxes[image, anchor, 3] = top + bottom
+        boxes[image, anchor, 2] = abs(left + right)
+        boxes[image, anchor, 3] = abs(top + bottom)
         boxes[image, anchor, 4] = angles[0, place]
 
 

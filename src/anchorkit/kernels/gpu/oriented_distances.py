@@ -145,7 +145,7 @@ def _decode(
         angle = _read_angle(angles, angle_table, spot, wanted, SIGMOID)[0]
         cos, sin = direction(angle)
         shift_x, shift_y = turned(0.5 * (right - left), 0.5 * (bottom - top), cos, sin)
-        box = prior[0] + shift_x, prior[1] + shift_y, left + right, top + bottom, angle
+        box = prior[0] + shift_x, prior[1] + shift_y, tl.abs(left + right), tl.abs(top + bottom), angle
     for column in tl.static_range(5):
         tl.store(boxes + place * 5 + column, tl.where(wanted, box[column], 0.0), present)
 
