@@ -19,12 +19,12 @@ from anchorkit.geometry.layout import as_size
 from anchorkit.geometry.points import LEAST_ANGLE
 from anchorkit.kernels import operators
 from anchorkit.kernels.dispatch import backend_for
+from anchorkit.kernels.reference.target_rows import OFF_IMAGE
 from anchorkit.kernels.types import MAX_COORDINATE, Targets
 from anchorkit.part import NonNegative, Part
 
 TargetDicts = Sequence[Mapping[str, Any]]
 
-_OFF_IMAGE = -2.0, -2.0, -1.0, -1.0
 _OFF_IMAGE_ORIENTED = -1.5, -1.5, 1.0, 1.0, 0.0
 _ANGLE_SLACK = 1e-3  # radians past an end of the range that still count as that end
 
@@ -151,7 +151,7 @@ def off_image_unless_valid(boxes: Tensor, valid: Tensor | None = None) -> Tensor
     near, far = corners[:, :2], corners[:, 2:]
     usable = ((far > near) & (far <= MAX_COORDINATE) & (near >= -MAX_COORDINATE)).all(dim=1)
     usable = usable if valid is None else usable & valid
-    off_image = constant(_OFF_IMAGE_ORIENTED if oriented else _OFF_IMAGE, boxes)
+    off_image = constant(_OFF_IMAGE_ORIENTED if oriented else OFF_IMAGE, boxes)
     return torch.where(usable[:, None], boxes, off_image)
 
 
