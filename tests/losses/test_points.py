@@ -42,3 +42,15 @@ def test_fused_terms_equal_those_of_the_parts(name, keywords, counts):
     assert [term for term, _ in terms] == [term for term, _ in expected]
     torch.testing.assert_close(dict(terms), dict(expected), rtol=1e-5, atol=1e-6)
     torch.testing.assert_close(gradients, expected_gradients, rtol=1e-4, atol=1e-6)
+
+
+@pytest.mark.parametrize("name", ["yolov5", "yolox", "yolov8"])
+def test_a_term_may_be_weighted_in_place(name):
+    recipe, size = small_preset(name)
+    anchors = recipe.anchors(size)
+    outputs = head_outputs(recipe, anchors, 2)
+    terms = recipe.loss(ak.Predictions(**outputs), anchors, awkward_targets((5, 0), size, 0))
+    leaves = [*outputs.values()]
+    expected = torch.autograd.grad(sum(terms.values()) + 2 * terms["box"], leaves, retain_graph=True)
+    terms["box"] *= 3
+    torch.testing.assert_close(torch.autograd.grad(sum(terms.values()), leaves), expected)

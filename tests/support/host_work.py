@@ -10,6 +10,7 @@ from torch.utils._pytree import tree_leaves
 import anchorkit as ak
 
 META = torch.device("meta")
+_NO_WORK = "empty", "_unsafe_view", "unsafe_split"  # The last two are views that autograd is not told of.
 
 
 class HostWork(TorchDispatchMode):
@@ -30,7 +31,7 @@ class HostWork(TorchDispatchMode):
         tensors = [leaf for leaf in tree_leaves((arguments, result)) if isinstance(leaf, torch.Tensor)]
         if {tensor.device.type for tensor in tensors if tensor.ndim} == {"cpu", "meta"}:
             self.uploads.append((function.__name__, (keywords or {}).get("non_blocking", False)))
-        if not function.is_view and not any(word in function.__name__ for word in ("empty", "_unsafe_view")):
+        if not function.is_view and not any(word in function.__name__ for word in _NO_WORK):
             self.operations.append(function.__name__)
         return result
 

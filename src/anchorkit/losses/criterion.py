@@ -1,6 +1,6 @@
 """Defines the `Criterion` protocol and the `Step` that a criterion receives."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol, runtime_checkable
 
@@ -97,3 +97,8 @@ class Criterion(Protocol):
 
     def compute(self, step: Step) -> dict[str, Tensor]:
         """Return the named, weighted () float32 terms, whose sum is differentiated."""
+
+
+def named_terms(names: Iterable[str], terms: Tensor) -> dict[str, Tensor]:
+    """Return (T,) terms as () tensors by name. Unlike those of `unbind`, each may be changed in place."""
+    return {name: term.squeeze(0) for name, term in zip(names, terms.unsafe_split(1), strict=True)}

@@ -15,7 +15,7 @@ from anchorkit.kernels import operators
 from anchorkit.kernels.types import IGNORED
 from anchorkit.kernels.yolo import PixelCoder, YoloXRule
 from anchorkit.losses.classification import FocalLoss, class_term
-from anchorkit.losses.criterion import Step
+from anchorkit.losses.criterion import Step, named_terms
 from anchorkit.losses.regression import IoULoss, SmoothL1Loss, SquaredIoULoss
 from anchorkit.part import NonNegative, Part, declared
 from anchorkit.predictions import HeadSpec
@@ -83,7 +83,7 @@ class YoloXLoss(Part):
             weights["l1"] = self.l1_weight
         sums = _yolox_sums(step, bool(self.l1_weight))
         scales = constant(tuple(weights.values()), sums) / sums[-1].detach().clamp(min=1)
-        return dict(zip(weights, (sums[: len(weights)] * scales).unbind(), strict=True))
+        return named_terms(weights, sums[: len(weights)] * scales)
 
 
 @dataclass(frozen=True)
@@ -152,7 +152,7 @@ def quality_terms(
     gains = tuple(weight * matched.shape[0] for weight in (class_weight, *weights.values()))
     scales = constant(gains, quality) / quality.sum().clamp(min=1)
     classes = operators.quality_loss(logits, matched, quality, step.targets, scales[0])
-    return {"cls": classes} | dict(zip(weights, (sums.sum(dim=1) * scales[1:]).unbind(), strict=True))
+    return {"cls": classes} | named_terms(weights, sums.sum(dim=1) * scales[1:])
 
 
 def _fused_iou_kind(step: Step) -> str | None:

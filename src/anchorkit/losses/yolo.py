@@ -10,7 +10,7 @@ from anchorkit.geometry.constants import constant
 from anchorkit.geometry.generators import check_level_count
 from anchorkit.geometry.grid import Size
 from anchorkit.kernels.yolo import YoloRule
-from anchorkit.losses.criterion import Step
+from anchorkit.losses.criterion import Step, named_terms
 from anchorkit.losses.yolo_sums import level_sums
 from anchorkit.part import Fraction, NonNegative, Part, Positive
 from anchorkit.predictions import HeadSpec
@@ -136,5 +136,4 @@ class YoloV5Loss(Part):
 
 def _weighted(terms: Tensor, weights: tuple[tuple[float, ...], ...]) -> dict[str, Tensor]:
     """Add up the (3, L) class, box and objectness terms over the levels."""
-    totals = (terms * constant(weights, terms)).sum(dim=1)
-    return dict(zip(("cls", "box", "obj"), totals.unbind(), strict=True))
+    return named_terms(("cls", "box", "obj"), (terms * constant(weights, terms)).sum(dim=1))
