@@ -2,6 +2,7 @@
 
 import ctypes
 import errno
+import gc
 import runpy
 import signal
 import sys
@@ -9,12 +10,14 @@ import threading
 import types
 
 import numba
+import numpy as np
 import pytest
 import torch
 from numba.core import event
 from numba.core.caching import IndexDataCacheFile
 
-from anchorkit.kernels.cpu import threads
+from anchorkit.kernels import compiling
+from anchorkit.kernels.cpu import compiler, threads
 
 SOURCE = """
 from anchorkit.kernels.cpu.compiler import kernel
@@ -75,6 +78,28 @@ def test_a_disk_that_fills_between_the_index_and_the_code_leaves_no_stale_kernel
     fresh(2)(1)
     fill_the_disk(monkeypatch, "_save_data")
     assert [fresh(100)(3), fresh(100)(3)] == [300, 300]
+
+
+def test_compiling_is_announced_once_and_loading_never(fresh, monkeypatch, capsys):
+    for lines in (1, 0):
+        monkeypatch.setattr(compiling, "_announced", set())
+        kernel = fresh()
+        kernel(1), kernel(1.0)
+        assert capsys.readouterr().err.count("anchorkit is compiling its CPU kernels") == lines
+
+
+@pytest.mark.slow
+def test_the_programs_own_numba_and_collector_are_left_as_they_were(fresh):
+    def clipped(count):
+        values = np.zeros(count, np.int16)
+        values[0] = min(count, 3)
+        return values
+
+    resolve = numba.types.Function.get_call_type
+    theirs = numba.njit(clipped, error_model="numpy")  # With our flags, it shares Numba's own functions.
+    assert compiler.kernel(clipped)(4).tolist() == theirs(4).tolist() == [3, 0, 0, 0]
+    assert numba.types.Function.get_call_type is resolve
+    assert gc.isenabled() and not gc.get_freeze_count()
 
 
 def press_ctrl_c():

@@ -41,9 +41,8 @@ class _Kernel(CPUDispatcher):
 
     def compile(self, signature: Any) -> Any:
         if not self.overloads:
-            with contextlib.suppress(
-                RuntimeError, OSError
-            ):  # With no writable folder, every process compiles.
+            # With no writable folder, every process compiles.
+            with contextlib.suppress(RuntimeError, OSError):
                 self._cache = ExpendableCache(self.py_func)
         with interrupts_kept():
             return super().compile(signature)

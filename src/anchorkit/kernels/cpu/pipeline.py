@@ -36,13 +36,13 @@ class KernelPipeline(Compiler):
 
 
 @contextlib.contextmanager
-def _overridden(subclass: type, name: str, method: Any) -> Iterator[None]:
-    """Override a method that a class inherits."""
-    setattr(subclass, name, method)
+def _overridden(kind: type, name: str, method: Any) -> Iterator[None]:
+    previous = getattr(kind, name)
+    setattr(kind, name, method)
     try:
         yield
     finally:
-        delattr(subclass, name)
+        setattr(kind, name, previous)
 
 
 def _remembered_call(function: Any, context: Any, arguments: Any, keywords: Any) -> Any:
