@@ -30,7 +30,6 @@ if TYPE_CHECKING:
     from anchorkit.recipes.recipe import Recipe
 
 _ULTRALYTICS_MULTIPLE = 32
-_FEW_ROTATED = 0.05  # Up to this share of the boxes, rotation is more likely a slip of the hand.
 
 
 def audit(
@@ -119,12 +118,12 @@ def audit(
 
 
 def _usual_recipe(dataset: "Dataset") -> str:
-    from anchorkit.data.oriented import rotated_mask
+    from anchorkit.analysis.audit.audit import usual_recipe
 
-    if rotated_mask(dataset).sum() <= _FEW_ROTATED * len(dataset.boxes):
-        return "retinanet"
-    say("The labels are oriented, so the audit is of yolov8-obb. --recipe chooses another.")
-    return "yolov8-obb"
+    name = usual_recipe(dataset)
+    if open_recipe(name).oriented:
+        say(f"The labels are oriented, so the audit is of {name}. --recipe chooses another.")
+    return name
 
 
 def _as_trained(source: str, recipe: "Recipe") -> tuple["Recipe", str | None]:

@@ -13,7 +13,7 @@ from support.commands import run
 
 import anchorkit as ak
 from anchorkit.report.audit.boxes import boxes_csv
-from anchorkit.report.audit.findings import remarks
+from anchorkit.report.audit.findings import details, remarks
 from anchorkit.report.audit.pictures import worst_images
 
 DIAGONAL = math.pi / 4
@@ -37,6 +37,21 @@ def test_verdicts_and_sizes_are_those_of_the_rotated_box():
     assert audit.cell_centres[:2].tolist() == [30, 0]
     assert "Ultralytics drops 1 box as too thin" in " ".join(remarks(audit))
     assert audit.to_dict()["missed_examples"][0]["oriented_box"] == pytest.approx(HAIR)
+
+
+def test_rotated_labels_are_audited_as_such_by_default_and_no_model_is_claimed():
+    audit = audited(ON_CENTRES, recipe=None)
+    assert audit.recipe.name == "yolov8-obb"
+    assert "model was run" not in " ".join(details(audit))
+
+
+@pytest.mark.parametrize(("trainer", "height", "dropped"), [(None, 103, False), ("anchorkit", 102, True)])
+def test_ultralytics_loader_rounds_the_shorter_side_up(trainer, height, dropped):
+    # At 128 px, 512 rows become 102.4. The rounding decides whether a side of 10 px reaches 2.
+    dataset = ak.Dataset.from_arrays([[[300, 240, 100, 10, 0]]], (512, 640))
+    audit = ak.audit(dataset, ak.preset("yolov8-obb", image_size=128), advice=False, trainer=trainer)
+    assert audit.sides[0] == pytest.approx([20, 10 * height / 512])
+    assert (audit.causes[0] == "dropped") == dropped
 
 
 def test_an_upright_recipe_says_that_it_took_the_enclosing_boxes():
@@ -77,7 +92,7 @@ def test_pictures_and_tables_show_the_rotated_box():
     [picture] = worst_images([audit], 1)
     assert picture.drawings[0]["missed"].path == "M80.3 34.6L120.3 64.6L119.7 65.4L79.7 35.4z"
     [row] = csv.DictReader(io.StringIO(boxes_csv([audit]).decode("utf-8-sig")))
-    assert (row["box_w"], row["box_radians"]) == ("50.0", "0.6435")
+    assert (row["oriented_width"], row["oriented_angle"]) == ("50.0", "0.6435")
     assert audit.table()["angle"] == pytest.approx([0.6435], abs=1e-4)
 
 

@@ -17,16 +17,19 @@ from anchorkit.analysis.audit.tiles import (
     under_options,
 )
 from anchorkit.data import Dataset, read_dataset
+from anchorkit.data.oriented import rotated_mask
 from anchorkit.files import StrPath
 from anchorkit.part import declared
 from anchorkit.progress import Progress, notebook_progress
 from anchorkit.recipes.recipe import Recipe
 from anchorkit.tiling.plan import TileSize, Tiling
 
+_FEW_ROTATED = 0.05  # Up to this share of the boxes, rotation is more likely a slip of the hand.
+
 
 def audit(
     data: Dataset | StrPath,
-    recipe: RecipeSource = "retinanet",
+    recipe: RecipeSource | None = None,
     *,
     advice: bool = True,
     tile: TileSize | None = None,
@@ -39,7 +42,8 @@ def audit(
     Args:
         data: a dataset, or the file or folder to read one from.
         recipe: a recipe, a preset's name, or the path of a recipe file or a framework's config. Or a live
-            model, which is run on every image if its assigner reads predictions.
+            model, which is run on every image if its assigner reads predictions. By default
+            "retinanet", or "yolov8-obb" if over 5% of the boxes are rotated.
         advice: also measure a few remedies, on a seeded sample of at most 1,000 images.
         tile: cut each image into tiles of this side, in its own pixels, and give each box the verdict of its
             best tile. "auto" takes the largest side at which 90% of the boxes are covered. By default a run
@@ -50,18 +54,25 @@ def audit(
             deletes is unassigned. By default it is a model's own trainer, or else the recipe's framework.
         progress: called now and then with a stage's name, the work done and the total work.
     """
+    dataset = data if isinstance(data, Dataset) else read_dataset(data)
+    if recipe is None:
+        recipe = usual_recipe(dataset)
     loaded = recipe_of(recipe)
     trainer = trainer or trainer_of(recipe, loaded)
     progress = progress or notebook_progress()
-    dataset = data if isinstance(data, Dataset) else read_dataset(data)
     if notice := angle_notice(dataset, loaded):
         warnings.warn(notice, stacklevel=2)
-    predictor = predictor_for(recipe, dataset, loaded)
+    predictor = predictor_for(recipe, dataset, loaded, trainer)
     options = under_options(tiling_of(recipe), tile, overlap)
     result = _measured(dataset, loaded, options, trainer, progress, predictor)
     if advice and len(dataset.boxes):
         return replace(result, advice=advise(dataset, result.recipe, trainer, progress, result.tiling))
     return result
+
+
+def usual_recipe(dataset: Dataset) -> str:
+    """Return the preset that is audited when none is named."""
+    return "yolov8-obb" if rotated_mask(dataset).sum() > _FEW_ROTATED * len(dataset.boxes) else "retinanet"
 
 
 def audit_on(

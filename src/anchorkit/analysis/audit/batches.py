@@ -7,13 +7,14 @@ from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from anchorkit.assign.targets import off_image_unless_valid, screened
 from anchorkit.data import Dataset
 from anchorkit.data.oriented import boxes_for
 from anchorkit.geometry.grid import AnchorGrid
 from anchorkit.geometry.oriented import enclosing, from_upright
+from anchorkit.geometry.resize import Letterbox, Placement
 from anchorkit.kernels import operators
 from anchorkit.kernels.types import MAX_COORDINATE, OUTSIDE, Targets
 from anchorkit.recipes.recipe import Recipe
@@ -123,7 +124,7 @@ class ResizedDataset:
 
     def __init__(self, dataset: Dataset, recipe: Recipe, trainer: str | None = None) -> None:
         self._dataset, self._recipe = dataset, recipe
-        self._placement = recipe.resize.place(dataset.image_sizes)
+        self._placement = training_placement(recipe, dataset.image_sizes, trainer)
         self.boxes = self._to_input(boxes_for(dataset, recipe.oriented), dataset.offsets)
         self._crowds = self._to_input(dataset.crowd_boxes, dataset.crowd_offsets)
         upright = enclosing(self.boxes).astype(np.float32) if recipe.oriented else self.boxes
@@ -190,6 +191,18 @@ class ResizedDataset:
         )
         targets.roles[torch.from_numpy((rows >= 0) & self.deleted[rows])] = OUTSIDE
         return Batch(anchors, targets, rows)
+
+
+def training_placement(recipe: Recipe, image_sizes: ArrayLike, trainer: str | None) -> Placement:
+    """Return where a trainer's loader puts images of these (N, 2) heights and widths, unaugmented."""
+    placement = recipe.resize.place(image_sizes)
+    if trainer != "ultralytics" or not isinstance(recipe.resize, Letterbox):
+        return placement
+    # Its loader rounds the shorter side up, where its `predict` rounds to the nearest pixel.
+    original, _, padded, _ = placement
+    scale = (padded / original).min(axis=1, keepdims=True)
+    resized = np.minimum(np.ceil(original * scale).astype(np.int64), padded)
+    return Placement(original, resized, padded, (padded - resized) // 2)
 
 
 def locate(anchors: AnchorGrid, indices: Ints) -> tuple[Ints, NDArray[np.float32]]:

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from anchorkit.analysis.audit.batches import Batch
+from anchorkit.analysis.audit.batches import Batch, training_placement
 from anchorkit.data import Dataset
 from anchorkit.data.class_names import dataset_labels
 from anchorkit.files import StrPath
@@ -46,6 +46,7 @@ class Predictor:
     dataset: Dataset
     recipe: Recipe
     columns: list[int]
+    trainer: str | None
     views: Views | None = None
     _decoded: dict[int, SourceImage] = field(default_factory=dict)
 
@@ -53,7 +54,7 @@ class Predictor:
         """Return the outputs for a batch of one image, on the CPU. The model is left as it was."""
         source = self._image_of(int(batch.rows.max()))
         # The audit is of training, so the input is padded to the size that its anchors cover.
-        placement = self.recipe.resize.place([source.size])._replace(
+        placement = training_placement(self.recipe, [source.size], self.trainer)._replace(
             padded=np.array([batch.anchors.image_size])
         )
         pixels = self.network.pixels
@@ -84,7 +85,9 @@ class Predictor:
         return self._decoded[index]._replace(window=tuple(self.views.windows[view].tolist()))
 
 
-def predictor_for(source: RecipeSource, dataset: Dataset, recipe: Recipe) -> Predictor | None:
+def predictor_for(
+    source: RecipeSource, dataset: Dataset, recipe: Recipe, trainer: str | None
+) -> Predictor | None:
     """Return what runs the model, if `source` is a model and the assigner of its `recipe` needs it."""
     if not recipe.rule.reads_predictions:
         return None
@@ -100,7 +103,7 @@ def predictor_for(source: RecipeSource, dataset: Dataset, recipe: Recipe) -> Pre
         problem = "is only a head" if network is None else "has no images to run on"
         warnings.warn(f"The model {problem}, so the audit counts candidates and not positives.", stacklevel=3)
         return None
-    return Predictor(network, dataset, recipe, _columns(network, dataset))
+    return Predictor(network, dataset, recipe, _columns(network, dataset), trainer)
 
 
 def _framework_network(model: nn.Module, recipe: Recipe) -> LiveNetwork | None:

@@ -17,7 +17,8 @@ _COLUMNS = (
     *("input_width", "input_height", "best_iou", "positives", "level", "candidates", "cell_centres"),
     "label_problem",
 )
-_ORIENTED_COLUMNS = "box_cx", "box_cy", "box_w", "box_h", "box_radians"  # only if a recipe is oriented
+# Only if a recipe is oriented. The names are those of eval's file.
+_ORIENTED_COLUMNS = "oriented_cx", "oriented_cy", "oriented_width", "oriented_height", "oriented_angle"
 _ROWS_AT_ONCE = 50_000
 _CROWDED = "more boxes than candidates in its cluster"
 _TOO_LARGE = "too large for the bins"

@@ -142,7 +142,7 @@ def details(audit: Audit) -> Iterator[str]:
     if goes_by_centres(audit):
         anchors = f"The finest cells are {audit.recipe.generator.strides[0]} px apart."
     yield f"After resizing, 90% of the boxes are {low:.0f} to {high:.0f} px in size (√area). {anchors}"
-    if audit.recipe.rule.reads_predictions:
+    if audit.recipe.rule.reads_predictions and not audit.rule.reads_predictions:
         yield "The model was run, so these are the positives under its current weights, without augmentation."
     by_shape = int((audit.shape_iou >= audit.rule.threshold).sum())
     if audit.rule.test == "iou" and by_shape - audit.covered >= _MANY_UNASSIGNED * audit.boxes:
