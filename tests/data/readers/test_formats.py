@@ -272,6 +272,16 @@ def test_two_versions_of_dotas_labels_are_ambiguous(tree):
     assert len(read_dataset(root / "labelTxt-v1.5").boxes) == 2
 
 
+def test_dotas_upright_copies_yield_to_the_oriented_labels(tree):
+    files = {
+        "train/labelTxt-v1.5/DOTA-v1.5_train/a.txt": "20 10 30 20 20 30 10 20 ship 0",
+        "train/labelTxt-v1.5/DOTA-v1.5_train_hbb/a.txt": "10 10 30 10 30 30 10 30 ship 0",
+        "train/images/a.png": SIZE,
+    }
+    [box] = read_dataset(tree(files)).oriented_boxes
+    assert box[2] * box[3] == pytest.approx(200)
+
+
 def test_the_choice_between_a_conversion_and_its_original_does_not_depend_on_the_split(tree):
     file, text = FORMAT_SAMPLES["visdrone"]
     files = {"images/a.png": SIZE, "labels/a.txt": "0 .5 .5 1 1", file: text}

@@ -56,7 +56,8 @@ def read(files: list[Path], source: Source, builder: Builder) -> None:
         builder.label_of(name)
     parse = partial(_parse, dict(zip(class_words(declared), declared, strict=True)))
     sizes = stated_sizes(configs[0].parent if configs else None, builder)
-    read_label_files([path for path in files if path not in configs], source, builder, parse, _HEADING, sizes)
+    labels = _without_upright_copies([path for path in files if path not in configs])
+    read_label_files(labels, source, builder, parse, _HEADING, sizes)
     if not declared:
         builder.sort_classes()
 
@@ -74,6 +75,12 @@ def class_words(names: Sequence[str]) -> list[str]:
         taken.add(word)
         words.append(word)
     return words
+
+
+def _without_upright_copies(files: list[Path]) -> list[Path]:
+    """Leave out DOTA-v1.5_train_hbb and the like, which hold the enclosing boxes of the same labels."""
+    copies = {f"{path.parent}_hbb" for path in files}
+    return [path for path in files if str(path.parent) not in copies]
 
 
 def _is_in_label_txt(path: Path) -> bool:
