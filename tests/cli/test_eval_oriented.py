@@ -77,6 +77,20 @@ def test_dotas_results_are_scored_explained_and_drawn_with_their_angles(folder):
     assert "By ProbIoU" in run("eval", "crossed", "dota").out
 
 
+def test_counter_clockwise_angles_are_named_as_such_and_poor_ones_are_not(folder):
+    Path("mirrored.json").write_text(coco("rbox", (SHIPS * (1, 1, 1, 1, -1)).tolist()))
+    result = run("eval", "mirrored.json", "dota", "--json")
+    assert "mirrored.json: its angles mirror those of the labels" in result.err
+    assert "change their sign" in json.loads(result.out)["findings"][0]["text"]
+    assert "mirror" not in run("eval", "crossed", "dota").err
+
+
+def test_one_of_dotas_files_says_that_the_other_classes_score_nothing(folder):
+    assert not run("eval", "crossed/Task1_ship.txt", "dota").err
+    Path("dota/labelTxt/P0.txt").write_text(f"{corners(SHIPS[0])} plane 0")
+    assert "has no detection of 'plane'" in run("eval", "crossed/Task1_ship.txt", "dota").err
+
+
 def test_a_missing_label_is_listed_with_its_angle(folder):
     extra = {"image_id": "P0", "category_id": "ship", "rbox": [100, 100, 100, 10, -0.8], "score": 0.99}
     Path("more.json").write_text(json.dumps([*json.loads(Path("right.json").read_text()), extra]))

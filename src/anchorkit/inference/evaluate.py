@@ -145,10 +145,12 @@ def evaluate(
         tiling = chooser.choose(trained_with, tile, overlap, None)
     own_audit = _audit(truth.dataset, sources[0], trained_with, tiling, progress)
     scores = Scores(detected[0], truth, own_audit, score_threshold, chooser)
+    _warn_of_mirrored_angles(scores, sources[0])
     change = None
     if against is not None:
         other_audit = _audit(truth.dataset, sources[1], None, sources[1].tiling, progress)
         other = Scores(detected[1], truth, other_audit, score_threshold)
+        _warn_of_mirrored_angles(other, sources[1])
         change = Change(scores, other, sources[0].path or "the source", sources[1].path or "the baseline")
 
     request = EvaluationRequest(
@@ -220,6 +222,15 @@ def _enclosing_notice(detected: list[SplitDetections], sources: list[Opened]) ->
     return enclosing_notice(
         dataset, "The results file" if isinstance(upright[0], ResultsSource) else "The model"
     )
+
+
+def _warn_of_mirrored_angles(scores: Scores, opened: Opened) -> None:
+    if scores.has_mirrored_angles:
+        warnings.warn(
+            f"{opened.path or 'The source'}: its angles mirror those of the labels, so its AP is too low. "
+            "Angles are clockwise on the screen: change the sign of those that are not.",
+            stacklevel=3,
+        )
 
 
 def _audit(

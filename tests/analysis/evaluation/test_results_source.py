@@ -84,9 +84,19 @@ def test_classes_that_are_numbered_otherwise_are_read_by_the_boxes_or_refused(ca
             ap(changed(category_id=category), labels)
 
 
-def test_swapped_classes_are_scored_as_stated_with_a_warning(labels):
+def test_one_class_that_is_always_wrong_is_scored_as_stated_with_a_warning(labels):
+    cats = [one | {"category_id": 2} for one in perfect(IMAGES) if one["category_id"] == 1]
     with pytest.warns(UserWarning, match="order of classes"):
-        assert ap(changed(category_id=lambda one: 3 - one["category_id"]), labels) == 0
+        assert ap(cats, labels) == 0
+
+
+def test_swapped_classes_are_refused_unless_they_are_named(labels):
+    swapped = changed(category_id=lambda one: 3 - one["category_id"])
+    with pytest.raises(ak.AnchorkitError, match="1 lies on 'dog', and 2 lies on 'cat'"):
+        ap(swapped, labels)
+    assert (
+        ap([one | {"category_name": ["cat", "dog"][one["category_id"] - 1]} for one in swapped], labels) == 0
+    )
 
 
 def corners(one):
@@ -186,3 +196,25 @@ def test_the_user_chooses_between_splits_that_the_boxes_cannot_tell_apart(camera
     with pytest.raises(ak.AnchorkitError, match="fit both the test split and the val split"):
         ak.evaluate(results, folder)
     assert ak.evaluate(results, folder, split="valid").to_dict()["split"] == "val"
+
+
+def numbered(category_ids):
+    """Return results that give these numbers to the boxes of three classes, and the labels."""
+    boxes = [[10, 10, 30, 30], [40, 40, 60, 60], [70, 70, 90, 90]]
+    dataset = ak.Dataset.from_arrays([boxes] * 6, (100, 100), labels=[[0, 1, 2]] * 6)
+    results = [
+        {"image_id": name, "category_id": number, "bbox": [x, y, 20, 20], "score": 0.9}
+        for name in dataset.image_names
+        for number, (x, y, _, _) in zip(category_ids, boxes, strict=True)
+    ]
+    return results, dataset
+
+
+@pytest.mark.parametrize("category_ids", [(0, 2, 1), (1, 3, 2)])
+def test_class_numbers_in_another_order_are_refused(category_ids):
+    with pytest.raises(ak.AnchorkitError, match="follow another order"):
+        ap(*numbered(category_ids))
+
+
+def test_a_model_that_takes_one_class_for_another_is_scored():
+    assert ap(*numbered((0, 1, 1))) < 2 / 3

@@ -125,6 +125,15 @@ def test_a_finding_on_results_has_a_command_that_makes_a_new_file(kind, quick_fi
     assert follow(finding)
 
 
+@pytest.mark.slow
+def test_tiles_for_results_are_in_the_format_of_the_recipes_trainer():
+    images = {image: [BOX, (CAT, 401, 401, 12, 12)] for image in range(8)}
+    labels = write_labels(Path("labels.json"), images, size=4000)
+    results = write_results([detection(image, *BOX, 0.9) for image in range(8)])
+    findings = evaluated(results, labels, "--recipe", "yolov8")["findings"]
+    assert any("--to yolo --ignore-class" in finding["command"] for finding in findings)
+
+
 def test_no_finding_asks_for_a_file_that_was_just_written():
     images = scattered()
     words = write_results(perfect(images)[40:]), write_labels(Path("labels.json"), images)

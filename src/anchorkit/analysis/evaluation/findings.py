@@ -275,11 +275,13 @@ def _other_errors(scores: Scores, unexplained: Mask, measured_kinds: set[str]) -
 
     boxes = undetected("wrong-angle")
     false = _near_misses(scores, unexplained | scores.found, ("wrong-angle",))
-    text = (
-        f"Wrong angles cause {_cost(boxes, false)}. More training on rotated images, or more exact labels, "
-        "may help."
-    )
-    yield _Errors("wrong-angle", text, ("train-rotated", "train-more", "check-labels"), boxes, false)
+    text = f"Wrong angles cause {_cost(boxes, false)}."
+    if scores.has_mirrored_angles:
+        text += " They are the labels' angles mirrored, so change their sign."
+        yield _Errors("wrong-angle", text, ("inspect",), boxes, false)
+    else:
+        text += " More training on rotated images, or more exact labels, may help."
+        yield _Errors("wrong-angle", text, ("train-rotated", "train-more", "check-labels"), boxes, false)
 
     false = scores.false_positives("background")
     text = f"No labelled box explains {_false(false)}. The most confident may be unlabelled objects."

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from anchorkit.analysis.evaluation.ground_truth import GroundTruth
 from anchorkit.analysis.evaluation.matching import IGNORED, TRUE_POSITIVE, MatchedDetections, match
-from anchorkit.analysis.evaluation.pairs import are_oriented, areas, compared_boxes
+from anchorkit.analysis.evaluation.pairs import MATCHING_IOU, are_oriented, areas, compared_boxes
 from anchorkit.analysis.evaluation.precision import (
     ClassRanking,
     OperatingPoint,
@@ -18,10 +18,19 @@ from anchorkit.analysis.evaluation.precision import (
     operating_point,
 )
 from anchorkit.analysis.evaluation.probiou import probiou_metrics
-from anchorkit.analysis.evaluation.reasons import DETECTION_KINDS, FOUND, OUTCOMES, Explanation, explain
+from anchorkit.analysis.evaluation.reasons import (
+    DETECTION_KINDS,
+    FOUND,
+    LOW_SCORE,
+    OUTCOMES,
+    WRONG_ANGLE,
+    Explanation,
+    explain,
+)
 from anchorkit.analysis.evaluation.split_detections import SplitDetections
 from anchorkit.data import Dataset
 from anchorkit.detections import Detections
+from anchorkit.geometry.oriented import iou
 from anchorkit.geometry.size_bands import SIZE_BANDS, SIZE_EDGES
 
 if TYPE_CHECKING:
@@ -32,6 +41,8 @@ Groups = dict[str, NDArray[np.int64]]
 """The rows of each group that has any, by the group's name."""
 
 Mask = NDArray[np.bool_]
+
+_FEWEST_MIRRORED = 5  # boxes
 
 
 def groups_of(codes: NDArray[np.int64], names: Sequence[str]) -> Groups:
@@ -150,6 +161,22 @@ class Scores:
         """Return (D,) whether each detection is a false positive of this kind, at the threshold in use."""
         confident = self.detections.scores >= self.operating.score_threshold
         return np.asarray(confident & (self.explanation.kinds == DETECTION_KINDS.index(kind)))
+
+    @cached_property
+    def has_mirrored_angles(self) -> bool:
+        """Whether the detections' angles are the labels' mirrored, as counter-clockwise ones are."""
+        if not self.oriented:
+            return False
+        nearest = self.explanation.nearest
+        rows = np.flatnonzero(nearest >= 0)
+        mirrored = self.detected_boxes[nearest[rows]] * (1, 1, 1, 1, -1)
+        would_match = iou(mirrored, self.labelled_boxes[rows]) >= MATCHING_IOU
+        outcomes = self.explanation.outcomes[rows]
+        is_turned = outcomes == WRONG_ANGLE
+        gained = np.count_nonzero(is_turned & would_match)
+        lost = np.count_nonzero(np.isin(outcomes, (FOUND, LOW_SCORE)) & ~would_match)
+        # Angles that are merely poor gain as much from a mirror as they lose, and most stay wrong.
+        return bool(gained >= 3 * lost + _FEWEST_MIRRORED and 2 * gained > is_turned.sum())
 
     @cached_property
     def confusions(self) -> dict[tuple[int, int], int]:

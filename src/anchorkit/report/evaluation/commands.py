@@ -126,7 +126,9 @@ def _train_on_tiles(evaluation: "Evaluation") -> NextStep:
         words = "--weights", _source(request), "--tile", "auto", "--out", unused_name("tiled")
         return NextStep("This fine-tunes the model on tiles:", command("train", *_data(request), *words))
     tiles = ["--tile", "auto", *_audited_recipe(request)]
-    return convert_to_tiles(_data(request), tiles, request.trainer, oriented=evaluation.scores.oriented)
+    audit = evaluation.scores.audit  # A results file has no trainer, but its recipe may name one.
+    trainer = audit.trainer if audit else request.trainer
+    return convert_to_tiles(_data(request), tiles, trainer, oriented=evaluation.scores.oriented)
 
 
 def _ultralytics_steps(remedy: Remedy, evaluation: "Evaluation") -> Iterator[NextStep]:

@@ -14,12 +14,14 @@ from anchorkit.analysis.evaluation.results.probes import ENOUGH_EVIDENCE
 from anchorkit.data import Dataset
 from anchorkit.data.class_names import listed, same_classes
 from anchorkit.data.results import Results
+from anchorkit.data.splits import split_mask
 from anchorkit.errors import AnchorkitError
 
 Labels = NDArray[np.int64]
 """The dataset's label for each of the results' categories, or -1."""
 
 _COCO_IDS = [number for number in range(1, 91) if number not in (12, 26, 29, 30, 45, 66, 68, 69, 71, 83)]
+_NEARLY_ALL = 0.8
 _OWN_IDS = "are the labels' own ids"
 _FROM_ZERO = "count the classes from 0"
 _AFTER_PARENT = ", without the empty parent category"
@@ -51,7 +53,20 @@ def result_labels(results: Results, placed: PlacedResults, dataset: Dataset) -> 
             "left out.",
             stacklevel=4,
         )
+    if results.format == "dota":
+        _check_class_files(results, labels, dataset, placed.split)
     return labels
+
+
+def _check_class_files(results: Results, labels: Labels, dataset: Dataset, split: str) -> None:
+    """Report the labelled classes that DOTA's results lack, as they do when only one file is given."""
+    labelled = dataset.labels[split_mask(dataset, split)[dataset.box_images]]
+    if absent := [dataset.class_names[label] for label in np.setdiff1d(labelled, labels)]:
+        warnings.warn(
+            f"{results.source}: has no detection of {listed(absent)}, so mAP includes an AP of 0 for each. "
+            "Give a folder with a file for each class.",
+            stacklevel=5,
+        )
 
 
 def _by_name(names: Sequence[str], dataset: Dataset) -> Labels:
@@ -85,12 +100,14 @@ def _by_number(results: Results, placed: PlacedResults, dataset: Dataset) -> Lab
         else:
             is_better = support >= 2 * usual_support + 2 * ENOUGH_EVIDENCE
         if is_better:
+            _refuse_another_order(results, placed, dataset, numberings[best])
             warnings.warn(
                 f"{results.source}: its class numbers {best}, and the labels' ids are {_ids(dataset)}. The "
                 "boxes confirm this, so it is read that way.",
                 stacklevel=5,
             )
             return numberings[best]
+    _refuse_another_order(results, placed, dataset, stated)
     _check_numbers(results, dataset, stated, agreeing(stated), len(placed.probe_labels))
     return stated
 
@@ -112,6 +129,30 @@ def _numberings(results: Results, dataset: Dataset) -> dict[str, Labels]:
         numberings[numbering] = np.array([labels.get(own, -1) for own in results.category_ids], np.int64)
     numberings["are the classes' names"] = _by_name(results.category_ids, dataset)
     return numberings
+
+
+def _refuse_another_order(results: Results, placed: PlacedResults, dataset: Dataset, labels: Labels) -> None:
+    """Raise an error if the boxes show that the numbers follow another list of classes than the labels'.
+
+    A weak model also takes one class for another, but it still finds that other class under its own number.
+    """
+    recognised = {
+        labels[category]
+        for category, beneath in placed.beneath.items()
+        if beneath[labels[category]] > (1 - _NEARLY_ALL) * beneath.total()
+    }
+    moved = {}
+    for category, beneath in placed.beneath.items():
+        [(label, count)] = beneath.most_common(1)
+        if count >= max(ENOUGH_EVIDENCE, _NEARLY_ALL * beneath.total()) and label not in recognised:
+            moved[label] = f"{results.category_ids[category]} lies on {dataset.class_names[label]!r}"
+    if len(moved) > 1 and (labels >= 0).any():
+        first, second, *_ = sorted(moved.values())
+        raise AnchorkitError(
+            f"{results.source}: its class numbers follow another order than the labels' classes "
+            f"({listed(dataset.class_names)}): {first}, and {second}. Give labels in the model's own order, "
+            "such as the data.yaml that it was trained on, or name each detection's class."
+        )
 
 
 def _check_numbers(results: Results, dataset: Dataset, labels: Labels, agreeing: int, probes: int) -> None:

@@ -5,6 +5,7 @@ Names outrank ids. Where both leave a choice, the boxes decide it, or else the u
 """
 
 import warnings
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -14,7 +15,7 @@ from numpy.typing import NDArray
 from anchorkit.analysis.evaluation.pairs import MATCHING_IOU, Indices
 from anchorkit.analysis.evaluation.results.mistakes import refuse_common_mistakes
 from anchorkit.analysis.evaluation.results.names import candidate_images
-from anchorkit.analysis.evaluation.results.probes import Probes, pixel_corners
+from anchorkit.analysis.evaluation.results.probes import Boxes, Probes, pixel_corners
 from anchorkit.data import Dataset
 from anchorkit.data.class_names import listed
 from anchorkit.data.results import Results
@@ -36,12 +37,14 @@ class PlacedResults(NamedTuple):
         detections: their images are the split's, and their labels index the results' `category_ids`.
         probe_categories, probe_labels: for some confident detections that lie on a labelled box, the index of
             their category and the label of that box. They show how the file numbers its classes.
+        beneath: for each category's index, the labels of the boxes that its best detections lie on.
     """
 
     split: str
     detections: Detections
     probe_categories: Indices
     probe_labels: Indices
+    beneath: dict[int, Counter[int]]
 
 
 class _Reading(NamedTuple):
@@ -81,7 +84,19 @@ def place_results(results: Results, dataset: Dataset, split: str | None) -> Plac
         )
     categories = results.categories[probes.rows[rows >= 0]]
     placed = detections.renumbered(images=indices_in_split)
-    return PlacedResults(reading.split, placed, categories, dataset.labels[rows[rows >= 0]])
+    beneath = _classes_beneath(results, dataset, probes.of_each_category(), reading.images, boxes)
+    return PlacedResults(reading.split, placed, categories, dataset.labels[rows[rows >= 0]], beneath)
+
+
+def _classes_beneath(
+    results: Results, dataset: Dataset, probes: Probes, images: Indices, xywh: Boxes
+) -> dict[int, Counter[int]]:
+    rows, _ = probes.against(images, xywh[probes.rows], MATCHING_IOU)
+    categories = results.categories[probes.rows[rows >= 0]].tolist()
+    counts: dict[int, Counter[int]] = defaultdict(Counter)
+    for category, label in zip(categories, dataset.labels[rows[rows >= 0]].tolist(), strict=True):
+        counts[category][label] += 1
+    return dict(counts)
 
 
 def _readings(

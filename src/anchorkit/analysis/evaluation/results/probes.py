@@ -1,5 +1,7 @@
 """A few confident detections, which show by the boxes beneath them how a results file is to be read."""
 
+from copy import copy
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -12,6 +14,7 @@ Boxes = NDArray[np.float64]
 
 ENOUGH_EVIDENCE = 5  # detections
 _PROBES_PER_IMAGE, _MOST_PROBES = 3, 2000
+_PROBES_PER_CATEGORY = 20
 
 
 class Probes:
@@ -24,6 +27,14 @@ class Probes:
         self._results = results
         self._dataset = dataset
         self._truth = BoxIndex(dataset)
+
+    def of_each_category(self) -> "Probes":
+        """Return other probes: each category's most confident detections, so that rare ones have some."""
+        results = self._results
+        probes = copy(self)
+        probes.rows = most_confident(results.scores, results.categories, _PROBES_PER_CATEGORY)
+        probes.images = results.images[probes.rows]
+        return probes
 
     def against(self, images: Indices, xywh: Boxes, least: float) -> tuple[Indices, NDArray[np.float64]]:
         """Return the row and the IoU of each probe's best box, if the probes are these (n, 4) boxes."""
