@@ -170,6 +170,16 @@ def test_only_a_few_losses_hold_gradients_while_they_wait(sweeps):
     assert_like_the_reference(torch.autograd.grad(total, leaves), leaves, loss, count)
 
 
+def test_drafts_come_back_after_losses_that_had_no_backward_pass(sweeps):
+    leaves, loss = operator_case("quality_loss")
+    for _ in range(gradients.MOST_WAITING):
+        loss()
+    torch.autograd.grad(loss(), leaves)
+    sweeps.reset_mock()
+    torch.autograd.grad(loss(), leaves)
+    assert sweeps.call_count == 1
+
+
 def test_a_leaf_takes_the_draft_without_a_copy():
     leaves, loss = operator_case("quality_loss")
     total, addresses = loss(), []

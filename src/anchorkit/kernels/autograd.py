@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from anchorkit.kernels.gradients import Draft
+from anchorkit.kernels.gradients import Draft, end_step
 from anchorkit.kernels.registry import LIBRARY, Registered, is_watched
 from anchorkit.kernels.types import Maps
 from anchorkit.kernels.verify import tensors_in, without_autocast
@@ -45,6 +45,8 @@ def eager_function(
 
     def differentiate(ctx: Any, *upstream: Tensor) -> tuple[Any, ...]:
         maps, rest = _saved(ctx)
+        if drafts:
+            end_step(maps[0].device)
         if torch.is_grad_enabled():
             gradients = _with_graph(forward.plain.reference, upstream, maps, *rest)
         elif is_watched():

@@ -59,6 +59,10 @@ class Draft:
         """
         if upstream.numel() and torch._C._has_storage(upstream):  # Under `vmap`, no kernel could read it.
             _last_upstream[self._place] = upstream
-        _turns[self._place[0]] = 0
         written, self.written = self.written, None
         return written
+
+
+def end_step(device: torch.device) -> None:
+    """Note a backward pass, with or without a draft. The next loss takes the first turn."""
+    _turns[device] = 0
