@@ -200,7 +200,7 @@ def test_a_forced_backend_is_neither_checked_nor_replaced(replace):
 def test_a_graph_capture_puts_the_check_off(replace, monkeypatch):
     calls = replace("focal_loss", lambda sound, *arguments: sound(*arguments))
     with monkeypatch.context() as capture:
-        capture.setattr(guard, "_is_capturing", lambda _: True)
+        capture.setattr(guard, "is_capturing", lambda _: True)
         step()
     step()
     assert [len(maps[0]) for maps, *_ in calls] == [2, 3, 2]

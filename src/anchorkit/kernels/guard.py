@@ -14,6 +14,7 @@ from typing import Any
 import torch
 
 from anchorkit.errors import AnchorkitError
+from anchorkit.geometry.constants import is_capturing
 from anchorkit.kernels.imitation import case_like, form_of
 from anchorkit.kernels.verify import ReferenceKernel, difference, map_tensors, tensors_in
 
@@ -78,7 +79,7 @@ class Guard:
     def _first_use(
         self, backend: str, plain: ReferenceKernel, device: torch.device, arguments: Sequence[Any]
     ) -> Callable[..., Any]:
-        if _is_capturing(device):  # Reading a value would end the capture. The next plain call is checked.
+        if is_capturing(device):  # Reading a value would end the capture. The next plain call is checked.
             return load_kernel(backend, plain)
         try:
             kernel = load_kernel(backend, plain)
@@ -148,7 +149,3 @@ def summary(error: Exception) -> str:
     text = " ".join(f"{type(error).__name__}: {error}".split()).rstrip(".")
     half = _LONGEST_CAUSE // 2
     return text if len(text) <= _LONGEST_CAUSE else f"{text[:half]} ... {text[-half:]}"
-
-
-def _is_capturing(device: torch.device) -> bool:
-    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
