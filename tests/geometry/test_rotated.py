@@ -82,9 +82,7 @@ def test_pairs_broadcast_across_chunks_and_no_area_gives_zero():
 
 
 def test_tensors_get_what_arrays_do():
-    boxes, matrix = random_boxes(30), np.array([[-1.0, 0.2, 64], [0, 2, 0]])
+    boxes = random_boxes(30)
     tensor = torch.from_numpy(boxes)
     assert rotated.corners(tensor).numpy() == pytest.approx(oriented.corners(boxes))
     assert rotated.enclosing(tensor).numpy() == pytest.approx(oriented.enclosing(boxes))
-    moved = rotated.transformed(tensor, torch.from_numpy(matrix))
-    assert moved.numpy() == pytest.approx(oriented.transformed(boxes, matrix))

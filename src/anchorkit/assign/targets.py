@@ -139,8 +139,8 @@ def screened(
     )
 
 
-def off_image_unless_valid(boxes: Tensor, valid: Tensor | None = None) -> Tensor:
-    """Move the boxes that have no area, are not finite or are not `valid` off the image.
+def off_image_unless_valid(boxes: Tensor) -> Tensor:
+    """Move the boxes that have no area or are not finite off the image.
 
     There they take no anchors and raise no error, and the other boxes keep their indices. They are (N, 4)
     xyxy or (N, 5) oriented.
@@ -150,7 +150,6 @@ def off_image_unless_valid(boxes: Tensor, valid: Tensor | None = None) -> Tensor
     corners = operators.outline_boxes(boxes, 0.0, 0.0, 0.0, 0.0)[1] if oriented else boxes
     near, far = corners[:, :2], corners[:, 2:]
     usable = ((far > near) & (far <= MAX_COORDINATE) & (near >= -MAX_COORDINATE)).all(dim=1)
-    usable = usable if valid is None else usable & valid
     off_image = constant(_OFF_IMAGE_ORIENTED if oriented else OFF_IMAGE, boxes)
     return torch.where(usable[:, None], boxes, off_image)
 

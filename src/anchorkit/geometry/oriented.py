@@ -1,6 +1,6 @@
 """Oriented boxes as NumPy arrays: (cx, cy, w, h, angle), in pixels and radians clockwise on the screen.
 
-Results are float64. This module does not import torch; `rotated` has the same geometry for tensors.
+Results are float64. This module does not import torch; `rotated` has corners and overlaps for tensors.
 """
 
 from collections.abc import Callable
@@ -32,7 +32,13 @@ def enclosing(boxes: ArrayLike) -> Floats:
 
 def regularized(boxes: ArrayLike) -> Floats:
     """Return the same (..., 5) rectangles, written with w ≥ h and the angle in [−π/4, 3π/4)."""
-    return formulas.regularized(np, _floats(boxes))
+    x, y, width, height, angle = formulas.columns(_floats(boxes))
+    tall = height > width
+    angle = np.where(tall, angle + np.pi / 2, angle)
+    angle = angle - np.pi * np.floor((angle + np.pi / 4) / np.pi)
+    # Rounding can leave the angle just outside either end. The two ends are the same direction.
+    angle = np.where(angle >= 3 * np.pi / 4, -np.pi / 4, angle.clip(min=-np.pi / 4))
+    return np.stack([x, y, np.where(tall, height, width), np.where(tall, width, height), angle], -1)
 
 
 def from_upright(boxes: ArrayLike) -> Floats:
@@ -48,7 +54,26 @@ def transformed(boxes: ArrayLike, matrix: ArrayLike) -> Floats:
     Flips, rotations, shifts and equal scales are exact. Unequal scales and shears make a parallelogram. The
     box then has its centre, its area, and the length and direction of its longer side.
     """
-    return formulas.transformed(np, _floats(boxes), _floats(matrix))
+    matrix = _floats(matrix)
+    x, y, width, height, angle = formulas.columns(_floats(boxes))
+    x_from_x, x_from_y, shift_x = (matrix[..., 0, column] for column in range(3))
+    y_from_x, y_from_y, shift_y = (matrix[..., 1, column] for column in range(3))
+
+    def mapped(along_x: Floats, along_y: Floats) -> tuple[Floats, Floats]:
+        return x_from_x * along_x + x_from_y * along_y, y_from_x * along_x + y_from_y * along_y
+
+    cos, sin = np.cos(angle), np.sin(angle)
+    width_axis, height_axis = mapped(cos, sin), mapped(-sin, cos)
+    width_scale, height_scale = np.hypot(*width_axis), np.hypot(*height_axis)
+    area_scale = abs(x_from_x * y_from_y - x_from_y * y_from_x)
+    wide = width * width_scale >= height * height_scale
+    long_side = np.where(wide, width * width_scale, height * height_scale)
+    short_side = area_scale * np.where(wide, height / width_scale, width / height_scale)
+    angle = np.where(wide, np.arctan2(*width_axis[::-1]), np.arctan2(*height_axis[::-1]))
+    x, y = mapped(x, y)
+    # Rounding must not make a square's short side the longer, which would turn it by 90°.
+    sides = long_side, np.minimum(short_side, long_side)
+    return regularized(np.stack([x + shift_x, y + shift_y, *sides, angle], -1))
 
 
 def from_corners(points: ArrayLike) -> Floats:

@@ -146,7 +146,7 @@ class OrientedCoder(Part):
             share = ((output - LEAST_ANGLE) / math.pi).remainder(1)
             boxes = torch.cat([boxes[..., :4], LEAST_ANGLE + share * math.pi], dim=-1)
             output = share.logit(eps=1e-7)
-        distances = oriented_distances(boxes, anchors)
+        distances = _oriented_distances(boxes, anchors)
         return torch.cat([_deltas(distances, self.bins), output.expand_as(distances[..., :1])], dim=-1)
 
     def decode(self, deltas: Tensor, anchors: Anchors) -> Tensor:
@@ -163,7 +163,7 @@ class OrientedCoder(Part):
 
     def distance_loss(self, deltas: Tensor, boxes: Tensor, anchors: Anchors, image_size: Size) -> Tensor:
         """Return (P,), as `DistanceCoder` does. The true distances are along the axes of the true box."""
-        distances = oriented_distances(boxes, anchors)
+        distances = _oriented_distances(boxes, anchors)
         return _distance_loss(deltas[..., :-1], distances, anchors, image_size, self.bins)
 
 
@@ -193,7 +193,7 @@ def _distances(boxes: Tensor, anchors: Anchors) -> Tensor:
     return torch.cat([(centres - boxes[..., :2]) / sides, (boxes[..., 2:] - centres) / sides], dim=-1)
 
 
-def oriented_distances(boxes: Tensor, anchors: Anchors) -> Tensor:
+def _oriented_distances(boxes: Tensor, anchors: Anchors) -> Tensor:
     """Return (..., 4): from the anchors' centres to the (..., 5) boxes' own left, top, right and bottom.
 
     The unit is the anchor's width or height.

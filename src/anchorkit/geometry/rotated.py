@@ -19,16 +19,6 @@ def enclosing(boxes: Tensor) -> Tensor:
     return formulas.enclosing(torch, boxes)
 
 
-def regularized(boxes: Tensor) -> Tensor:
-    """Return the same (..., 5) rectangles, written with w ≥ h and the angle in [−π/4, 3π/4)."""
-    return formulas.regularized(torch, boxes)
-
-
-def transformed(boxes: Tensor, matrix: Tensor) -> Tensor:
-    """Return regularized (..., 5) boxes after a (..., 2, 3) affine map, as `oriented.transformed` does."""
-    return formulas.transformed(torch, boxes, matrix)
-
-
 def intersection(first: Tensor, second: Tensor) -> Tensor:
     """Return the (...) area that (..., 5) boxes share, in square pixels."""
     shared = formulas.intersection(torch, widened(first), widened(second))

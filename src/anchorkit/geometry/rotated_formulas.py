@@ -4,7 +4,6 @@ Call them through `oriented` (NumPy) or `rotated` (PyTorch), which document them
 `torch` module. Boxes are (..., 5) and broadcast.
 """
 
-import math
 from types import ModuleType
 from typing import Any, TypeAlias
 
@@ -39,38 +38,6 @@ def enclosing(xp: ModuleType, boxes: Array) -> Array:
     reach_x = (width * cos + height * sin) / 2
     reach_y = (width * sin + height * cos) / 2
     return xp.stack([x - reach_x, y - reach_y, x + reach_x, y + reach_y], -1)
-
-
-def regularized(xp: ModuleType, boxes: Array) -> Array:
-    x, y, width, height, angle = columns(boxes)
-    tall = height > width
-    angle = xp.where(tall, angle + math.pi / 2, angle)
-    angle = angle - math.pi * xp.floor((angle + math.pi / 4) / math.pi)
-    # Rounding can leave the angle just outside either end. The two ends are the same direction.
-    angle = xp.where(angle >= 3 * math.pi / 4, -math.pi / 4, angle.clip(min=-math.pi / 4))
-    return xp.stack([x, y, xp.where(tall, height, width), xp.where(tall, width, height), angle], -1)
-
-
-def transformed(xp: ModuleType, boxes: Array, matrix: Array) -> Array:
-    x, y, width, height, angle = columns(boxes)
-    x_from_x, x_from_y, shift_x = (matrix[..., 0, column] for column in range(3))
-    y_from_x, y_from_y, shift_y = (matrix[..., 1, column] for column in range(3))
-
-    def mapped(along_x: Array, along_y: Array) -> tuple[Array, Array]:
-        return x_from_x * along_x + x_from_y * along_y, y_from_x * along_x + y_from_y * along_y
-
-    cos, sin = xp.cos(angle), xp.sin(angle)
-    width_axis, height_axis = mapped(cos, sin), mapped(-sin, cos)
-    width_scale, height_scale = xp.hypot(*width_axis), xp.hypot(*height_axis)
-    area_scale = abs(x_from_x * y_from_y - x_from_y * y_from_x)
-    wide = width * width_scale >= height * height_scale
-    long_side = xp.where(wide, width * width_scale, height * height_scale)
-    short_side = area_scale * xp.where(wide, height / width_scale, width / height_scale)
-    angle = xp.where(wide, xp.arctan2(*width_axis[::-1]), xp.arctan2(*height_axis[::-1]))
-    x, y = mapped(x, y)
-    # Rounding must not make a square's short side the longer, which would turn it by 90°.
-    sides = long_side, xp.minimum(short_side, long_side)
-    return regularized(xp, xp.stack([x + shift_x, y + shift_y, *sides, angle], -1))
 
 
 def intersection(xp: ModuleType, first: Array, second: Array) -> Array:
