@@ -87,6 +87,11 @@ def test_boxes_that_cross_are_not_merged():
     assert audit.ceiling.nms_merged == 1
 
 
+def test_a_true_iou_is_not_offered_as_ultralytics_probiou():
+    text = " ".join(remarks(audited([320, 320, 200, 40, DIAGONAL], [330, 330, 200, 40, DIAGONAL])))
+    assert "--nms-threshold 0.9" in text and "iou=" not in text
+
+
 def test_pictures_and_tables_show_the_rotated_box():
     audit = audited([100, 50, 50, 1, math.atan2(3, 4)])
     [picture] = worst_images([audit], 1)

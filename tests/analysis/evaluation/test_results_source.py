@@ -92,7 +92,7 @@ def test_one_class_that_is_always_wrong_is_scored_as_stated_with_a_warning(label
 
 def test_swapped_classes_are_refused_unless_they_are_named(labels):
     swapped = changed(category_id=lambda one: 3 - one["category_id"])
-    with pytest.raises(ak.AnchorkitError, match="1 lies on 'dog', and 2 lies on 'cat'"):
+    with pytest.raises(ak.AnchorkitError, match="its 1 finds 'dog', and its 2 finds 'cat'"):
         ap(swapped, labels)
     assert (
         ap([one | {"category_name": ["cat", "dog"][one["category_id"] - 1]} for one in swapped], labels) == 0

@@ -15,7 +15,9 @@ from support.shapes import write_shapes
 from support.ultralytics_models import TINY_OBB, build, save
 
 import anchorkit as ak
+from anchorkit.analysis.evaluation.split_detections import Setting
 from anchorkit.geometry import oriented
+from anchorkit.report.evaluation.commands import _change_setting
 
 RUN = Path(__file__).parents[2] / "fixtures" / "run-v1"
 CAT, DOG = 1, 2
@@ -192,3 +194,15 @@ def test_wrong_angles_lead_to_rotation_with_the_checkpoints_own_arguments():
     words = shlex.split(finding_of("wrong-angle", data)["command"])
     assert words[:3] == ["anchorkit", "yolo", "train"]
     assert set(words[3:]) == {"model=best.pt", "data=data.yaml", "imgsz=64", "mosaic=0.5", "degrees=180"}
+
+
+@pytest.mark.parametrize(("recipe", "carries_over"), [("yolov8", True), ("yolov8-obb", False)])
+def test_a_true_iou_is_not_offered_as_ultralytics_probiou(recipe, carries_over):
+    evaluation = ak.evaluate([detection(1, *BOX)], write_labels(Path("labels.json"), {1: [BOX]}))
+    source = dataclasses.replace(evaluation.scores.source, recipe=ak.preset(recipe))
+    evaluation = dataclasses.replace(
+        evaluation,
+        scores=dataclasses.replace(evaluation.scores, source=source),
+        request=dataclasses.replace(evaluation.request, trainer="ultralytics"),
+    )
+    assert ("iou=0.4" in _change_setting(Setting("nms_threshold", 0.4), evaluation).purpose) == carries_over

@@ -225,6 +225,8 @@ def _inference_losses(audit: Audit) -> Iterator[str]:
     """Yield what inference loses whatever the model, with the setting that prevents it."""
     ceiling = audit.ceiling
     max_detections, nms_threshold = _INFERENCE_SETTINGS.get(str(audit.trainer), _OWN_SETTINGS)
+    if audit.recipe.oriented and audit.trainer == "ultralytics":  # Its `iou` is then a ProbIoU.
+        nms_threshold = "anchorkit's --nms-threshold {}, or a higher iou in Ultralytics"
 
     def advice(count: int, setting: str) -> str:
         if count < _NEGLIGIBLE * audit.boxes:

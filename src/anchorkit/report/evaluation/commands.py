@@ -86,12 +86,20 @@ def _python_call(problem: Problem, request: EvaluationRequest) -> str:
 def _change_setting(setting: Setting, evaluation: "Evaluation") -> NextStep:
     request = evaluation.request
     sentences = []
-    if request.trainer == "ultralytics" and setting.name != "tile":
+    if request.trainer == "ultralytics" and setting.name == "nms_threshold" and _has_angles(evaluation):
+        sentences.append("Ultralytics' iou is a ProbIoU for oriented boxes, so it needs another value.")
+    elif request.trainer == "ultralytics" and setting.name != "tile":
         value = list(setting.value) if isinstance(setting.value, tuple) else setting.value
         sentences.append(f"In Ultralytics, pass {_ULTRALYTICS_NAMES[setting.name]}={value}.")
     if evaluation.split == "test" and evaluation.scores.source.sweep:
         sentences.append("This gain is optimistic, since the value was chosen on the test split.")
     return NextStep(" ".join(sentences), _evaluate_again(request, {setting.name: setting.value}))
+
+
+def _has_angles(evaluation: "Evaluation") -> bool:
+    """Tell whether the model is oriented, even if the labels are not."""
+    recipe = evaluation.scores.source.recipe
+    return recipe is not None and recipe.oriented
 
 
 def _steps(remedy: Remedy, evaluation: "Evaluation") -> Iterator[NextStep]:

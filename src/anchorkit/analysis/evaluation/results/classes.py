@@ -145,7 +145,7 @@ def _refuse_another_order(results: Results, placed: PlacedResults, dataset: Data
     for category, beneath in placed.beneath.items():
         [(label, count)] = beneath.most_common(1)
         if count >= max(ENOUGH_EVIDENCE, _NEARLY_ALL * beneath.total()) and label not in recognised:
-            moved[label] = f"{results.category_ids[category]} lies on {dataset.class_names[label]!r}"
+            moved[label] = f"its {results.category_ids[category]} finds {dataset.class_names[label]!r}"
     if len(moved) > 1 and (labels >= 0).any():
         first, second, *_ = sorted(moved.values())
         raise AnchorkitError(
