@@ -2,7 +2,7 @@
 
     OMP_NUM_THREADS=1 python benchmarks/oriented_training.py PATH/TO/data.yaml RESULTS [--test]
 
-The epochs give each about 15 minutes of one core on the thermal images, which are 512 × 640. Ours starts
+The epochs give each about 17 minutes of one core on the thermal images, which are 512 × 640. Ours starts
 from an ImageNet backbone, and YOLO11n-obb from random weights. Finished runs in RESULTS are not repeated.
 Ultralytics writes its caches beside the labels, so give a copy of the dataset.
 """
