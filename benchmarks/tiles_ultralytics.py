@@ -1,6 +1,6 @@
 """Trains YOLO11n in Ultralytics' trainer for the same steps on whole images and on `convert`'s tiles.
 
-    python benchmarks/tiles_ultralytics.py DATA runs --image-size 256 --epochs 1
+    python benchmarks/tiles_ultralytics.py DATA runs --image-size 256
 
 Both start from random weights, and are scored by anchorkit on the whole images of a split.
 """
@@ -53,6 +53,7 @@ def train(data, folder, epochs, options):
                 amp=False,
                 plots=False,
                 workers=0,
+                cache="ram",
                 device=options.device,
             )
     return best
@@ -64,7 +65,7 @@ def main():
     parser.add_argument("out", type=Path)
     parser.add_argument("--image-size", type=int, default=256)
     parser.add_argument("--tile", default="auto")
-    parser.add_argument("--epochs", type=int, default=1, help="on tiles. Whole images get as many steps.")
+    parser.add_argument("--epochs", type=int, default=4, help="on tiles. Whole images get as many steps.")
     parser.add_argument("--split", default="test")
     parser.add_argument("--device", default="cpu")
     options = parser.parse_args()

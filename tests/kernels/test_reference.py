@@ -57,6 +57,7 @@ def test_matching_does_not_loop_over_boxes(monkeypatch, name):
 
 def test_no_reference_needs_float64_of_its_device(monkeypatch):
     """Apple's MPS has none. What a reference moves to the CPU first is spared."""
+    monkeypatch.setattr("anchorkit.geometry.rotated.has_float64", lambda device: False)
     scene, moved_to_cpu = Scene(SMALL), []
     for name, plain in dispatch.REFERENCES.items():
         case = plain.case(scene)

@@ -45,12 +45,17 @@ def probiou(first: Tensor, second: Tensor, added_variance: float = 0.0) -> Tenso
     return formulas.probiou(torch, first.to(result_type), second.to(result_type), added_variance)
 
 
+def has_float64(device: torch.device) -> bool:
+    """Tell whether a device can compute in float64. Apple's MPS cannot."""
+    return device.type != "mps"
+
+
 def widened(boxes: Tensor) -> Tensor:
-    """Return boxes in float64, or in float32 on MPS, which has no more.
+    """Return boxes in float64, or in float32 on a device that has no more.
 
     In float32, rounding moves the end of a long thin box by a fair share of its width.
     """
-    return boxes.float() if boxes.device.type == "mps" else boxes.double()
+    return boxes.double() if has_float64(boxes.device) else boxes.float()
 
 
 def with_direction(boxes: Tensor) -> Tensor:

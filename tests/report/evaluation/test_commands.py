@@ -190,7 +190,7 @@ def test_wrong_angles_lead_to_rotation_with_the_checkpoints_own_arguments():
         )
     Path("data.yaml").write_text("train: images/train\nval: images/val\nnames: [cat, dog]")
     data = evaluated(checkpoint, "data.yaml")
-    assert (data["oriented"], data["AP"], data["limits"]["current"]["nms_threshold"]) == (True, 0, 0.7)
+    assert (data["oriented"], data["AP"], data["limits"]["current"]["nms_threshold"]) == (True, 0, 0.5)
     words = shlex.split(finding_of("wrong-angle", data)["command"])
     assert words[:3] == ["anchorkit", "yolo", "train"]
     assert set(words[3:]) == {"model=best.pt", "data=data.yaml", "imgsz=64", "mosaic=0.5", "degrees=180"}

@@ -54,10 +54,11 @@ def audit(
             deletes is unassigned. By default it is a model's own trainer, or else the recipe's framework.
         progress: called now and then with a stage's name, the work done and the total work.
     """
-    dataset = data if isinstance(data, Dataset) else read_dataset(data)
     if recipe is None:
-        recipe = usual_recipe(dataset)
-    loaded = recipe_of(recipe)
+        data = data if isinstance(data, Dataset) else read_dataset(data)
+        recipe = usual_recipe(data)
+    loaded = recipe_of(recipe)  # A wrong recipe is refused before a large dataset is read.
+    dataset = data if isinstance(data, Dataset) else read_dataset(data)
     trainer = trainer or trainer_of(recipe, loaded)
     progress = progress or notebook_progress()
     if notice := angle_notice(dataset, loaded):

@@ -63,8 +63,8 @@ def holds(outlines: Tensor, points: Tensor) -> Tensor:
     A point is projected on the two edges that leave one corner. The corners are rounded to float32 first, as
     in Ultralytics, so a box at a right angle holds the points on its edges as it does at angle 0.
     """
-    # Sines in float64 round to the same float32 on every backend. MPS has no float64.
-    angles = outlines[..., 4] if outlines.device.type == "mps" else outlines[..., 4].double()
+    # Sines in float64 round to the same float32 on every backend.
+    angles = rotated.widened(outlines[..., 4])
     cos, sin = angles.cos().float(), angles.sin().float()
     along = 0.5 * outlines[..., 2:3] * torch.stack([cos, sin], dim=-1)
     across = 0.5 * outlines[..., 3:4] * torch.stack([-sin, cos], dim=-1)
