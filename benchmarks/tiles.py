@@ -5,7 +5,7 @@
 
 Each tool is given the run's tile size and overlap, and otherwise keeps its defaults. AP is measured at a
 confidence threshold of 0.01. F1 and the time are measured at 0.25, as a model is used. The tools take turns
-on each decoded image, and time is the process's CPU time.
+on each decoded image.
 """
 
 import argparse
@@ -107,9 +107,9 @@ def run(model, dataset, tools, threshold):
     for index in range(len(dataset)):
         image = open_dataset_image(dataset, index)
         for name, tool in tools.items():
-            start = time.process_time()
+            start = time.perf_counter()
             found = tool(model, image, threshold)
-            seconds[name] += (time.process_time() - start) / len(dataset)
+            seconds[name] += (time.perf_counter() - start) / len(dataset)
             parts[name].append(Detections.from_arrays(index, *found))
     truth = GroundTruth.of(dataset)
     return {name: match(truth, Detections.concatenate(parts[name]), 10**6) for name in tools}, seconds
@@ -128,7 +128,7 @@ def main():
     dataset = ak.read_dataset(options.data, split=options.split)
     in_use, seconds = run(model, dataset, TOOLS | {"unbatched": unbatched}, IN_USE)
     for_ap, _ = run(model, dataset, TOOLS, FOR_AP)
-    print("| Tool | mAP50-95 | mAP50 | F1 | CPU s per image |\n|---|--:|--:|--:|--:|")
+    print("| Tool | mAP50-95 | mAP50 | F1 | s per image |\n|---|--:|--:|--:|--:|")
     for name in TOOLS:
         ap = mean_ap(dataset, for_ap[name])
         states = in_use[name].states_at_50
