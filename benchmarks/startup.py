@@ -1,6 +1,6 @@
 """Time `patch` and the first YOLO11n loss with no kernel cached, beside importing torch and torchvision.
 
-    python benchmarks/start.py [--model yolo11n] [--turns 3]
+    python benchmarks/startup.py [--model yolo11n] [--turns 3]
 
 Every figure is the median wall time of new processes, which run in turns on the CPU.
 
